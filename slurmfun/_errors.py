@@ -1,0 +1,102 @@
+"""Every error that slurmfun raises in its own name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slurmfun._api.job import Job
+
+
+class SlurmfunError(Exception):
+    """The base of slurmfun's own errors. A call's exception keeps its own type instead."""
+
+    def __init_subclass__(cls) -> None:
+        # Tracebacks and stored results then name the class as users import it.
+        if cls.__module__ == __name__:
+            cls.__module__ = "slurmfun"
+
+
+SlurmfunError.__module__ = "slurmfun"
+
+
+class OptionError(SlurmfunError, ValueError):
+    """An option or input is wrong. Nothing was submitted."""
+
+
+class SerializationError(SlurmfunError):
+    """A function, argument or result could not be pickled, or could not be loaded here."""
+
+
+class SubmitError(SlurmfunError):
+    """Slurm refused the jobs, or the run could not be stored."""
+
+
+class ConnectError(SlurmfunError):
+    """The cluster could not be reached."""
+
+
+class RunNotFoundError(SlurmfunError):
+    """No run has that name or id."""
+
+
+class RunExistsError(SlurmfunError):
+    """An unfinished run already has that name."""
+
+
+class WaitTimeoutError(SlurmfunError, TimeoutError):
+    """A wait ran out of time. The work goes on."""
+
+
+class RemoteError(SlurmfunError):
+    """A call raised something that cannot, or must not, be raised here as itself."""
+
+    def __init__(self, type_name: str, text: str = "", traceback: str = "") -> None:
+        super().__init__(type_name, text, traceback)
+        self.type_name = type_name
+        self.text = text
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.text}" if self.text else self.type_name
+
+
+class JobError(SlurmfunError):
+    """A job ended without giving its call a result. `job` is None if the call never had one."""
+
+    def __init__(self, message: str, job: Job | None = None, log_tail: str = "") -> None:
+        super().__init__(message)
+        self.job = job
+        self.log_tail = log_tail
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A Job is a live handle: it stays behind when the error leaves a nested map.
+        return type(self), self.args, {**vars(self), "job": None}
+
+
+class OutOfMemoryError(JobError):
+    """The job was killed for using more memory than it was given."""
+
+
+class TimeLimitError(JobError):
+    """The job reached its time limit."""
+
+
+class NodeFailureError(JobError):
+    """The job's node failed."""
+
+
+class PreemptedError(JobError):
+    """The job was preempted, and Slurm did not requeue it."""
+
+
+class JobCancelledError(JobError):
+    """The call or its job was cancelled."""
+
+
+class CrashError(JobError):
+    """The process died of a signal, or exited, in the middle of the call."""
+
+
+class SetupError(JobError):
+    """The function never started."""
