@@ -1,0 +1,30 @@
+"""Options as people write them, checked once and turned into one canonical form."""
+
+from slurmfun._options.drmaa import from_drmaa
+from slurmfun._options.keywords import OWN_OPTIONS, Options
+from slurmfun._options.layers import Layer, merge, normalize
+from slurmfun._options.profiles import Profile, load_profile
+from slurmfun._options.resources import Resources, resources_of, to_flags
+from slurmfun._options.retry import Retry, RetryPolicy
+from slurmfun._options.units import format_duration, format_size, parse_duration, parse_size, parse_slurm_time
+
+__all__ = [
+    "OWN_OPTIONS",
+    "Layer",
+    "Options",
+    "Profile",
+    "Resources",
+    "Retry",
+    "RetryPolicy",
+    "format_duration",
+    "format_size",
+    "from_drmaa",
+    "load_profile",
+    "merge",
+    "normalize",
+    "parse_duration",
+    "parse_size",
+    "parse_slurm_time",
+    "resources_of",
+    "to_flags",
+]
