@@ -164,9 +164,7 @@ def test_a_mistake_is_named(options, message):
 
 @given(
     st.sampled_from(sorted(Options.__annotations__)),
-    st.recursive(
-        st.text() | st.text("-=#'\\ 01:ahmpG\n") | st.integers() | st.floats() | st.booleans(), st.lists
-    ),
+    st.recursive(st.text() | st.text("-=#'\\ 01:ahmpG\n") | st.integers() | st.floats() | st.booleans(), st.lists),
 )
 def test_any_value_is_made_storable_or_refused(keyword, value):
     try:
@@ -217,9 +215,7 @@ def test_merge():
 
 
 def test_flags_are_exact_and_read_back():
-    options = layer(
-        mem="4G", time="1d1s", time_min=0, cpus=1, hold=True, comment="-a 'b'", workers=3, qos=None
-    )
+    options = layer(mem="4G", time="1d1s", time_min=0, cpus=1, hold=True, comment="-a 'b'", workers=3, qos=None)
     flags = to_flags(resources_of(options))
     assert flags == shlex.split(
         "--mem=4096M --time=1-00:00:01 --time-min=0 --cpus-per-task=1 --hold \"--comment=-a 'b'\""

@@ -48,6 +48,4 @@ def _keyword_for(spelling: str) -> str:
         return SHORT_FLAGS[spelling]
     if keyword := _LONG_NAMES.get(spelling[2:].lower().replace("-", "_")):
         return keyword
-    raise OptionError(
-        f"{spelling} is not supported in a DRMAA specification. If sbatch knows it, pass it in sbatch=."
-    )
+    raise OptionError(f"{spelling} is not supported in a DRMAA specification. If sbatch knows it, pass it in sbatch=.")

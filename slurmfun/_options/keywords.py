@@ -175,9 +175,7 @@ class Options(_SbatchOptions, _OwnOptions, total=False):
 SBATCH_OPTIONS: frozenset[str] = _SbatchOptions.__optional_keys__
 OWN_OPTIONS: frozenset[str] = _OwnOptions.__optional_keys__
 CONVERTERS: dict[str, values.Converter] = {
-    name: annotation.__metadata__[0]
-    for name, annotation in Options.__annotations__.items()
-    if name != "sbatch"
+    name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items() if name != "sbatch"
 }
 
 ALIASES = {"cpus": "cpus_per_task", "cluster": "clusters", "tasks_per_node": "ntasks_per_node"}

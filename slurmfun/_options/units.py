@@ -59,9 +59,7 @@ def parse_duration(value: object, option: str) -> float:
     if re.fullmatch(_NUMBER, text):
         if float(text) == 0:
             return 0.0
-        raise OptionError(
-            f'{option}={value!r} has no unit: write "{text}m" for minutes or "{text}s" for seconds.'
-        )
+        raise OptionError(f'{option}={value!r} has no unit: write "{text}m" for minutes or "{text}s" for seconds.')
     if (seconds := parse_slurm_time(text)) is not None:
         if seconds and re.fullmatch(r"\d+:\d+", text):
             large, small = map(int, text.split(":"))
@@ -76,8 +74,7 @@ def parse_duration(value: object, option: str) -> float:
             # Rounded, so that "1.1h" is not a hair over 66 minutes.
             return round(sum(float(number) * _SECONDS_IN[unit] for number, unit in parts), 6)
     raise OptionError(
-        f'{option}={value!r} is not a duration. Write it like "90s", "1h30m", "2d" or "02:00:00", '
-        "or give a timedelta."
+        f'{option}={value!r} is not a duration. Write it like "90s", "1h30m", "2d" or "02:00:00", or give a timedelta.'
     )
 
 
@@ -94,9 +91,7 @@ def parse_size(value: object, option: str) -> int:
     if re.fullmatch(_NUMBER, text):
         if float(text) == 0:
             return 0
-        raise OptionError(
-            f'{option}={value!r} has no unit: write "{text}M" for megabytes or "{text}G" for gigabytes.'
-        )
+        raise OptionError(f'{option}={value!r} has no unit: write "{text}M" for megabytes or "{text}G" for gigabytes.')
     match = re.fullmatch(rf"({_NUMBER})\s*(b|[kmgtp](?:i?b|i)?)", text)
     if not match:
         raise OptionError(f'{option}={value!r} is not a size. Write it like "500M", "1.5G" or "4 GiB".')
@@ -112,9 +107,7 @@ def format_duration(seconds: float) -> str:
     for large, small in ("dh", "hm", "ms"):
         # The next unit down decides, so that 59m59.7s becomes "1h" and not "60m".
         if round(seconds) >= _SECONDS_IN[large] - (30 if large == "d" else 0):
-            whole, rest = divmod(
-                round(seconds / _SECONDS_IN[small]), _SECONDS_IN[large] // _SECONDS_IN[small]
-            )
+            whole, rest = divmod(round(seconds / _SECONDS_IN[small]), _SECONDS_IN[large] // _SECONDS_IN[small])
             return f"{whole:.0f}{large}{rest:.0f}{small}" if rest else f"{whole:.0f}{large}"
     return f"{round(seconds)}s"
 
