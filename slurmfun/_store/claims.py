@@ -1,0 +1,63 @@
+"""Claims decide, by one atomic create, who gets a piece of work. They are never deleted.
+
+A claim is a symbolic link whose target names its holder: unlike a file, it is born with its
+content, on NFS too. The attempts at a slice form a chain, `FIRST.0`, `FIRST.1` and so on. Only a
+later start of the same job, or a driver that knows the holder to be dead, takes the next one.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+DRIVER = "driver"
+
+
+def start_name(job: str, restart: int) -> str:
+    """One start of a job. A requeued job keeps its id, and starts again."""
+    return f"{job}.{restart}"
+
+
+def parse_start(name: str) -> tuple[str, int]:
+    job, restart = name.split(".")[:2]
+    return job, int(restart)
+
+
+def claim(path: str, name: str) -> str:
+    """Try to take a claim, and say who holds it."""
+    try:
+        os.symlink(name, path)
+    except FileExistsError:
+        return os.readlink(path)
+    return name
+
+
+def holder_of(path: str) -> str:
+    return os.readlink(path) if os.path.islink(path) else ""
+
+
+def take(directory: str, first: int, name: str, is_dead: Callable[[str, int], bool]) -> list[str] | None:
+    """Take the next attempt at a slice. Gives the earlier holders, or None if the slice is another's."""
+    earlier: list[str] = []
+    while (holder := claim(f"{directory}/{first}.{len(earlier)}", name)) != name:
+        if holder == DRIVER or not is_dead(*parse_start(holder)):
+            return None
+        earlier.append(holder)
+    return earlier
+
+
+def fence(directory: str, slices: list[int], dead: dict[str, int], unclaimed_too: bool) -> dict[int, str]:
+    """Take slices for the driver, so that no worker can start or resume them.
+
+    `dead` gives each job's last start that is known to be over. The answer has the slices that are
+    now fenced, each with its last worker, if it had one.
+    """
+    os.makedirs(directory, exist_ok=True)
+    names = set(os.listdir(directory))
+    fenced = {}
+    for first in slices:
+        if unclaimed_too or f"{first}.0" in names:
+            earlier = take(directory, first, DRIVER, lambda job, restart: restart <= dead.get(job, -1))
+            if earlier is not None:
+                fenced[first] = earlier[-1] if earlier else ""
+    return fenced

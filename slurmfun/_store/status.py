@@ -1,0 +1,65 @@
+"""What a scheduler says about one job, in Slurm's words whichever scheduler it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+UNKNOWN = "UNKNOWN"
+
+# Any other word, COMPLETING included, may yet turn into a requeue.
+ENDED = frozenset(
+    {
+        "COMPLETED",
+        "FAILED",
+        "CANCELLED",
+        "TIMEOUT",
+        "DEADLINE",
+        "OUT_OF_MEMORY",
+        "NODE_FAIL",
+        "BOOT_FAIL",
+        "PREEMPTED",
+    }
+)
+ACTIVE = frozenset({"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT"})
+
+# Seconds for elapsed and cpu_time; bytes for max_rss, max_vmsize, disk_read and disk_write.
+Usage = dict[str, float | None]
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    state: str = "PENDING"
+    reason: str = ""
+    nodes: str = ""
+    raw_id: str = ""  # An array task has a plain id too, which log names may use.
+    restarts: int = 0
+    submitted: float | None = None
+    started: float | None = None  # While the job is pending: when it is expected to.
+    ended: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    time_limit: int | None = None  # Seconds.
+    mem: int | None = None  # MiB on each node.
+    cpus: int | None = None
+    step_out_of_memory: bool = False
+    usage: Usage = field(default_factory=dict)
+    accounted: bool = False  # Accounting has nothing more to add.
+    forgotten_for: float | None = None  # No longer in the queue, so over for at least this long.
+
+    @property
+    def forgotten(self) -> bool:
+        return self.forgotten_for is not None
+
+    @property
+    def over(self) -> bool:
+        return self.state in ENDED or self.forgotten
+
+
+def merge_usage(*usages: Usage) -> Usage:
+    """The largest of each figure: every source can miss a peak, and none invents one."""
+    merged: Usage = {}
+    for usage in usages:
+        for name, figure in usage.items():
+            if figure is not None:
+                merged[name] = max(figure, merged.get(name) or 0)
+    return merged

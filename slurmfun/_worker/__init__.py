@@ -1,0 +1,1 @@
+"""What runs on the node. Its start-up is paid for each job, so it imports little."""

@@ -1,0 +1,91 @@
+"""What a call can know about itself."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from slurmfun._errors import SlurmfunError
+from slurmfun._store.layout import Layout
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+# Files in a start's signal directory. The batch script makes and reads them too.
+WARNED, TERMINATED, CONTINUING = "warned", "terminated", "continue"
+
+_LOOK_EVERY = 0.2
+
+
+class Continue(BaseException):
+    """Raise this in a call that has saved its state, to be run again. It needs `checkpoint=`."""
+
+    __module__ = "slurmfun"
+
+
+class StopSignals:
+    """Files by which the batch shell and the ranks of one start tell each other to wind up."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._seen: set[str] = set()
+        self._next_look = 0.0
+
+    def seen(self, *, fresh: bool = False) -> set[str]:
+        if fresh or time.monotonic() >= self._next_look:
+            # A listing, because NFS remembers that a file it was asked for was missing.
+            self._seen.update(os.listdir(self._directory))
+            self._next_look = time.monotonic() + _LOOK_EVERY
+        return self._seen
+
+    def send(self, name: str) -> None:
+        self._seen.add(name)
+        os.makedirs(f"{self._directory}/{name}", exist_ok=True)
+
+
+class Context:
+    """The running call, as `slurmfun.current()` gives it."""
+
+    __module__ = "slurmfun"
+
+    index: int
+    """The call's place in the input."""
+    attempt: int
+    """1 on the first try; retries, requeues, continuations and resubmissions each add one."""
+    job_id: str
+    rank: int
+    size: int
+    """The number of ranks: 1, unless `launch="srun"`."""
+
+    def __init__(self, layout: Layout, job_id: str, rank: int, size: int, signals: StopSignals | None) -> None:
+        self.index, self.attempt = -1, 0
+        self.job_id, self.rank, self.size = job_id, rank, size
+        self._layout, self._signals = layout, signals
+
+    @property
+    def dir(self) -> Path:
+        """The call's own directory, kept across attempts and shared by its ranks."""
+        from pathlib import Path
+
+        path = Path(self._layout.call_dir(self.index))
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    @property
+    def stopping(self) -> bool:
+        """With `checkpoint=`: whether it is time to save and raise `Continue`."""
+        return self._signals is not None and bool(self._signals.seen())
+
+    def __repr__(self) -> str:
+        return f"<Context of call {self.index}, attempt {self.attempt}, in job {self.job_id}>"
+
+
+active: Context | None = None
+
+
+def current() -> Context:
+    """The call that this code is running in."""
+    if active is None or active.index < 0:
+        raise SlurmfunError("slurmfun.current() works only inside a function that slurmfun is running")
+    return active

@@ -1,0 +1,56 @@
+"""Turning a call's exception into a record that can be read with or without the user's code."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import traceback
+
+from slurmfun._store import logs
+from slurmfun._store.values import Packer
+from slurmfun._worker.recorder import say
+
+RAISED_LINE = "slurmfun: the call above raised an exception"
+
+_OWN_DIRECTORY = "slurmfun/_worker/"  # As the carried package is compiled.
+
+
+def report(error: BaseException) -> str:
+    """Write the traceback to the log, without the worker's own frames, and return it."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_OWN_DIRECTORY):
+        trace = trace.tb_next
+    text = "".join(traceback.format_exception(type(error), error, trace))
+    say(text)
+    return text
+
+
+def describe(error: BaseException) -> dict[str, object]:
+    """The record's note: short, since the driver keeps it in memory."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame in frames if not frame[0].startswith(_OWN_DIRECTORY)]
+    libraries = (os.path.dirname(os.__file__), "-packages/", "<frozen ")
+    users = [frame for frame in frames if not any(part in frame[0] for part in libraries)] or frames
+    return {
+        "types": [f"{cls.__module__}.{cls.__qualname__}" for cls in type(error).__mro__[:-1]],
+        "text": _text(error)[:300],
+        "where": f"{os.path.basename(users[-1][0])}:{users[-1][1]}" if users else "",
+        "time": time.time(),
+    }
+
+
+def details(error: BaseException, packer: Packer, log: str, log_offset: int) -> bytes:
+    """The rest of the record: a second line of JSON, and the pickle if there can be one."""
+    trace = report(error)
+    fields = {"text": _text(error), "traceback": trace, "log_tail": logs.tail(log, start=log_offset) or ""}
+    # Raised in the caller, these would end its loop or its program as if all were well.
+    raisable = isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
+    return json.dumps(fields).encode() + b"\n" + (packer.pack_exception(error) if raisable else b"")
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<str() of the exception failed>"

@@ -1,0 +1,190 @@
+"""The worker: claim a slice, run its calls, record each one before the next starts, repeat."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import json
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
+from slurmfun._store import arguments, claims, journal, values
+from slurmfun._store.layout import EXIT_BROKEN, EXIT_RAISED, Assignment, Layout
+from slurmfun._worker import context, frozen, usage
+from slurmfun._worker.context import Context, Continue, StopSignals
+from slurmfun._worker.recorder import Recorder, give_up, say
+from slurmfun._worker.slices import Claimer, Slice
+
+if TYPE_CHECKING:
+    import asyncio
+
+_CHECK_SKIPS_EVERY = 1.0
+
+
+def main() -> None:
+    root, submission, job, restart = sys.argv[1:]
+    del sys.argv[1:]  # The call may parse its own command line.
+    layout = Layout(root)
+    array = job.partition("_")[0]
+    try:
+        # A submission has one array. Another can exist only if sbatch's reply was lost.
+        receipt = f"{array};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
+        if claims.claim(layout.receipt(int(submission)), receipt).partition(";")[0] != array:
+            return say("slurmfun: this job's work went to another job\n")
+        worker = Worker(layout, int(submission), job, int(restart))
+    except OSError as error:
+        return give_up(error)
+    sys.exit(worker.run())
+
+
+class Worker:
+    def __init__(self, layout: Layout, submission: int, job: str, restart: int) -> None:
+        self._started = time.monotonic()
+        self._layout, self._log = layout, layout.log(submission, job)
+        with open(layout.assignment(submission), "rb") as file:
+            self._assignment: Assignment = json.load(file)
+        ranked = self._assignment["ranked"]
+        rank, size = _join_ranks() if ranked else (0, 1)
+        self._signals = None
+        if self._assignment["max_continues"] is not None:
+            self._signals = _listen(layout.signals(claims.start_name(job, restart)))
+        self._context = context.active = Context(layout, job, rank, size, self._signals)
+        self._claimer = Claimer(layout, submission, self._assignment, job, restart)
+        path = layout.journal(submission, job, restart, rank)
+        self._recorder = Recorder(path, self._assignment["fs_timeout"], log_is_a_file=not ranked)
+        self._recorder.note(journal.START, size=size, time=time.time())
+        self._packer = values.Packer({})
+        self._event_loop: asyncio.Runner | None = None
+        self._exit_code = 0
+
+    def run(self) -> int:
+        faulthandler.enable()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # A crash must not take the output with it.
+        if self._assignment["batch"] is None:
+            self._recorder.sync_every_second()
+        if (function := self._load_function()) is not None:
+            for work in self._claimer:
+                self._run_slice(function, work)
+        if self._event_loop:
+            self._event_loop.close()
+        self._recorder.note(journal.EXIT, usage=usage.measure(time.monotonic() - self._started))
+        self._recorder.sync()
+        if self._exit_code == EXIT_RAISED and self._assignment["ranked"]:
+            from slurmfun._worker.failures import RAISED_LINE
+
+            say(f"{RAISED_LINE}\n")  # srun's exit code may be that of a rank that it killed.
+        return self._exit_code
+
+    def _load_function(self) -> Callable[..., Any] | None:
+        try:
+            frozen.set_up_imports(self._layout, self._assignment)
+            with open(self._layout.function(self._assignment["function"]), "rb") as file:
+                function, self._packer.classes = values.load_function(file)
+        except BaseException as error:
+            from slurmfun._worker import failures
+
+            failures.report(error)
+            self._recorder.note(journal.BROKEN, text=f"{type(error).__name__}: {error}"[:2000])
+            self._exit_code = EXIT_BROKEN
+            return None
+        return function
+
+    def _run_slice(self, function: Callable[..., Any], work: Slice) -> None:
+        self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=next(iter(work.calls)))
+        self._context.attempt = work.attempt
+        # This loop runs a million times a job, so what it needs is looked up once.
+        running, clock, record, pack = self._context, time.monotonic, self._recorder.record, self._packer.pack
+        skips, check_skips_at, now = None, 0.0, clock()
+        for span in work.calls.spans():
+            for index, data in zip(span, arguments.read(self._layout, span), strict=True):
+                if now >= check_skips_at:
+                    skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
+                if skips is not None and index in skips:
+                    self._recorder.note(journal.SKIPPED, index)
+                    continue
+                running.index, began = index, now
+                try:
+                    try:
+                        args = pickle.loads(data)
+                    except values.UnknownClassError:
+                        args = self._load_with_original_classes(data)
+                    began = clock()
+                    value = function(*args) if type(args) is tuple else function(*args, **args.kwargs)
+                    if type(value) is CoroutineType:
+                        value = self._run_coroutine(value)
+                    now = clock()
+                    try:
+                        parts = pack(value)
+                    except Exception as error:
+                        problem = f"the result, a {type(value).__name__}, cannot be pickled: {error}"
+                        raise SerializationError(problem) from error
+                except BaseException as error:
+                    now = clock()
+                    self._record_exception(error, work, now - began)
+                else:
+                    record(journal.VALUE, index, now - began, parts)
+                args = value = None  # Two large results should not be in memory at once.
+
+    def _load_with_original_classes(self, data: bytes) -> Any:
+        """A corrected function may lack classes that the arguments were made with."""
+        with open(self._layout.classes(0), "rb") as file:
+            self._packer.classes = values.load_classes(file.read()) | self._packer.classes
+        return pickle.loads(data)
+
+    def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:
+        import asyncio
+
+        self._event_loop = self._event_loop or asyncio.Runner()
+        return self._event_loop.run(coroutine)
+
+    def _record_exception(self, error: BaseException, work: Slice, seconds: float) -> None:
+        from slurmfun._worker import failures
+
+        if isinstance(error, Continue):
+            refusal = self._continue(work, seconds)
+            if refusal is None:
+                return
+            error = refusal.with_traceback(error.__traceback__)
+        own_output = self._recorder.log_offset
+        self._recorder.flush_log()
+        rest = failures.details(error, self._packer, self._log, own_output)
+        self._recorder.note(journal.RAISED, self._context.index, seconds, rest, **failures.describe(error))
+        self._exit_code = EXIT_RAISED
+
+    def _continue(self, work: Slice, seconds: float) -> SlurmfunError | None:
+        """Ask for the call to be run again, or give the reason why it may not be."""
+        limit = self._assignment["max_continues"]
+        if self._signals is None or limit is None:
+            return SlurmfunError("the call raised slurmfun.Continue, which needs the checkpoint= option")
+        counted = context.TERMINATED not in self._signals.seen(fresh=True)
+        if counted and work.continues >= limit:
+            return TimeLimitError(f"the call asked to continue more than max_continues={limit} times")
+        self._recorder.note(journal.CONTINUE, self._context.index, seconds, counted=counted)
+        self._signals.send(context.CONTINUING)
+        return None
+
+
+def _join_ranks() -> tuple[int, int]:
+    """Set what torch.distributed expects. The batch script has set MASTER_ADDR and MASTER_PORT."""
+    os.environ.update(
+        RANK=os.environ["SLURM_PROCID"],
+        LOCAL_RANK=os.environ["SLURM_LOCALID"],
+        WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"],
+    )
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def _listen(directory: str) -> StopSignals:
+    """Survive SIGTERM, so that the call has KillWait to save in. Its own handler, set later, wins."""
+    import signal
+
+    signals = StopSignals(directory)
+    signal.signal(signal.SIGTERM, lambda *_: signals.send(context.TERMINATED))
+    return signals

@@ -1,0 +1,92 @@
+"""The writing end of a journal."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from slurmfun._store import journal
+from slurmfun._store.layout import EXIT_CANNOT_STORE
+
+
+class Recorder:
+    def __init__(self, path: str, patience: float, *, log_is_a_file: bool) -> None:
+        self._patience = patience
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        self._log = os.dup(1) if log_is_a_file else None  # The call may redirect descriptor 1.
+        self._streams = (sys.stdout, sys.stderr)
+        self._unsynced = False
+        self.log_offset = os.lseek(1, 0, os.SEEK_END) if log_is_a_file else 0
+        os.register_at_fork(after_in_child=self._disown)
+
+    def record(self, kind: int, index: int, seconds: float, parts: Sequence[bytes]) -> None:
+        self.flush_log()
+        for piece in journal.frame(kind, index, seconds, self.log_offset, parts):
+            try:
+                written = os.write(self._file, piece)
+            except OSError:
+                written = 0
+            if written < len(piece):
+                self._insist(memoryview(piece)[written:])
+        self._unsynced = True
+
+    def note(self, kind: int, index: int = 0, seconds: float = 0, rest: bytes = b"", **fields: object) -> None:
+        self.record(kind, index, seconds, [json.dumps(fields).encode() + b"\n" + rest])
+
+    def flush_log(self) -> None:
+        """Note where the log stands, so that each call's output can be told from the others'."""
+        try:
+            self._streams[0].flush()
+            self._streams[1].flush()
+        except (OSError, ValueError):
+            pass  # A full disk or a closed stream must not cost the result.
+        if self._log is not None:
+            self.log_offset = os.lseek(self._log, 0, os.SEEK_CUR)
+
+    def _insist(self, rest: memoryview) -> None:
+        """Keep trying for a while: the result may have taken days, and a full disk may be cleared."""
+        if self._file < 0:
+            os._exit(0)  # A child that the call forked has returned into the worker.
+        deadline = time.monotonic() + self._patience
+        while rest:
+            try:
+                rest = rest[os.write(self._file, rest) :]
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    give_up(error)
+                time.sleep(1)
+
+    def sync(self) -> None:
+        if self._unsynced:
+            self._unsynced = False
+            try:
+                os.fsync(self._file)
+            except OSError as error:  # NFS reports a full disk only now.
+                give_up(error)
+
+    def sync_every_second(self) -> None:
+        def keep_syncing() -> None:
+            while True:
+                time.sleep(1)
+                self.sync()
+
+        threading.Thread(target=keep_syncing, name="slurmfun-sync", daemon=True).start()
+
+    def _disown(self) -> None:
+        self._file = -1
+
+
+def say(text: str) -> None:
+    """Write to the log, whatever the call has done to `sys.stderr`."""
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))
+
+
+def give_up(error: OSError) -> None:
+    say(f"slurmfun: cannot write to the run directory: {error}\n")
+    os._exit(EXIT_CANNOT_STORE)

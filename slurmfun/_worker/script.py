@@ -1,0 +1,79 @@
+"""The batch script that starts a worker. Slurm and the local scheduler run the same one."""
+
+from __future__ import annotations
+
+from shlex import quote
+
+from slurmfun._store.events import Edition
+from slurmfun._store.layout import EXIT_BROKEN, Layout
+from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
+
+WARNING_SIGNAL = "USR1"
+
+# The local scheduler passes the job's id as an argument. With both streams on one descriptor, its
+# offset tells where each call's output begins.
+_IDENTITY = """\
+slurmfun_job=${1:-${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
+slurmfun_restart=${SLURM_RESTART_COUNT:-0}
+slurmfun_local=$#
+set --
+exec 2>&1"""
+
+# The port is below the range that Linux hands out to outgoing connections.
+_RENDEZVOUS = "export MASTER_ADDR=$HOSTNAME MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
+
+# Any Python can parse this, so a wrong one says so instead of failing obscurely.
+_BOOT = """\
+import sys
+found = "%d.%d" % sys.version_info[:2]
+if found != {version!r}:
+    sys.stderr.write("slurmfun: the job has Python %s, but the function was pickled by Python {version}\\n" % found)
+    sys.exit({exit_code})
+sys.path.insert(0, sys.argv.pop(1))
+from slurmfun._worker.main import main
+main()"""
+
+
+def render(layout: Layout, submission: int, edition: Edition, cpus: object) -> str:
+    package = f"{layout.packages}/{edition.package}"
+    boot = _BOOT.format(version=edition.python_version, exit_code=EXIT_BROKEN)
+    words = " ".join(map(quote, ["-c", boot, package, layout.root, str(submission)]))
+    # `env` takes a command that starts with VARIABLE=value, which `exec` and `srun` do not.
+    command = f'env {edition.python} {words} "$slurmfun_job" "$slurmfun_restart"'
+    # The command comes first: sbatch looks for #SBATCH lines only until then.
+    lines = ["#!/bin/bash", _IDENTITY]
+    if edition.checkpoint:
+        lines.append(_relay_signals(layout))
+    if edition.launch == "srun":
+        lines.append(_RENDEZVOUS)
+        # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.
+        share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
+        command = f"srun --kill-on-bad-exit=1 --export=ALL{share} {command}"
+    lines += [f"export {name}={quote(value)}" for name, value in edition.env.items()]
+    if edition.setup:
+        lines += ["set -e", edition.setup, "set +e"]
+    lines.append(_run_and_requeue(command) if edition.checkpoint else f"exec {command}")
+    return "\n".join(lines) + "\n"
+
+
+def _relay_signals(layout: Layout) -> str:
+    return f"""\
+slurmfun_signals={quote(layout.signals(""))}$slurmfun_job.$slurmfun_restart
+trap 'mkdir -p "$slurmfun_signals/{WARNED}"' {WARNING_SIGNAL}
+trap 'slurmfun_ending=1; mkdir -p "$slurmfun_signals/{TERMINATED}"' TERM
+mkdir -p "$slurmfun_signals\""""
+
+
+def _run_and_requeue(command: str) -> str:
+    # A trapped signal ends `wait` early. After SIGTERM, Slurm has already decided the job's fate.
+    # If the requeue fails, the driver finds the call's wish in the journal and submits it again.
+    return f"""\
+{command} &
+slurmfun_pid=$!
+while kill -0 $slurmfun_pid 2>/dev/null; do wait $slurmfun_pid; done
+wait $slurmfun_pid
+slurmfun_code=$?
+if [[ $slurmfun_code$slurmfun_local${{slurmfun_ending:-}} = 00 && -e $slurmfun_signals/{CONTINUING} ]]; then
+    scontrol requeue "$slurmfun_job"
+fi
+exit $slurmfun_code"""

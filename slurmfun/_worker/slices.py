@@ -1,0 +1,139 @@
+"""Finding and claiming the next piece of work."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import islice
+
+from slurmfun._store import claims, journal
+from slurmfun._store.layout import Assignment, BatchFile, Layout
+from slurmfun._store.ranges import Ranges
+
+
+class Slice:
+    """Calls that this worker has claimed."""
+
+    def __init__(self, batch: int, first: int, calls: Ranges, attempt: int, continues: int) -> None:
+        self.batch, self.first, self.calls = batch, first, calls
+        self.attempt, self.continues = attempt, continues
+
+
+class Claimer:
+    def __init__(self, layout: Layout, submission: int, assignment: Assignment, job: str, restart: int) -> None:
+        self._layout, self._submission, self._assignment = layout, submission, assignment
+        self._lane, self._job, self._restart = assignment["lane"], job, restart
+        self._batches: dict[int, BatchFile] = {}
+        self._recorded = Ranges()
+        self._continues = 0
+        self._interrupted: tuple[int, int] | None = None
+
+    def __iter__(self) -> Iterator[Slice]:
+        if self._restart:
+            self._read_earlier_starts()
+        for batch, first in self._candidates():
+            if claimed := self._claim(batch, first):
+                yield claimed
+
+    def skips(self, batch: int) -> Ranges:
+        """The calls of a batch that are no longer wanted."""
+        try:
+            with open(self._layout.skips(self._lane, batch), "rb") as file:
+                return Ranges(json.load(file))
+        except OSError:  # Missing, or replaced under us on NFS. scancel backs it up.
+            return Ranges()
+
+    def _candidates(self) -> Iterator[tuple[int, int]]:
+        if (batch := self._assignment["batch"]) is not None:
+            task = int(self._job.partition("_")[2] or 0)
+            yield batch, next(islice(Ranges(self._assignment["calls"]), task, None))
+            return
+        if self._interrupted:
+            yield self._interrupted
+        done: set[int] = set()
+        while fresh := sorted(self._list_batches() - done):
+            for batch in fresh:
+                yield from ((batch, first) for first in self._unclaimed(batch))
+            done.update(fresh)
+
+    def _list_batches(self) -> set[int]:
+        names = os.listdir(self._layout.lane(self._lane))
+        return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
+
+    def _unclaimed(self, batch: int) -> Iterator[int]:
+        directory, slices = self._layout.claims(batch), self._batch(batch)["slices"]
+
+        def is_free(first: int) -> bool:
+            return not os.path.lexists(f"{directory}/{first}.0")
+
+        # Slices are taken in order, so bisection passes those of a thousand other workers cheaply.
+        position = 0
+        while (position := bisect_left(slices, True, position, key=is_free)) < len(slices):
+            yield slices[position]
+            position += 1
+        # A fence may have broken the order.
+        taken = set(os.listdir(directory))
+        yield from (first for first in slices if f"{first}.0" not in taken)
+
+    def _batch(self, batch: int) -> BatchFile:
+        if batch not in self._batches:
+            with open(self._layout.batch(self._lane, batch), "rb") as file:
+                self._batches[batch] = json.load(file)
+        return self._batches[batch]
+
+    def _claim(self, batch: int, first: int) -> Slice | None:
+        plan = self._batch(batch)
+        following = bisect_right(plan["slices"], first)
+        if not plan["slices"]:
+            stop = first + 1
+        else:
+            stop = plan["slices"][following] if following < len(plan["slices"]) else sys.maxsize
+        calls = Ranges(plan["calls"]).within(first, stop)
+        if (batch, first) == self._interrupted:
+            calls -= self._recorded
+        if not calls - self.skips(batch):
+            return None
+        earlier = claims.take(
+            self._layout.claims(batch),
+            first,
+            claims.start_name(self._job, self._restart),
+            lambda job, restart: job == self._job and restart < self._restart,
+        )
+        if earlier is None:
+            return None
+        return Slice(batch, first, calls, plan["attempt"] + len(earlier), plan["continues"] + self._continues)
+
+    def _read_earlier_starts(self) -> None:
+        """After a requeue, learn which slice this job was in, and what of it is already stored."""
+        for restart in range(self._restart):
+            notes = list(self._summaries(restart, rank=0))
+            size = next((json.loads(note)["size"] for kind, _, note in notes if kind == journal.START), 1)
+            ranks = [notes, *(list(self._summaries(restart, rank)) for rank in range(1, size))]
+            for kind, calls, note in notes:
+                if kind == journal.BEGIN:
+                    begun = json.loads(note)["batch"], calls.start
+                    if begun != self._interrupted:
+                        self._interrupted, self._recorded = begun, Ranges()
+                elif (
+                    kind == journal.VALUE and all(_has(rank, journal.VALUE) for rank in ranks[1:])
+                ) or kind == journal.RAISED:
+                    self._recorded.add(calls.start, calls.stop)
+            others = [entry for rank in ranks[1:] for entry in rank]
+            self._recorded |= Ranges.of(calls.start for kind, calls, _ in others if kind == journal.RAISED)
+            self._continues += any(
+                kind == journal.CONTINUE and json.loads(note)["counted"] for kind, _, note in notes + others
+            )
+
+    def _summaries(self, restart: int, rank: int) -> Iterator[tuple[int, range, bytes]]:
+        path, offset = self._layout.journal(self._submission, self._job, restart, rank), 0
+        while (found := journal.scan(path, offset)) and found[0]:
+            for kind, first, _, _, _, seconds, note in found[0]:
+                yield kind, range(first, first + len(seconds) // 4), note
+            offset = found[0][-1][3]
+
+
+def _has(summaries: list[tuple[int, range, bytes]], kind: int) -> bool:
+    return any(summary[0] == kind for summary in summaries)
