@@ -1,0 +1,1 @@
+"""The helper process, and the pipe and SSH channels that reach it."""

@@ -1,0 +1,187 @@
+"""The helper's file operations. Each may be repeated after a dropped link without harm."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import stat
+import time
+from collections.abc import Iterator
+
+LEASE_SECONDS = 90
+_STALE_LOCK_SECONDS = 10
+
+
+def make_private(path: str) -> None:
+    os.makedirs(path, 0o700, exist_ok=True)
+    check_private(path)
+
+
+def prepare(draft: str, packages: str) -> list[str]:
+    """Make the directory for a new run's files, and list the carried packages that are in place."""
+    os.makedirs(os.path.dirname(packages), 0o700, exist_ok=True)
+    make_private(packages)
+    make_private(draft)
+    return os.listdir(packages)
+
+
+def check_private(path: str) -> None:
+    """Whoever can write in a run directory can make its owner run code."""
+    status = os.stat(path)
+    if status.st_uid != os.getuid():
+        raise PermissionError(errno.EPERM, "it belongs to another user, so its pickles cannot be trusted", path)
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(errno.EPERM, "others can write to it; if you trust them, chmod 700 it", path)
+
+
+def write(root: str, path: str, data: bytes, offset: int = 0) -> None:
+    """Write in a run, unless it has been deleted. A path that ends in a slash is a directory."""
+    os.stat(root)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if not path.endswith("/"):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+
+
+@contextlib.contextmanager
+def _draft(root: str, path: str, data: bytes) -> Iterator[str]:
+    """A complete file beside `path`, which listings ignore."""
+    draft = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}"
+    try:
+        write(root, draft, data)
+        yield draft
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def replace(root: str, path: str, data: bytes) -> None:
+    if path.endswith("/"):
+        write(root, path, data)
+        return
+    with _draft(root, path, data) as draft:
+        os.replace(draft, path)
+
+
+def create(root: str, path: str, data: bytes) -> bool:
+    """Create a file, whole and on disk, unless it exists. True if it now holds `data`."""
+    with _draft(root, path, data) as draft:
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return read(path) == data
+    return True
+
+
+def read(path: str, start: int = 0, stop: int | None = None) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_private(directory: str, path: str) -> bytes | None:
+    data = read(path)
+    if data is not None:
+        check_private(directory)
+    return data
+
+
+def listing(path: str, known: int = -1, prefix: str = "") -> list[str] | None:
+    """The names in a directory; nothing if there are still `known` of them; None if it is missing."""
+    try:
+        names = [name for name in os.listdir(path) if name.startswith(prefix) and not name.startswith(".")]
+    except FileNotFoundError:
+        return None
+    return [] if len(names) == known else names
+
+
+def age(path: str) -> float | None:
+    """Seconds since a file was last written."""
+    try:
+        return time.time() - os.stat(path).st_mtime
+    except FileNotFoundError:
+        return None
+
+
+def sizes(root: str) -> dict[str, int]:
+    """The size of each file below a directory, by its relative path."""
+    found = {}
+    for directory, _, names in os.walk(root):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                path = f"{directory}/{name}"
+                found[path[len(root) + 1 :]] = os.lstat(path).st_size
+    return found
+
+
+def publish(draft: str, root: str, prefix: str | None, known: int) -> bool:
+    """Give a new run its name. With `prefix`, only if there are still `known` runs that start so."""
+    workdir = os.path.dirname(root)
+    if os.path.isdir(root):
+        return True
+    if prefix is None:
+        os.rename(draft, root)
+        return True
+    lock = f"{workdir}/.{prefix}lock"
+    try:
+        os.mkdir(lock)
+    except FileExistsError:
+        if (age(lock) or 0) > _STALE_LOCK_SECONDS:
+            remove(lock)
+        return False
+    try:
+        if len(listing(workdir, prefix=prefix) or ()) != known:
+            return False
+        os.rename(draft, root)
+        return True
+    finally:
+        os.rmdir(lock)
+
+
+def remove(root: str) -> None:
+    """Delete a directory. It vanishes in one step, so nobody can open half a run."""
+    doomed = f"{os.path.dirname(root)}/.deleted-{os.urandom(8).hex()}"
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(root, doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def is_leased(path: str, except_to: str) -> bool:
+    """Whether another driver has the run, and is alive as far as can be told from here."""
+    fields, seconds = (read(path) or b"").decode().split(), age(path)
+    if len(fields) != 3 or fields[0] == except_to or seconds is None or seconds > LEASE_SECONDS:
+        return False
+    return fields[1] != socket.gethostname() or _is_alive(int(fields[2]))
+
+
+def hold_lease(root: str, path: str, driver: str) -> bool:
+    """Take or renew the lease on a run, unless another driver has it."""
+    if is_leased(path, driver):
+        return False
+    # The pid is the helper's: it outlives its driver only to finish an sbatch that is under way.
+    with contextlib.suppress(OSError):  # A full disk must not leave the run undriven.
+        replace(root, path, f"{driver} {socket.gethostname()} {os.getpid()}".encode())
+    return True
+
+
+def drop_lease(path: str, driver: str) -> None:
+    if (read(path) or b"").startswith(driver.encode()):
+        os.unlink(path)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    # An orphan stays a zombie in a container that has no init.
+    return b") Z " not in (read(f"/proc/{pid}/stat") or b"")
