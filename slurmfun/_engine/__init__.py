@@ -1,0 +1,1 @@
+"""The loop thread, the monitor, and the pure decisions that drive a run."""

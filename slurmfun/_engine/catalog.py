@@ -1,0 +1,208 @@
+"""Finding runs in a work directory, and opening them: to look, or to drive."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+
+from slurmfun._engine import sending, verdicts
+from slurmfun._engine.directory import RunDirectory
+from slurmfun._engine.plan import Plan
+from slurmfun._engine.site import Site, near_link, site_here
+from slurmfun._engine.state import FINISHED, RunState
+from slurmfun._engine.tracker import Tracker
+from slurmfun._engine.view import View
+from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
+from slurmfun._log import logger
+from slurmfun._store import claims
+from slurmfun._store.events import Accepted
+from slurmfun._store.layout import Manifest
+from slurmfun._transport import files
+from slurmfun._transport.link import Link
+
+_STAMP = r"\d{8}-\d{6}-[0-9a-f]{6}"
+_ID = re.compile(rf"[\w-]+-{_STAMP}", re.ASCII)
+_FIRST_ANSWER_SECONDS = 10
+
+
+def prefix_for(name: str) -> str:
+    return (re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40].strip("-") or "run") + "-"
+
+
+def new_id(name: str) -> str:
+    return f"{prefix_for(name)}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+class Catalog:
+    def __init__(self, site: Site, workdir: str, environment: Mapping[str, str] | None) -> None:
+        self.site, self.workdir, self.environment = site, workdir, environment
+
+    def view(self, root: str, manifest: Manifest) -> View:
+        site = self.site
+        if not site.host and manifest["scheduler"] != site.scheduler.name:
+            site = site_here(local=manifest["scheduler"] == "local")
+        mirror = f"{site.mirror_directory(self.workdir)}/{manifest['id']}" if site.host else None
+        return View(site, RunDirectory(site.link, root), RunState(manifest), mirror)
+
+    async def named(self, name: str, ids: list[str]) -> AsyncIterator[View]:
+        """The runs of this name among `ids`, newest first, not yet read."""
+        async for root, manifest in _named(self.site.link, await self.site.far_path(self.workdir), name, ids):
+            yield self.view(root, manifest)
+
+    async def ids_like(self, name: str) -> list[str]:
+        workdir = await self.site.far_path(self.workdir)
+        return await self.site.link.call(files.listing, workdir, -1, prefix_for(name)) or []
+
+    async def open(self, name: str, *, drive: bool) -> Tracker:
+        """By id, or the newest of that name. A finished mirror stands in for a cluster that is out of reach."""
+        mirrored = await self._mirrored(name)
+        if (
+            mirrored
+            and mirrored.state.manifest["id"] == name
+            and mirrored.state.counts[FINISHED] == len(mirrored.state.status)
+        ):
+            return mirrored  # It can never change again.
+        try:
+            view = await self._find(name)
+        except (ConnectError, RunNotFoundError) as error:
+            if mirrored is None:
+                raise
+            logger.info("opened %s from its mirror: %s", mirrored.state.manifest["id"], error)
+            return mirrored
+        return await self.drive(view) if drive else (await self.look([view]))[0]
+
+    async def all(self) -> list[Tracker]:
+        workdir = await self.site.far_path(self.workdir)
+        ids = [id for id in await self.site.link.call(files.listing, workdir) or () if _ID.fullmatch(id)]
+        views = [self.view(root, manifest) for root, manifest in await _manifests(self.site.link, workdir, ids)]
+        return await self.look(views[::-1], skip_damaged=True)
+
+    async def drive(self, view: View) -> Tracker:
+        tracker = view.site.trackers.get(view.directory.root)
+        if tracker is None:
+            tracker = Tracker(view, self.environment)
+            tracker.diverged = True
+        ticks = tracker.ticks
+        tracker.start()
+        await tracker.changes.until(lambda: tracker.ticks > ticks or not tracker.running)
+        if tracker.error:
+            raise tracker.error
+        if not tracker.state.done and any(not watch.checked for watch in tracker.view.watches.values()):
+            # So that `failed` and `state` are true from the start, if Slurm answers.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(view.site.monitor.next_queue(), _FIRST_ANSWER_SECONDS)
+                await tracker.next_tick()
+        return tracker
+
+    async def look(self, views: list[View], *, skip_damaged: bool = False) -> list[Tracker]:
+        """Read runs and ask the scheduler once. Nothing is written, submitted or cancelled."""
+        trackers = []
+        for view in views:
+            if (tracker := view.site.trackers.get(view.directory.root)) is None or not tracker.running:
+                tracker = Tracker(view, self.environment)
+                tracker.diverged = True
+            trackers.append(tracker)
+        fresh = [tracker for tracker in trackers if not tracker.running]
+        errors = await asyncio.gather(*(_read(tracker.view) for tracker in fresh), return_exceptions=True)
+        for tracker, error in zip(fresh.copy(), errors, strict=True):
+            if error and not (skip_damaged and isinstance(error, SlurmfunError | OSError)):
+                raise error
+            if error:
+                logger.warning("%s", error)
+                trackers.remove(tracker)
+                fresh.remove(tracker)
+        await asyncio.gather(*(_observe(tracker.view) for tracker in fresh if not tracker.state.done))
+        return trackers
+
+    async def _find(self, name: str) -> View:
+        workdir = await self.site.far_path(self.workdir)
+        if _ID.fullmatch(name):
+            with contextlib.suppress(RunNotFoundError):
+                root = f"{workdir}/{name}"
+                return self.view(root, await RunDirectory(self.site.link, root).read_manifest())
+        async for view in self.named(name, await self.ids_like(name)):
+            return view
+        place = f"{self.site.host}:{workdir}" if self.site.host else workdir
+        raise RunNotFoundError(f"no run in {place} has the name or id {name!r}; `slurmfun ls` lists those there are")
+
+    async def _mirrored(self, name: str) -> Tracker | None:
+        if not self.site.host:
+            return None
+        link, mirrors = near_link(), self.site.mirror_directory(self.workdir)
+        if not await asyncio.to_thread(os.path.isdir, mirrors):
+            return None
+        ids = await link.call(files.listing, mirrors) or []
+        found = await _manifests(link, mirrors, [name]) if name in ids else []
+        for root, manifest in found or [entry async for entry in _named(link, mirrors, name, ids)][:1]:
+            near = RunDirectory(link, root)
+            if record := await link.call(files.read, near.layout.mirrored):
+                view = self.view(json.loads(record)["root"], manifest)
+                view.offline = near
+                await view.refresh(verify=False)
+                return Tracker(view, self.environment)
+        return None
+
+
+async def _named(link: Link, workdir: str, name: str, ids: list[str]) -> AsyncIterator[tuple[str, Manifest]]:
+    """Ids sort by time, so the manifests of old runs need not be read."""
+    ids = sorted((id for id in ids if re.fullmatch(prefix_for(name) + _STAMP, id)), reverse=True)
+    for start in range(0, len(ids), 50):
+        for root, manifest in await _manifests(link, workdir, ids[start : start + 50], strict=True):
+            if manifest["name"] == name.strip():
+                yield root, manifest
+
+
+async def _manifests(link: Link, workdir: str, ids: list[str], *, strict: bool = False) -> list[tuple[str, Manifest]]:
+    """Newest first. A run that cannot be opened is an error if `strict`, and otherwise a warning."""
+    found = []
+    for start in range(0, len(ids), 50):
+        roots = [f"{workdir}/{id}" for id in ids[start : start + 50]]
+        reads = (RunDirectory(link, root).read_manifest() for root in roots)
+        for root, manifest in zip(roots, await asyncio.gather(*reads, return_exceptions=True), strict=True):
+            if not isinstance(manifest, BaseException):
+                found.append((root, manifest))
+            elif isinstance(manifest, RunNotFoundError):
+                continue  # Deleted since the listing.
+            elif strict or isinstance(manifest, ConnectError) or not isinstance(manifest, SlurmfunError):
+                raise manifest
+            else:
+                logger.warning("%s", manifest)
+    return sorted(found, key=lambda entry: -entry[1]["created"])
+
+
+async def _read(view: View) -> None:
+    await view.refresh(verify=False)
+    for id in list(view.state.unconfirmed):
+        if receipt := await view.site.link.call(claims.holder_of, view.directory.layout.receipt(id)):
+            answer = sending.from_receipt(receipt)
+            view.state.apply([Accepted(id, answer.array, answer.cluster)] if answer.array else [])
+            await view.read_journals(verify=False)
+
+
+async def _observe(view: View) -> None:
+    """Judge, in memory alone, the jobs that have ended while nobody drove the run."""
+    state, site = view.state, view.site
+    if state.manifest["scheduler"] == "local" and (
+        site.host or await site.link.call(files.is_leased, view.directory.layout.lease, "")
+    ):
+        return
+    try:
+        view.watch_jobs(lambda: None, within=0.05)
+        view.hurry_accounting()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(site.monitor.next_queue(within=0.05), _FIRST_ANSWER_SECONDS)
+        view.take_statuses()
+    finally:
+        view.unwatch()
+    await view.read_journals(verify=False)
+    while True:
+        verdicts.judge_jobs(state, plan := Plan(), time.monotonic())
+        state.apply(plan.events)
+        await view.directory.inspect(plan.inspect)
+        if not plan.events and not plan.inspect:
+            return

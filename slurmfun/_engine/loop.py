@@ -1,0 +1,136 @@
+"""The engine's thread, and the ways for other threads and event loops to use it."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import os
+import selectors
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from slurmfun._errors import SlurmfunError
+
+T = TypeVar("T")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+_inherited: list[object] = []
+
+
+def engine_loop() -> asyncio.AbstractEventLoop:
+    """This process's engine. It keeps watching between notebook cells, and still runs in atexit."""
+    global _loop
+    with _starting:
+        if _loop is None:
+            # Not epoll or kqueue, whose state a forked child would share.
+            _loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+            _loop.set_default_executor(_Threads())
+            threading.Thread(target=_loop.run_forever, name="slurmfun-engine", daemon=True).start()
+        return _loop
+
+
+def _forget_in_child() -> None:
+    global _loop, _starting
+    _inherited.append(_loop)  # Never collected: closing it would disturb the parent's sockets.
+    _loop, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def soon(function: Callable[..., object], *args: object) -> None:
+    # An empty context, or the engine's tasks would keep the caller's variables alive.
+    engine_loop().call_soon_threadsafe(function, *args, context=contextvars.Context())
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, engine_loop())
+
+
+def block(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for the engine on this thread. An interrupt ends the wait."""
+    if threading.current_thread().name == "slurmfun-engine":
+        work.close()
+        raise SlurmfunError("a log handler cannot wait for slurmfun: it runs on the thread that would answer")
+    future = spawn(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def bridge(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for the engine from the application's event loop."""
+    return await asyncio.wrap_future(spawn(work))
+
+
+class _Threads(concurrent.futures.ThreadPoolExecutor):
+    """Unlike the standard pool, this still works while the interpreter exits, and never delays that."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        try:
+            threading.Thread(target=work, name="slurmfun-io", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread in atexit.
+            work()
+        return future
+
+
+class Changes:
+    """Lets coroutines on the engine wait until something has become true."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def next(self, at_most: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(at_most):
+                await self._changed.wait()
+
+    async def until(self, condition: Callable[[], object], at_most: float | None = None) -> bool:
+        try:
+            async with asyncio.timeout(at_most):
+                while not condition():
+                    await self._changed.wait()
+        except TimeoutError:
+            return bool(condition())
+        return True
+
+
+class Background:
+    """Tasks that nobody awaits, kept alive and countable."""
+
+    def __init__(self, on_done: Callable[[BaseException | None], None]) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._on_done = on_done
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._finished)
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._on_done(None if task.cancelled() else task.exception())
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)

@@ -1,0 +1,59 @@
+"""The user's cancellations and resubmissions, as ledger events. They are worked out when their turn comes."""
+
+from __future__ import annotations
+
+import re
+
+from slurmfun._engine import decide, launch, summary
+from slurmfun._engine.model import Batch, Raised, Verdict
+from slurmfun._engine.plan import Plan
+from slurmfun._engine.state import CANCELLED, FAILED, RunState
+from slurmfun._engine.tracker import Request
+from slurmfun._options import Layer, merge
+from slurmfun._store.events import Cause, Edition, Event, Fault
+from slurmfun._store.ranges import Ranges
+
+_WITHOUT_RESULT = re.compile(b"[%c%c]+" % (FAILED, CANCELLED))
+
+
+def failed_calls(state: RunState) -> Ranges:
+    if not state.counts[FAILED] and not state.counts[CANCELLED]:
+        return Ranges()
+    return Ranges(edge for match in _WITHOUT_RESULT.finditer(bytes(state.status)) for edge in match.span())
+
+
+def cancel(calls: Ranges | None = None, why: str = "the call was cancelled") -> Request:
+    return Request(lambda state: decide.cancellations(state, calls, Fault(Cause.CANCELLED, why)))
+
+
+def resubmit(calls: Ranges | None, edition: Edition, files: launch.Files, overrides: Layer) -> Request:
+    def events(state: RunState) -> list[Event]:
+        plan, failed = Plan(), failed_calls(state)
+        for batch, indices in by_batch(state, failed if calls is None else failed & calls):
+            jobs = summary.call_attempts(state, indices.edges[0])
+            plan.request(
+                batch,
+                indices,
+                merge(batch.lane.resources, overrides),
+                edition=len(state.editions),
+                attempt=batch.request.attempt + 1 + (jobs[-1].status.restarts if jobs else 0),
+                retries=0,
+                continues=0,
+                reason="",
+            )
+        return [edition, *plan.events] if plan.events else []
+
+    return Request(events, lambda view: launch.add_edition(view, edition, files), adds_work=True)
+
+
+def by_batch(state: RunState, calls: Ranges) -> list[tuple[Batch, Ranges]]:
+    """Failed calls, in stretches, each with the batch that it failed in."""
+    stretches = []
+    for span in calls.spans():
+        start = span.start
+        while start < span.stop:
+            outcome, stop = state.outcome(start), state.same_outcome_until(start, span.stop)
+            if isinstance(outcome, Raised | Verdict):
+                stretches.append((outcome.batch, Ranges([start, stop])))
+            start = stop
+    return stretches

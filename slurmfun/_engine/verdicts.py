@@ -1,0 +1,183 @@
+"""What the end of a job means for its calls: nothing, another try, or a failure."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from slurmfun._engine import retries
+from slurmfun._engine.diagnosis import diagnose, owes_a_record
+from slurmfun._engine.model import Batch, JobState, Lane
+from slurmfun._engine.plan import Fence, Plan
+from slurmfun._engine.state import RunState
+from slurmfun._store import claims
+from slurmfun._store.events import Cause, Ended, Failed, Fault, Revived
+from slurmfun._store.ranges import Ranges
+from slurmfun._store.status import UNKNOWN
+from slurmfun._worker.failures import RAISED_LINE
+
+
+def judge_jobs(state: RunState, plan: Plan, now: float) -> None:
+    ripe: dict[Lane, list[JobState]] = {}
+    for job in sorted(state.changed, key=lambda job: job.number):
+        status, recorded = job.status, job.recorded
+        if recorded is not None:
+            if not status.over or status.restarts > recorded.restarts:
+                plan.events.append(Revived(job.number))
+            elif status.accounted and not recorded.accounted:
+                plan.events.append(Ended(job.number, status))
+        elif not _matters(state, job):
+            if status.over:
+                plan.events.append(Ended(job.number, status))
+        elif status.over and not _is_ripe(state, job, plan, now):
+            continue
+        elif job.call is None:
+            ripe.setdefault(job.submission.lane, []).append(job)
+        elif status.over:
+            _judge_own_job(state, plan, job, job.call)
+    for lane in {batch.lane: None for batch in state.active.values() if batch.lane.packed} | ripe:
+        _judge_workers(state, plan, lane, ripe.get(lane, []))
+
+
+def is_settled(job: JobState) -> bool:
+    """Whether a change in this job can no longer call for a decision."""
+    if job.recorded is None:
+        return not job.status.over and (job.call is not None or job.swept >= job.status.restarts - 1)
+    return (
+        job.status.over
+        and job.status.restarts <= job.recorded.restarts
+        and job.status.accounted <= job.recorded.accounted
+    )
+
+
+def _matters(state: RunState, job: JobState) -> bool:
+    batch = job.submission.request.batch
+    if batch is None or job.call is None:
+        return bool(job.submission.lane.busy())
+    return job.call in state.batches[batch].outstanding
+
+
+def _is_ripe(state: RunState, job: JobState, plan: Plan, now: float) -> bool:
+    """Whether all that will ever be known of a job that is over is known."""
+    if _died_with_its_driver(state, job) or (job.call is None and _left_by_choice(job)):
+        return True
+    if not job.inspected:
+        plan.inspect.append(job)
+        return False
+    patience = 0 if state.manifest["scheduler"] == "local" else job.submission.lane.edition.fs_timeout
+    if job.status.state == UNKNOWN and not job.status.accounted:
+        return now > job.over_at + (job.status.forgotten_for or 0) + patience
+    owed = owes_a_record(job.status) or RAISED_LINE in (job.log_tail or "")
+    return not owed or job.closed() or now > job.over_at + patience
+
+
+def _died_with_its_driver(state: RunState, job: JobState) -> bool:
+    return state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN
+
+
+def _left_by_choice(job: JobState) -> bool:
+    return job.closed() and not job.last_start()[0].broken
+
+
+def _fault(job: JobState, *, began: bool = False) -> Fault:
+    workers = job.last_start()
+    began = began or any(worker.batch for worker in workers)
+    broken = next(filter(None, (worker.broken for worker in workers)), "")
+    cause, words = diagnose(job.status, job.log_tail, began=began, broken=broken)
+    return Fault(cause, f"job {job.id} {words}", job.number, job.log_tail or "")
+
+
+def _judge_own_job(state: RunState, plan: Plan, job: JobState, index: int) -> None:
+    assert job.submission.request.batch is not None
+    batch, call = state.batches[job.submission.request.batch], Ranges.of([index])
+    attempt = batch.request.attempt + job.status.restarts + 1
+    plan.events.append(Ended(job.number, job.status))
+    if _died_with_its_driver(state, job):
+        return plan.request(batch, call, attempt=attempt - (not job.workers))
+    fault, last = _fault(job), job.last_start()
+    wants_more = any(worker.continued is not None for worker in last)
+    if wants_more and (job.status.state == "COMPLETED" or fault.cause in (Cause.TIME_LIMIT, Cause.PREEMPTED)):
+        counted = {worker.restart for worker in job.workers if worker.continued}
+        if fault.cause is Cause.TIME_LIMIT:
+            counted.add(last[0].restart)
+        continues = batch.request.continues + len(counted)
+        if continues <= batch.lane.edition.max_continues:
+            return plan.request(batch, call, attempt=attempt, continues=continues)
+    return retry_or_fail(state, plan, batch, call, fault, attempt=attempt)
+
+
+def retry_or_fail(state: RunState, plan: Plan, batch: Batch, calls: Ranges, fault: Fault, **changes: Any) -> None:
+    assert fault.job is not None
+    resources = retries.resources_for_retry(batch, fault.cause, state.jobs[fault.job].status)
+    if resources is None:
+        plan.events.append(Failed(batch.id, calls, fault))
+    else:
+        changes = {"attempt": batch.request.attempt + 1, "reason": str(fault.cause)} | changes
+        plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
+
+
+def dead_starts(jobs: Iterable[JobState], ripe: Iterable[JobState] = ()) -> dict[str, int]:
+    """For each job, the last of its starts that can write no more."""
+    dead, ripe = {}, set(ripe)
+    for job in jobs:
+        status = job.status
+        if status.over and (job.recorded or job in ripe):
+            dead[job.id] = sys.maxsize if status.forgotten else status.restarts
+        elif status.restarts and status.state != "COMPLETING":
+            dead[job.id] = status.restarts - 1
+    return dead
+
+
+def _judge_workers(state: RunState, plan: Plan, lane: Lane, ripe: list[JobState]) -> None:
+    """Fence what dead workers held; blame the calls that they were in; send the rest out again."""
+    if ripe and _sweep(plan, lane, ripe):
+        return
+    blamed: dict[JobState, int | None] = {}
+    for batch in lane.busy():
+        for first, holder in batch.fenced.items():
+            if not (calls := batch.outstanding.within(*batch.bounds(first))):
+                continue
+            id, restart = claims.parse_start(holder) if holder else ("", 0)
+            job = lane.jobs.get(id)
+            if job in ripe and job and job.status.over and (job.status.forgotten or restart == job.status.restarts):
+                index = _culprit(state, job, batch, first, calls)
+                blamed.setdefault(job, None)
+                if index is not None and blamed[job] is None:
+                    blamed[job] = index
+                    calls.remove(index, index + 1)
+                    retry_or_fail(state, plan, batch, Ranges.of([index]), _fault(job, began=True))
+            if calls:
+                plan.request(batch, calls)
+    for job in (job for job in ripe if job.status.over):
+        loss = None
+        if not (job.dismissed or _left_by_choice(job) or _died_with_its_driver(state, job)):
+            worked = job in blamed or any(worker.batch for worker in job.workers)
+            fault = _fault(job, began=worked)
+            loss = fault if fault.cause is Cause.CANCELLED_OUTSIDE or not worked else None
+        plan.events.append(Ended(job.number, job.status, blamed.get(job), loss))
+
+
+def _sweep(plan: Plan, lane: Lane, ripe: list[JobState]) -> bool:
+    """Ask for the fences that these jobs' deaths call for, if they are not up yet."""
+    dead = dead_starts(lane.jobs.values(), ripe)
+    # The last one out is checked too, so that a claim that was seen late cannot strand its slice.
+    last_out = all(job.status.over for job in lane.jobs.values())
+    unswept = {job: dead[job.id] for job in ripe if job.swept < dead.get(job.id, -1)}
+    if not any(last_out or not _left_by_choice(job) or job.status.restarts for job in unswept):
+        return False
+    plan.swept |= unswept
+    plan.fences += [Fence(batch, list(batch.slices_with(batch.outstanding)), dead, False) for batch in lane.busy()]
+    return True
+
+
+def _culprit(state: RunState, job: JobState, batch: Batch, first: int, calls: Ranges) -> int | None:
+    """The call that a dead worker was in, if it is to answer for the death."""
+    if job.dismissed or _died_with_its_driver(state, job):
+        return None
+    worker = next(iter(job.last_start()), None)
+    if worker and worker.calls_run and _fault(job, began=True).cause is Cause.TIME_LIMIT:
+        return None  # It may well fit in a job of its own.
+    if worker and (worker.batch, worker.slice) == (batch, first) and (current := worker.current_call()):
+        return current[1] if current[1] in calls else None
+    return calls.edges[0]

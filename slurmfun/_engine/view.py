@@ -1,0 +1,143 @@
+"""A process's view of one run: its state, kept up with the run directory and the scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from slurmfun._engine.directory import RunDirectory
+from slurmfun._engine.mirror import Mirror
+from slurmfun._engine.model import JobState, Submission, Worker
+from slurmfun._engine.monitor import Watch
+from slurmfun._engine.site import Site
+from slurmfun._engine.state import RunState
+from slurmfun._errors import RunNotFoundError
+from slurmfun._transport import files
+
+Piece = tuple[str, int, int | None]  # A file of the run, and a range of its bytes.
+
+
+class View:
+    def __init__(self, site: Site, directory: RunDirectory, state: RunState, mirror_root: str | None) -> None:
+        self.site, self.directory, self.state = site, directory, state
+        self.mirror = Mirror(directory, mirror_root) if mirror_root else None
+        self.offline: RunDirectory | None = None  # The finished mirror, if the state came from there.
+        self.watches: dict[Submission, Watch] = {}
+        self.bytes_read = 0
+        self.workers_closed = 0
+
+    async def refresh(self, *, verify: bool = True) -> bool:
+        """Read what is new. True if there is more, though not from any job that has ended."""
+        await (self.offline or self.directory).read_ledger(self.state)
+        return await self.read_journals(verify=verify)
+
+    async def read_journals(self, *, verify: bool) -> bool:
+        state, directory = self.state, self.offline or self.directory
+        again, state.to_reread = state.to_reread, set()
+        try:
+            submissions = list({*state.live.values(), *again})
+            await directory.find_journals(submissions)
+            workers = [
+                worker
+                for submission in submissions
+                for worker in submission.journals.values()
+                if not worker.closed and (worker.job.recorded is None or submission in again)
+            ]
+            before, behind = sum(worker.offset for worker in workers), workers
+            while behind:
+                behind = await directory.read_journals(state, behind, verify=verify)
+                if verify and not any(worker.job.status.over or worker.job.status.restarts for worker in behind):
+                    break
+        except BaseException:
+            state.to_reread |= again
+            raise
+        self.bytes_read += sum(worker.offset for worker in workers) - before
+        self.workers_closed += sum(worker.closed for worker in workers)
+        if verify:
+            self.mirror_journals(workers)
+        return bool(behind)
+
+    def mirror_journals(self, workers: Iterable[Worker]) -> None:
+        if self.mirror:
+            self.mirror.want({self.directory.journal(worker): worker.offset for worker in workers})
+
+    async def finish_mirror(self) -> None:
+        if self.mirror:
+            await self.mirror.finish(self.state.entries)
+
+    def move_to(self, root: str) -> None:
+        """A new run learns where it is only once the far home is known."""
+        self.directory = RunDirectory(self.site.link, root)
+        self.mirror = self.mirror and Mirror(self.directory, self.mirror.root)
+
+    def watch_jobs(self, on_change: Callable[[], None], within: float) -> None:
+        """Have the monitor follow every array of the run, since any ended job may be requeued."""
+        state = self.state
+        for submission in state.submissions:
+            if submission.array and submission not in self.watches:
+                name = submission.lane.resources.get("job_name", state.manifest["name"])
+                self.watches[submission] = watch = Watch(
+                    submission.array,
+                    submission.cluster,
+                    {id: job.status for id, job in submission.jobs.items()},
+                    on_change,
+                    identity=(str(name), self.directory.layout.script(submission.id)),
+                    submitted=submission.request.time,
+                    interval=state.edition.poll_interval,
+                    seen_at=time.monotonic() if submission.answer and submission.answer.fresh else float("-inf"),
+                )
+                self.site.monitor.add(watch, within)
+
+    def unwatch(self) -> None:
+        while self.watches:
+            self.site.monitor.remove(self.watches.popitem()[1])
+
+    def take_statuses(self) -> list[JobState]:
+        """Move the monitor's news into the state. The journals must be read after this, before deciding."""
+        jobs, now = [], time.monotonic()
+        for submission, watch in self.watches.items():
+            if watch.error:
+                raise watch.error
+            while watch.changed:
+                jobs.append(job := submission.jobs[watch.changed.pop()])
+                self.state.observe(job, watch.statuses[job.id], now)
+        return jobs
+
+    def hurry_accounting(self) -> None:
+        for watch in self.watches.values():
+            watch.eager = True
+
+    async def read(self, pieces: list[Piece]) -> list[bytes]:
+        """Bytes of the run, from this machine's disk if they are, or can be put, there."""
+        if self.mirror and await self._mirror_has(self.mirror, pieces):
+            pieces = [(self.mirror.near(path), start, stop) for path, start, stop in pieces]
+            return _present(pieces, await asyncio.to_thread(_read_here, pieces))
+        return await self.read_original(pieces)
+
+    async def read_original(self, pieces: list[Piece]) -> list[bytes]:
+        if self.site.host:
+            return _present(pieces, await self.directory.link.each(files.read, pieces))
+        # Through the helper, a large value would be copied three times more.
+        return _present(pieces, await asyncio.to_thread(_read_here, pieces))
+
+    async def _mirror_has(self, mirror: Mirror, pieces: list[Piece]) -> bool:
+        if self.offline:
+            return True
+        sizes: dict[str, int] = {}
+        for path, _, stop in pieces:
+            if stop is None:
+                return False
+            sizes[path] = max(stop, sizes.get(path, 0))
+        return await mirror.reach(sizes)
+
+
+def _present(pieces: list[Piece], found: list[bytes | None]) -> list[bytes]:
+    for (path, _, _), data in zip(pieces, found, strict=True):
+        if data is None:
+            raise RunNotFoundError(f"{path} is gone: the run has been deleted, by hand or by keep=False")
+    return [data or b"" for data in found]
+
+
+def _read_here(pieces: list[Piece]) -> list[bytes | None]:
+    return [files.read(*piece) for piece in pieces]
