@@ -1,0 +1,131 @@
+"""Run Python functions on a Slurm cluster.
+
+results = list(slurmfun.map(simulate, seeds, mem="4G", time="2h"))
+"""
+
+# Names load on first use: every job imports this package, and needs almost none of it.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from slurmfun._api.call import Call
+    from slurmfun._api.cluster import Cluster
+    from slurmfun._api.default import (
+        attach,
+        attach_async,
+        earliest,
+        earliest_async,
+        estimate,
+        estimate_async,
+        map,
+        options,
+        runs,
+        runs_async,
+        sbatch,
+        starmap,
+        submit,
+        wait_for_jobs,
+        wait_for_jobs_async,
+    )
+    from slurmfun._api.job import Job
+    from slurmfun._api.run import Run
+    from slurmfun._display.report import Report
+    from slurmfun._engine.summary import JobStats, State
+    from slurmfun._errors import (
+        ConnectError,
+        CrashError,
+        JobCancelledError,
+        JobError,
+        NodeFailureError,
+        OptionError,
+        OutOfMemoryError,
+        PreemptedError,
+        RemoteError,
+        RunExistsError,
+        RunNotFoundError,
+        SerializationError,
+        SetupError,
+        SlurmfunError,
+        SubmitError,
+        TimeLimitError,
+        WaitTimeoutError,
+    )
+    from slurmfun._options import Options, Retry, from_drmaa
+    from slurmfun._schedulers.base import Estimate
+    from slurmfun._worker.context import Context, Continue, current
+
+__all__ = [
+    "Call",
+    "Cluster",
+    "ConnectError",
+    "Context",
+    "Continue",
+    "CrashError",
+    "Estimate",
+    "Job",
+    "JobCancelledError",
+    "JobError",
+    "JobStats",
+    "NodeFailureError",
+    "OptionError",
+    "Options",
+    "OutOfMemoryError",
+    "PreemptedError",
+    "RemoteError",
+    "Report",
+    "Retry",
+    "Run",
+    "RunExistsError",
+    "RunNotFoundError",
+    "SerializationError",
+    "SetupError",
+    "SlurmfunError",
+    "State",
+    "SubmitError",
+    "TimeLimitError",
+    "WaitTimeoutError",
+    "attach",
+    "attach_async",
+    "current",
+    "earliest",
+    "earliest_async",
+    "estimate",
+    "estimate_async",
+    "from_drmaa",
+    "map",
+    "options",
+    "runs",
+    "runs_async",
+    "sbatch",
+    "starmap",
+    "submit",
+    "wait_for_jobs",
+    "wait_for_jobs_async",
+]
+
+_HOMES = {
+    "Call": "_api.call",
+    "Cluster": "_api.cluster",
+    "Context": "_worker.context",
+    "Continue": "_worker.context",
+    "Estimate": "_schedulers.base",
+    "Job": "_api.job",
+    "JobStats": "_engine.summary",
+    "Options": "_options",
+    "Report": "_display.report",
+    "Retry": "_options",
+    "Run": "_api.run",
+    "State": "_engine.summary",
+    "current": "_worker.context",
+    "from_drmaa": "_options",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'slurmfun' has no attribute {name!r}")
+        home = _HOMES.get(name, "_errors" if name.endswith("Error") else "_api.default")
+        globals()[name] = value = getattr(__import__(f"slurmfun.{home}", fromlist=[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

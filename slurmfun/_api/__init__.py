@@ -1,0 +1,1 @@
+"""The handles that users hold. They ask the engine, and unpickle on the caller's side."""

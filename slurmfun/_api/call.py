@@ -1,0 +1,194 @@
+"""The handle of one application of the function."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Generator, Iterator, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+
+from slurmfun._api.job import Job, Timeout, seconds
+from slurmfun._api.results import Fetched, Loaded
+from slurmfun._engine import requests, summary, waits
+from slurmfun._engine.jobs import RunJob
+from slurmfun._engine.loop import block, bridge
+from slurmfun._engine.state import FINISHED, PENDING
+from slurmfun._engine.summary import State
+from slurmfun._engine.tracker import Tracker
+from slurmfun._errors import SerializationError
+from slurmfun._store.ranges import Ranges
+from slurmfun._store.values import Arguments
+
+if TYPE_CHECKING:
+    from slurmfun._api.run import Run
+
+T = TypeVar("T")
+
+
+class Call(Generic[T]):
+    """One call of a run. Awaiting it gives its result."""
+
+    __module__ = "slurmfun"
+    __slots__ = ("_index", "_run")
+
+    def __init__(self, run: Run[T], index: int) -> None:
+        self._run, self._index = run, index
+
+    @property
+    def run(self) -> Run[T]:
+        return self._run
+
+    @property
+    def index(self) -> int:
+        return self._index
+
+    @property
+    def state(self) -> State:
+        tracker = self._run._tracker
+        return State.failed if tracker.stillborn else summary.call_state(tracker.state, self._index)
+
+    @property
+    def attempts(self) -> list[Job]:
+        """The jobs that have carried the call, oldest first."""
+        tracker = self._run._tracker
+        return [Job(RunJob(tracker, job.number)) for job in summary.call_attempts(tracker.state, self._index)]
+
+    @property
+    def job(self) -> Job | None:
+        """The latest of them."""
+        return next(reversed(self.attempts), None)
+
+    @property
+    def elapsed(self) -> timedelta | None:
+        """How long the function took to return or raise."""
+        state = self._run._tracker.state
+        took = state.elapsed[self._index]
+        return None if took < 0 or state.status[self._index] == PENDING else timedelta(seconds=took)
+
+    def done(self) -> bool:
+        return self._run._has_come_about(self._ended)
+
+    def result(self, timeout: Timeout = None) -> T:
+        """Wait for the call, and return its value or raise its error."""
+        loaded = self._run._results.load_cached(self._index) or self._load(timeout, ranks=False)
+        self._run._note_fetched(self._index, loaded)
+        return self._values(loaded)[0]
+
+    async def result_async(self, timeout: Timeout = None) -> T:
+        loaded = self._run._results.load_cached(self._index) or await self._load_async(timeout, ranks=False)
+        await self._run._note_fetched_async(self._index, loaded)
+        return self._values(loaded)[0]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.result_async().__await__()
+
+    def exception(self, timeout: Timeout = None) -> BaseException | None:
+        """Wait for the call, and return its error, if it has one."""
+        if self._run._tracker.state.status[self._index] == FINISHED:
+            return None
+        with self._run._showing(self._ended):
+            fetched = block(self._fetch_failure(seconds(timeout)))
+        return next(iter(self._run._results.load(fetched).items), None)
+
+    async def exception_async(self, timeout: Timeout = None) -> BaseException | None:
+        async with self._run._showing(self._ended):
+            fetched = await bridge(self._fetch_failure(seconds(timeout)))
+        return next(iter((await asyncio.to_thread(self._run._results.load, fetched)).items), None)
+
+    def by_rank(self) -> list[T]:
+        """With `launch="srun"`, the value of every rank."""
+        return self._values(self._load(None, ranks=True))
+
+    async def by_rank_async(self) -> list[T]:
+        return self._values(await self._load_async(None, ranks=True))
+
+    def arguments(self) -> Arguments:
+        """The positional arguments, as a tuple whose `kwargs` has those given by keyword."""
+        return self._load_arguments(block(self._run._results.fetch_arguments(self._index)))
+
+    async def arguments_async(self) -> Arguments:
+        return await asyncio.to_thread(
+            self._load_arguments, await bridge(self._run._results.fetch_arguments(self._index))
+        )
+
+    def cancel(self) -> None:
+        self._run._tracker.ask(requests.cancel(Ranges.of([self._index])))
+
+    def _ended(self, tracker: Tracker) -> bool:
+        return tracker.state.status[self._index] != PENDING
+
+    def _load(self, timeout: Timeout, *, ranks: bool) -> Loaded:
+        with self._run._showing(self._ended):
+            fetched = block(self._fetch(seconds(timeout), ranks=ranks))
+        return self._run._results.load(fetched)
+
+    async def _load_async(self, timeout: Timeout, *, ranks: bool) -> Loaded:
+        async with self._run._showing(self._ended):
+            fetched = await bridge(self._fetch(seconds(timeout), ranks=ranks))
+        return await asyncio.to_thread(self._run._results.load, fetched)
+
+    async def _fetch(self, timeout: float | None, *, ranks: bool) -> list[Fetched]:
+        await waits.until(self._run._tracker, self._ended, timeout)
+        results = self._run._results
+        return await (results.fetch_ranks(self._index) if ranks else results.fetch(self._index, self._index + 1))
+
+    async def _fetch_failure(self, timeout: float | None) -> list[Fetched]:
+        state = (await waits.until(self._run._tracker, self._ended, timeout)).state
+        return (
+            []
+            if state.status[self._index] == FINISHED
+            else await self._run._results.fetch(self._index, self._index + 1)
+        )
+
+    def _values(self, loaded: Loaded) -> list[T]:
+        if loaded.failures:
+            raise loaded.items[loaded.failures[0]]
+        return loaded.items
+
+    def _load_arguments(self, data: bytes) -> Arguments:
+        try:
+            args = self._run._results.unpickle(data)
+        except Exception as error:
+            raise SerializationError(f"the arguments of call {self._index} cannot be loaded here: {error}") from error
+        return args if isinstance(args, Arguments) else Arguments.of(args, {})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and (self._index, self._run.id) == (other._index, other._run.id)
+
+    def __hash__(self) -> int:
+        return hash((self._run.name, self._index))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Call cannot be sent to a job; pass its result()")
+
+    def __repr__(self) -> str:
+        return f"<Call {self._index} of {self._run.id} {self.state}>"
+
+
+class Calls(Sequence[Call[T]]):
+    """Some of a run's calls. Handles are made as they are asked for."""
+
+    def __init__(self, run: Run[T], indices: Sequence[int]) -> None:
+        self._run, self._indices = run, indices
+
+    @overload
+    def __getitem__(self, position: int) -> Call[T]: ...
+    @overload
+    def __getitem__(self, position: slice) -> Calls[T]: ...
+    def __getitem__(self, position: int | slice) -> Call[T] | Calls[T]:
+        if isinstance(position, slice):
+            return Calls(self._run, self._indices[position])
+        return Call(self._run, self._indices[position])
+
+    def __iter__(self) -> Iterator[Call[T]]:
+        return (Call(self._run, index) for index in self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        more = f", and {len(self) - 5:,} more" if len(self) > 5 else ""
+        return f"[{', '.join(map(repr, self[:5]))}{more}]"

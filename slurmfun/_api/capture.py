@@ -1,0 +1,137 @@
+"""Capturing a function, its arguments and the user's modules, on the caller's thread, before `map` returns."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import operator
+import os
+import pickle
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+from slurmfun._engine.launch import Files
+from slurmfun._errors import OptionError, SerializationError
+from slurmfun._store import arguments, package, snapshot, values
+from slurmfun._store.events import Edition
+from slurmfun._store.layout import Layout
+from slurmfun._store.values import Sender
+
+MAX_CALLS = 10_000_000
+MAX_JOBS = 100_000
+
+_LAYOUT = Layout("")
+_ATOMS = {int, float, complex, bool, type(None)}
+_CHUNK = 1 << 16
+
+Rows = Iterator[tuple[Any, ...]]
+
+
+def check_count(count: int, *, packed: bool) -> None:
+    if count > MAX_CALLS or (count > MAX_JOBS and not packed):
+        advice = "split the input" if packed else f"with workers=N it can have {MAX_CALLS:,}"
+        raise OptionError(
+            f"the input is endless or too long: a run can have {MAX_CALLS if packed else MAX_JOBS:,} calls; {advice}"
+        )
+
+
+def check_iterable(iterable: Iterable[Any], *, packed: bool) -> None:
+    if type(iterable).__module__ == "slurmfun" and type(iterable).__name__ in ("Run", "Call"):
+        raise OptionError("a Run or a Call cannot be the input of a map; pass its result()")
+    try:
+        check_count(len(iterable) if isinstance(iterable, Sized) else 0, packed=packed)
+    except OverflowError:
+        check_count(MAX_CALLS + 1, packed=packed)
+    endless = isinstance(iterable, itertools.repeat) and operator.length_hint(iterable, -1) < 0
+    if endless or isinstance(iterable, itertools.count | itertools.cycle):
+        raise OptionError("an endless iterator cannot be mapped; a constant goes in functools.partial")
+
+
+def zip_rows(iterables: tuple[Iterable[Any], ...]) -> Rows:
+    lengths = [len(iterable) for iterable in iterables if isinstance(iterable, Sized)]
+    if len(set(lengths)) > 1:
+        raise OptionError(f"the iterables have unequal lengths, {lengths}; a constant goes in functools.partial")
+    return zip(*iterables, strict=True)
+
+
+def are_numbers(iterables: tuple[Iterable[Any], ...]) -> bool:
+    """Whether the input needs neither cloudpickle nor a size check, and so no Python code for each call."""
+    return all(
+        type(column) is range or (type(column) in (list, tuple) and set(map(type, column)) <= _ATOMS)
+        for column in iterables
+    )
+
+
+def pack_arguments(rows: Rows, sender: Sender, *, packed: bool, numbers: bool) -> tuple[Files, int]:
+    data, index = bytearray(), arguments.new_index()
+    while numbers and (pickles := list(map(pickle.dumps, itertools.islice(rows, _CHUNK)))):
+        index.extend(array(index.typecode, itertools.accumulate(map(len, pickles), initial=index.pop())))
+        data += b"".join(pickles)
+    for number, row in enumerate(itertools.islice(rows, (MAX_CALLS if packed else MAX_JOBS) + 1)):
+        try:
+            for part in sender.pack(row):
+                data += part
+        except Exception as error:
+            raise _unpicklable(number, row, error) from error
+        index.append(size := len(data))
+        if size > values.MAX_VALUE_BYTES:
+            raise OptionError(
+                f"the arguments of the first {number + 1:,} calls pass {values.MAX_VALUE_BYTES >> 30} GiB. What "
+                "they share goes in functools.partial; large data goes in files, whose paths you pass."
+            )
+    check_count(len(index) - 1, packed=packed)
+    return {_LAYOUT.arguments: data, _LAYOUT.argument_index: index.tobytes()}, len(index) - 1
+
+
+def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
+    named = {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
+    for name, value in named.items():
+        try:
+            Sender().pack(value)
+        except Exception:
+            return SerializationError(
+                f"argument {name!r} of call {call}, a {type(value).__name__}, cannot be pickled: {error}"
+            )
+    return SerializationError(f"the arguments of call {call} cannot be pickled: {error}")
+
+
+def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, files: Files, id: int) -> Edition:
+    """Add the function, and the classes that it and the arguments carry."""
+    if not callable(fn):
+        raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
+    # The arguments of a resubmitted call should get today's classes, which may be what was corrected.
+    today = {key: values.namesake(*name) or values.find_class(key, *name) for key, name in edition.classes.items()}
+    try:
+        data, table = sender.pack_function(fn, {key: cls for key, cls in today.items() if cls})
+        if table:
+            files[_LAYOUT.classes(id)] = values.pack_classes(table)
+    except Exception as error:
+        raise SerializationError(f"the function, or something that it refers to, cannot be pickled: {error}") from error
+    files[_LAYOUT.function(id)] = data
+    classes = {key: [cls.__module__, cls.__qualname__] for key, cls in table.items()}
+    return replace(
+        edition, function=id, classes=classes, package=package.name(), python_version=package.python_version()
+    )
+
+
+def with_code(edition: Edition, code: Iterable[CodeType], files: Files, id: int, *, own_python: bool) -> Edition:
+    """Add today's modules."""
+    path = snapshot.import_path(same_interpreter=own_python) if edition.shared_disk else []
+    taken = (
+        snapshot.Snapshot()
+        if edition.ship is False
+        else snapshot.take(code, edition.ship, snapshot.roots(edition.sources))
+    )
+    if taken.files:
+        files[_LAYOUT.origins(id)] = json.dumps(taken.origins).encode()
+        files |= {f"{_LAYOUT.code(id)}/{relative}": data for relative, data in taken.files.items()}
+    path = list(dict.fromkeys(path + edition.path)) if edition.shared_disk else []
+    return replace(edition, code=id if taken.files else None, sources=taken.sources(), path=path)
+
+
+def new_files_id() -> int:
+    """Not a count, since two processes may resubmit at once."""
+    return int.from_bytes(os.urandom(5)) + 1

@@ -1,0 +1,231 @@
+"""A cluster, with default options: the object that everything else starts from."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
+
+from slurmfun._api import capture, outside, starting
+from slurmfun._api.call import Call
+from slurmfun._api.job import Job
+from slurmfun._api.place import Place
+from slurmfun._api.run import Run
+from slurmfun._engine import waits
+from slurmfun._engine.catalog import Catalog
+from slurmfun._engine.loop import block, bridge
+from slurmfun._engine.site import Ssh
+from slurmfun._errors import OptionError
+from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
+from slurmfun._schedulers.base import Estimate
+from slurmfun._store.values import Arguments
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Later = Coroutine[Any, Any, T]
+
+
+class Cluster:
+    """Slurm on this machine or, given a host, over SSH. The options become defaults."""
+
+    __module__ = "slurmfun"
+
+    def __init__(self, host: str | None = None, *, ssh: Ssh = None, **options: Unpack[Options]) -> None:
+        self._place = Place(host, ssh)
+        self._defaults = merge(normalize(options))
+
+    @classmethod
+    def local(cls, **options: Unpack[Options]) -> Self:
+        """Processes on this machine, as many as its cores and memory allow for the `cpus` and `mem` of each."""
+        cluster = cls(**options)
+        cluster._place = Place(None, None, local=True)
+        return cluster
+
+    @classmethod
+    def from_profile(cls, name: str | None = None) -> Self:
+        """A profile from the config file; without a name, the one that the top-level functions use."""
+        return cls._of(load_profile(name))
+
+    @classmethod
+    def _of(cls, profile: Profile) -> Self:
+        cluster = cls()
+        cluster._place = Place(profile.host, profile.ssh, local=profile.local, may_fall_back=profile.name is None)
+        cluster._defaults = merge(profile.options)
+        return cluster
+
+    def options(self, **overrides: Unpack[Options]) -> Self:
+        """A copy with other defaults, which shares the connection and the monitor."""
+        cluster = copy.copy(self)
+        cluster._defaults = self._with(overrides)
+        return cluster
+
+    @overload
+    def map(self, fn: Callable[..., Later[T]], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[T]: ...
+    @overload
+    def map(self, fn: Callable[..., T], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[T]: ...
+    def map(self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[Any]:
+        """Call `fn` with one item from each iterable at a time. Returns as soon as the input is pickled."""
+        layer = self._with(options)
+        if not iterables:
+            raise OptionError("map needs at least one iterable; submit makes a single call")
+        for iterable in iterables:
+            capture.check_iterable(iterable, packed="workers" in layer)
+        return self._start(fn, capture.zip_rows(iterables), layer, numbers=capture.are_numbers(iterables))
+
+    @overload
+    def starmap(
+        self, fn: Callable[..., Later[T]], iterable: Iterable[Iterable[Any]], /, **options: Unpack[Options]
+    ) -> Run[T]: ...
+    @overload
+    def starmap(
+        self, fn: Callable[..., T], iterable: Iterable[Iterable[Any]], /, **options: Unpack[Options]
+    ) -> Run[T]: ...
+    def starmap(
+        self, fn: Callable[..., Any], iterable: Iterable[Iterable[Any]], /, **options: Unpack[Options]
+    ) -> Run[Any]:
+        """Call `fn(*item)` for each item."""
+        layer = self._with(options)
+        capture.check_iterable(iterable, packed="workers" in layer)
+        return self._start(fn, map(tuple, iterable), layer)
+
+    @overload
+    def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
+    @overload
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
+        """One call. Every keyword goes to `fn`; resources come from `options(...)`."""
+        starting.check_keywords(fn, kwargs)
+        return self._start(fn, iter([Arguments.of(args, kwargs) if kwargs else args]), self._defaults).calls[0]
+
+    def attach(self, name: str) -> Run[Any]:
+        """Pick up a run, by its id or as the newest of that name, and drive it if nobody does."""
+        return block(self._open(name, drive=True))
+
+    async def attach_async(self, name: str) -> Run[Any]:
+        return await bridge(self._open(name, drive=True))
+
+    def runs(self) -> list[Run[Any]]:
+        """The runs in the work directory, oldest first. This only looks; waiting on one drives it."""
+        return block(self._runs(self._place.catalog(self._defaults)))
+
+    async def runs_async(self) -> list[Run[Any]]:
+        return await bridge(self._runs(self._place.catalog(self._defaults)))
+
+    def sbatch(
+        self,
+        script: str | os.PathLike[str],
+        /,
+        *args: object,
+        job_id_file: str | os.PathLike[str] | None = None,
+        **options: Unpack[Options],
+    ) -> Job:
+        """Submit an ordinary batch script with these arguments. Options win over its own #SBATCH lines."""
+        layer = self._with(options)
+        outside.check_for_script(normalize(options))
+        return outside.sbatch(self._place.catalog(layer), os.fspath(script), args, job_id_file, layer)
+
+    def job(self, id: str | int | Path) -> Job:
+        """Any Slurm job, task or array, by its id or by the path of a file that holds it."""
+        return outside.job(self._place.catalog(self._defaults).site, id, self._defaults)
+
+    def wait_for_jobs(self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False) -> list[Job]:
+        """Wait until all have ended. With `stop_on_error`, the first failure cancels the rest and is raised."""
+        waiting = self._waiting(jobs_or_ids)
+        with waiting.showing():
+            return waiting.conclude(block(waiting.group.wait(stop_on_error=stop_on_error)))
+
+    async def wait_for_jobs_async(
+        self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False
+    ) -> list[Job]:
+        waiting = self._waiting(jobs_or_ids)
+        async with waiting.showing():
+            return waiting.conclude(await bridge(waiting.group.wait(stop_on_error=stop_on_error)))
+
+    def estimate(self, **options: Unpack[Options]) -> Estimate:
+        """Ask Slurm whether such a job would run, when and where. Nothing is submitted."""
+        return self.earliest([options])
+
+    async def estimate_async(self, **options: Unpack[Options]) -> Estimate:
+        return await self.earliest_async([options])
+
+    def earliest(self, alternatives: Iterable[Options]) -> Estimate:
+        """The alternative that would start first; its `options` are ready for `map`."""
+        return block(self._earliest(alternatives))
+
+    async def earliest_async(self, alternatives: Iterable[Options]) -> Estimate:
+        return await bridge(self._earliest(alternatives))
+
+    def executor(self, **options: Unpack[Options]) -> Executor:
+        """A `concurrent.futures.Executor`. Submissions that come close together go out as one run."""
+        from slurmfun._api.executor import ClusterExecutor
+
+        return ClusterExecutor(self.options(**options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Send what is waiting to be sent, and hang up unless a run is still being followed."""
+        block(waits.hang_up(self._place.site(self._defaults)))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await bridge(waits.hang_up(self._place.site(self._defaults)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In a job, a Cluster means the Slurm that the job runs on."""
+        return {"_defaults": self._defaults, "local": self._place.local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._place, self._defaults = Place(None, None, local=state["local"]), state["_defaults"]
+
+    def __copy__(self) -> Self:
+        cluster = object.__new__(type(self))
+        vars(cluster).update(vars(self))
+        return cluster
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self._place.host or ('of local processes' if self._place.local else 'on this machine')}>"
+
+    def _with(self, options: Mapping[str, object]) -> Layer:
+        return merge(self._defaults, normalize(options))
+
+    def _start(self, fn: Callable[..., Any], rows: capture.Rows, layer: Layer, *, numbers: bool = False) -> Run[Any]:
+        catalog = self._place.catalog(layer, to_run=True)
+        tracker, classes = starting.start(catalog, fn, rows, layer, numbers=numbers)
+        run: Run[Any] = Run(tracker, layer, created=True)
+        run._results.classes.append(classes)
+        return run
+
+    def _open(self, name: str, *, drive: bool) -> Later[Run[Any]]:
+        if not isinstance(name, str) or not name.strip():
+            raise OptionError(f"a run's name or id is text, not {name!r}")
+        catalog = self._place.catalog(self._defaults)
+
+        async def opened() -> Run[Any]:
+            return Run(await catalog.open(name.strip(), drive=drive), self._defaults)
+
+        return opened()
+
+    async def _runs(self, catalog: Catalog) -> list[Run[Any]]:
+        return [Run(tracker, self._defaults) for tracker in await catalog.all()]
+
+    def _waiting(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> outside.Waiting:
+        listed = [jobs_or_ids] if isinstance(jobs_or_ids, str | int | Path | Job) else jobs_or_ids
+        site = self._place.catalog(self._defaults).site
+        jobs = [item if isinstance(item, Job) else outside.job(site, item, self._defaults) for item in listed]
+        return outside.Waiting(site, jobs, self._defaults.get("progress"))
+
+    def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
+        layers = [(options, self._with(options)) for options in alternatives]
+        if not layers:
+            raise OptionError("earliest needs at least one alternative")
+        sites = [self._place.catalog(layer, to_run=True).site for _, layer in layers]
+        return outside.earliest(sites[0], layers)

@@ -1,0 +1,5 @@
+from concurrent.futures import Executor
+
+
+class ClusterExecutor(Executor):
+    def __init__(self, cluster: object) -> None: ...

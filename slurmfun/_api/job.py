@@ -1,0 +1,120 @@
+"""The handle of one Slurm job, array task or whole array."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+from slurmfun._engine import summary
+from slurmfun._engine.jobs import JobSource, OtherJob
+from slurmfun._engine.loop import block, bridge
+from slurmfun._engine.summary import JobStats, State
+from slurmfun._errors import OptionError
+from slurmfun._options import parse_duration
+from slurmfun._store.status import JobStatus
+
+Timeout = float | timedelta | str | None
+
+
+def seconds(timeout: Timeout) -> float | None:
+    return timeout if isinstance(timeout, int | float | None) else parse_duration(timeout, "timeout")
+
+
+class Job:
+    """A Slurm job. Awaiting it waits for its end, and gives the job itself."""
+
+    __module__ = "slurmfun"
+
+    def __init__(self, source: JobSource) -> None:
+        self._source = source
+
+    @property
+    def id(self) -> str:
+        """`"123"` or `"123_4"`. Right after `sbatch`, this waits for Slurm's answer; see `submitted`."""
+        return self._source.id or self.submitted()._source.id
+
+    @property
+    def state(self) -> State:
+        return self._source.state()
+
+    @property
+    def slurm_state(self) -> str:
+        """Slurm's own word, such as `"OUT_OF_MEMORY"`."""
+        return self._status.state
+
+    @property
+    def reason(self) -> str | None:
+        """Why it waits, or Slurm's word for why it failed."""
+        return self._status.reason or None
+
+    @property
+    def nodes(self) -> str | None:
+        return self._status.nodes or None
+
+    @property
+    def expected_start(self) -> datetime | None:
+        """When Slurm expects a pending job to start, if it has an opinion."""
+        return summary.moment(self._status.started) if self.state is State.queued else None
+
+    @property
+    def stats(self) -> JobStats:
+        """What is known so far. After `wait`, that includes accounting."""
+        return summary.stats_of(self._status, self._source.usage())
+
+    @property
+    def _status(self) -> JobStatus:
+        return self._source.representative()[1]
+
+    def submitted(self) -> Self:
+        """Wait until Slurm has accepted the job, or raise `SubmitError`."""
+        return block(self._submitted())
+
+    async def submitted_async(self) -> Self:
+        return await bridge(self._submitted())
+
+    async def _submitted(self) -> Self:
+        if isinstance(self._source, OtherJob):
+            await self._source.until_submitted()
+        return self
+
+    def wait(self, timeout: Timeout = None) -> Self:
+        """Wait until the job has ended, however it ends."""
+        block(self._source.wait(seconds(timeout)))
+        return self
+
+    async def wait_async(self, timeout: Timeout = None) -> Self:
+        await bridge(self._source.wait(seconds(timeout)))
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.wait_async().__await__()
+
+    def log(self, tail: int | None = None) -> str:
+        """The job's output, or its last `tail` lines. Empty while there is none."""
+        return block(self._source.log(_lines(tail)))
+
+    async def log_async(self, tail: int | None = None) -> str:
+        return await bridge(self._source.log(_lines(tail)))
+
+    def cancel(self) -> None:
+        self._source.cancel()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and (self is other or (bool(self._source.id) and self._key == other._key))
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        return self._source.site.host, self._source.id
+
+    def __repr__(self) -> str:
+        return f"<Job {self._source.id or '(being submitted)'} {self.state}>"
+
+
+def _lines(tail: int | None) -> int | None:
+    if tail is not None and (not isinstance(tail, int) or tail < 0):
+        raise OptionError(f"tail must be a number of lines, not {tail!r}")
+    return tail

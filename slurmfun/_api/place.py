@@ -1,0 +1,66 @@
+"""Where a Cluster's work goes. It is settled at first use, so that making a Cluster does no I/O."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import threading
+
+from slurmfun._api.settings import default_python
+from slurmfun._engine.catalog import Catalog
+from slurmfun._engine.loop import engine_loop
+from slurmfun._engine.site import DEFAULT_WORKDIR, Site, Ssh, site_here, site_over_ssh
+from slurmfun._errors import OptionError
+from slurmfun._log import logger
+from slurmfun._options import Layer
+
+_FALLBACK_JOBS = 4
+_MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")
+
+
+class Place:
+    def __init__(self, host: str | None, ssh: Ssh, *, local: bool = False, may_fall_back: bool = True) -> None:
+        if host is not None and not (isinstance(host, str) and re.fullmatch(r"[^\s-]\S*", host := host.strip())):
+            raise OptionError(f'the host must be what you would give to ssh, such as "me@login", not {host!r}')
+        if ssh is not None and (host is None or not isinstance(ssh, str | dict) or ssh == ""):
+            raise OptionError('ssh= goes with a host, and is a dict of asyncssh options or a command such as "ssh"')
+        self.host, self.ssh, self.local, self._may_fall_back = host, ssh, local, may_fall_back
+        self._far: Site | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def connected(self) -> Site | None:
+        return self._far if self._far and self._far.loop is engine_loop() else None
+
+    def site(self, options: Layer, *, to_run: bool = False) -> Site:
+        if self.host:
+            with self._lock:
+                python, setup = options.get("python", default_python(remote=True)), options.get("setup", "")
+                self._far = self.connected or site_over_ssh(self.host, self.ssh, python, setup)
+                return self._far
+        if self.local or not self._may_fall_back or shutil.which("sbatch"):
+            return site_here(local=self.local)
+        if to_run:
+            for name in (name for name in _MEANT_FOR_SLURM if name in options):
+                raise OptionError(
+                    f"{name} was given, but there is no sbatch on PATH. Load Slurm, name a login node with "
+                    "Cluster(host), or use Cluster.local() to run on this machine."
+                )
+            _announce_fallback()
+        return site_here(local=True, max_jobs=_FALLBACK_JOBS)
+
+    def catalog(self, options: Layer, *, to_run: bool = False) -> Catalog:
+        site = self.site(options, to_run=to_run)
+        workdir = options.get("workdir") or os.environ.get("SLURMFUN_WORKDIR", "").strip() or DEFAULT_WORKDIR
+        if not self.host:
+            workdir = os.path.abspath(os.path.expanduser(workdir))
+        if re.search(r"[\\\n]", workdir):
+            raise OptionError(f"workdir: Slurm cannot write logs below {workdir!r}, for its backslash or newline")
+        return Catalog(site, workdir.rstrip("/"), site.capture_environment())
+
+
+@functools.cache
+def _announce_fallback() -> None:
+    logger.warning("there is no sbatch on PATH, so the work runs here, in at most %d processes", _FALLBACK_JOBS)

@@ -1,0 +1,212 @@
+"""Loading results and exceptions. The engine fetches bytes; they are unpickled on the caller's side."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurmfun import _errors as errors
+from slurmfun._api.job import Job
+from slurmfun._engine import waits
+from slurmfun._engine.jobs import RunJob
+from slurmfun._engine.loop import block
+from slurmfun._engine.model import JobState, Outcome, Raised, Stored, Verdict
+from slurmfun._engine.notices import quote_log
+from slurmfun._engine.state import PENDING
+from slurmfun._engine.tracker import Tracker
+from slurmfun._log import plural, printable
+from slurmfun._store import arguments, journal, values
+from slurmfun._store.events import Cause, Fault
+
+_FETCH_BYTES = 2 << 20
+_FETCH_OUTCOMES = 500
+_CACHE_BYTES = 1 << 18
+
+_ERRORS: dict[Cause, type[errors.JobError]] = {
+    Cause.OUT_OF_MEMORY: errors.OutOfMemoryError,
+    Cause.TIME_LIMIT: errors.TimeLimitError,
+    Cause.NODE_FAILURE: errors.NodeFailureError,
+    Cause.PREEMPTED: errors.PreemptedError,
+    Cause.CRASH: errors.CrashError,
+    Cause.SETUP: errors.SetupError,
+    Cause.CANCELLED_OUTSIDE: errors.JobCancelledError,
+    Cause.CANCELLED: errors.JobCancelledError,
+}
+
+
+class RemoteTraceback(Exception):
+    """The cause of a call's exception: where it was raised, in the job."""
+
+    __module__ = "slurmfun"
+
+
+@dataclass(frozen=True)
+class Fetched:
+    calls: range
+    outcome: Outcome
+    data: bytes = b""
+
+
+@dataclass
+class Loaded:
+    """Consecutive calls: each one's value or, at the positions in `failures`, its exception."""
+
+    items: list[Any] = field(default_factory=list)
+    failures: list[int] = field(default_factory=list)
+
+    def fail(self, error: BaseException) -> None:
+        self.failures.append(len(self.items))
+        self.items.append(error)
+
+
+def error_for(fault: Fault, job: Job | None) -> errors.SlurmfunError:
+    if fault.cause is Cause.REFUSED:
+        return errors.SubmitError(printable(fault.message))
+    return _ERRORS[fault.cause](printable(fault.message), job, fault.log_tail)
+
+
+class Results:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self.classes: list[object] = []  # Kept alive for as long as results may name them.
+        self._cached: tuple[Stored, list[memoryview]] | None = None
+
+    @property
+    def tracker(self) -> Tracker:
+        return waits.latest(self._tracker)
+
+    async def fetch(self, start: int, stop: int) -> list[Fetched]:
+        """On the engine: the bytes of as many ended calls from `start` on as fit in a few megabytes."""
+        tracker = self.tracker
+        found: list[tuple[range, Outcome]] = []
+        size = 0
+        while start < stop and len(found) < _FETCH_OUTCOMES and (outcome := tracker.state.outcome(start)):
+            size += 0 if isinstance(outcome, Verdict) else outcome.stop - outcome.start
+            if found and size > _FETCH_BYTES:
+                break
+            calls = range(start, min(stop, outcome.calls.stop) if isinstance(outcome, Stored) else start + 1)
+            found.append((calls, outcome))
+            start = calls.stop
+        data = iter(await self._read([outcome for _, outcome in found if not isinstance(outcome, Verdict)]))
+        return [
+            Fetched(calls, outcome, b"" if isinstance(outcome, Verdict) else next(data)) for calls, outcome in found
+        ]
+
+    async def fetch_ranks(self, index: int) -> list[Fetched]:
+        outcome = self.tracker.state.outcome(index)
+        if not isinstance(outcome, Stored) or not outcome.ranks:
+            return await self.fetch(index, index + 1)
+        return [
+            Fetched(rank.calls, rank, data)
+            for rank, data in zip(outcome.ranks, await self._read(outcome.ranks), strict=True)
+        ]
+
+    async def fetch_arguments(self, index: int) -> bytes:
+        view = (await waits.until(self.tracker, lambda tracker: True)).view
+        layout = view.directory.layout
+        [offsets] = await view.read_original(
+            [(layout.argument_index, *arguments.index_bounds(range(index, index + 1)))]
+        )
+        start, stop = arguments.parse_index(offsets)
+        return (await view.read_original([(layout.arguments, start, stop)]))[0]
+
+    async def _read(self, outcomes: Sequence[Stored | Raised]) -> list[bytes]:
+        view = self.tracker.view
+        pieces = [(view.directory.journal(outcome.worker), outcome.start, outcome.stop) for outcome in outcomes]
+        return await view.read(list(pieces)) if pieces else []
+
+    def load(self, fetched: list[Fetched]) -> Loaded:
+        loaded = Loaded()
+        for item in fetched:
+            if isinstance(item.outcome, Stored):
+                self._load_values(item.outcome, item.calls, self._payloads(item.outcome, item.data), loaded)
+            else:
+                loaded.fail(self._load_error(item.calls.start, item.outcome, item.data))
+        return loaded
+
+    def load_cached(self, index: int) -> Loaded | None:
+        """Neighbours share a read, which makes `call.result()` in a loop over short calls cheap."""
+        if (cached := self._cached) is None or self.tracker.state.outcome(index) is not cached[0]:
+            return None
+        self._load_values(cached[0], range(index, index + 1), cached[1], loaded := Loaded())
+        return loaded
+
+    def _payloads(self, stored: Stored, data: bytes) -> list[memoryview]:
+        payloads = [record[4] for record in journal.records(data)]
+        if len(data) <= _CACHE_BYTES and len(payloads) > 1:
+            self._cached = stored, payloads
+        return payloads
+
+    def _load_values(self, stored: Stored, calls: range, payloads: list[memoryview], loaded: Loaded) -> None:
+        wanted = payloads[calls.start - stored.calls.start : calls.stop - stored.calls.start]
+        if len(wanted) == len(calls) > 1:
+            try:
+                return loaded.items.extend(list(map(pickle.loads, wanted)))
+            except Exception:
+                pass  # Find out which, one at a time.
+        for index, payload in itertools.zip_longest(calls, wanted):
+            try:
+                if payload is None:
+                    raise pickle.UnpicklingError("its record is damaged")
+                loaded.items.append(self.unpickle(payload))
+            except Exception as cause:
+                problem = f"{type(cause).__name__}: {cause}"
+                error = errors.SerializationError(
+                    f"the result of call {index} is stored, but cannot be loaded here: {problem}"
+                )
+                error.__cause__ = cause
+                loaded.fail(error)
+        return None
+
+    def unpickle(self, data: bytes | memoryview) -> Any:
+        try:
+            return pickle.loads(data)
+        except values.UnknownClassError:
+            state, view = self.tracker.state, self.tracker.view
+            ids = {edition.function: None for edition in state.editions if edition.classes}
+            stored = block(view.read([(view.directory.layout.classes(id), 0, None) for id in ids]))
+            self.classes += map(values.load_classes, stored)
+        return pickle.loads(data)
+
+    def _load_error(self, index: int, outcome: Raised | Verdict, data: bytes) -> BaseException:
+        if isinstance(outcome, Verdict):
+            fault, state = outcome.fault, self.tracker.state
+            job = (
+                state.jobs[fault.job] if fault.job is not None else next(reversed(state.attempts.get(index, ())), None)
+            )
+            error: BaseException = error_for(fault, Job(RunJob(self.tracker, job.number)) if job else None)
+            error.add_note(self._note(index, job if fault.job is not None else None, fault.log_tail))
+            return error
+        details, pickled = {"text": outcome.text, "traceback": "", "log_tail": ""}, b""
+        for *_, payload in journal.records(data):
+            _, line, pickled = bytes(payload).split(b"\n", 2)
+            details = json.loads(line)
+        note = self._note(index, outcome.worker.job, details["log_tail"])
+        cause = RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
+        try:
+            error = self.unpickle(pickled)
+            error.add_note(note)
+            error.__cause__ = cause
+        except Exception:
+            error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
+            error.add_note(note)
+            error.__cause__ = cause
+        return error
+
+    def _note(self, index: int, job: JobState | None, log_tail: str) -> str:
+        tracker = self.tracker
+        lines = [
+            f"This is call {index} of run {tracker.state.manifest['id']}" + (f", in job {job.id}." if job else ".")
+        ]
+        if job:
+            lines.append(quote_log(tracker.view.directory.log(job), log_tail))
+        if going := tracker.state.counts[PENDING]:
+            lines.append(f"Still under way: {plural(going, 'call')}.")
+        lines.append(
+            f"With run = {tracker.attach_hint}, run.resubmit() runs what failed again, and run.cancel() stops the rest."
+        )
+        return printable("\n".join(lines))

@@ -1,0 +1,52 @@
+"""The words of the progress display, for a terminal and a notebook alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+from slurmfun._engine.summary import JobStats, Progress, State
+from slurmfun._options import format_duration, format_size
+
+ENDED = (State.finished, State.failed, State.cancelled, State.unknown)
+
+
+def counts(progress: Progress) -> list[tuple[State, str]]:
+    order = (*ENDED, State.running, State.queued)
+    return [(state, f"{progress.counts[state]:,} {state}") for state in order if progress.counts.get(state)]
+
+
+def elapsed(progress: Progress) -> str:
+    return format_duration(max(1, round(time.time() - progress.began)))
+
+
+def remarks(progress: Progress) -> str:
+    """Why jobs wait, and until when."""
+    words = [f"{count:,} waiting: {reason}" for reason, count in progress.reasons.most_common(2)]
+    if start := progress.expected_start:
+        soon = start.timestamp() < time.time() + 20 * 3600
+        words.append(f"next expected {start:%H:%M}" if soon else f"next expected {start:%a %d %b %H:%M}")
+    return "; ".join(["Slurm is not answering", *words] if progress.stale else words)
+
+
+def spread(figures: Iterable[float | None], show: Callable[[float], str]) -> str | None:
+    """Mean and standard deviation, of the figures that are known."""
+    known = [figure for figure in figures if figure is not None]
+    if len(known) < 2:
+        return show(known[0]) if known else None
+    return f"{show(statistics.fmean(known))} ± {show(statistics.pstdev(known))}"
+
+
+def closing(progress: Progress, jobs: Iterable[JobStats], in_sequence: float) -> str:
+    stats = list(jobs)
+    figures = {
+        "memory": spread((job.max_rss for job in stats), format_size),
+        "duration": spread((job.elapsed.total_seconds() if job.elapsed else None for job in stats), format_duration),
+        "read": spread((job.disk_read for job in stats), format_size),
+        "written": spread((job.disk_write for job in stats), format_size),
+    }
+    each = ", ".join(f"{name} {text}" for name, text in figures.items() if text)
+    speed_up = in_sequence / max(time.time() - progress.began, 1e-3)
+    lines = [f"each job: {each}"] if each else []
+    return "\n".join([*lines, f"speed-up {speed_up:.1f}x: in sequence, the work takes {format_duration(in_sequence)}"])

@@ -1,0 +1,157 @@
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from support import Place, RealSlurm, Scripts, Wrappers, control
+from work import Stage
+
+from slurmfun._engine import loop, requests, waits
+from slurmfun._engine.site import sites
+
+_hidden = []
+
+
+def _refuse_hidden_paths(event, arguments):
+    """Over SSH the driver must get by without the cluster's disk, although here it is the same machine's."""
+    looks = _hidden and event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(tuple(_hidden))
+    if looks and "/slurmfun/_" in sys._getframe(1).f_code.co_filename:
+        raise AssertionError(f"the driver touched {arguments[0]}")
+
+
+sys.addaudithook(_refuse_hidden_paths)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shared_slurm", "own_slurm"} & set(item.fixturenames):
+            item.add_marker("cluster")
+        callspec = getattr(item, "callspec", None)
+        if callspec and callspec.params.get("place") in ("slurm", "ssh"):
+            item.add_marker("cluster")
+
+
+def skip(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def _cluster_directory():
+    return os.environ.get("SLURMFUN_TEST_CLUSTER") or skip("no test cluster; scripts/test starts one as root on Debian")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """An empty home and working directory, and no run left going for the next test."""
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(tmp_path)
+    for name in ("XDG_CONFIG_HOME", "SLURMFUN_PROFILE", "SLURMFUN_WORKDIR", "SSH_AUTH_SOCK"):
+        monkeypatch.delenv(name, raising=False)
+    yield home
+    stop_all_runs()
+
+
+def stop_all_runs():
+    async def stop():
+        for site in list(sites):
+            trackers = list(site.active)
+            for tracker in trackers:
+                tracker.ask(requests.cancel())
+            await asyncio.gather(*map(waits.settle, trackers))
+            await asyncio.gather(*(tracker.stop() for tracker in trackers))
+            site.errands.cancel()
+            site.monitor._watches.clear()
+            if site.host:
+                site.link.close()
+
+    if sites:
+        loop.block(stop())
+
+
+@pytest.fixture(scope="session")
+def shared_slurm():
+    return RealSlurm(_cluster_directory())
+
+
+@pytest.fixture
+def slurm(shared_slurm, monkeypatch):
+    """The cluster that all tests share, as this machine's Slurm."""
+    monkeypatch.setenv("SLURM_CONF", shared_slurm.facts["slurm_conf"])
+    return shared_slurm
+
+
+@pytest.fixture
+def own_slurm(monkeypatch):
+    """Starts a cluster for a test that fills it, breaks it, or needs other settings."""
+    _cluster_directory()
+    directory = Path(tempfile.gettempdir(), f"slurmfun-own-{uuid.uuid4().hex[:8]}")
+
+    def start(*settings, accounting=True):
+        flags = [word for setting in settings for word in ("--set", setting)] + ["--no-accounting"] * (not accounting)
+        control("up", directory, *flags)
+        cluster = RealSlurm(directory)
+        monkeypatch.setenv("SLURM_CONF", cluster.facts["slurm_conf"])
+        return cluster
+
+    yield start
+    stop_all_runs()
+    control("down", directory)
+
+
+@pytest.fixture
+def without_slurm(tmp_path, monkeypatch):
+    """A PATH like a laptop's."""
+    (tools := tmp_path / "tools").mkdir()
+    for tool in ("env", "mkdir", "sh", "ssh", "sleep"):
+        if found := shutil.which(tool):
+            (tools / tool).symlink_to(found)
+    monkeypatch.setenv("PATH", str(tools))
+    monkeypatch.delenv("SLURM_CONF", raising=False)
+
+
+@pytest.fixture(params=["local", "slurm", "ssh"])
+def place(request, tmp_path):
+    """Each of the three places where work can run."""
+    workdir = tmp_path / "runs"
+    if request.param == "local":
+        yield Place("local", f"slurmfun.Cluster.local(workdir={str(workdir)!r})", workdir)
+    elif request.param == "slurm":
+        slurm = request.getfixturevalue("slurm")
+        yield Place("slurm", f"slurmfun.Cluster(workdir={str(workdir)!r}, poll_interval=1)", workdir, slurm)
+    else:
+        slurm = request.getfixturevalue("shared_slurm")
+        request.getfixturevalue("without_slurm")
+        code = f"slurmfun.Cluster({slurm.host!r}, ssh={slurm.ssh!r}, workdir={str(workdir)!r}, poll_interval=1)"
+        _hidden.append(str(workdir))
+        yield Place("ssh", code, workdir, slurm)
+        _hidden.clear()
+
+
+@pytest.fixture
+def cluster(place):
+    return place.cluster
+
+
+@pytest.fixture
+def stage(tmp_path):
+    stage = Stage(tmp_path / "stage")
+    yield stage
+    stage.open()
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    scripts = Scripts(tmp_path)
+    yield scripts
+    scripts.stop_all()
+
+
+@pytest.fixture
+def wrap(tmp_path, monkeypatch):
+    wrappers = Wrappers(tmp_path / "wrappers")
+    monkeypatch.setenv("PATH", f"{wrappers.directory}:{os.environ['PATH']}")
+    return wrappers

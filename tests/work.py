@@ -1,0 +1,70 @@
+"""Functions for jobs to run. The far side's Python has no packages, so this uses only the standard library."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import slurmfun
+
+
+def square(x):
+    return x * x
+
+
+def fail_on_odd(x):
+    print(f"working on {x}")
+    if x % 2:
+        raise ValueError(f"odd: {x}")
+    return x
+
+
+def die(number=signal.SIGKILL):
+    os.kill(os.getpid(), number)
+    time.sleep(60)
+
+
+def hog(megabytes, seconds=4):
+    """Long enough for Slurm's once-a-second sampling to notice."""
+    ballast = b"x" * (megabytes << 20)
+    time.sleep(seconds)
+    return len(ballast) >> 20
+
+
+class Stage:
+    """A directory through which a test watches its calls, and holds them until it lets them go."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.mkdir(exist_ok=True)
+
+    def enter(self, label=None):
+        """Note that the current call has begun, and say how often it now has."""
+        label = slurmfun.current().index if label is None else label
+        with open(self.path / f"ran-{label}", "a") as file:
+            file.write("x")
+        return self.runs(label)
+
+    def runs(self, label):
+        path = self.path / f"ran-{label}"
+        return path.stat().st_size if path.exists() else 0
+
+    def counts(self, calls):
+        return [self.runs(index) for index in range(calls)]
+
+    def count(self, x):
+        self.enter()
+        return x
+
+    def hold(self, x):
+        self.enter()
+        return self.wait(x)
+
+    def wait(self, x=None):
+        deadline = time.monotonic() + 240
+        while not (self.path / "open").exists() and self.path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return x
+
+    def open(self):
+        (self.path / "open").touch()
