@@ -116,7 +116,7 @@ class Catalog:
                 logger.warning("%s", error)
                 trackers.remove(tracker)
                 fresh.remove(tracker)
-        await asyncio.gather(*(_observe(tracker.view) for tracker in fresh if not tracker.state.done))
+        await asyncio.gather(*(observe(tracker.view) for tracker in fresh if not tracker.state.done))
         return trackers
 
     async def _find(self, name: str) -> View:
@@ -184,7 +184,7 @@ async def _read(view: View) -> None:
             await view.read_journals(verify=False)
 
 
-async def _observe(view: View) -> None:
+async def observe(view: View) -> None:
     """Judge, in memory alone, the jobs that have ended while nobody drove the run."""
     state, site = view.state, view.site
     if state.manifest["scheduler"] == "local" and (
