@@ -1,0 +1,62 @@
+"""What a run costs Slurm, the login node and an application's event loop."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from _private_cluster import wait_until
+
+import slurmfun
+from benchmarks import usage, work
+
+_COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel", "sacctmgr", "sinfo")
+_HEARTBEAT = 0.001
+
+
+def commands(calls: int, jobs: int | None = None) -> dict[str, float]:
+    """The run has a process of its own, so that what it sends while it exits is counted too."""
+    (wrappers := Path("wrappers").absolute()).mkdir()
+    log = wrappers / "log"
+    for command in _COMMANDS:
+        (wrappers / command).write_text(f'#!/bin/sh\necho {command} >> {log}\nexec {shutil.which(command)} "$@"\n')
+        (wrappers / command).chmod(0o755)
+    keywords = json.dumps({"contender": "slurmfun", "calls": calls, "jobs": jobs})
+    environment = os.environ | {"PATH": f"{wrappers}:{os.environ['PATH']}"}
+    subprocess.run([sys.executable, "-m", "benchmarks.trial", "races.trivial", keywords], env=environment, check=True)
+    counts = collections.Counter(log.read_text().split())
+    return {"all": counts.total(), **{command: counts[command] for command in _COMMANDS}}
+
+
+def idle_cpu(jobs: int, seconds: float) -> dict[str, float]:
+    with slurmfun.map(work.double, range(jobs), begin="now+1hour") as run:
+        assert wait_until(lambda: len(run.jobs) == jobs, 600), "the jobs were never all submitted"
+        began, before, own_before = time.perf_counter(), usage.cpu_seconds(), time.process_time()
+        with contextlib.suppress(slurmfun.WaitTimeoutError):
+            run.wait(seconds)
+        own, used = time.process_time() - own_before, usage.cpu_seconds() - before
+        elapsed = time.perf_counter() - began
+        assert all(call.state == slurmfun.State.queued for call in run.calls)
+    return {"all": 100 * used / elapsed, "own": 100 * own / elapsed}
+
+
+def loop_stall(calls: int, jobs: int | None = None) -> dict[str, float]:
+    """The clock starts once `map` has returned, which leaves out its pickling."""
+
+    async def application() -> float:
+        waiting = asyncio.ensure_future(slurmfun.map(work.double, range(calls), workers=jobs))
+        longest = 0.0
+        while not waiting.done():
+            began = time.perf_counter()
+            await asyncio.sleep(_HEARTBEAT)
+            longest = max(longest, time.perf_counter() - began - _HEARTBEAT)
+        work.check_doubled(range(calls), waiting.result())
+        return longest
+
+    return {"stall": 1000 * asyncio.run(application())}

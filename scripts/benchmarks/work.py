@@ -1,0 +1,33 @@
+"""The functions that jobs run. Every job imports this, so it imports next to nothing."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable
+
+
+def double(x: int) -> int:
+    return 2 * x
+
+
+def nap(seconds: float) -> float:
+    time.sleep(seconds)
+    return 2 * seconds
+
+
+def each(function: Callable[[float], float], items: Iterable[float]) -> list[float]:
+    return [function(item) for item in items]
+
+
+def block_of(size: int, index: int) -> bytes:
+    return bytes([index % 256]) * size
+
+
+def noise(size: int) -> tuple[bytes, int, float]:
+    """Bytes that do not compress, their checksum, and when they were ready."""
+    data = os.urandom(size)
+    return data, zlib.crc32(data), time.time()
+
+
+def check_doubled(inputs: Iterable[float], results: Iterable[float]) -> None:
+    assert all(result == 2 * x for x, result in zip(inputs, results, strict=True)), "a result is wrong"

@@ -1,0 +1,152 @@
+"""Every workload, with its sizes and its targets. `shrink` divides the sizes."""
+
+from benchmarks.model import OURS, Row, Target, Trial, Workload
+
+
+def groups(shrink: int) -> dict[str, dict[str, Workload]]:
+    def size(full: int) -> int:
+        return max(1, full // shrink)
+
+    return {
+        "races": {
+            "one": _one_call(),
+            "jobs": _job_each(size(200)),
+            "packed": _packed(size(100_000), size(20_000)),
+            "million": _million(size(1_000_000)),
+            "sleeps": _sleeps(size(400), 80 / shrink),
+        },
+        "overheads": {
+            "commands": _commands(size(200)),
+            "commands-packed": _commands(size(100_000), jobs=4),
+            "idle": _idle(size(10_000), max(2, size(60))),
+            "import": _import(),
+            "stall": _stall(size(50)),
+            "stall-packed": _stall(size(1_000_000), jobs=4),
+        },
+        "ssh": {"latency": _latency(size(200)), "download": _download(size(500_000_000))},
+        "scale": {
+            "submit-limit": _submit_limit(size(5000), size(1500)),
+            "many-runs": _many_runs(size(100)),
+            "ten-million": _ten_million(size(1_000_000)),
+            "service": _service(size(400)),
+            "streaming": _streaming(200, size(50_000_000)),
+        },
+    }
+
+
+def _time(*targets: Target) -> Row:
+    return Row("seconds", "time", "s", targets)
+
+
+def _memory(*targets: Target) -> Row:
+    return Row("megabytes", "driver's peak memory", "MB", targets)
+
+
+def _trivial(calls: int, jobs: int | None, *peers: str) -> dict[str, Trial]:
+    return {name: Trial("races.trivial", contender=name, calls=calls, jobs=jobs) for name in (OURS, *peers)}
+
+
+def _times_submitit(factor: float) -> Target:
+    return Target(f"{factor} x submitit", times=factor, of="submitit")
+
+
+def _one_call() -> Workload:
+    return Workload("1 trivial call", _trivial(1, None, "submitit", "dask"), [_time(_times_submitit(0.7))], repeats=5)
+
+
+def _job_each(calls: int) -> Workload:
+    trials = _trivial(calls, None, "submitit")
+    return Workload(f"{calls:,} trivial calls, a job each", trials, [_time(_times_submitit(0.4))])
+
+
+def _packed(calls: int, dask_calls: int) -> Workload:
+    dask = f"dask on {dask_calls:,}"
+    trials = _trivial(calls, 4, "submitit") | {dask: Trial("races.trivial", contender="dask", calls=dask_calls, jobs=4)}
+    rate = Target("100 x dask's rate", times=calls / dask_calls / 100, of=dask)
+    return Workload(f"{calls:,} trivial calls, 4 jobs", trials, [_time(_times_submitit(1.25), rate)])
+
+
+def _million(calls: int) -> Workload:
+    rows = [_time(_times_submitit(2.5)), _memory(Target("300 MB", 300))]
+    return Workload(f"{calls:,} trivial calls, 4 jobs", _trivial(calls, 4, "submitit"), rows)
+
+
+def _sleeps(calls: int, total: float) -> Workload:
+    trials = {
+        name: Trial("races.sleeps", contender=name, calls=calls, jobs=8, total_seconds=total)
+        for name in (OURS, "submitit", "dask")
+    }
+    target = Target(f"1.2 x the ideal {total / 8:g} s", 1.2 * total / 8)
+    return Workload(f"{calls:,} log-normal sleeps, longest first, {total:g} s in all, 8 jobs", trials, [_time(target)])
+
+
+def _shape(calls: int, jobs: int | None) -> str:
+    return f"{calls:,} trivial calls, {f'{jobs} jobs' if jobs else 'a job each'}"
+
+
+def _commands(calls: int, jobs: int | None = None) -> Workload:
+    rows = [Row("all", "Slurm commands", ""), *(Row(name, f"of which {name}", "") for name in ("sbatch", "squeue"))]
+    return Workload(_shape(calls, jobs), {OURS: Trial("overheads.commands", calls=calls, jobs=jobs)}, rows, repeats=1)
+
+
+def _idle(jobs: int, seconds: int) -> Workload:
+    rows = [
+        Row("all", "CPU of the driver, its helper and their Slurm commands", "%", (Target("2% of a core", 2),)),
+        Row("own", "of which the driver's own process", "%"),
+    ]
+    trial = Trial("overheads.idle_cpu", jobs=jobs, seconds=seconds)
+    return Workload(f"{jobs:,} jobs wait, in the {seconds} s after their submission", {OURS: trial}, rows, repeats=1)
+
+
+def _import() -> Workload:
+    rows = [Row("import", "time", "ms", (Target("50 ms", 50),)), Row("first use", "then loading `slurmfun.map`", "ms")]
+    return Workload("`import slurmfun`", {OURS: Trial("importing.import_time")}, rows, repeats=9)
+
+
+def _stall(calls: int, jobs: int | None = None) -> Workload:
+    rows = [Row("stall", "longest stall of the awaiting loop", "ms", (Target("50 ms", 50),))]
+    return Workload(_shape(calls, jobs), {OURS: Trial("overheads.loop_stall", calls=calls, jobs=jobs)}, rows)
+
+
+def _latency(calls: int) -> Workload:
+    trials = {OURS: Trial("remote.far_away", calls=calls, round_trip=0.1), "login node": _trivial(calls, None)[OURS]}
+    target = Target("login node + 3 s", plus=3, of="login node")
+    return Workload(f"{_shape(calls, None)}, over SSH with a 100 ms round trip", trials, [_time(target)])
+
+
+def _download(size: int) -> Workload:
+    trials = {OURS: Trial("remote.large_result", size=size), "scp": Trial("remote.scp", size=size)}
+    row = Row("seconds", "time from the function's return", "s", (Target("2 x scp", times=2, of="scp"),))
+    return Workload(f"A {size / 1e6:g} MB result over SSH", trials, [row])
+
+
+def _submit_limit(calls: int, limit: int) -> Workload:
+    trials = {OURS: Trial("scale.under_submit_limit", calls=calls, limit=limit)}
+    title = f"{_shape(calls, None)}, MaxArraySize=1001, at most {limit:,} submitted"
+    return Workload(title, trials, [_time(), _memory()], repeats=1)
+
+
+def _many_runs(runs: int) -> Workload:
+    trials = {OURS: Trial("scale.runs_at_once", runs=runs), "as one run": _trivial(2 * runs, None)[OURS]}
+    return Workload(f"{runs:,} runs of 2 jobs, awaited at once", trials, [_time(), _memory()], repeats=1)
+
+
+def _ten_million(tenth: int) -> Workload:
+    trials = _trivial(10 * tenth, 4) | {"a tenth": _trivial(tenth, 4)[OURS]}
+    linear = Target("10 x a tenth", times=10, of="a tenth")
+    return Workload(_shape(10 * tenth, 4), trials, [_time(linear), _memory(linear)], repeats=1)
+
+
+def _service(maps: int) -> Workload:
+    rows = [
+        Row("megabytes", "growth in memory", "MB", (Target("5 MB", 5),)),
+        *(Row(name, f"growth in {name}", "", (Target("none"),)) for name in ("threads", "descriptors")),
+    ]
+    trials = {OURS: Trial("scale.service", maps=maps, at_once=4)}
+    return Workload(f"A warm service runs {maps:,} more maps of 1,000 calls", trials, rows, repeats=1)
+
+
+def _streaming(calls: int, size: int) -> Workload:
+    rows = [_time(), _memory(Target("100 MB + 8 results", 100 + 8 * size / 1e6))]
+    trials = {OURS: Trial("scale.streaming", calls=calls, size=size)}
+    return Workload(f"Iterating over {calls} results of {size / 1e6:g} MB", trials, rows, repeats=1)
