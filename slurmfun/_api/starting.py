@@ -56,7 +56,7 @@ def start(
     edition = capture.with_function(edition, fn, sender, files, 0)
     edition = capture.with_code(edition, sender.code, files, 0, own_python="python" not in options)
 
-    name = options.get("name", _name_of(fn)).strip()
+    name = options.get("name", name_of(fn)).strip()
     manifest = Manifest(
         format=FORMAT,
         id=new_id(name),
@@ -145,7 +145,7 @@ def _noting(rows: Iterable[tuple[Any, ...]], note: Callable[[tuple[Any, ...]], N
         yield row
 
 
-def _name_of(fn: object) -> str:
+def name_of(fn: object) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"

@@ -169,10 +169,14 @@ def _say_goodbye(tracker: Tracker) -> None:
         logger.warning("run %s goes on, with %s not yet submitted; pick it up with %s", id, unsent, tracker.attach_hint)
 
 
+def ended_by_ctrl_c() -> bool:
+    """For exit handlers. In a REPL or a notebook, the last interrupt only ended a wait."""
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+
+
 @atexit.register
 def _at_exit() -> None:
-    # In a REPL or a notebook, the last interrupt only ended a wait.
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    interrupted = ended_by_ctrl_c()
 
     async def leave_all() -> None:
         await asyncio.gather(*(_leave(site, interrupted=interrupted) for site in list(sites)))
