@@ -8,19 +8,15 @@ from html import escape
 from typing import Any
 
 from slurmfun._display import wording
-from slurmfun._display.progress import RunProgress, Subject
-from slurmfun._engine.summary import Progress, State
+from slurmfun._display.colours import COLOURS
+from slurmfun._display.failures import failure_groups
+from slurmfun._display.progress import Subject, progress_of
+from slurmfun._display.tables import Table, html_block
+from slurmfun._engine.summary import Progress
 from slurmfun._engine.tracker import Tracker
-from slurmfun._log import printable
+from slurmfun._log import plural, printable
 
-COLOURS = {
-    State.finished: "#2e9e5b",
-    State.failed: "#d64545",
-    State.cancelled: "#e0a030",
-    State.unknown: "#9b6bc4",
-    State.running: "#3b8bd6",
-    State.queued: "#9aa0a6",
-}
+_MOST_CAUSES = 10
 
 
 def _frame(progress: Progress, closing: str | None) -> dict[str, str]:
@@ -34,7 +30,7 @@ def _frame(progress: Progress, closing: str | None) -> dict[str, str]:
         f'<b>{escape(name)}</b> <span style="display:inline-flex;width:14em;height:0.7em">{bar}</span> {escape(line)}'
         f'<div style="opacity:0.7;white-space:pre-line">{escape(below)}</div>'
     )
-    return {"text/html": html, "text/plain": f"{name}: {line}\n{below}".strip()}
+    return {"text/html": html_block(html), "text/plain": f"{name}: {line}\n{below}".strip()}
 
 
 class Notebook:
@@ -65,5 +61,15 @@ class Notebook:
 canvas = Notebook()
 
 
-def run_table(tracker: Tracker) -> str:
-    return _frame(RunProgress(tracker, None).progress(), None)["text/html"]
+def run_table(tracker: Tracker, state: str) -> str:
+    """A run's calls by state, and its failures by cause."""
+    run, progress = tracker.state, progress_of(tracker)
+    counts = {name: f"{count:,}" for name, count in progress.counts.items() if count}
+    row = [run.manifest["id"], state, f"{len(run.status):,}", *counts.values(), f"{len(run.jobs):,}"]
+    html = Table(["run", "state", "calls", *counts, "jobs"], [row]).html()
+    if groups := failure_groups(run):
+        rows = [[f"{len(group.calls):,}", group.cause, group.example, group.some_calls()] for group in groups]
+        html += Table(["count", "cause", "for example", "calls"], rows[:_MOST_CAUSES]).html()
+    more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
+    notes = filter(None, [more, wording.remarks(progress), str(tracker.error or "")])
+    return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

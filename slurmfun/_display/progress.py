@@ -30,6 +30,14 @@ class Subject(abc.ABC):
         """Once it has ended: its jobs' statistics, and the seconds that its work would take in sequence."""
 
 
+def progress_of(tracker: Tracker) -> Progress:
+    state = tracker.state
+    waiting = summary.waiting(job.status for job in state.live_jobs() if not job.workers)
+    began = state.first_submitted or (time.time() if len(state.editions) > 1 else state.manifest["created"])
+    stale = tracker.site.monitor.outage.ongoing
+    return Progress(state.manifest["name"], summary.call_counts(state), began, *waiting, stale)
+
+
 class RunProgress(Subject):
     def __init__(self, tracker: Tracker, mode: bool | None) -> None:
         super().__init__(mode)
@@ -39,14 +47,9 @@ class RunProgress(Subject):
 
     def progress(self) -> Progress:
         tracker = waits.latest(self._tracker)
-        state, version = tracker.state, (tracker.state, tracker.news)
+        version = tracker.state, tracker.news
         if self._latest is None or self._latest[0] != version:
-            waiting = summary.waiting(job.status for job in state.live_jobs() if not job.workers)
-            began = state.first_submitted or (time.time() if len(state.editions) > 1 else state.manifest["created"])
-            self._latest = (
-                version,
-                Progress(state.manifest["name"], summary.call_counts(state), began, *waiting, False),
-            )
+            self._latest = version, progress_of(tracker)
         return replace(self._latest[1], stale=tracker.site.monitor.outage.ongoing)
 
     def ending(self) -> tuple[Iterable[JobStats], float] | None:
@@ -65,7 +68,10 @@ class GroupProgress(Subject):
         self._group = group
 
     def progress(self) -> Progress:
-        return self._group.progress()
+        # The jobs may be much older than the wait, and the speed-up must count all of their time.
+        progress = self._group.progress()
+        submitted = (status.submitted for _, _, status in self._group.tasks() if status.submitted)
+        return replace(progress, began=min(submitted, default=progress.began))
 
     def ending(self) -> tuple[Iterable[JobStats], float] | None:
         if not self._group.ended():

@@ -2,11 +2,132 @@
 
 from __future__ import annotations
 
+import csv
+import dataclasses
+import heapq
+import io
+import os
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from slurmfun._display import advice, usage
+from slurmfun._display.tables import Table, html_block, one_line
 from slurmfun._engine.state import RunState
+from slurmfun._errors import OptionError
+from slurmfun._log import plural
+from slurmfun._options import format_duration, format_size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SLOWEST = 5
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+Figures = list[float | None]
 
 
 class Report:
+    """A run's usage at one moment. `str()` is the summary."""
+
     __module__ = "slurmfun"
 
     def __init__(self, state: RunState) -> None:
-        self._state = state
+        self._id, self._name = state.manifest["id"], state.manifest["name"]
+        self._calls, self._done = len(state.status), state.done
+        self._jobs = [usage.row_of(self._name, job) for job in list(state.jobs.values())]
+        self._advice = advice.advise(state, self._jobs)
+        elapsed = state.elapsed[:]
+        slowest = heapq.nlargest(_SLOWEST, range(len(elapsed)), key=elapsed.__getitem__)
+        self._slowest = {index: elapsed[index] for index in slowest if elapsed[index] >= 0}
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A dict for each job, ready for `pandas.DataFrame`. Durations are seconds, and sizes are bytes."""
+        return [dict(vars(job)) for job in self._jobs]
+
+    def csv(self) -> str:
+        """The rows as CSV in which a spreadsheet finds no formula."""
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(field.name for field in dataclasses.fields(usage.JobRow))
+        writer.writerows(map(_cell, row.values()) for row in self.rows())
+        return text.getvalue()
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
+        """A timeline of the jobs beside their memory, saved to `file` if one is given."""
+        try:
+            from slurmfun._display import plot
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] != "matplotlib":
+                raise
+            message = "plotting needs matplotlib: pip install 'slurmfun[plot]'"
+            raise ModuleNotFoundError(message, name="matplotlib") from None
+        figure = plot.draw(one_line(self._name), self._jobs)
+        if file is not None:
+            try:
+                figure.savefig(file)
+            except ValueError as error:  # It lists the formats that there are.
+                raise OptionError(f"cannot save the plot as {os.fspath(file)}: {error}") from None
+        return figure
+
+    def __str__(self) -> str:
+        parts = [self._heading(), self._table().text() if self._jobs else ""]
+        parts.append("\n".join(self._notes() + [f"  {line}" for line in self._advice]))
+        return "\n\n".join(filter(None, parts))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        table = self._table().html() if self._jobs else ""
+        notes = "".join(f"<div>{escape(note)}</div>" for note in self._notes())
+        items = "".join(f"<li>{escape(line)}</li>" for line in self._advice)
+        return html_block(f"<b>{escape(self._heading())}</b>{table}{notes}<ul>{items}</ul>")
+
+    def _heading(self) -> str:
+        states = ", ".join(f"{count:,} {state}" for state, count in Counter(job.state for job in self._jobs).items())
+        heading = f"Run {self._id}: {plural(self._calls, 'call')}, {plural(len(self._jobs), 'job')}"
+        return heading + (states and f" ({states})") + ("" if self._done else ", still under way")
+
+    def _table(self) -> Table:
+        jobs = self._jobs
+        return Table(
+            ["each job", "requested", "median", "most", "used"],
+            [
+                _compare("memory", [job.mem for job in jobs], [job.max_rss for job in jobs], format_size),
+                _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _cpus),
+                _compare("time", [job.time_limit for job in jobs], [job.elapsed for job in jobs], format_duration),
+                ["queue wait", "", *_median_and_most([job.queue_wait for job in jobs], format_duration), ""],
+            ],
+        )
+
+    def _notes(self) -> list[str]:
+        slowest = ", ".join(f"{index} ({format_duration(seconds)})" for index, seconds in self._slowest.items())
+        heading = "Next time:" if self._done else "Next time, judging by the jobs so far:"
+        return [f"Slowest calls: {slowest}"] * bool(slowest) + [heading] * bool(self._advice)
+
+
+def _compare(what: str, requested: Figures, used: Figures, show: Callable[[float], str]) -> list[str]:
+    requests = sorted(filter(None, requested))
+    asked = " to ".join(dict.fromkeys(map(show, requests[:1] + requests[-1:])))
+    shares = [spent / given for given, spent in zip(requested, used, strict=True) if given and spent is not None]
+    share = f"{statistics.fmean(shares):.0%}" if shares else "-"
+    return [what, asked or "-", *_median_and_most(used, show), "<1%" if share == "0%" else share]
+
+
+def _median_and_most(figures: Figures, show: Callable[[float], str]) -> list[str]:
+    known = [figure for figure in figures if figure is not None]
+    return [show(statistics.median(known)), show(max(known))] if known else ["-", "-"]
+
+
+def _cpus(count: float) -> str:
+    return f"{round(count, 2):g}"
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
+    pieces = one_line(value).split(";")
+    return ";".join(f"'{piece}" if piece.lstrip(' "').startswith(_FORMULA_STARTS) else piece for piece in pieces)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
+from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from slurmfun._display import wording
+from slurmfun._display.footer import Footer
 from slurmfun._display.progress import Subject
+from slurmfun._display.tables import one_line
 from slurmfun._engine.summary import Progress, State
-from slurmfun._log import printable
 
 STYLES = {
     State.queued: "dim",
@@ -26,45 +27,60 @@ STYLES = {
 _MOST_ROWS = 8
 
 
-def render(progress: Progress) -> RenderableType:
-    total, ended = (
-        sum(progress.counts.values()),
-        sum(progress.counts.get(state, 0) for state in wording.ENDED),
-    )
+def console_on(stream: TextIO) -> Console:
+    """Whether there are escape codes depends on the stream alone, whatever FORCE_COLOR says."""
+    return Console(file=stream, force_terminal=stream.isatty(), force_jupyter=False, markup=False, highlight=False)
+
+
+def counts(progress: Progress) -> Text:
+    return Text(", ").join(Text(words, style=STYLES[state]) for state, words in wording.counts(progress))
+
+
+def lines_of(console: Console, content: RenderableType) -> list[str]:
+    """As many of its lines as fit below the cursor."""
+    with console.capture() as capture:
+        console.print(content)
+    return capture.get().splitlines()[: max(1, console.height - 1)]
+
+
+def _render(progress: Progress, width: int) -> RenderableType:
+    total, ended = sum(progress.counts.values()), sum(progress.counts.get(state, 0) for state in wording.ENDED)
     colour = "red" if progress.counts.get(State.failed) else "green"
+    name = Text(one_line(progress.name), style="bold", no_wrap=True)
+    name.truncate(min(30, width // 4), overflow="ellipsis")
     line = Table.grid(padding=(0, 1))
+    for wraps in (False, False, True, False):
+        line.add_column(no_wrap=not wraps)
     line.add_row(
-        Text(printable(progress.name)[:30], style="bold", no_wrap=True),
-        ProgressBar(total or 1, ended, width=20, complete_style=colour, finished_style=colour),
-        Text(", ").join(Text(words, style=STYLES[state]) for state, words in wording.counts(progress)),
-        Text(wording.elapsed(progress), style="dim", no_wrap=True),
+        name,
+        ProgressBar(total or 1, ended, width=min(20, width // 5), complete_style=colour, finished_style=colour),
+        counts(progress),
+        Text(wording.elapsed(progress), style="dim"),
     )
-    remarks = printable(wording.remarks(progress))
+    remarks = one_line(wording.remarks(progress))
     return Group(line, Text(f"  {remarks}", style="dim")) if remarks else line
 
 
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, force_terminal=sys.stderr.isatty(), force_jupyter=False)
-        self._live: Live | None = None
+        self._stream = sys.stderr
+        self._console = console_on(self._stream)
+        self._footer: Footer | None = None
 
     def draw(self, subjects: list[Subject]) -> None:
-        if not subjects or not self._console.is_terminal:
-            if self._live:
-                self._live.stop()
-                self._live = None
+        console = self._console
+        if not subjects or not console.is_terminal or console.is_dumb_terminal:
+            if self._footer:
+                self._footer.close()
+                self._footer = None
             return
-        if self._live is None:
-            # Prints go above the display, unless they are bound for a pipe or a file.
-            self._live = Live(
-                console=self._console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
-            )
-            self._live.start()
-        rows = [render(subject.progress()) for subject in subjects[:_MOST_ROWS]]
+        rows = [_render(subject.progress(), console.width) for subject in subjects[:_MOST_ROWS]]
         if len(subjects) > _MOST_ROWS:
             rows.append(Text(f"and {len(subjects) - _MOST_ROWS} more", style="dim"))
-        self._live.update(Group(*rows), refresh=True)
+        self._footer = self._footer or Footer(self._stream)
+        self._footer.show(lines_of(console, Group(*rows)))
 
     def leave(self, subject: Subject, closing: str | None) -> None:
         if closing is not None:
-            self._console.print(render(subject.progress()), Text(closing, style="dim"))
+            below = [Text(f"  {line}", style="dim") for line in closing.splitlines()]
+            self._console.print(Group(_render(subject.progress(), self._console.width), *below))

@@ -49,4 +49,7 @@ def closing(progress: Progress, jobs: Iterable[JobStats], in_sequence: float) ->
     each = ", ".join(f"{name} {text}" for name, text in figures.items() if text)
     speed_up = in_sequence / max(time.time() - progress.began, 1e-3)
     lines = [f"each job: {each}"] if each else []
-    return "\n".join([*lines, f"speed-up {speed_up:.1f}x: in sequence, the work takes {format_duration(in_sequence)}"])
+    if in_sequence and progress.counts.get(State.finished):
+        factor = f"{speed_up:.1f}x" if speed_up >= 0.1 else "below 0.1x"
+        lines.append(f"speed-up {factor}: in sequence, the work takes {format_duration(in_sequence)}")
+    return "\n".join(lines)

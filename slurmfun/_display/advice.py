@@ -1,0 +1,84 @@
+"""The request to make next time: what the hungriest job needed, and some room to spare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from slurmfun._display.failures import failures
+from slurmfun._display.usage import JobRow
+from slurmfun._engine.model import Verdict
+from slurmfun._engine.state import RunState
+from slurmfun._engine.summary import State
+from slurmfun._log import plural
+from slurmfun._options import format_duration, format_size
+from slurmfun._store.events import Cause
+
+_SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
+_AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.
+_LEAST_MIB = 100
+_CPU_NOISE = 0.2
+
+
+def advise(state: RunState, rows: list[JobRow]) -> list[str]:
+    killed: dict[Cause, set[str]] = {Cause.OUT_OF_MEMORY: set(), Cause.TIME_LIMIT: set()}
+    for _, outcome in failures(state):
+        if isinstance(outcome, Verdict) and outcome.fault.cause in killed and outcome.fault.job is not None:
+            killed[outcome.fault.cause].add(state.jobs[outcome.fault.job].id)
+    # Jobs that all failed early say nothing about what the work needs.
+    worked = any(row.state == State.finished or row.calls_run > 1 for row in rows)
+    measured = rows if worked else []
+    ranks = max((worker.size for job in list(state.jobs.values()) for worker in job.workers), default=1)
+    advice = list(_memory(measured, [row for row in rows if row.job in killed[Cause.OUT_OF_MEMORY]], ranks))
+    if not state.edition.checkpoint:  # Such jobs are meant to reach their limit.
+        advice += _time(measured, [row for row in rows if row.job in killed[Cause.TIME_LIMIT]])
+    return [*advice, *_cpus(measured, ranks)]
+
+
+def _memory(rows: list[JobRow], killed: list[JobRow], ranks: int) -> Iterator[str]:
+    peak, asked = _most(row.max_rss for row in rows), _most(row.mem for row in rows)
+    if limit := _most(row.mem for row in killed):
+        more = _size(max(limit * _AFTER_A_KILL, peak * _SPARE_MEMORY))
+        yield f'{plural(len(killed), "job")} ran out of memory with {format_size(limit)}: try mem="{more}"'
+    elif peak:
+        facts = (f"asked for {format_size(asked)}, " if asked else "") + f"peak {format_size(peak)}"
+        if ranks > 1:  # The peak is one rank's, and `mem` is for all the ranks on a node.
+            cpus_per_rank = max(1, _most(row.cpus for row in rows) // ranks)
+            yield f'{facts} in one rank: use mem_per_cpu="{_size(peak * _SPARE_MEMORY / cpus_per_rank)}"'
+        else:
+            yield f'{facts}: use mem="{_size(peak * _SPARE_MEMORY)}"'
+
+
+def _time(rows: list[JobRow], killed: list[JobRow]) -> Iterator[str]:
+    longest, asked = _most(row.elapsed for row in rows), _most(row.time_limit for row in rows)
+    if limit := _most(row.time_limit for row in killed):
+        more = _duration(max(limit * _AFTER_A_KILL, longest * _SPARE_TIME))
+        yield f'{plural(len(killed), "job")} ran out of time with {format_duration(limit)}: try time="{more}"'
+    elif longest:
+        facts = (f"asked for {format_duration(asked)}, " if asked else "") + f"longest {format_duration(longest)}"
+        yield f'{facts}: use time="{_duration(longest * _SPARE_TIME)}"'
+
+
+def _cpus(rows: list[JobRow], ranks: int) -> Iterator[str]:
+    busiest, asked = _most(row.cpus_used for row in rows), _most(row.cpus for row in rows)
+    enough = max(1, math.ceil(busiest / ranks - _CPU_NOISE))
+    if busiest and enough * ranks < asked:
+        yield f"asked for {asked:.0f} CPUs, the busiest job used {busiest:.1f}: use cpus={enough}"
+
+
+def _most(figures: Iterable[float | None]) -> float:
+    return max(filter(None, figures), default=0)
+
+
+def _size(n_bytes: float) -> str:
+    """Rounded up to two digits."""
+    mib = max(_LEAST_MIB, math.ceil(n_bytes / 2**20))
+    if mib >= 10_000 or mib % 1024 == 0:
+        return f"{math.ceil(mib / 1024)}G"
+    step = 10 ** (len(str(mib)) - 2)
+    return f"{math.ceil(mib / step) * step}M"
+
+
+def _duration(seconds: float) -> str:
+    step = 60 if seconds <= 600 else 300 if seconds <= 6 * 3600 else 3600
+    return format_duration(math.ceil(seconds / step) * step)

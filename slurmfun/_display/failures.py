@@ -1,0 +1,54 @@
+"""A run's failures, grouped by cause. Nothing is unpickled, so this works without the user's code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slurmfun._engine import requests
+from slurmfun._engine.model import JobState, Raised, Verdict
+from slurmfun._engine.state import RunState
+from slurmfun._store.ranges import Ranges
+
+_CALLS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class FailureGroup:
+    cause: str  # Such as "ValueError at fit.py:12" or "out of memory".
+    example: str  # The first one's message.
+    calls: Ranges
+
+    def first_calls(self) -> list[int]:
+        return list(itertools.islice(self.calls, _CALLS_NAMED))
+
+    def some_calls(self) -> str:
+        return ", ".join(map(str, self.first_calls())) + (", ..." if len(self.calls) > _CALLS_NAMED else "")
+
+
+def failures(state: RunState) -> Iterator[tuple[range, Raised | Verdict]]:
+    """The calls without a result, in stretches that share an outcome: a million cancelled calls are one."""
+    for _, calls in requests.by_batch(state, requests.failed_calls(state)):
+        if isinstance(outcome := state.outcome(calls.edges[0]), Raised | Verdict):
+            yield range(*calls.edges), outcome
+
+
+def job_of(state: RunState, outcome: Raised | Verdict) -> JobState | None:
+    if isinstance(outcome, Raised):
+        return outcome.worker.job
+    return None if outcome.fault.job is None else state.jobs[outcome.fault.job]
+
+
+def failure_groups(state: RunState) -> list[FailureGroup]:
+    """The commonest first."""
+    groups: dict[str, FailureGroup] = {}
+    for calls, outcome in failures(state):
+        if isinstance(outcome, Raised):
+            cause, example = outcome.type_name + (outcome.where and f" at {outcome.where}"), outcome.text
+        else:
+            cause, example = str(outcome.fault.cause), outcome.fault.message
+        if cause not in groups:
+            groups[cause] = FailureGroup(cause, example, Ranges())
+        groups[cause].calls.add(calls.start, calls.stop)
+    return sorted(groups.values(), key=lambda group: -len(group.calls))

@@ -1,0 +1,89 @@
+"""What each job of a run asked for and used, as plain values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from slurmfun._engine import summary
+from slurmfun._engine.model import JobState
+from slurmfun._engine.summary import State
+from slurmfun._store.status import UNKNOWN
+
+
+@dataclass(frozen=True)
+class JobRow:
+    """Durations are seconds, and sizes are bytes. What is not known is None."""
+
+    run: str
+    job: str
+    call: int | None  # None for one of `workers=`.
+    calls_run: int
+    state: str
+    slurm_state: str | None
+    nodes: str | None
+    submitted: datetime | None
+    started: datetime | None
+    ended: datetime | None
+    queue_wait: float | None
+    elapsed: float | None
+    time_limit: int | None
+    cpus: int | None
+    cpu_time: float | None
+    cpus_used: float | None
+    mem: int | None
+    max_rss: int | None
+    max_vmsize: int | None
+    disk_read: int | None
+    disk_write: int | None
+    exit_code: int | None
+    signal: int | None
+
+
+def state_of(job: JobState) -> State:
+    """Where Slurm has not yet said how a job ended, or no longer knows, its worker's last words stand in."""
+    if job.closed() and (job.status.state == UNKNOWN or not job.status.over):
+        return State.failed if any(worker.failed for worker in job.last_start()) else State.finished
+    return summary.job_state(job)
+
+
+def row_of(run: str, job: JobState) -> JobRow:
+    status, state = job.status, state_of(job)
+    stats = summary.stats_of(status, summary.job_usage(job))
+    elapsed, cpu_time = _seconds(stats.elapsed), _seconds(stats.cpu_time)
+    mem = status.mem or _requested(job, "mem")
+    heard_of = status.over or status.submitted is not None
+    return JobRow(
+        run=run,
+        job=job.id,
+        call=job.call,
+        calls_run=sum(worker.calls_run for worker in job.workers if not worker.rank),
+        state=state.value,
+        slurm_state=status.state if heard_of and status.state != UNKNOWN else None,
+        nodes=status.nodes or None,
+        submitted=summary.moment(status.submitted or job.submission.request.time),
+        started=None if summary.status_state(status) is State.queued else summary.moment(status.started),
+        ended=summary.moment(status.ended),
+        queue_wait=_seconds(stats.queue_wait),
+        elapsed=elapsed,
+        time_limit=status.time_limit or _requested(job, "time"),
+        cpus=status.cpus or _requested(job, "cpus_per_task"),
+        cpu_time=cpu_time,
+        cpus_used=cpu_time / elapsed if cpu_time and elapsed else None,
+        mem=mem and mem << 20,
+        max_rss=stats.max_rss,
+        max_vmsize=stats.max_vmsize,
+        disk_read=stats.disk_read,
+        disk_write=stats.disk_write,
+        exit_code=stats.exit_code,
+        signal=stats.signal,
+    )
+
+
+def _requested(job: JobState, option: str) -> int | None:
+    """Zero asks for all there is, which is not a figure."""
+    return int(job.submission.lane.resources.get(option, 0)) or None
+
+
+def _seconds(duration: timedelta | None) -> float | None:
+    return None if duration is None else duration.total_seconds()
