@@ -246,7 +246,7 @@ class Run(Generic[T]):
     def _repr_html_(self) -> str:
         from slurmfun._display.notebook import run_table
 
-        return run_table(self._tracker)
+        return run_table(self._tracker, self.state)
 
     def _has_come_about(self, condition: Callable[[Tracker], bool]) -> bool:
         tracker = self._tracker
