@@ -1,0 +1,42 @@
+"""The arguments that several commands share, and the cluster that they name."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from slurmfun._api.cluster import Cluster
+from slurmfun._options import Profile, load_profile
+
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, or a name for the newest run of that name.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Host = Annotated[str | None, Option("--host", metavar="HOST", help="A login node to reach over SSH.")]
+ProfileName = Annotated[str | None, Option("--profile", metavar="NAME", help="A profile from the config file.")]
+Workdir = Annotated[str | None, Option("--workdir", metavar="DIR", help="Where the runs are kept.")]
+
+Mem = Annotated[str | None, Option("--mem", metavar="SIZE", help="Memory for each job, such as 8G.")]
+Time = Annotated[str | None, Option("--time", metavar="DURATION", help="Each job's time limit, such as 2h.")]
+Cpus = Annotated[int | None, Option("--cpus", metavar="N", help="CPUs for each task.")]
+Gpus = Annotated[str | None, Option("--gpus", metavar="[TYPE:]N", help="GPUs for each job.")]
+Partition = Annotated[str | None, Option("--partition", metavar="NAME", help="The partition to run in.")]
+Account = Annotated[str | None, Option("--account", metavar="NAME", help="The account to charge.")]
+Qos = Annotated[str | None, Option("--qos", metavar="NAME", help="The quality of service.")]
+Sbatch = Annotated[str | None, Option("--sbatch", metavar="FLAGS", help="More flags, in sbatch's own syntax.")]
+Python = Annotated[str | None, Option("--python", metavar="COMMAND", help="The interpreter for the jobs.")]
+Setup = Annotated[str | None, Option("--setup", metavar="LINES", help="Shell lines to run before the interpreter.")]
+
+
+def given(**options: object) -> dict[str, Any]:
+    """To the library, None would unset an option that the command line has merely left out."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def cluster_for(host: str | None, profile: str | None, workdir: str | None) -> Cluster:
+    chosen = load_profile(profile)
+    if host is not None and host != chosen.host:
+        # The default profile describes some other cluster; one that is named is meant for this host.
+        chosen = replace(chosen, host=host, local=False) if profile else Profile(host=host)
+    return Cluster._of(chosen).options(**given(workdir=workdir))

@@ -1,0 +1,56 @@
+"""slurmfun resubmit"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from slurmfun._cli import arguments
+from slurmfun._cli.arguments import Host, ProfileName, RunName, Workdir, cluster_for, given
+from slurmfun._cli.output import Exit, say
+from slurmfun._cli.wait import wait_for
+from slurmfun._log import plural
+from slurmfun._options import normalize
+
+
+def resubmit(
+    name: RunName,
+    mem: arguments.Mem = None,
+    time: arguments.Time = None,
+    cpus: arguments.Cpus = None,
+    gpus: arguments.Gpus = None,
+    partition: arguments.Partition = None,
+    account: arguments.Account = None,
+    qos: arguments.Qos = None,
+    sbatch: arguments.Sbatch = None,
+    python: arguments.Python = None,
+    setup: arguments.Setup = None,
+    workers: Annotated[int | None, Option("--workers", metavar="N", help="Share the calls among N jobs.")] = None,
+    retries: Annotated[int | None, Option("--retries", metavar="N", help="Retry each call up to N times.")] = None,
+    code: Annotated[
+        str | None, Option("--code", metavar="current|original", help="Which modules to run, if they have changed.")
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Drive the run to its end, and exit as wait does.")] = False,
+    host: Host = None,
+    profile: ProfileName = None,
+    workdir: Workdir = None,
+) -> Exit:
+    """Run a run's failed calls again.
+
+    Stored options hold unless overridden. Ctrl-C leaves the jobs running.
+    """
+    options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
+    options |= given(sbatch=sbatch, python=python, setup=setup, workers=workers, retries=retries)
+    normalize(options)  # Attaching drives the run, which a mistyped command should not.
+    cluster = cluster_for(host, profile, workdir)
+    run = cluster.attach(name)
+    if count := len(run.failed):
+        run.resubmit(**options, **given(code=code)).detach().submitted()
+        say(f"{run.id}: resubmitted {plural(count, 'call')}")
+    else:
+        say(f"{run.id}: no call has failed, so there is nothing to resubmit")
+    # Local jobs would end with this process.
+    if wait or (run._tracker.site.is_local and not run.done()) or (count and run.done()):
+        return wait_for(cluster, [run], [])
+    return Exit.OK

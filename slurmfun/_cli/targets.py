@@ -1,0 +1,43 @@
+"""Telling runs from jobs, for the commands that take both."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from slurmfun._api.cluster import Cluster
+from slurmfun._api.job import Job
+from slurmfun._api.run import Run
+from slurmfun._engine.loop import block
+from slurmfun._errors import OptionError, RunNotFoundError
+
+Names = Annotated[
+    list[str] | None,
+    Argument(metavar="[RUN|JOBID]...", help="Runs and Slurm jobs. A run named 123 wins over job 123."),
+]
+JobIds = Annotated[list[str] | None, Option("--job", metavar="JOBID", help="A Slurm job, whatever runs there are.")]
+JobIdFiles = Annotated[list[Path] | None, Option("--job-id-file", metavar="FILE", help="A file that holds a job id.")]
+
+_JOB_ID = re.compile(r"\d+(_\d+)?(;\S+)?")
+
+
+def resolve(
+    cluster: Cluster, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
+) -> tuple[list[Run[Any]], list[Job]]:
+    """This only looks, so a slip in the last name leaves the first untouched."""
+    if not (names or job_ids or id_files):
+        raise OptionError("name a run or a job id, or give --job-id-file; `slurmfun ls` lists the runs")
+    runs: dict[str, Run[Any]] = {}
+    ids: list[str | Path] = [*(job_ids or ()), *(id_files or ())]
+    for name in names or ():
+        try:
+            run = block(cluster._open(name, drive=False))
+            runs[run.id] = run
+        except RunNotFoundError:
+            if not _JOB_ID.fullmatch(name.strip()):
+                raise
+            ids.append(name)
+    return list(runs.values()), list(dict.fromkeys(map(cluster.job, ids)))
