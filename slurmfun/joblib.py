@@ -1,0 +1,74 @@
+"""Importing this registers a joblib backend.
+
+with joblib.parallel_config(backend="slurmfun", mem="4G"):
+    search.fit(X, y)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from joblib import ParallelBackendBase, register_parallel_backend
+
+from slurmfun._api.capture import MAX_JOBS
+from slurmfun._api.cluster import Cluster
+from slurmfun._api.default import default_cluster
+from slurmfun._api.executor import ClusterExecutor
+from slurmfun._errors import OptionError
+
+__all__ = ["SlurmfunBackend"]
+
+_USUAL_WIDTH = 32
+
+
+class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
+    """Each task is a call on `cluster`, or on the default one. A positive `n_jobs` caps the running jobs."""
+
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+
+    def __init__(self, cluster: Cluster | None = None, nesting_level: int | None = None, **options: Any) -> None:
+        super().__init__(nesting_level=nesting_level)
+        if not isinstance(cluster, Cluster | None):
+            raise OptionError(f"cluster must be a slurmfun.Cluster, not {cluster!r}; sbatch's option is clusters=")
+        cluster = (cluster or default_cluster()).options(**options)
+        self._cluster = cluster.options(name=cluster._defaults.get("name", "joblib"))
+        self._executor = ClusterExecutor(self._cluster)
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Libraries split their data into this many tasks. With 1, joblib runs them in this process."""
+        if n_jobs == 0:
+            raise OptionError("n_jobs=0 has no meaning; -1 runs as many jobs as Slurm allows")
+        if n_jobs is not None and n_jobs > 0:
+            return n_jobs
+        options = self._cluster._defaults
+        return max(2, int(options.get("workers") or options.get("max_running") or _USUAL_WIDTH))
+
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_for_process_pools: object) -> int:
+        cluster = self._cluster
+        if n_jobs is not None and n_jobs > 0:
+            cluster = cluster.options(max_running=min(n_jobs, cluster._defaults.get("max_running", n_jobs)))
+        self._executor = ClusterExecutor(cluster)
+        if parallel is not None:
+            # joblib would hand over a task each time that one ends, and each would cost an sbatch.
+            parallel.pre_dispatch = MAX_JOBS
+        return self.effective_n_jobs(n_jobs)
+
+    def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
+        future = self._executor.submit(func)
+        if callback:
+            future.add_done_callback(callback)
+        return future
+
+    apply_async = submit  # Its name in joblib 1.4.
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._executor.abort()
+
+
+register_parallel_backend("slurmfun", SlurmfunBackend)

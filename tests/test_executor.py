@@ -1,0 +1,224 @@
+"""`cluster.executor()` keeps the promises of `concurrent.futures.Executor`."""
+
+import asyncio
+import concurrent.futures as futures
+import dataclasses
+import functools
+import operator
+import signal
+import threading
+
+import pytest
+import work
+from support import eventually, locally, on_login_node
+
+import slurmfun
+
+
+def runs_in(place):
+    return sorted(path.name for path in place.workdir.glob("[!.]*"))
+
+
+def test_futures_of_different_functions_share_a_run_that_is_then_deleted(place, cluster):
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    async def later(x):
+        await asyncio.sleep(0)
+        return -x
+
+    with cluster.executor() as executor:
+        assert isinstance(executor, futures.Executor)
+        submitted = [
+            executor.submit(work.square, 3),
+            executor.submit(lambda point, *, by: Point(point.x + by), Point(1), by=4),
+            executor.submit(later, 2),
+        ]
+        assert set(futures.as_completed(submitted)) == futures.wait(submitted).done == set(submitted)
+    assert [future.result() for future in submitted] == [9, Point(5), -2]
+    assert runs_in(place) == []
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(work.square, 1)
+
+
+@on_login_node
+def test_200_submissions_cost_a_handful_of_sbatch_calls(cluster, wrap):
+    wrap("sbatch")
+    with cluster.executor(workers=2) as executor:
+        submitted = [executor.submit(functools.partial(operator.mul, x), x) for x in range(200)]
+    assert [future.result() for future in submitted] == [x * x for x in range(200)]
+    assert 1 <= len(wrap.calls("sbatch")) <= 5
+
+
+@on_login_node
+def test_map_with_chunks_and_a_timeout(cluster, stage):
+    with cluster.executor() as executor:
+        assert list(executor.map(operator.sub, [5, 7, 9], [1, 2])) == [4, 5]
+        jobs = list(executor.map(lambda _: slurmfun.current().job_id, range(5), chunksize=3))
+        assert jobs == [jobs[0]] * 3 + [jobs[3]] * 2
+        assert jobs[0] != jobs[3]
+        with pytest.raises(TimeoutError):
+            next(executor.map(stage.hold, [1], timeout=0.01))
+        stage.open()
+
+
+@on_login_node
+async def test_run_in_executor(cluster):
+    loop = asyncio.get_running_loop()
+    with cluster.executor() as executor:
+        assert await asyncio.gather(*(loop.run_in_executor(executor, work.square, x) for x in (2, 3))) == [4, 9]
+
+
+@on_login_node
+def test_a_failure_is_its_own_futures_and_keeps_the_run(place, cluster):
+    with cluster.executor() as executor:
+        good, bad, dead = *(executor.submit(work.fail_on_odd, x) for x in (2, 3)), executor.submit(work.die)
+        assert futures.wait([good, bad], return_when=futures.FIRST_EXCEPTION).done >= {bad}
+    assert (good.result(), repr(bad.exception())) == (2, "ValueError('odd: 3')")
+    assert isinstance(dead.exception(), slurmfun.CrashError)
+    assert cluster.attach("fail_on_odd").id in runs_in(place)
+
+
+@on_login_node
+def test_what_cannot_be_pickled_fails_only_its_own_future(cluster):
+    lock = threading.Lock()
+
+    class Locked:
+        guard = lock
+
+    with cluster.executor() as executor:
+        bad = [executor.submit(print, 1, end=lock), executor.submit(lambda: lock), executor.submit(print, Locked())]
+        good = executor.submit(work.square, 4)
+    assert good.result() == 16
+    assert [type(future.exception()) for future in bad] == [slurmfun.SerializationError] * 3
+    assert [str(future.exception()).partition(",")[0] for future in bad] == [
+        "argument 'end'",
+        "the function",
+        "argument 0",
+    ]
+
+
+@on_login_node
+def test_a_shared_function_is_stored_once_and_arguments_are_captured_at_submit(cluster):
+    pickled, size = [], 1 << 20
+
+    class Heavy:
+        def __reduce__(self):
+            pickled.append(1)
+            return functools.partial, (max, bytes(size))
+
+    heavy, growing = Heavy(), bytearray()
+    with cluster.executor(keep=True, workers=1, name="heavy") as executor:
+        submitted = [growing.append(1) or executor.submit(heavy, growing) for _ in range(20)]
+    assert [len(future.result()) for future in submitted] == list(range(1, 21))
+    [run] = cluster.runs()
+    assert (run.name, pickled) == ("heavy", [1])
+    assert size < sum(path.stat().st_size for path in run.path.rglob("*") if path.is_file()) < 2 * size
+
+
+def test_cancelling_stops_queued_jobs_and_spares_running_ones(place, cluster, stage):
+    executor = cluster.executor(max_running=1)
+    first, second, third = (executor.submit(stage.hold, x) for x in range(3))
+    eventually(first.running)
+    assert (first.cancel(), second.running(), second.cancel(), second.cancel()) == (False, False, True, True)
+    assert futures.wait([second]).done == {second}
+    executor.shutdown(wait=False, cancel_futures=True)
+    assert third.cancelled()
+    [run] = cluster.runs()
+    eventually(lambda: [call.state for call in run.calls] == ["running", "cancelled", "cancelled"])
+    if place.slurm:
+        eventually(lambda: len(place.slurm.queued(run)) == 1)
+    stage.open()
+    executor.shutdown()
+    assert (first.result(), stage.counts(3), runs_in(place)) == (0, [1, 0, 0], [])
+
+
+@on_login_node
+def test_jobs_that_wait_in_the_queue_are_gone_after_shutdown(place, cluster):
+    executor = cluster.executor(begin="now+1hour")
+    submitted = [executor.submit(work.square, x) for x in range(3)]
+    [run] = eventually(lambda: runs_in(place))
+    eventually(lambda: len(place.slurm.queued(run)) == 3)
+    executor.shutdown(cancel_futures=True)
+    assert all(future.cancelled() for future in submitted)
+    assert (place.slurm.queued(run), runs_in(place)) == ([], [])
+
+
+@on_login_node
+def test_max_running_holds_across_runs_and_what_is_cancelled_early_is_never_sent(cluster, stage, wrap):
+    wrap("sbatch")
+    with cluster.executor(max_running=1) as executor:
+        eventually(executor.submit(stage.hold, 0).running)
+        assert executor.submit(stage.enter, "cancelled").cancel()
+        behind = executor.submit((stage.path / "open").exists)
+        assert futures.wait([behind], timeout=2).not_done == {behind}
+        assert len(wrap.calls("sbatch")) == 1
+        stage.open()
+    assert (behind.result(), stage.runs("cancelled"), len(wrap.calls("sbatch"))) == (True, 0, 2)
+
+
+@on_login_node
+def test_callbacks_and_unpickling_stay_off_the_engine(cluster, stage):
+    class Witness:
+        def __reduce__(self):
+            return eval, ("__import__('threading').current_thread().name",)
+
+    followed = futures.Future()
+
+    def follow_up(future):
+        followed.set_result((threading.current_thread().name, executor.submit(work.square, 5).result()))
+        executor.shutdown()
+
+    executor = cluster.executor()
+    future = executor.submit(lambda: stage.wait(Witness()))
+    future.add_done_callback(follow_up)
+    stage.open()
+    assert (future.result(), followed.result()) == ("slurmfun-executor", ("slurmfun-executor", 25))
+    executor.shutdown()
+    assert "slurmfun-executor" not in [thread.name for thread in threading.enumerate()]
+
+
+@on_login_node
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"partition": "nowhere"}, slurmfun.SubmitError),
+        ({"workdir": "/dev/null/runs"}, slurmfun.SubmitError),
+        ({"chunksize": 2}, slurmfun.OptionError),
+    ],
+)
+def test_a_run_that_cannot_start_fails_every_future(cluster, options, error):
+    with cluster.executor(**options) as executor:
+        submitted = [executor.submit(work.square, x) for x in range(2)]
+    assert [type(future.exception(0)) for future in submitted] == [error, error]
+
+
+@locally
+@pytest.mark.parametrize("options", [{"per_call": [{}]}, {"stop_on_error": True}, {"if_exists": "attach"}])
+def test_options_that_make_no_sense_are_refused(cluster, options):
+    with pytest.raises(slurmfun.OptionError, match=f"cannot have {next(iter(options))}"):
+        cluster.executor(**options)
+
+
+@on_login_node
+def test_a_program_waits_for_its_futures_before_it_exits(place, scripts):
+    code = "cluster.executor().submit(work.square, 7).add_done_callback(lambda future: print(future.result()))"
+    done = scripts.run(code, place=place)
+    assert (done.stdout, done.stderr, runs_in(place)) == ("49\n", "", [])
+
+
+@on_login_node
+def test_ctrl_c_cancels_running_jobs(place, scripts, stage):
+    code = f"""
+        with cluster.executor() as executor:
+            future = executor.submit(work.Stage({str(stage.path)!r}).hold, 0)
+            future.add_done_callback(lambda future: print(future.cancelled()))
+            future.result()
+    """
+    script = scripts.start(code, place=place)
+    eventually(lambda: stage.runs(0))
+    [run] = runs_in(place)
+    script.send_signal(signal.SIGINT)
+    assert script.communicate()[0] == "True\n"
+    assert place.slurm.queued(run) == []

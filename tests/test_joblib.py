@@ -1,0 +1,71 @@
+"""The joblib backend, on the real Slurm."""
+
+import joblib
+import pytest
+import work
+from joblib import Parallel, delayed, parallel_config
+from support import eventually, on_login_node
+
+import slurmfun
+import slurmfun.joblib
+
+
+@on_login_node
+def test_grid_search_gives_the_same_scores_as_locally(place, cluster, wrap):
+    from sklearn.datasets import load_iris
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.svm import SVC
+
+    def scores():
+        search = GridSearchCV(SVC(), {"C": [0.01, 0.1, 1], "kernel": ["linear", "rbf"]}, cv=3)
+        return list(search.fit(*load_iris(return_X_y=True)).cv_results_["mean_test_score"])
+
+    wrap("sbatch")
+    with parallel_config(backend="slurmfun", cluster=cluster, workers=2):
+        remote = scores()
+    assert remote == scores()
+    assert len(set(remote)) > 2
+    assert 1 <= len(wrap.calls("sbatch")) <= 3
+    assert list(place.workdir.glob("[!.]*")) == []
+
+
+def test_the_default_cluster_takes_options_and_n_jobs_caps_it_without_trickling(slurm, wrap):
+    wrap("sbatch")
+    with parallel_config(backend="slurmfun", mem="300M"):
+        jobs = Parallel(n_jobs=2, pre_dispatch=1)(delayed(lambda: slurmfun.current().job_id)() for _ in range(6))
+    [sbatch] = wrap.calls("sbatch")
+    assert "0-5%2" in sbatch
+    assert len(set(jobs)) == 6
+    assert slurm.show(jobs[-1])["MinMemoryNode"] == "300M"
+
+
+@on_login_node
+def test_a_failure_is_raised_cancels_the_rest_and_leaves_the_backend_usable(place, cluster, stage):
+    with parallel_config(backend="slurmfun", cluster=cluster), Parallel() as parallel:
+        with pytest.raises(ValueError, match="odd: 1"):
+            parallel([delayed(stage.hold)(0), delayed(work.fail_on_odd)(1)])
+        run = cluster.attach("joblib")
+        assert [call.state for call in run.calls] == ["cancelled", "failed"]
+        eventually(lambda: not place.slurm.queued(run))
+        assert parallel(delayed(work.square)(x) for x in range(3)) == [0, 1, 4]
+
+
+@on_login_node
+def test_a_generator_gives_results_as_they_come(cluster, stage):
+    with parallel_config(backend="slurmfun", cluster=cluster):
+        results = Parallel(return_as="generator_unordered")([delayed(stage.hold)("late"), delayed(str)("early")])
+        assert next(results) == "early"
+        stage.open()
+        assert list(results) == ["late"]
+
+
+def test_the_width_that_libraries_see():
+    for options, width in [({}, 32), ({"workers": 5}, 5), ({"workers": 1}, 2), ({"n_jobs": 3}, 3)]:
+        with parallel_config(backend="slurmfun", **options):
+            assert joblib.effective_n_jobs(None) == width
+
+
+@pytest.mark.parametrize("options", [{"memory": "4G"}, {"stop_on_error": True}, {"cluster": "north"}])
+def test_wrong_options_are_refused_at_once(options):
+    with pytest.raises(slurmfun.OptionError, match=next(iter(options))):
+        parallel_config(backend="slurmfun", **options)
