@@ -62,6 +62,8 @@ class _Cursor:
 
     async def advance(self) -> list[int]:
         """The next calls to have ended; none once all have been given."""
+        if self._run._tracker.deleted and self._given and all(self._given):
+            return []  # With keep=False, fetching the last result has deleted the run.
         while True:
             state = (await waits.until(self._run._tracker, self._has_more)).state
             if state is not self._state:  # The run has been read afresh, perhaps in another order.
