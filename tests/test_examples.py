@@ -1,0 +1,93 @@
+"""Every file in examples/, run as a user would on the real Slurm."""
+
+import http.client
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def run_example(name):
+    done = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.fixture
+def sbatch_calls(slurm, wrap):
+    wrap("sbatch")
+    return lambda: len(wrap.calls("sbatch"))
+
+
+def check_picture(path):
+    from matplotlib.image import imread
+
+    picture = imread(path)
+    assert picture.shape == (720, 960, 3)
+    inside = picture.sum(axis=2) == 0
+    assert inside.sum() * (3.2 / 960) ** 2 == pytest.approx(1.53, abs=0.03)  # A little over the set's area.
+    assert (picture[1:] == picture[:0:-1]).all()  # Symmetric only if the tiles are in order.
+    assert inside[360].sum() == inside.sum(axis=1).max()
+
+
+def test_every_example_has_a_test():
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+
+
+def test_mandelbrot(sbatch_calls, tmp_path, home):
+    assert run_example("mandelbrot.py") == [f"Wrote {tmp_path}/mandelbrot.png from 12 tiles"]
+    check_picture(tmp_path / "mandelbrot.png")
+    assert (sbatch_calls(), list(home.glob(".slurmfun/[!.]*"))) == (1, [])
+
+
+@pytest.mark.slow
+def test_mandelbrot_without_slurm(without_slurm, tmp_path):
+    run_example("mandelbrot.py")
+    check_picture(tmp_path / "mandelbrot.png")
+
+
+def test_mandelbrot_async(sbatch_calls, tmp_path):
+    *arrivals, last = run_example("mandelbrot_async.py")
+    assert sorted(int(line.split()[1]) for line in arrivals) == list(range(12))
+    assert (last, sbatch_calls()) == (f"Wrote {tmp_path}/mandelbrot.png from 12 tiles", 1)
+    check_picture(tmp_path / "mandelbrot.png")
+
+
+def test_recovery(sbatch_calls):
+    assert run_example("recovery.py") == [
+        "Call 0 failed: ZeroDivisionError('division by zero')",
+        "Results: [inf, 1.0, 0.5, 0.25]",
+        "Attempts: [2, 1, 2, 1]",
+    ]
+    assert sbatch_calls() == 3
+
+
+def test_web_service(sbatch_calls):
+    def get(path):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status, json.load(response)
+
+    with subprocess.Popen([sys.executable, EXAMPLES / "web_service.py"], stdout=subprocess.PIPE, text=True) as service:
+        try:
+            port = int(service.stdout.readline().rpartition(":")[2])
+            with ThreadPoolExecutor(4) as clients:
+                answers = list(clients.map(get, ["/factors/360", "/factors/600851475143", "/factors/1", "/"]))
+            service.send_signal(signal.SIGINT)
+            assert service.wait() == 0
+        finally:
+            service.kill()
+    assert answers == [
+        (200, {"factors": [2, 2, 2, 3, 3, 5]}),
+        (200, {"factors": [71, 839, 1471, 6857]}),
+        (400, {"error": "1 has no prime factors"}),
+        (404, {"error": "try /factors/360"}),
+    ]
+    assert sbatch_calls() == 3
