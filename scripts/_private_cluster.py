@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,7 @@ class PrivateCluster:
 
 @contextlib.contextmanager
 def private_cluster() -> Iterator[PrivateCluster]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the daemons would outlive a `timeout`.
     directory = tempfile.mkdtemp(prefix="slurmfun-private-")
     try:
         _control("up", directory)

@@ -1,0 +1,71 @@
+"""The things that go wrong. Each says whether it found something to hit."""
+
+import os
+import random
+import signal
+import time
+from collections.abc import Callable
+
+from _private_cluster import PrivateCluster
+
+from soaks import processes
+from soaks.maps import Map
+
+
+class Faults:
+    def __init__(self, cluster: PrivateCluster, chance: random.Random, live_maps: Callable[[], list[Map]]) -> None:
+        self._cluster, self._chance, self._live_maps = cluster, chance, live_maps
+        self._deck: list[Callable[[], bool]] = []
+
+    def inject(self) -> str | None:
+        """Faults are dealt from a shuffled deck, so that even a short soak has every kind."""
+        if not self._deck:
+            self._deck = [self.kill_driver, self.kill_worker] * 2
+            self._deck += [self.cut_ssh, self.restart_slurmctld, self.restart_slurmdbd, self.preempt, self.requeue]
+            self._chance.shuffle(self._deck)
+        fault = self._deck.pop()
+        return fault.__name__ if fault() else None
+
+    def kill_driver(self) -> bool:
+        maps = self._live_maps()
+        return any(map.kill_driver() for map in self._chance.sample(maps, len(maps)))
+
+    def kill_worker(self) -> bool:
+        in_jobs = processes.find(self._cluster, processes.OF_A_JOB)
+        if not (workers := [pid for pid, command in in_jobs.items() if "/runs/" in command]):
+            return False
+        try:
+            os.kill(self._chance.choice(workers), signal.SIGKILL)
+        except ProcessLookupError:
+            return False
+        return True
+
+    def cut_ssh(self) -> bool:
+        return any(map.over_ssh for map in self._live_maps()) and self._outage("sshd")
+
+    def restart_slurmctld(self) -> bool:
+        return self._outage("slurmctld")
+
+    def restart_slurmdbd(self) -> bool:
+        return self._outage("slurmdbd")
+
+    def preempt(self) -> bool:
+        if not (nodes := self._running("%N")):
+            return False
+        urgent = ["--partition=urgent", "--cpus-per-task=8", f"--nodelist={self._chance.choice(nodes)}"]
+        return not self._cluster.run("sbatch", *urgent, "--output=/dev/null", "--wrap=true", check=False).returncode
+
+    def requeue(self) -> bool:
+        if not (jobs := self._running("%i")):
+            return False
+        return not self._cluster.run("scontrol", "requeue", self._chance.choice(jobs), check=False).returncode
+
+    def _running(self, column: str) -> list[str]:
+        return self._cluster.queue("--states=RUNNING", "--partition=main", f"--format={column}")
+
+    def _outage(self, daemon: str) -> bool:
+        self._cluster.daemon("stop", daemon)
+        # Slurm's commands wait out a short outage by themselves, so some must last longer.
+        time.sleep(self._chance.choices([0, 2, 12], weights=[5, 4, 1])[0])
+        self._cluster.daemon("start", daemon)
+        return True
