@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from slurmfun._display.failures import failures
+from slurmfun._display.failures import final_causes
 from slurmfun._display.usage import JobRow
-from slurmfun._engine.model import Verdict
 from slurmfun._engine.state import RunState
 from slurmfun._engine.summary import State
 from slurmfun._log import plural
@@ -21,17 +20,14 @@ _CPU_NOISE = 0.2
 
 
 def advise(state: RunState, rows: list[JobRow]) -> list[str]:
-    killed: dict[Cause, set[str]] = {Cause.OUT_OF_MEMORY: set(), Cause.TIME_LIMIT: set()}
-    for _, outcome in failures(state):
-        if isinstance(outcome, Verdict) and outcome.fault.cause in killed and outcome.fault.job is not None:
-            killed[outcome.fault.cause].add(state.jobs[outcome.fault.job].id)
+    killed = {job.id: cause for job, cause in final_causes(state).items()}
     # Jobs that all failed early say nothing about what the work needs.
     worked = any(row.state == State.finished or row.calls_run > 1 for row in rows)
     measured = rows if worked else []
     ranks = max((worker.size for job in list(state.jobs.values()) for worker in job.workers), default=1)
-    advice = list(_memory(measured, [row for row in rows if row.job in killed[Cause.OUT_OF_MEMORY]], ranks))
+    advice = list(_memory(measured, [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY], ranks))
     if not state.edition.checkpoint:  # Such jobs are meant to reach their limit.
-        advice += _time(measured, [row for row in rows if row.job in killed[Cause.TIME_LIMIT]])
+        advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
     return [*advice, *_cpus(measured, ranks)]
 
 

@@ -13,7 +13,8 @@ import sys
 import threading
 from typing import Any, TextIO
 
-_ERASE_BELOW, _DOWN, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
+_ERASE_RIGHT, _ERASE_BELOW = "\x1b[K", "\x1b[J"
+_DOWN, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1bD", "\x1b7", "\x1b8"
 
 
 class Footer:
@@ -24,7 +25,7 @@ class Footer:
         self._shown: list[str] = []
         self._closed = False
         self._hooked: list[tuple[Any, Any]] = []
-        for stream in {terminal, sys.stdout}:
+        for stream in {sys.stdout, sys.stderr}:
             with contextlib.suppress(AttributeError, ValueError):  # It may be closed, or not a real file.
                 if stream.isatty():
                     self._make_way_for(stream)
@@ -34,11 +35,7 @@ class Footer:
         """The lines must fit the terminal's width and height."""
         with self._lock:
             if lines != self._shown and not self._closed and self._in_foreground():
-                # Going down and up first does any scrolling before the cursor's place is saved.
-                room = f"{_DOWN * len(lines)}\x1b[{len(lines)}A"
-                text = "".join(f"\r\n{line}" for line in lines)
-                self._shown = lines
-                self._send(f"{_ERASE_BELOW}{room}{_SAVE_CURSOR}{text}{_RESTORE_CURSOR}")
+                self._draw(lines)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -69,11 +66,15 @@ class Footer:
 
     def _erase(self) -> None:
         if self._shown:
-            self._shown = []
-            self._send(_ERASE_BELOW)
+            self._draw([])
 
-    def _send(self, text: str) -> None:
-        self._write(text)
+    def _draw(self, lines: list[str]) -> None:
+        self._shown, height = lines, max(1, len(lines))
+        # Going down and up first does any scrolling before the cursor's place is saved.
+        room = f"{_DOWN * height}\x1b[{height}A"
+        # Erasing below starts on the next line: from the top corner, tmux would keep each frame in its history.
+        text = f"\r\n{_ERASE_BELOW}" + "\r\n".join(lines)
+        self._write(f"{_ERASE_RIGHT}{room}{_SAVE_CURSOR}{text}{_RESTORE_CURSOR}")
         self._terminal.flush()
 
     def _in_foreground(self) -> bool:

@@ -14,13 +14,14 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from slurmfun._display.colours import COLOURS
 from slurmfun._display.usage import JobRow
 from slurmfun._engine.summary import State
+from slurmfun._store.events import Cause
 
 _WAITING = "#d5d8dc"
-_ENDINGS = {
-    "OUT_OF_MEMORY": ("out of memory", "#8c1d40"),
-    "TIMEOUT": ("time limit", "#e8710a"),
-    "NODE_FAIL": ("node failure", "#6d4c41"),
-    "PREEMPTED": ("preempted", "#00838f"),
+_CAUSES: dict[str, str] = {
+    Cause.OUT_OF_MEMORY: "#7b1fa2",
+    Cause.TIME_LIMIT: "#e8710a",
+    Cause.NODE_FAILURE: "#6d4c41",
+    Cause.PREEMPTED: "#00838f",
 }
 _TIME_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
 _ROWS_WITH_GAPS = 100
@@ -80,7 +81,7 @@ def _draw_timeline(axes: Axes, jobs: list[JobRow]) -> None:
 
 
 def _ending(job: JobRow) -> tuple[str, str]:
-    return _ENDINGS.get(job.slurm_state or "", (job.state, COLOURS[State(job.state)]))
+    return (job.cause, _CAUSES[job.cause]) if job.cause in _CAUSES else (job.state, COLOURS[State(job.state)])
 
 
 def _draw_memory(axes: Axes, jobs: list[JobRow]) -> None:

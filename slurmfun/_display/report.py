@@ -37,7 +37,7 @@ class Report:
     def __init__(self, state: RunState) -> None:
         self._id, self._name = state.manifest["id"], state.manifest["name"]
         self._calls, self._done = len(state.status), state.done
-        self._jobs = [usage.row_of(self._name, job) for job in list(state.jobs.values())]
+        self._jobs = usage.rows_of(state)
         self._advice = advice.advise(state, self._jobs)
         elapsed = state.elapsed[:]
         slowest = heapq.nlargest(_SLOWEST, range(len(elapsed)), key=elapsed.__getitem__)
@@ -93,7 +93,7 @@ class Report:
     def _table(self) -> Table:
         jobs = self._jobs
         return Table(
-            ["each job", "requested", "median", "most", "used"],
+            ["each job", "requested", "median", "most", "share used"],
             [
                 _compare("memory", [job.mem for job in jobs], [job.max_rss for job in jobs], format_size),
                 _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _cpus),
