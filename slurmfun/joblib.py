@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from joblib import ParallelBackendBase, register_parallel_backend
+from joblib.parallel import ParallelBackendBase, register_parallel_backend
 
 from slurmfun._api.capture import MAX_JOBS
 from slurmfun._api.cluster import Cluster
