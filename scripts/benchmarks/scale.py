@@ -5,6 +5,7 @@ import functools
 import gc
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import slurmfun
 from benchmarks import races, usage, work
@@ -48,6 +49,8 @@ def service(maps: int, at_once: int) -> dict[str, float]:
         return usage.footprint()
 
     async def application() -> dict[str, float]:
+        # asyncio's own pool grows by chance, up to its bound, which would look like a leak.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         before, after = await footprint_after(maps // 4), await footprint_after(maps)
         return {name: after[name] - before[name] for name in after}
 
