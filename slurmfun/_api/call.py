@@ -72,12 +72,14 @@ class Call(Generic[T]):
         """Wait for the call, and return its value or raise its error."""
         loaded = self._run._results.load_cached(self._index) or self._load(timeout, ranks=False)
         self._run._note_fetched(self._index, loaded)
-        return self._values(loaded)[0]
+        value: T = loaded.values()[0]
+        return value
 
     async def result_async(self, timeout: Timeout = None) -> T:
         loaded = self._run._results.load_cached(self._index) or await self._load_async(timeout, ranks=False)
         await self._run._note_fetched_async(self._index, loaded)
-        return self._values(loaded)[0]
+        value: T = loaded.values()[0]
+        return value
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.result_async().__await__()
@@ -97,10 +99,10 @@ class Call(Generic[T]):
 
     def by_rank(self) -> list[T]:
         """With `launch="srun"`, the value of every rank."""
-        return self._values(self._load(None, ranks=True))
+        return self._load(None, ranks=True).values()
 
     async def by_rank_async(self) -> list[T]:
-        return self._values(await self._load_async(None, ranks=True))
+        return (await self._load_async(None, ranks=True)).values()
 
     def arguments(self) -> Arguments:
         """The positional arguments, as a tuple whose `kwargs` has those given by keyword."""
@@ -139,11 +141,6 @@ class Call(Generic[T]):
             if state.status[self._index] == FINISHED
             else await self._run._results.fetch(self._index, self._index + 1)
         )
-
-    def _values(self, loaded: Loaded) -> list[T]:
-        if loaded.failures:
-            raise loaded.items[loaded.failures[0]]
-        return loaded.items
 
     def _load_arguments(self, data: bytes) -> Arguments:
         try:

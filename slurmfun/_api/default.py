@@ -39,7 +39,10 @@ class _Functions:
 
 
 # Type checkers see bound methods, with all their overloads.
-_default = Cluster() if TYPE_CHECKING else _Functions()
+if TYPE_CHECKING:
+    _default = Cluster()
+else:
+    _default = _Functions()
 
 attach = _default.attach
 attach_async = _default.attach_async

@@ -13,7 +13,7 @@ from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from slurmfun._api import capture, starting
-from slurmfun._api.future import CallFuture, Cancellations
+from slurmfun._api.future import CallFuture
 from slurmfun._api.parcels import Packing, Parcel, call_each
 from slurmfun._engine import waits
 from slurmfun._engine.loop import engine_loop
@@ -139,9 +139,8 @@ class ClusterExecutor(Executor):
 
     def _deliver(self, run: Run[Any], futures: list[CallFuture[Any]]) -> None:
         with run:
-            cancellations = Cancellations(run)
             for future, call in zip(futures, run.calls, strict=True):
-                future.follow(call, cancellations)
+                future.follow(call)
             for call in run.as_completed():
                 futures[call.index].collect(call)
         only_cancelled = all(future.cancelled() or not future.exception() for future in futures)

@@ -62,6 +62,12 @@ class Loaded:
         self.failures.append(len(self.items))
         self.items.append(error)
 
+    def values(self) -> list[Any]:
+        """All the values, unless there is a failure to raise."""
+        if self.failures:
+            raise self.items[self.failures[0]]
+        return self.items
+
 
 def error_for(fault: Fault, job: Job | None) -> errors.SlurmfunError:
     if fault.cause is Cause.REFUSED:

@@ -132,7 +132,7 @@ class Run(Generic[T]):
             failure.result()
         items: list[Any] = []
         for loaded in self._chunks():
-            items += loaded.items if return_exceptions else _without_failures(loaded)
+            items += loaded.items if return_exceptions else loaded.values()
         return items
 
     @overload
@@ -145,7 +145,7 @@ class Run(Generic[T]):
             await failure
         items: list[Any] = []
         async for loaded in self._chunks_async():
-            items += loaded.items if return_exceptions else _without_failures(loaded)
+            items += loaded.items if return_exceptions else loaded.values()
         return items
 
     def __await__(self) -> Generator[Any, None, list[T]]:
@@ -203,7 +203,7 @@ class Run(Generic[T]):
 
     def detach(self) -> Self:
         """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left."""
-        self._tracker.own, self._tracker.detached = False, True
+        self._tracker.detached = True
         return self
 
     def delete(self) -> None:
@@ -320,12 +320,6 @@ class Run(Generic[T]):
                 raise OptionError(f"{call!r} is neither a call of run {self.id} nor the index of one")
             indices.append(index)
         return Ranges.of(sorted(indices))
-
-
-def _without_failures(loaded: Loaded) -> list[Any]:
-    if loaded.failures:
-        raise loaded.items[loaded.failures[0]]
-    return loaded.items
 
 
 def _report(tracker: Tracker) -> Report:

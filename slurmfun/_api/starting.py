@@ -28,7 +28,7 @@ _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
 
 def start(
     catalog: Catalog, fn: Callable[..., Any], rows: capture.Rows, options: Layer, *, numbers: bool = False
-) -> tuple[Tracker, Sender]:
+) -> tuple[Tracker, object]:
     """Also gives what must stay alive for results to find their classes."""
     site, remote = catalog.site, bool(catalog.site.host)
     cwd = "~" if remote else os.getcwd()
@@ -72,15 +72,15 @@ def start(
     tracker.state.apply(entry)
     openings = [decide.opening(batch) for batch in tracker.state.batches]
     tracker.state.apply(openings)
-    tracker.state.entries, tracker.stored, tracker.own = 1, False, True
+    tracker.state.entries, tracker.view.diverged, tracker.stored, tracker.own = 1, False, False, True
     draft = launch.Draft(files, [*entry, *openings], options.get("if_exists", "error") if "name" in options else "new")
     soon(tracker.start, lambda: launch.create(tracker, catalog, draft))
-    return tracker, sender
+    return tracker, sender.classes
 
 
 def resubmit(
     tracker: Tracker, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, overrides: Layer
-) -> Sender:
+) -> object:
     state, remote = tracker.state, bool(tracker.site.host)
     for name in _FIXED_AT_MAP & overrides.keys():
         advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
@@ -104,10 +104,10 @@ def resubmit(
         missing = snapshot.roots(stored).keys() - snapshot.roots(edition.sources).keys()
         if fn is None and edition.ship is not False and len(missing) == len(snapshot.roots(stored)) > 0:
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(missing))}')
-    tracker.environment = tracker.site.capture_environment()
+    tracker.driver.environment = tracker.site.capture_environment()
     tracker.own = True
     tracker.ask(requests.resubmit(calls, edition, files, resources))
-    return sender
+    return sender.classes
 
 
 def _wants_todays_code(edition: Edition, code: str | None, *, corrected: bool, needed: bool) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from slurmfun._display.failures import final_causes
+from slurmfun._display.failures import failures, job_of
 from slurmfun._display.usage import JobRow
+from slurmfun._engine.model import Verdict
 from slurmfun._engine.state import RunState
 from slurmfun._engine.summary import State
 from slurmfun._log import plural
@@ -20,7 +21,9 @@ _CPU_NOISE = 0.2
 
 
 def advise(state: RunState, rows: list[JobRow]) -> list[str]:
-    killed = {job.id: cause for job, cause in final_causes(state).items()}
+    # A kill that a retry has made up for says less than the retry's own figures.
+    verdicts = (outcome for _, outcome in failures(state) if isinstance(outcome, Verdict))
+    killed = {job.id: verdict.fault.cause for verdict in verdicts if (job := job_of(state, verdict))}
     # Jobs that all failed early say nothing about what the work needs.
     worked = any(row.state == State.finished or row.calls_run > 1 for row in rows)
     measured = rows if worked else []

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from slurmfun._engine import requests
 from slurmfun._engine.model import JobState, Raised, Verdict
 from slurmfun._engine.state import RunState
-from slurmfun._store.events import Cause
 from slurmfun._store.ranges import Ranges
 
 _CALLS_NAMED = 5
@@ -39,12 +38,6 @@ def job_of(state: RunState, outcome: Raised | Verdict) -> JobState | None:
     if isinstance(outcome, Raised):
         return outcome.worker.job
     return None if outcome.fault.job is None else state.jobs[outcome.fault.job]
-
-
-def final_causes(state: RunState) -> dict[JobState, Cause]:
-    """The jobs whose end is why a call has no result."""
-    verdicts = (outcome for _, outcome in failures(state) if isinstance(outcome, Verdict))
-    return {job: verdict.fault.cause for verdict in verdicts if (job := job_of(state, verdict))}
 
 
 def failure_groups(state: RunState) -> list[FailureGroup]:

@@ -15,8 +15,6 @@ from slurmfun._engine.groups import Group
 from slurmfun._engine.summary import JobStats, Progress
 from slurmfun._engine.tracker import Tracker
 
-_WAKE_SECONDS = 0.25
-
 
 class Subject(abc.ABC):
     """Something whose progress can be shown. It is read from the display's thread."""
@@ -92,7 +90,6 @@ class Showing:
     def __init__(self, subject: Subject | None) -> None:
         visible = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
         self._subject = subject if subject and (visible if subject.mode is None else subject.mode) else None
-        self._next_wake: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> None:
         if self._subject:
@@ -105,18 +102,10 @@ class Showing:
 
     async def __aenter__(self) -> None:
         self.__enter__()
-        if in_notebook():
-            self._keep_loop_awake()
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._next_wake:
-            self._next_wake.cancel()
         if self._subject:
             await asyncio.shield(asyncio.wrap_future(self._hide()))
-
-    def _keep_loop_awake(self) -> None:
-        """ipykernel acts on an interrupt only when its event loop next wakes, which could be hours away."""
-        self._next_wake = asyncio.get_running_loop().call_later(_WAKE_SECONDS, self._keep_loop_awake)
 
     def _hide(self) -> Future[None]:
         """Done once the last frame is drawn, so that it cannot land among what the caller prints next."""

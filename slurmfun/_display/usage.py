@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from slurmfun._display.failures import final_causes
 from slurmfun._engine import summary
-from slurmfun._engine.diagnosis import diagnose
 from slurmfun._engine.model import JobState
 from slurmfun._engine.state import RunState
 from slurmfun._engine.summary import State
-from slurmfun._store.events import Cause
 from slurmfun._store.status import UNKNOWN
 
 _SHORTEST_FOR_CPU_USE = 1.0  # Python's start-up is in a worker's CPU time, and not in its elapsed time.
@@ -48,20 +45,11 @@ class JobRow:
 
 
 def rows_of(state: RunState) -> list[JobRow]:
-    causes = final_causes(state)
-    return [_row(state.manifest["name"], job, causes.get(job)) for job in list(state.jobs.values())]
+    return [_row(state.manifest["name"], job) for job in list(state.jobs.values())]
 
 
-def _state_of(job: JobState) -> State:
-    """Where Slurm has not yet said how a job ended, or no longer knows, its worker's last words stand in."""
-    if job.closed() and (job.status.state == UNKNOWN or not job.status.over):
-        return State.failed if any(worker.failed for worker in job.last_start()) else State.finished
-    return summary.job_state(job)
-
-
-def _row(run: str, job: JobState, cause: Cause | None) -> JobRow:
-    status, state = job.status, _state_of(job)
-    cause = cause or _slurms_cause(job)
+def _row(run: str, job: JobState) -> JobRow:
+    status, state = job.status, summary.last_known_state(job)
     stats = summary.stats_of(status, summary.job_usage(job))
     elapsed, cpu_time = _seconds(stats.elapsed), _seconds(stats.cpu_time)
     mem = status.mem or _requested(job, "mem")
@@ -73,7 +61,7 @@ def _row(run: str, job: JobState, cause: Cause | None) -> JobRow:
         calls_run=sum(worker.calls_run for worker in job.workers if not worker.rank),
         state=state.value,
         slurm_state=status.state if heard_of and status.state != UNKNOWN else None,
-        cause=cause.value if cause else None,
+        cause=job.cause.value if job.cause else None,
         nodes=status.nodes or None,
         submitted=summary.moment(status.submitted or job.submission.request.time),
         started=None if summary.status_state(status) is State.queued else summary.moment(status.started),
@@ -92,12 +80,6 @@ def _row(run: str, job: JobState, cause: Cause | None) -> JobRow:
         exit_code=stats.exit_code,
         signal=stats.signal,
     )
-
-
-def _slurms_cause(job: JobState) -> Cause | None:
-    """For a job whose call has since run again, what Slurm says is all there is."""
-    cause = diagnose(job.status, job.log_tail)[0]
-    return cause if cause in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT, Cause.NODE_FAILURE, Cause.PREEMPTED) else None
 
 
 def _requested(job: JobState, option: str) -> int | None:

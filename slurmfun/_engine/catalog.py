@@ -72,7 +72,7 @@ class Catalog:
         except (ConnectError, RunNotFoundError) as error:
             if mirrored is None:
                 raise
-            logger.info("opened %s from its mirror: %s", mirrored.state.manifest["id"], error)
+            logger.warning("opened %s from its mirror on this machine: %s", mirrored.state.manifest["id"], error)
             return mirrored
         return await self.drive(view) if drive else (await self.look([view]))[0]
 
@@ -86,7 +86,6 @@ class Catalog:
         tracker = view.site.trackers.get(view.directory.root)
         if tracker is None:
             tracker = Tracker(view, self.environment)
-            tracker.diverged = True
         ticks = tracker.ticks
         tracker.start()
         await tracker.changes.until(lambda: tracker.ticks > ticks or not tracker.running)
@@ -105,7 +104,6 @@ class Catalog:
         for view in views:
             if (tracker := view.site.trackers.get(view.directory.root)) is None or not tracker.running:
                 tracker = Tracker(view, self.environment)
-                tracker.diverged = True
             trackers.append(tracker)
         fresh = [tracker for tracker in trackers if not tracker.running]
         errors = await asyncio.gather(*(_read(tracker.view) for tracker in fresh), return_exceptions=True)
@@ -137,10 +135,12 @@ class Catalog:
         if not await asyncio.to_thread(os.path.isdir, mirrors):
             return None
         ids = await link.call(files.listing, mirrors) or []
-        found = await _manifests(link, mirrors, [name]) if name in ids else []
-        for root, manifest in found or [entry async for entry in _named(link, mirrors, name, ids)][:1]:
-            near = RunDirectory(link, root)
-            if record := await link.call(files.read, near.layout.mirrored):
+        ids = [name] if name in ids else sorted(id for id in ids if re.fullmatch(prefix_for(name) + _STAMP, id))
+        for id in reversed(ids):
+            near = RunDirectory(link, f"{mirrors}/{id}")
+            if not (record := await link.call(files.read, near.layout.mirrored)):
+                return None  # An older run must not stand in for this one.
+            if name in (id, (manifest := await near.read_manifest())["name"]):
                 view = self.view(json.loads(record)["root"], manifest)
                 view.offline = near
                 await view.refresh(verify=False)

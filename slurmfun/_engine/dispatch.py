@@ -8,6 +8,7 @@ from itertools import islice
 from slurmfun._engine.model import Lane, Submission
 from slurmfun._engine.plan import Circumstances, Plan
 from slurmfun._engine.state import RunState
+from slurmfun._options import Resources
 from slurmfun._store.events import Submitted, Throttled
 from slurmfun._store.ranges import Ranges
 
@@ -30,6 +31,13 @@ def cut_slices(calls: Ranges, workers: int, chunksize: int | None) -> list[int]:
             position += chunksize or max(1, min(largest, position // workers, (total - position) // (2 * workers)))
         offset += len(span)
     return firsts
+
+
+def resources_for(state: RunState, lane: Lane) -> Resources:
+    """A gate that one job has passed does not stop a retry: Slurm may even have forgotten the dependency."""
+    started = {submission.lane for submission in state.submissions if submission.journals}
+    passed = {(gate, other.resources.get(gate)) for other in started for gate in ("dependency", "begin", "hold")}
+    return {"job_name": state.manifest["name"]} | dict(item for item in lane.resources.items() if item not in passed)
 
 
 def unsent(state: RunState) -> int:

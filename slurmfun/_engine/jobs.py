@@ -114,11 +114,8 @@ class RunJob(JobSource):
         return {self.id: self._job.status}
 
     def state(self) -> State:
-        job, tracker = self._job, waits.latest(self._tracker)
-        # Where Slurm has not been asked, or no longer knows, the worker's own last words stand in.
-        if job.closed() and (job.status.state == UNKNOWN or not (job.status.over or tracker.running)):
-            return State.failed if any(worker.failed for worker in job.last_start()) else State.finished
-        return summary.job_state(job)
+        will_hear = waits.latest(self._tracker).running and not self._job.status.over
+        return summary.job_state(self._job) if will_hear else summary.last_known_state(self._job)
 
     def usage(self) -> Usage:
         return summary.job_usage(self._job)

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import os
 import selectors
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -65,7 +66,14 @@ def block(work: Coroutine[Any, Any, T]) -> T:
 
 async def bridge(work: Coroutine[Any, Any, T]) -> T:
     """Wait for the engine from the application's event loop."""
-    return await asyncio.wrap_future(spawn(work))
+    future = asyncio.wrap_future(spawn(work))
+    try:
+        # ipykernel acts on an interrupt only when its event loop next wakes, which could be hours away.
+        while "ipykernel" in sys.modules and not future.done():
+            await asyncio.wait([future], timeout=0.25)
+        return await future
+    finally:
+        future.cancel()
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):

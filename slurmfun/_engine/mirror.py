@@ -31,7 +31,7 @@ class Mirror:
         self._have: dict[str, int] = {}
         self._copying = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
-        self._broken = False
+        self._broken = self._warned = False
 
     def near(self, path: str) -> str:
         return self.root + path.removeprefix(self._far.root)
@@ -129,6 +129,6 @@ class Mirror:
         try:
             yield
         except OSError as error:
-            if not self._broken:
+            if not self._warned:
                 logger.warning("cannot mirror the run to %s, so its results stay on the cluster: %s", self.root, error)
-            self._broken = True
+            self._broken = self._warned = True

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from slurmfun._options import Resources
 from slurmfun._schedulers.base import RefusedError
-from slurmfun._store.events import Edition, Fault, Requested, Submitted
+from slurmfun._store.events import Cause, Edition, Fault, Requested, Submitted
 from slurmfun._store.ranges import Ranges
 from slurmfun._store.status import JobStatus, Usage
 
@@ -111,6 +111,7 @@ class JobState:
     call: int | None  # None for a worker that claims slices.
     status: JobStatus = _PENDING
     recorded: JobStatus | None = None  # The ledger's word that it is over, and judged.
+    cause: Cause | None = None  # Why it left work undone.
     dismissed: bool = False
     workers: list[Worker] = field(default_factory=list)
     # What this process alone knows.

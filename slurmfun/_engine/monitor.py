@@ -42,7 +42,7 @@ class Watch:
     eager: bool = False  # Someone waits for accounting.
     changed: set[str] = field(default_factory=set)
     listing: Listing = field(default_factory=Listing)
-    seen_at: float = float("-inf")  # When the queue last had it.
+    seen_at: float | None = None  # When the queue is last known to have had it.
     checked: bool = False
     error: Exception | None = None
     owed: dict[str, float] = field(default_factory=dict)  # Ended jobs without accounting: since when.
@@ -59,7 +59,9 @@ class Watch:
             self.asked.discard(job)
 
     def owns(self, listing: Listing) -> bool:
-        return self.identity is None or listing.name == self.identity[0] or listing.script == self.identity[1]
+        if self.identity is None or self.seen_at is not None:
+            return True
+        return listing.name == self.identity[0] or listing.script == self.identity[1]
 
 
 class Monitor:
@@ -190,6 +192,7 @@ def _take_listing(watch: Watch, listing: Listing | None, memory: float) -> None:
     now, listed = time.monotonic(), {}
     if listing and watch.owns(listing):
         watch.listing, listed = listing, listing.jobs
+    too_soon_to_forget = watch.seen_at is not None and now < watch.seen_at + memory
     if watch.discover and listed and not watch.checked:
         first = min(status.submitted or 0 for status in listed.values())
         watch.submitted = first
@@ -205,12 +208,14 @@ def _take_listing(watch: Watch, listing: Listing | None, memory: float) -> None:
             watch.update(job, old)
         elif old and old.over:
             watch.update(job, replace(old, forgotten_for=memory))
-        elif old and now < watch.seen_at + memory:
+        elif old and too_soon_to_forget and listed and old.state == "PENDING" and job != watch.array:
             # Only a task that is cancelled before it starts leaves the queue at once, and unrecorded.
             watch.update(job, replace(old, state="CANCELLED", reason="", started=None, accounted=True))
         elif old:
-            watch.update(job, replace(old, state=UNKNOWN, reason="", started=None, forgotten_for=memory))
-    watch.seen_at = now
+            gone_for = 0 if too_soon_to_forget else memory
+            watch.update(job, replace(old, state=UNKNOWN, reason="", started=None, forgotten_for=gone_for))
+    if listed:
+        watch.seen_at = now
 
 
 def _is_urgent(watch: Watch, job: str, now: float) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from slurmfun._engine import decide, launch, summary
 from slurmfun._engine.model import Batch, Raised, Verdict
@@ -22,12 +23,16 @@ def failed_calls(state: RunState) -> Ranges:
     return Ranges(edge for match in _WITHOUT_RESULT.finditer(bytes(state.status)) for edge in match.span())
 
 
-def cancel(calls: Ranges | None = None, why: str = "the call was cancelled") -> Request:
-    return Request(lambda state: decide.cancellations(state, calls, Fault(Cause.CANCELLED, why)))
+def cancel(calls: Ranges | None = None) -> Request:
+    return Request(_cancellations, calls)
+
+
+def _cancellations(state: RunState, calls: Ranges | None) -> Sequence[Event]:
+    return decide.cancellations(state, calls, Fault(Cause.CANCELLED, "the call was cancelled"))
 
 
 def resubmit(calls: Ranges | None, edition: Edition, files: launch.Files, overrides: Layer) -> Request:
-    def events(state: RunState) -> list[Event]:
+    def events(state: RunState, calls: Ranges | None) -> list[Event]:
         plan, failed = Plan(), failed_calls(state)
         for batch, indices in by_batch(state, failed if calls is None else failed & calls):
             jobs = summary.call_attempts(state, indices.edges[0])
@@ -43,7 +48,7 @@ def resubmit(calls: Ranges | None, edition: Edition, files: launch.Files, overri
             )
         return [edition, *plan.events] if plan.events else []
 
-    return Request(events, lambda view: launch.add_edition(view, edition, files), adds_work=True)
+    return Request(events, calls, lambda view: launch.add_edition(view, edition, files), adds_work=True)
 
 
 def by_batch(state: RunState, calls: Ranges) -> list[tuple[Batch, Ranges]]:

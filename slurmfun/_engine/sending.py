@@ -11,9 +11,11 @@ import asyncio
 from collections.abc import Mapping
 
 from slurmfun._backoff import persist
+from slurmfun._engine import dispatch
 from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.model import Answer, Submission
 from slurmfun._engine.site import Site
+from slurmfun._engine.state import RunState
 from slurmfun._options import Resources
 from slurmfun._schedulers.base import Refusal, RefusedError, Request
 from slurmfun._store import claims
@@ -25,8 +27,8 @@ _LOOKS, _BETWEEN_LOOKS = 3, 2.0
 async def send(
     site: Site,
     directory: RunDirectory,
+    state: RunState,
     submission: Submission,
-    name: str,
     environment: Mapping[str, str] | None,
 ) -> Answer:
     edition, id = submission.lane.edition, submission.id
@@ -36,7 +38,7 @@ async def send(
         return unwritable(error)
     request = Request(
         script=directory.layout.script(id),
-        resources=await with_far_paths(site, {"job_name": name} | submission.lane.resources),
+        resources=await with_far_paths(site, dispatch.resources_for(state, submission.lane)),
         cwd=await site.far_path(edition.cwd),
         environment=environment,
         tasks=submission.request.tasks if submission.request.as_array else None,
@@ -47,7 +49,7 @@ async def send(
     return await _settle(directory, submission, await submit(site, request))
 
 
-def unwritable(error: OSError | None) -> Answer:
+def unwritable(error: OSError) -> Answer:
     return Answer(refusal=RefusedError(Refusal.FINAL, f"cannot write to the run directory: {error}"))
 
 

@@ -7,6 +7,7 @@ import posixpath
 import re
 import shlex
 import weakref
+import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -66,9 +67,7 @@ class Site:
 
     def mirror_directory(self, workdir: str) -> str:
         """Where this machine keeps its copies of the runs in a far work directory."""
-        from urllib.parse import quote
-
-        place = quote(f"{self.host}:{workdir}", safe="@:~")
+        place = re.sub(r"[^\w@.-]", "_", str(self.host)) + f"-{zlib.crc32(os.fsencode(workdir)):08x}"
         return os.path.expanduser(f"{DEFAULT_WORKDIR}/.mirrors/{place}")
 
     async def insist(self, command: Callable[[], Awaitable[T]]) -> T:

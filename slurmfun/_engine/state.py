@@ -201,8 +201,9 @@ class RunState:
             if not submission.unjudged:
                 del self.live[submission.id]
             if not job.dismissed:
-                lane.lost += event.fault is not None
-                lane.last_loss = event.fault
+                lane.lost += event.lost
+                lane.last_loss = event.fault if event.lost else None
+            job.cause = event.fault.cause if event.fault else None
             if event.blamed is not None:
                 self.note_attempt(event.blamed, job)
             self.to_reread.add(submission)  # A watcher may hear of the end before it has read to it.
@@ -214,7 +215,7 @@ class RunState:
         submission = job.submission
         if job.status == job.recorded:  # Heard from the ledger, not seen for ourselves.
             job.status = JobStatus(restarts=job.status.restarts + 1)
-        job.recorded = None
+        job.recorded = job.cause = None
         submission.unjudged += 1
         self.live[submission.id] = submission
         self.to_reread.add(submission)

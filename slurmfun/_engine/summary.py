@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from slurmfun._engine.model import JobState, Stored
+from slurmfun._engine.model import JobState, Stored, Verdict
 from slurmfun._engine.state import CANCELLED, FAILED, FINISHED, PENDING, RunState
 from slurmfun._store.status import ACTIVE, UNKNOWN, JobStatus, Usage, merge_usage
 
@@ -79,6 +79,13 @@ def job_state(job: JobState) -> State:
     return State.running if state is State.queued and job.last_start() else state
 
 
+def last_known_state(job: JobState) -> State:
+    """Where Slurm has not said how a job ended, or no longer knows, its worker's last words stand in."""
+    if job.closed() and (job.status.state == UNKNOWN or not job.status.over):
+        return State.failed if any(worker.failed for worker in job.last_start()) else State.finished
+    return job_state(job)
+
+
 def running_calls(state: RunState) -> dict[int, JobState]:
     running = {}
     for job in state.live_jobs():
@@ -110,6 +117,9 @@ def call_attempts(state: RunState, index: int) -> list[JobState]:
         jobs.append(outcome.worker.job)
     elif outcome is None and state.edition.workers:
         jobs += [job for job in state.live_jobs() if _is_in(job, index)]
+    elif isinstance(outcome, Verdict):  # A worker may have been stopped in it.
+        workers = (worker for job in list(outcome.batch.lane.jobs.values()) for worker in job.last_start())
+        jobs += [worker.job for worker in workers if worker.current_call() == (outcome.batch, index)]
     return list(dict.fromkeys(jobs))
 
 

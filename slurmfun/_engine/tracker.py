@@ -1,8 +1,4 @@
-"""The loop that drives one run: observe, read, decide, act, and wake whoever waits.
-
-Of the processes that track a run, the one with the lease decides. The others follow the ledger,
-add to it only what their user asks for, and take over when the lease is free.
-"""
+"""The loop that follows one run: observe, read, decide, act, and wake whoever waits."""
 
 from __future__ import annotations
 
@@ -15,30 +11,28 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slurmfun._backoff import persist
-from slurmfun._engine import decide, sending, verdicts
+from slurmfun._engine.driver import Driver
 from slurmfun._engine.loop import Background, Changes, engine_loop, soon
-from slurmfun._engine.model import JobState, Submission
 from slurmfun._engine.monitor import FASTEST
 from slurmfun._engine.notices import Notices
-from slurmfun._engine.plan import Circumstances, Plan
 from slurmfun._engine.site import DEFAULT_WORKDIR
 from slurmfun._engine.state import RunState
 from slurmfun._engine.view import View
-from slurmfun._errors import RunNotFoundError, SlurmfunError
+from slurmfun._errors import SlurmfunError
 from slurmfun._log import Outage, logger
-from slurmfun._store.events import Event, Submitted
-from slurmfun._transport import files
+from slurmfun._store.events import Event
+from slurmfun._store.ranges import Ranges
 from slurmfun._transport.channel import UnreachableError
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
-_RENEW_LEASE_AFTER, _ASK_FOR_LEASE_AFTER = files.LEASE_SECONDS / 4, 2.0
 
 
 @dataclass(frozen=True)
 class Request:
     """Something that the user has asked for."""
 
-    events: Callable[[RunState], Sequence[Event]]
+    events: Callable[[RunState, Ranges | None], Sequence[Event]]
+    calls: Ranges | None  # None: all.
     prepare: Callable[[View], Awaitable[None]] | None = None
     adds_work: bool = False
 
@@ -46,29 +40,22 @@ class Request:
 class Tracker:
     def __init__(self, view: View, environment: Mapping[str, str] | None) -> None:
         self.view, self.site = view, view.site
-        self.environment = environment
         self.changes = Changes()
         self.notices = Notices(view)
+        self._effects = Background(self._effect_done)
+        self.driver = Driver(view, self.notices, self._effects, environment)
         self.requests: deque[Request] = deque()
         self.error: BaseException | None = None  # Why the run cannot be followed.
-        self._error_raised = False
+        self.successor: Tracker | None = None  # Another tracker that turned out to have the run.
         self.stored, self.deleted = True, False
-        self.ticks = self.news = 0
-        self.successor: Tracker | None = None  # The run that if_exists="attach" found instead.
-        self.own = False  # This process submitted the run, and has not detached it.
-        self.detached = False
+        self.own = self.detached = False  # Ctrl-C cancels a run that this process submitted, unless detached.
         self.hurried = False  # The process is leaving, and will not wait for accounting.
-        self.diverged = False  # The state holds events that the ledger does not.
-        self.driving = False
-        self._name = os.urandom(8).hex()
+        self.ticks = self.news = 0
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()
-        self._effects = Background(self._effect_done)
         self._disk = Outage(f"cannot use the directory of run {view.state.manifest['id']}; trying again")
-        self._unwritten: deque[tuple[int, Sequence[Event]]] = deque()
-        self._ours: set[int] = set()  # Submissions that we have recorded, and not yet sent.
-        self._cancelling = self._caught_up = False
-        self._lease_due = self._began = self._last_news = 0.0
+        self._caught_up = self._error_raised = False
+        self._began = self._last_news = 0.0
 
     @property
     def state(self) -> RunState:
@@ -84,20 +71,20 @@ class Tracker:
         return self.error is not None and not self.stored and not self.deleted
 
     @property
-    def attach_hint(self) -> str:
-        """The code that picks this run up in another process."""
-        host, workdir = self.site.host, os.path.dirname(self.view.directory.root)
-        home = self.site.link.host.home if self.site.link.host else os.path.expanduser("~")
-        words = [repr(host)] * bool(host) + [f"workdir={workdir!r}"] * (workdir != DEFAULT_WORKDIR.replace("~", home))
-        cluster = f".Cluster({', '.join(words)})" if words else ""
-        return f"slurmfun{cluster}.attach({self.state.manifest['id']!r})"
-
-    @property
     def settled(self) -> bool:
         """Whether all that can be sent to the scheduler for now has been sent."""
         if not self.running:
             return not self.requests or self.error is not None
         return self._caught_up and not self.requests and not self._effects
+
+    @property
+    def attach_hint(self) -> str:
+        """The code that picks this run up in another process."""
+        host, workdir = self.site.host, os.path.dirname(self.view.directory.root)
+        home = self.site.link.host.home if host and self.site.link.host else os.path.expanduser("~")
+        words = [repr(host)] * bool(host) + [f"workdir={workdir!r}"] * (workdir != DEFAULT_WORKDIR.replace("~", home))
+        cluster = f".Cluster({', '.join(words)})" if words else ""
+        return f"slurmfun{cluster}.attach({self.state.manifest['id']!r})"
 
     def ask(self, request: Request) -> None:
         """From any thread. Waits see the request at once, so none returns with what held before it."""
@@ -115,21 +102,22 @@ class Tracker:
             self._error_raised = True
             raise self.error
 
-    def start(self, first: Callable[[], Awaitable[None]] | None = None) -> None:
+    def start(self, store: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Follow the run, if that is not going on already. A new run is first stored."""
         if self.stored and not self.successor:  # A process drives a run once, however many handles it has.
             known = self.site.trackers.setdefault(self.view.directory.root, self)
             self.successor = None if known is self else known
         if self.successor:
-            self.successor.requests += self.requests
-            self.requests.clear()
+            while self.requests:
+                self.successor.requests.append(self.requests.popleft())
             self.successor.start()
         elif self.running:
             self._wake()
-        elif self.stored or first:
-            self.error, self._error_raised, self._caught_up, self._lease_due = None, False, False, 0
+        elif self.stored or store:
+            self.error, self._error_raised, self._caught_up = None, False, False
             self._began = self._last_news = time.monotonic()
             self.site.active.add(self)
-            self._task = asyncio.create_task(self._follow(first))
+            self._task = asyncio.create_task(self._follow(store))
         else:
             self.requests.clear()
 
@@ -138,72 +126,48 @@ class Tracker:
         self._wake()
         await self.changes.until(lambda: self._caught_up or not self.running, _LONGEST_PAUSE)
 
-    def _wake(self) -> None:
-        self._caught_up = False
-        self._woken.set()
-
     async def stop(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _follow(self, first: Callable[[], Awaitable[None]] | None) -> None:
+    async def _follow(self, store: Callable[[], Awaitable[None]] | None) -> None:
         try:
-            if first:
-                await first()
-                await self._submit_at_once()
-            else:
-                await self._resume()
+            await (self._begin(store) if store else self._resume())
             while not self.successor:
                 await self._follow_to_the_end()
                 if not self.requests:
                     break
         except Exception as error:  # Whatever it is, it must reach the waiters instead of leaving them.
-            self.error = error
-            self.requests.clear()
-            logger.error("run %s: %s", self.state.manifest["id"], error, exc_info=not isinstance(error, SlurmfunError))
+            self._fail(error)
         finally:
+            self.view.diverged |= bool(self._effects)  # What they were doing must be found out afresh.
             self._effects.cancel()
             self.view.unwatch()
-            self._task, self.driving = None, False
+            self._task = None
             self.site.active.discard(self)
             if self.successor:
                 self.start()
             self._announce()
 
-    async def _submit_at_once(self) -> None:
-        """A run that we have just stored has nothing to read, and over SSH each look is a round trip."""
+    async def _begin(self, store: Callable[[], Awaitable[None]]) -> None:
+        await store()
+        # There is nothing to read yet, and over SSH each look is a round trip.
         if not self.successor and not self.requests:
             with contextlib.suppress(UnreachableError, OSError):
-                await self._keep_lease()
-                while await self._decide_and_act():
+                await self.driver.keep_lease()
+                while await self.driver.decide_and_act():
                     pass
 
     async def _resume(self) -> None:
-        view = self.view
         if self.state.manifest["scheduler"] != self.site.scheduler.name:
             raise SlurmfunError(f"this run's jobs are processes on {self.site.host}; attach to it there")
-        if self.diverged or view.offline:
-            await self._reload()
+        if self.view.diverged:
+            await self.driver.reload()
         self.state.to_reread.update(self.state.submissions)
-        self.notices.pass_over_the_past()
-
-    async def _reload(self) -> None:
-        """Start again from the run directory. Until that is read, others go on seeing the old state."""
-        view = self.view
-        fresh = View(self.site, view.directory, RunState(self.state.manifest), None)
-        while await fresh.refresh():
-            pass
-        view.unwatch()
-        view.state, view.offline, self.diverged = fresh.state, None, False
-        view.mirror_journals(
-            worker for submission in fresh.state.submissions for worker in submission.journals.values()
-        )
-        self._unwritten.clear()
-        self.notices.pass_over_the_past()
 
     async def _follow_to_the_end(self) -> None:
-        while not (self._caught_up and self._is_over()):
+        while True:
             self._woken.clear()
             began, behind = time.monotonic(), False
             try:
@@ -213,22 +177,17 @@ class Tracker:
                 pass  # The link has said so, and is tried again.
             except OSError as error:
                 self._disk.began(error)
-            if not (self._caught_up and self._is_over()):
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), 0 if behind else self._pause(began))
-        if self.view.mirror:
-            with contextlib.suppress(OSError):
-                await persist(self.view.finish_mirror, UnreachableError)
-        await self.drop_lease()
-        self._caught_up, self._lease_due = False, 0
-
-    async def drop_lease(self) -> None:
-        with contextlib.suppress(UnreachableError, OSError):
-            await self.site.link.call(files.drop_lease, self.view.directory.layout.lease, self._name)
+            if self._is_over():
+                break
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), 0 if behind else self._pause(began))
+        with contextlib.suppress(OSError):
+            await persist(self.view.finish_mirror, UnreachableError)
+        await self.driver.drop_lease()
 
     def _is_over(self) -> bool:
         state = self.state
-        if self.requests or self._effects or not state.done or state.live or state.unconfirmed:
+        if not self.settled or not state.done or state.live or state.unconfirmed:
             return False
         return self.hurried or not self.view.watches or all(job.status.accounted for job in state.jobs.values())
 
@@ -241,19 +200,16 @@ class Tracker:
         return min(longest, max(_SHORTEST_PAUSE, lull, cost))
 
     async def _tick(self) -> bool:
-        view = self.view
+        view, driver = self.view, self.driver
         before = self.state.entries, view.bytes_read, view.workers_closed
         changed = view.take_statuses()
-        await self._keep_lease()
-        behind = await view.refresh()
-        self._watch()
-        await self._write_backlog()
-        asked = bool(self.requests)
+        await driver.keep_lease()
+        behind = await driver.catch_up()
         await self._serve_requests()
-        while await self._decide_and_act():
+        while await driver.decide_and_act():
             pass
-        self._hurry_monitor(workers_left=view.workers_closed > before[2])
-        if changed or asked or before != (self.state.entries, view.bytes_read, view.workers_closed):
+        self._direct_monitor(workers_left=view.workers_closed > before[2])
+        if changed or before != (self.state.entries, view.bytes_read, view.workers_closed):
             self._last_news = time.monotonic()
             self.news += 1
             await self.notices.tell(changed)
@@ -262,153 +218,51 @@ class Tracker:
         self._announce()
         return behind
 
-    def _watch(self) -> None:
-        # Another process's local jobs are not in our scheduler's queue, and would seem to be over.
-        if self.driving or not self.site.is_local:
-            self.view.watch_jobs(self._wake, self._soon())
-
-    def _soon(self) -> float:
-        """How soon to ask Slurm when something is expected. The older the run, the less a few seconds matter."""
-        return self.state.edition.poll_interval or min(10, FASTEST + (time.monotonic() - self._began) / 60)
-
-    def _hurry_monitor(self, *, workers_left: bool) -> None:
-        state = self.state
-        if state.done and not state.live:
-            self.view.hurry_accounting()
-        waits_for_room = state.pace.limited or state.edition.max_running
-        if workers_left and (state.done or waits_for_room):
-            self.site.monitor.ask_within(self._soon())
-
-    async def _keep_lease(self) -> None:
-        if time.monotonic() >= self._lease_due:
-            directory = self.view.directory
-            self.driving = await directory.link.call(
-                files.hold_lease, directory.root, directory.layout.lease, self._name
-            )
-            self._lease_due = time.monotonic() + (_RENEW_LEASE_AFTER if self.driving else _ASK_FOR_LEASE_AFTER)
-
     async def _serve_requests(self) -> None:
         while self.requests:
-            request = self.requests[0]
+            request, calls, served = self.requests[0], self.requests[0].calls, 1
+            # Calls that are cancelled one by one must not cost a ledger entry and an scancel each.
+            for other in list(self.requests)[1:]:
+                if other.events is not request.events or calls is None or other.calls is None:
+                    break
+                calls |= other.calls
+                served += 1
             if request.prepare:
                 await request.prepare(self.view)
-            while (events := request.events(self.state)) and not await self._commit(events):
-                await self.view.refresh()
-            self._cancelling |= not request.adds_work
+            while (events := request.events(self.state, calls)) and not await self.driver.commit(events):
+                pass
+            self.driver.has_cancelled |= not request.adds_work
             self._caught_up = False
-            self.requests.popleft()
+            for _ in range(served):
+                self.requests.popleft()
 
-    async def _decide_and_act(self) -> bool:
-        """One round. True if it changed what the next would see."""
-        state, directory, plan = self.state, self.view.directory, Plan()
-        if self.driving:
-            host = await directory.link.connect()
-            plan = decide.decide(
-                state,
-                Circumstances(self._name, time.monotonic(), host.now(), self.site.scheduler.array_limit),
-            )
-        elif self._cancelling:
-            decide.dismiss_workers(state, plan)
-            decide.tidy_up(state, plan, time.monotonic())
-        if plan.events:
-            if not await self._commit(plan.events):
-                await self.view.refresh()
-            self._watch()
-            return True
-        state.changed = {job for job in state.changed if not verdicts.is_settled(job)}
-        self._kill(plan.kill)
-        await directory.inspect(plan.inspect)
-        if fenced := await directory.fence(plan.fences):
-            lanes = {batch.lane for batch in fenced}
-            state.to_reread.update(submission for submission in state.submissions if submission.lane in lanes)
-            await self.view.refresh()
-        for job, restart in plan.swept.items():
-            job.swept = restart
-        await self._publish(plan)
-        for submission in plan.send:
-            submission.asking = True
-            self._effects.start(self._send(state, submission))
-        for submission in plan.throttle:
-            submission.throttle_sent = submission.throttle
-            self._effects.start(self._throttle(submission))
-        return bool(plan.inspect or fenced or plan.swept)
-
-    async def _commit(self, events: Sequence[Event]) -> bool:
-        """Store events and apply them. False if another process has added to the ledger first."""
+    def _direct_monitor(self, *, workers_left: bool) -> None:
         state = self.state
-        try:
-            if self._unwritten:
-                raise OSError("earlier entries are not written yet")
-            if not await self.view.directory.append(state.entries, events, self._name):
-                return False
-        except FileNotFoundError:
-            raise RunNotFoundError(f"the run in {self.view.directory.root} has been deleted") from None
-        except OSError as error:
-            # A full disk must not keep a failure from the user, nor a cancellation from Slurm.
-            self.notices.cannot_record(error)
-            self._unwritten.append((state.entries, events))
-            self.diverged = True
-        else:
-            if any(isinstance(event, Submitted) for event in events):
-                self._ours.add(len(state.submissions))
-        state.apply(events)
-        state.entries += 1
-        self.notices.decided(events)
-        return True
+        # The older the run, the less a few seconds matter.
+        soon = state.edition.poll_interval or min(10, FASTEST + (time.monotonic() - self._began) / 60)
+        # Another process's local jobs are not in our scheduler's queue, and would seem to be over.
+        if self.driver.has_lease or not self.site.is_local:
+            self.view.watch_jobs(self._wake, 0 if self.site.is_local else soon)
+        if state.done and not state.live:
+            self.view.hurry_accounting()
+        if workers_left and (state.done or state.pace.limited or state.edition.max_running):
+            self.site.monitor.ask_within(soon)
 
-    async def _write_backlog(self) -> None:
-        with contextlib.suppress(OSError):
-            while self._unwritten:
-                if await self.view.directory.append(*self._unwritten[0], self._name):
-                    self._unwritten.popleft()
-                    self.diverged = bool(self._unwritten)
-                else:
-                    await self._reload()
-
-    async def _publish(self, plan: Plan) -> None:
-        try:
-            await self.view.directory.publish(plan.publish)
-            self.state.unpublished.difference_update(plan.publish)
-        except OSError as error:
-            self.notices.cannot_record(error)
-
-    async def _send(self, state: RunState, submission: Submission) -> None:
-        directory, recorded = self.view.directory, submission.id in self._ours
-        self._ours.discard(submission.id)
-        if submission.request.driver != self._name or (not recorded and not self.diverged):
-            answer = await sending.recover(self.site, directory, submission)
-        elif not recorded or any(batch.outstanding for batch in state.unpublished):
-            answer = sending.unwritable(self.notices.disk_error)
-        else:
-            answer = await sending.send(self.site, directory, submission, state.manifest["name"], self.environment)
-        state.answer(submission, answer, time.monotonic())
-
-    async def _throttle(self, submission: Submission) -> None:
-        scheduler = self.site.scheduler
-        await self.site.insist(
-            lambda: scheduler.throttle(submission.cluster, submission.array, submission.throttle or 0)
-        )
-
-    def _kill(self, jobs: list[JobState]) -> None:
-        """One scancel, naming whole arrays where it can."""
-        doomed: dict[str, list[str]] = {}
-        for job in jobs:
-            job.killed_at = time.monotonic()
-        for submission in {job.submission: None for job in jobs}:
-            alive = [job for job in submission.jobs.values() if not job.status.over]
-            chosen = [job.id for job in alive if job.dismissed]
-            doomed.setdefault(submission.cluster, []).extend(
-                [submission.array] if len(chosen) == len(alive) else chosen
-            )
-        for cluster, ids in doomed.items():
-            self._effects.start(self.site.cancel(cluster, ids))
+    def _wake(self) -> None:
+        self._caught_up = False
+        self._woken.set()
 
     def _effect_done(self, error: BaseException | None) -> None:
         self._wake()
         if error and self._task:
-            self.error = error
-            logger.error("run %s: %s", self.state.manifest["id"], error)
+            self._fail(error)
             self._task.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        self.error, self.view.diverged = error, True
+        self.requests.clear()
+        unexpected = None if isinstance(error, SlurmfunError) else error
+        logger.error("run %s: %s", self.state.manifest["id"], error, exc_info=unexpected)
 
     def _announce(self) -> None:
         self.changes.announce()

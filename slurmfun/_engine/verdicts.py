@@ -92,12 +92,14 @@ def _judge_own_job(state: RunState, plan: Plan, job: JobState, index: int) -> No
     assert job.submission.request.batch is not None
     batch, call = state.batches[job.submission.request.batch], Ranges.of([index])
     attempt = batch.request.attempt + job.status.restarts + 1
-    plan.events.append(Ended(job.number, job.status))
     if _died_with_its_driver(state, job):
+        plan.events.append(Ended(job.number, job.status))
         return plan.request(batch, call, attempt=attempt - (not job.workers))
     fault, last = _fault(job), job.last_start()
     wants_more = any(worker.continued is not None for worker in last)
-    if wants_more and (job.status.state == "COMPLETED" or fault.cause in (Cause.TIME_LIMIT, Cause.PREEMPTED)):
+    paused = wants_more and job.status.state == "COMPLETED"
+    plan.events.append(Ended(job.number, job.status, None if paused else fault))
+    if paused or (wants_more and fault.cause in (Cause.TIME_LIMIT, Cause.PREEMPTED)):
         counted = {worker.restart for worker in job.workers if worker.continued}
         if fault.cause is Cause.TIME_LIMIT:
             counted.add(last[0].restart)
@@ -150,12 +152,13 @@ def _judge_workers(state: RunState, plan: Plan, lane: Lane, ripe: list[JobState]
             if calls:
                 plan.request(batch, calls)
     for job in (job for job in ripe if job.status.over):
-        loss = None
-        if not (job.dismissed or _left_by_choice(job) or _died_with_its_driver(state, job)):
-            worked = job in blamed or any(worker.batch for worker in job.workers)
-            fault = _fault(job, began=worked)
-            loss = fault if fault.cause is Cause.CANCELLED_OUTSIDE or not worked else None
-        plan.events.append(Ended(job.number, job.status, blamed.get(job), loss))
+        if job.dismissed or _left_by_choice(job) or _died_with_its_driver(state, job):
+            plan.events.append(Ended(job.number, job.status))
+            continue
+        worked = job in blamed or any(worker.batch for worker in job.workers)
+        fault = _fault(job, began=worked)
+        lost = fault.cause is Cause.CANCELLED_OUTSIDE or not worked
+        plan.events.append(Ended(job.number, job.status, fault, blamed.get(job), lost))
 
 
 def _sweep(plan: Plan, lane: Lane, ripe: list[JobState]) -> bool:

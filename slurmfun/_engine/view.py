@@ -10,6 +10,7 @@ from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.mirror import Mirror
 from slurmfun._engine.model import JobState, Submission, Worker
 from slurmfun._engine.monitor import Watch
+from slurmfun._engine.plan import Plan
 from slurmfun._engine.site import Site
 from slurmfun._engine.state import RunState
 from slurmfun._errors import RunNotFoundError
@@ -23,6 +24,7 @@ class View:
         self.site, self.directory, self.state = site, directory, state
         self.mirror = Mirror(directory, mirror_root) if mirror_root else None
         self.offline: RunDirectory | None = None  # The finished mirror, if the state came from there.
+        self.diverged = True  # The state is not simply what the run directory holds, so driving needs a reload.
         self.watches: dict[Submission, Watch] = {}
         self.bytes_read = 0
         self.workers_closed = 0
@@ -31,6 +33,15 @@ class View:
         """Read what is new. True if there is more, though not from any job that has ended."""
         await (self.offline or self.directory).read_ledger(self.state)
         return await self.read_journals(verify=verify)
+
+    async def reload(self) -> None:
+        """Start again from the run directory. Until that is read, others go on seeing the old state."""
+        fresh = View(self.site, self.directory, RunState(self.state.manifest), None)
+        while await fresh.refresh():
+            pass
+        self.unwatch()
+        self.state, self.offline, self.diverged = fresh.state, None, False
+        self.mirror_journals(worker for job in self.state.jobs.values() for worker in job.workers)
 
     async def read_journals(self, *, verify: bool) -> bool:
         state, directory = self.state, self.offline or self.directory
@@ -57,6 +68,18 @@ class View:
         if verify:
             self.mirror_journals(workers)
         return bool(behind)
+
+    async def examine(self, plan: Plan) -> bool:
+        """Read the logs and put up the fences that a decision needs. True if it should be made again."""
+        await self.directory.inspect(plan.inspect)
+        if fenced := await self.directory.fence(plan.fences):
+            # Whatever was written behind a fence must be known before its calls go out again.
+            lanes = {batch.lane for batch in fenced}
+            self.state.to_reread.update(submission for submission in self.state.submissions if submission.lane in lanes)
+            await self.refresh()
+        for job, restart in plan.swept.items():
+            job.swept = restart
+        return bool(plan.inspect or fenced or plan.swept)
 
     def mirror_journals(self, workers: Iterable[Worker]) -> None:
         if self.mirror:
@@ -85,7 +108,7 @@ class View:
                     identity=(str(name), self.directory.layout.script(submission.id)),
                     submitted=submission.request.time,
                     interval=state.edition.poll_interval,
-                    seen_at=time.monotonic() if submission.answer and submission.answer.fresh else float("-inf"),
+                    seen_at=time.monotonic() if submission.answer and submission.answer.fresh else None,
                 )
                 self.site.monitor.add(watch, within)
 

@@ -129,6 +129,8 @@ async def flush(site: Site) -> None:
     for tracker in site.active:
         tracker.hurried |= bool(site.host)
         tracker.start()
+    if needs_an_ending and site.active:
+        site.monitor.ask_within(0.2)
     await site.changes.until(lambda: not site.errands and all(map(ready, site.active)), _LEAVING_SECONDS)
 
 
@@ -140,17 +142,17 @@ async def hang_up(site: Site) -> None:
 
 async def _leave(site: Site, *, interrupted: bool) -> None:
     for tracker in site.active:
-        if interrupted and tracker.own and not tracker.state.done:
+        if interrupted and tracker.own and not tracker.detached and (tracker.requests or not tracker.state.done):
             logger.warning("run %s: interrupted, so its jobs are cancelled", tracker.state.manifest["id"])
-            tracker.ask(requests.cancel(why="the call was cancelled by Ctrl-C"))
+            tracker.ask(requests.cancel())
     await flush(site)
     trackers = list(site.active)
     for tracker in trackers:
         _say_goodbye(tracker)
-    driven = [tracker for tracker in trackers if tracker.driving and tracker.settled and not site.is_local]
+    driven = [tracker for tracker in trackers if tracker.driver.has_lease and tracker.settled and not site.is_local]
     await asyncio.gather(*(tracker.stop() for tracker in driven))
     with contextlib.suppress(TimeoutError, SlurmfunError):
-        await asyncio.wait_for(asyncio.gather(*(tracker.drop_lease() for tracker in driven)), _SETTLE_SECONDS)
+        await asyncio.wait_for(asyncio.gather(*(tracker.driver.drop_lease() for tracker in driven)), _SETTLE_SECONDS)
 
 
 def _say_goodbye(tracker: Tracker) -> None:
@@ -161,10 +163,10 @@ def _say_goodbye(tracker: Tracker) -> None:
         logger.warning(
             "run %s: Slurm did not answer, so some jobs may be left; %s cancels them", id, tracker.attach_hint
         )
-    elif not state.done and tracker.driving and tracker.site.is_local:
+    elif not state.done and tracker.driver.has_lease and tracker.site.is_local:
         left = plural(state.counts[PENDING], "call")
         logger.warning("run %s: local jobs end with this process; %s runs the %s left", id, tracker.attach_hint, left)
-    elif not state.done and tracker.driving:
+    elif not state.done and tracker.driver.has_lease:
         unsent = plural(dispatch.unsent(state), "call")
         logger.warning("run %s goes on, with %s not yet submitted; pick it up with %s", id, unsent, tracker.attach_hint)
 

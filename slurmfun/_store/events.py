@@ -140,8 +140,9 @@ class Ended:
 
     job: int
     status: JobStatus
+    fault: Fault | None = None  # Why it left work undone, if it did.
     blamed: int | None = None  # The call that a worker died in.
-    fault: Fault | None = None  # Set if a worker is not to be replaced.
+    lost: bool = False  # A worker that is not to be replaced.
 
 
 @dataclass(frozen=True)

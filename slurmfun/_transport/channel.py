@@ -112,7 +112,7 @@ async def _spawn(argv: list[str], failure: str, *, own_session: bool) -> Channel
         reap()
 
     def explain() -> ConnectError:
-        words = said.decode(errors="replace").strip()
+        words = said.decode(errors="replace").strip() or f"no reason was given (exit code {process.poll()})"
         lasting = "Permission denied" in words or "Host key verification failed" in words
         return (ConnectError if lasting else UnreachableError)(f"{failure}: {words}")
 

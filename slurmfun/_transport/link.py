@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from slurmfun._backoff import persist
+from slurmfun._errors import ConnectError
 from slurmfun._log import Outage
 from slurmfun._transport import helper, processes
 from slurmfun._transport.channel import READY, Channel, Opener, UnreachableError
@@ -89,7 +90,10 @@ class Link:
 
     async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.host is None:
-            await self._connection()  # A host that has never answered is more likely a typing error.
+            try:
+                await self._connection()
+            except UnreachableError as error:  # A host that has never answered is more likely a typing error.
+                raise ConnectError(str(error)) from None
         result = await persist(action, UnreachableError, for_seconds=_RECONNECT_SECONDS, on_fault=self._outage.began)
         self._outage.ended()
         return result

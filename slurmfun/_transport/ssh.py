@@ -11,13 +11,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # cryptography's deprecations are nothing that a user can act on.
-    import asyncssh
-
 from slurmfun._errors import ConnectError
 from slurmfun._log import printable
 from slurmfun._transport.channel import READ_LIMIT, Channel, UnreachableError
+
+# cryptography's deprecations are nothing that a user can act on. `catch_warnings` is not thread-safe.
+warnings.filterwarnings("ignore", message=".*(deprecated|moved)", module=r"asyncssh\.")
+
+import asyncssh  # noqa: E402
 
 _KEEPALIVE_SECONDS = 15
 

@@ -43,7 +43,10 @@ def describe(error: BaseException) -> dict[str, object]:
 def details(error: BaseException, packer: Packer, log: str, log_offset: int) -> bytes:
     """The rest of the record: a second line of JSON, and the pickle if there can be one."""
     trace = report(error)
-    fields = {"text": _text(error), "traceback": trace, "log_tail": logs.tail(log, start=log_offset) or ""}
+    tail, ending = logs.tail(log, start=log_offset) or "", trace.splitlines(keepends=True)[-logs.TAIL_LINES :]
+    if ending[-1][-80:] not in tail:  # srun has not passed it on yet, or the log cannot be written.
+        tail += "".join(ending)
+    fields = {"text": _text(error), "traceback": trace, "log_tail": tail}
     # Raised in the caller, these would end its loop or its program as if all were well.
     raisable = isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
     return json.dumps(fields).encode() + b"\n" + (packer.pack_exception(error) if raisable else b"")

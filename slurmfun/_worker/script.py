@@ -19,8 +19,8 @@ slurmfun_local=$#
 set --
 exec 2>&1"""
 
-# The port is below the range that Linux hands out to outgoing connections.
-_RENDEZVOUS = "export MASTER_ADDR=$HOSTNAME MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
+# $HOSTNAME may be the login node's. The port is below the range that Linux hands out to outgoing connections.
+_RENDEZVOUS = "export MASTER_ADDR=$(uname -n) MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
 
 # Any Python can parse this, so a wrong one says so instead of failing obscurely.
 _BOOT = """\

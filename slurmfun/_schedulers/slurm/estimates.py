@@ -69,7 +69,7 @@ def _hints(resources: Resources, partitions: dict[str, _Partition]) -> Iterator[
     default = ",".join(name for name, partition in partitions.items() if partition.default)
     for name in filter(None, str(resources.get("partition", default)).split(",")):
         if name not in partitions:
-            yield f"{name} is not a partition with nodes, as these are: {', '.join(partitions)}"
+            yield f"{name} is not a partition with nodes, as these are: {', '.join(sorted(partitions))}"
         elif not partitions[name].nodes:
             yield f"{name} has no nodes"
         else:

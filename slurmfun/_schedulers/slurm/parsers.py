@@ -16,7 +16,7 @@ from slurmfun._options import parse_slurm_time
 from slurmfun._schedulers.base import Listing, array_of
 from slurmfun._store.status import ENDED, JobStatus, Usage, merge_usage
 
-SEPARATOR = "|~|"
+SEPARATOR = "|\x1f"  # With a control character, which no name or path has.
 
 QUEUE_FORMAT = (
     "ArrayJobID,ArrayTaskID,JobID,State,RestartCnt,exit_code,SubmitTime,StartTime,EndTime,TimeLimit,"
