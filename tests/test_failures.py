@@ -1,0 +1,336 @@
+"""Every way for a call to fail, what the user is told, and running it again."""
+
+import asyncio
+import dataclasses
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import pytest
+import work
+from support import eventually, locally, on_login_node, on_slurm
+
+import slurmfun
+from slurmfun import State
+
+
+def test_an_exception_arrives_as_itself_with_its_story(place, caplog):
+    run = place.cluster.map(work.fail_on_odd, range(3))
+    with pytest.raises(ValueError, match="odd: 1") as raised:
+        run.result()
+    [call] = run.failed
+    job = call.job.wait()
+    log = next(place.workdir.glob(f"{run.id}/logs/*/{job.id}.log"))
+    story = "".join(traceback.format_exception(raised.value))
+    for part in ("work.py", "in fail_on_odd", "call 1 of", job.id, str(log), "| working on 1", f"attach({run.id!r})"):
+        assert part in story
+    for part in ("call 1 failed", job.id, str(log), "| working on 1", "| ValueError: odd: 1"):
+        assert part in caplog.text
+    assert "_worker" not in story
+    assert (call.index, call.state, run.state, job.state) == (1, State.failed, State.failed, State.failed)
+    assert job.stats.exit_code != 0
+    assert job.log(tail=1) == "ValueError: odd: 1\n"
+    assert job.log().startswith("working on 1\nTraceback")
+    assert [type(item) for item in run.result(return_exceptions=True)] == [int, ValueError, int]
+    results = iter(run)
+    assert next(results) == 0
+    with pytest.raises(ValueError, match="odd: 1"):
+        next(results)
+
+
+def test_awkward_exceptions_and_results_fail_their_call_alone(cluster):
+    class TwoArguments(Exception):
+        def __init__(self, code, detail):
+            super().__init__(f"{code}: {detail}")
+            self.code = code
+
+    class Prefixed(Exception):
+        def __init__(self, detail):
+            super().__init__(f"bad {detail}")
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def throw(error):
+        raise error
+
+    cases = [
+        lambda: throw(TwoArguments(7, "seven")),
+        lambda: throw(Prefixed("luck")),
+        lambda: throw(FileNotFoundError(2, "gone", "a.txt")),
+        lambda: throw(ValueError(threading.Lock())),
+        lambda: throw(Frozen(1)),
+        lambda: sys.exit(0),
+        lambda: next(iter(())),
+        lambda: throw(StopAsyncIteration()),
+        lambda: throw(KeyboardInterrupt()),
+        lambda: throw(asyncio.CancelledError()),
+        threading.Lock,
+        lambda: throw(slurmfun.Continue()),
+        lambda: "fine",
+    ]
+    run = cluster.map(lambda case: case(), cases, workers=1)
+    two, prefixed, missing, *remote, unpicklable, unasked, fine = run.result(return_exceptions=True)
+    assert (type(two), str(two), two.code) == (TwoArguments, "7: seven", 7)
+    assert (type(prefixed), str(prefixed)) == (Prefixed, "bad luck")
+    assert (type(missing), missing.errno, missing.filename) == (FileNotFoundError, 2, "a.txt")
+    assert {type(error) for error in remote} == {slurmfun.RemoteError}
+    names = ["ValueError", "Frozen", "SystemExit", "StopIteration", "StopAsyncIteration", "KeyboardInterrupt"]
+    assert [error.type_name for error in remote] == [*names, "CancelledError"]
+    assert "in throw" in remote[0].traceback
+    assert type(unpicklable) is slurmfun.SerializationError
+    assert "the result, a lock, cannot be pickled" in str(unpicklable)
+    assert "needs the checkpoint= option" in str(unasked)
+    assert fine == "fine"
+
+
+def test_a_process_that_dies_is_a_crash_that_names_the_cause(cluster):
+    def end(how):
+        print("last words", end="", flush=True)
+        return work.die(how) if how > 3 else os._exit(how)
+
+    run = cluster.map(end, [signal.SIGKILL, signal.SIGSEGV, 3, 0], fs_timeout="2s")
+    errors = run.result(return_exceptions=True)
+    assert {type(error) for error in errors} == {slurmfun.CrashError}
+    for error, words in zip(errors, ["SIGKILL", "SIGSEGV", "exited with code 3", "no result appeared"], strict=True):
+        assert words in str(error)
+        assert "last words" in error.log_tail
+    assert [error.job for error in errors] == run.jobs
+    assert [(job.stats.exit_code, job.stats.signal) for job in run.jobs] == [
+        (None, 9),
+        (None, 11),
+        (3, None),
+        (0, None),
+    ]
+
+
+@on_login_node
+def test_each_way_to_die_is_reported_and_resubmit_completes_the_run(place, stage):
+    def live_or_die(fate):
+        if stage.enter() == 1:
+            {"raise": lambda: 1 / 0, "segfault": lambda: work.die(signal.SIGSEGV), "fine": str}.get(fate, str)()
+            {"memory": lambda: work.hog(400, 60), "time": stage.wait, "scancel": stage.wait}.get(fate, str)()
+        return fate
+
+    fates = ["raise", "segfault", "memory", "time", "scancel", "fine"]
+    run = place.cluster.map(live_or_die, fates, mem="150M", time="1m")
+    eventually(lambda: stage.runs(4))
+    place.slurm("scancel", run.calls[4].job.id)
+    assert [type(item).__name__ for item in run.result(return_exceptions=True)] == [
+        *("ZeroDivisionError", "CrashError", "OutOfMemoryError", "TimeLimitError", "JobCancelledError", "str")
+    ]
+    assert [job.slurm_state for job in run.jobs[3:5]] == ["TIMEOUT", "CANCELLED"]
+    assert [call.state for call in run.failed] == [*[State.failed] * 4, State.cancelled]
+    assert run.resubmit(time="5m").result() == fates
+    assert stage.counts(6) == [2, 2, 2, 2, 2, 1]
+    assert place.slurm.show(run.calls[3].job.id)["TimeLimit"] == "00:05:00"
+    assert place.slurm.show(run.calls[3].job.id)["MinMemoryNode"] == "150M"
+
+
+def test_resubmit_runs_only_what_failed(cluster, stage):
+    run = cluster.map(lambda x: 1 / (stage.enter() - x), [0, 1, 1, 1])
+    assert [call.index for call in run.wait().failed] == [1, 2, 3]
+    assert run.resubmit([run.calls[0], run.calls[1]]) is run
+    assert not run.done()
+    assert [call.index for call in run.wait().failed] == [2, 3]
+    assert run.resubmit([2], fn=lambda x: slurmfun.current().attempt).calls[2].result() == 2
+    assert run.resubmit(workers=1).result() == [1, 1, 2, 2]
+    assert [len(call.attempts) for call in run.calls] == [1, 2, 2, 2]
+    assert "ZeroDivisionError" in run.calls[1].attempts[0].log()
+    assert run.resubmit().result() == [1, 1, 2, 2]
+    assert len(run.jobs) == 7
+    with pytest.raises(slurmfun.OptionError, match="neither a call"):
+        run.resubmit([4])
+    with pytest.raises(slurmfun.OptionError, match="cannot change name"):
+        run.resubmit(name="other")
+
+
+def test_a_corrected_class_reaches_the_stored_arguments(place, scripts):
+    program = """
+        class Model:
+            def fit(self):
+                return {}
+        def fit(model):
+            return model.fit(), model
+    """
+    scripts.run(program.format("1 / 0") + "\n        cluster.map(fit, [Model()]).wait()", place=place)
+    again = """
+        [(score, model)] = cluster.attach("fit").resubmit(fn=fit).result()
+        assert (score, type(model)) == (1, Model)
+    """
+    scripts.run(program.format("1") + again, place=place)
+    assert place.cluster.attach("fit").result()[0][0] == 1
+
+
+def test_a_result_that_cannot_be_loaded_here_stays_stored(cluster, tmp_path, monkeypatch):
+    (there := tmp_path / "there").mkdir()
+    (there / "only_there.py").write_text("class Thing:\n    pass\n")
+
+    def make(x):
+        sys.path.append(str(there))
+        return __import__("only_there").Thing() if x else x
+
+    run = cluster.map(make, [0, 1, 0], workers=1, chunksize=3)
+    with pytest.raises(slurmfun.SerializationError, match=r"call 1 is stored.*only_there"):
+        list(run)
+    assert (run.state, run.result(return_exceptions=True)[::2]) == (State.finished, [0, 0])
+    monkeypatch.syspath_prepend(there)
+    assert type(run.result()[1]).__name__ == "Thing"
+    del sys.modules["only_there"]
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_function_that_never_starts_is_a_setup_error(cluster, workers, tmp_path):
+    class NeedsModule:
+        def __reduce__(self):
+            return __import__, ("absent_module",)
+
+    needed = NeedsModule()
+    missing = cluster.map(lambda x: needed, range(3), workers=workers, retries=1)
+    setup = cluster.map(work.square, range(3), workers=workers, setup=["echo no such module; false", "true"])
+    for run, words in ((missing, "No module named 'absent_module'"), (setup, "no such module")):
+        errors = run.result(return_exceptions=True)
+        assert [(type(error), words in str(error)) for error in errors] == [(slurmfun.SetupError, True)] * 3
+        assert len(run.jobs) == (workers or 3)
+
+
+@on_login_node
+def test_another_python_in_the_job_names_both_versions(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 6, 0)")
+    wrong = cluster.options(python=f"PYTHONPATH={tmp_path} {sys.executable}").submit(abs, 1)
+    absent = cluster.options(python="/no/such/python").submit(abs, 1)
+    with pytest.raises(slurmfun.SetupError, match=r"has Python 3\.6, but .* Python {}\.{}".format(*sys.version_info)):
+        wrong.result()
+    with pytest.raises(slurmfun.SetupError, match="/no/such/python"):
+        absent.result()
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("failure", [ZeroDivisionError, slurmfun.CrashError])
+def test_stop_on_error_cancels_the_rest_and_raises_the_cause(cluster, stage, failure, workers):
+    def first_waits(x):
+        if x == 1:
+            return 1 / 0 if failure is ZeroDivisionError else work.die()
+        return stage.hold(x)
+
+    run = cluster.map(first_waits, range(4), stop_on_error=True, workers=workers, max_running=2)
+    for wait in (run.result, lambda: list(run)):
+        with pytest.raises(failure):
+            wait()
+    assert [call.state for call in run.calls] == [State.cancelled, State.failed, State.cancelled, State.cancelled]
+    assert "after call 1 failed" in str(run.calls[0].exception())
+    assert all(job.wait().state != State.finished for job in run.jobs[:2])
+    stage.open()
+    assert run.resubmit(fn=abs).result() == [0, 1, 2, 3]
+
+
+@on_login_node
+def test_stop_on_error_costs_one_scancel(place, stage, wrap):
+    wrap("scancel")
+    per_call = [{"mem": f"{100 + index % 2}M"} for index in range(30)]
+    run = place.cluster.map(
+        lambda x: stage.hold(x) if x else 1 / 0, range(30), stop_on_error=True, per_call=per_call, max_running=4
+    )
+    run.wait()
+    assert len(wrap.calls("scancel")) == 1
+    assert place.slurm.queued(run) == []
+
+
+@on_slurm
+def test_a_refusal_is_in_slurms_words_and_leaves_no_job(place, stage):
+    run = place.cluster.map(stage.hold, range(3), per_call=[{}, {}, {"partition": "nope"}])
+    for wait in (run.submitted, run.result):
+        with pytest.raises(slurmfun.SubmitError, match="Invalid partition name specified"):
+            wait()
+    assert len(run.jobs) == 2
+    assert place.slurm.queued(run) == []
+    stage.open()
+    assert run.resubmit(partition="main").result() == [0, 1, 2]
+
+
+@locally
+def test_local_jobs_keep_their_time_limit_and_fit_the_machine(cluster):
+    with pytest.raises(slurmfun.TimeLimitError, match="time limit of 1s"):
+        cluster.options(time="1s", partition="ignored").submit(time.sleep, 60).result()
+    with pytest.raises(slurmfun.SubmitError, match="needs 4096 CPUs"):
+        cluster.options(cpus=4096).submit(abs, 1).result()
+    whole = len(os.sched_getaffinity(0))
+    spans = sorted(cluster.map(lambda x: (time.time(), time.sleep(0.2), time.time()), range(2), cpus=whole))
+    assert spans[0][2] <= spans[1][0]
+
+
+def test_without_slurm_work_runs_locally_unless_it_was_meant_for_a_cluster(without_slurm, scripts):
+    done = scripts.run("assert list(slurmfun.map(abs, [-1])) + [slurmfun.submit(abs, -2).result()] == [1, 2]")
+    assert (done.stdout, done.stderr.count("\n"), "at most 4 processes" in done.stderr) == ("", 1, True)
+    with pytest.raises(slurmfun.OptionError, match=r"partition.*Cluster\.local\(\)"):
+        slurmfun.map(abs, [1], partition="gpu")
+
+
+@locally
+@pytest.mark.parametrize(
+    ("start", "error", "words"),
+    [
+        (lambda c: c.map(abs, [1], memm="1G"), slurmfun.OptionError, "Did you mean 'mem'"),
+        (lambda c: c.map(abs, [1], time=30), slurmfun.OptionError, "30m"),
+        (lambda c: c.map(max, [1, 2], [1]), ValueError, "unequal lengths"),
+        (lambda c: c.map(max, iter([1, 2]), [1]), ValueError, "shorter"),
+        (lambda c: c.map(abs), slurmfun.OptionError, "at least one iterable"),
+        (lambda c: c.map([1], [1]), slurmfun.OptionError, "must be a function"),
+        (
+            lambda c: c.map(max, [1, 2], [1, threading.Lock()]),
+            slurmfun.SerializationError,
+            "argument 1 of call 1, a lock",
+        ),
+        (lambda c: c.submit(dict, key=threading.Lock()), slurmfun.SerializationError, "argument 'key' of call 0"),
+        (lambda c: c.map(threading.Lock().acquire, [1]), slurmfun.SerializationError, "the function"),
+        (lambda c: c.submit(work.square, 1, mem="1G"), slurmfun.OptionError, r"options\(mem="),
+        (lambda c: c.map(abs, itertools.count(), workers=2), slurmfun.OptionError, "endless"),
+        (lambda c: c.map(max, [1], itertools.repeat(1)), slurmfun.OptionError, "partial"),
+        (lambda c: c.map(abs, iter(int, 1)), slurmfun.OptionError, "endless or too long.*100,000 calls; with workers"),
+        (lambda c: c.map(abs, range(10**7 + 1), workers=2), slurmfun.OptionError, "10,000,000"),
+        (lambda c: c.map(abs, range(10**30), workers=2), slurmfun.OptionError, "10,000,000"),
+        (lambda c: c.map(abs, [1], output="x.log"), slurmfun.OptionError, "logs go in the run directory"),
+        (lambda c: c.map(abs, [1], per_call=[{}, {}]), slurmfun.OptionError, "2 entries for 1 calls"),
+        (lambda c: c.map(abs, [1], per_call=[{"retries": 1}]), slurmfun.OptionError, "call 0: retries is the whole"),
+        (lambda c: c.map(abs, [1], if_exists="attach"), slurmfun.OptionError, "without name="),
+        (lambda c: c.map(abs, [1], workdir="a\\b"), slurmfun.OptionError, "workdir"),
+        (lambda c: c.map(abs, [1], name="a\nb"), slurmfun.OptionError, "name"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_stored(place, start, error, words):
+    with pytest.raises(error, match=words):
+        start(place.cluster)
+    assert place.cluster.runs() == []
+
+
+@locally
+def test_a_run_or_a_call_is_no_input(cluster):
+    run = cluster.map(abs, [1])
+    with pytest.raises(slurmfun.OptionError, match=r"pass its result\(\)"):
+        cluster.map(abs, run)
+    for handle in (run, run.calls[0]):
+        with pytest.raises(slurmfun.SerializationError, match=r"pass its result\(\)"):
+            cluster.submit(abs, handle)
+
+
+@locally
+def test_a_value_beyond_the_limit_is_refused_without_being_copied(cluster, tmp_path):
+    class Huge:
+        def __reduce_ex__(self, protocol):
+            import mmap
+            import pickle
+
+            with open(tmp_path / "sparse", "w+b") as file:
+                file.truncate(17 << 30)
+                return bytes, (pickle.PickleBuffer(mmap.mmap(file.fileno(), 0)),)
+
+    with pytest.raises(slurmfun.SerializationError, match=r"argument 0 of call 0.*over 16 GiB"):
+        cluster.submit(len, Huge())
+    with pytest.raises(slurmfun.SerializationError, match=r"the result.*over 16 GiB"):
+        cluster.submit(Huge).result()
+    (tmp_path / "sparse").unlink()

@@ -1,0 +1,361 @@
+"""What a real site does to a run: outages, wrappers, odd environments and bad file systems."""
+
+import logging
+import os
+import subprocess
+import time
+
+import pytest
+import work
+from conftest import skip
+from support import eventually, locally, on_login_node, on_slurm
+
+import slurmfun
+from slurmfun import State
+from slurmfun._schedulers.slurm.parsers import SEPARATOR
+
+TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a file system on a new directory, for the length of the test."""
+    mounted = []
+
+    def mount(name, *command):
+        if os.getuid():
+            skip("mounting needs root")
+        (point := tmp_path / name).mkdir()
+        subprocess.run([*command, point], check=True)
+        mounted.append(point)
+        return point
+
+    yield mount
+    for point in mounted:
+        subprocess.run(["/usr/bin/umount", "--lazy", point], check=True)
+
+
+def test_a_controller_outage_changes_no_state_and_is_told_once(own_slurm, stage, caplog, wrap):
+    slurm = own_slurm("MessageTimeout=2")
+    wrap("squeue")
+    run = slurmfun.map(lambda x: stage.hold(x) and work.die(), range(2), poll_interval=0.5)
+    eventually(lambda: stage.counts(2) == [1, 1])
+    slurm.daemon("stop", "slurmctld")
+    asked = len(wrap.calls("squeue"))
+    late = slurmfun.map(work.square, [3])
+    eventually(lambda: len(wrap.calls("squeue")) >= asked + 3)
+    assert [call.state for call in run.calls] == [State.running] * 2
+    stage.open()
+    assert run.calls[0].result() == 0  # Results need no controller.
+    slurm.daemon("start", "slurmctld")
+    assert isinstance(run.calls[1].exception(), slurmfun.CrashError)
+    assert (late.result(), len(late.jobs), stage.counts(2)) == ([9], 1, [1, 1])
+    assert sum("stale" in words for words in warnings(caplog)) == 1
+
+
+def test_an_accounting_outage_delays_only_the_statistics(own_slurm, stage, caplog):
+    slurm = own_slurm()
+    run = slurmfun.map(lambda x: stage.hold(x) and (time.sleep(2), work.die()), range(2), poll_interval=0.5).submitted()
+    slurm.daemon("stop", "slurmdbd")
+    stage.open()
+    fine, crashed = run.result(return_exceptions=True)
+    assert (fine, "SIGKILL" in str(crashed), stage.counts(2)) == (0, True, [1, 1])
+    assert run.jobs[1].stats.max_rss is None
+    slurm.daemon("start", "slurmdbd")
+    assert eventually(lambda: run.jobs[1].stats.max_rss) > 1 << 20
+    assert ["accounting" in words for words in warnings(caplog)] == [True]
+
+
+def test_a_site_without_accounting_has_the_workers_figures(own_slurm, wrap, caplog):
+    own_slurm(accounting=False)
+    wrap("sacct")
+    caplog.set_level(logging.INFO)
+    for _ in range(2):
+        run = slurmfun.map(lambda x: work.hog(50, 0) if x else work.die(), range(2))
+        assert "SIGKILL" in str(run.calls[0].exception())
+        assert run.jobs[1].wait().stats.max_rss > 50 << 20
+    assert (len(wrap.calls("sacct")), caplog.text.count("no accounting"), warnings(caplog)) == (1, 1, [])
+
+
+@on_login_node
+@pytest.mark.parametrize("command", ["sbatch", "squeue", "sacct", "scancel"])
+def test_a_command_that_hangs_meets_its_deadline(cluster, stage, wrap, monkeypatch, command):
+    monkeypatch.setenv("SLURMFUN_COMMAND_TIMEOUT", "3")
+    wrap(command, "[ $call = 1 ] && exec sleep 600")
+    run = cluster.map(lambda x: stage.hold(x) if x else (stage.enter(), work.die()), range(2), stop_on_error=True)
+    with pytest.raises(slurmfun.CrashError, match="SIGKILL"):
+        run.result()
+    assert run.jobs[1].wait().state == State.cancelled
+    assert stage.runs(0) == 1
+
+
+@on_login_node
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        pytest.param(f'$real "$@" >/dev/null; echo "{TIMED_OUT}" >&2; exit 1', id="a time-out"),
+        pytest.param('$real "$@" >/dev/null; exit 1', id="a hidden id"),
+        pytest.param('$real "$@" >/dev/null; exit 0', id="silence"),
+        pytest.param('echo 2026; $real "$@"; exit', id="a bare number"),
+        pytest.param('echo "$($real "$@");test"; exit', id="id;cluster"),
+        pytest.param('$real "$@" >/dev/null; $real "$@"; exit', id="submitting twice"),
+    ],
+)
+def test_whatever_sbatch_replies_the_job_is_found(cluster, stage, wrap, wrapper):
+    wrap("sbatch", wrapper)
+    run = cluster.map(lambda x: stage.count(x) or work.die(), [1, 0])
+    assert [type(item) for item in run.result(return_exceptions=True)] == [int, slurmfun.CrashError]
+    assert (stage.counts(2), len(run.jobs), len(wrap.calls("sbatch"))) == ([1, 1], 2, 1)
+
+
+@on_login_node
+def test_a_site_wrappers_own_refusal_is_final(cluster, wrap):
+    wrap("sbatch", "echo 'Project 12 is over budget' >&2; exit 1")
+    with pytest.raises(slurmfun.SubmitError, match="Project 12 is over budget"):
+        cluster.submit(abs, 1).result()
+    assert len(wrap.calls("sbatch")) == 1
+
+
+@on_login_node
+def test_banners_with_digits_are_passed_over(cluster, wrap):
+    for command in ("sbatch", "squeue", "sacct", "scontrol"):
+        banner = "echo 'Maintenance on 12 May|13|14'; echo '15 nodes are down' >&2"
+        wrap(command, f'{banner}; $real "$@"; code=$?; {banner}; exit $code')
+    run = cluster.map(lambda x: x or (time.sleep(2), work.die()), [1, 0])
+    assert "SIGKILL" in str(run.calls[1].exception())
+    assert run.calls[0].result() == 1
+    assert run.jobs[1].wait().stats.max_rss > 1 << 20
+
+
+@on_login_node
+def test_queries_go_to_the_cluster_that_took_the_job(cluster, wrap):
+    wrap("sbatch", 'echo "$($real --hold "$@");elsewhere"; exit')
+    for command in ("squeue", "scancel", "scontrol"):
+        wrap(command, 'set -- "${@/#--clusters=elsewhere/--clusters=test}"')
+    run = cluster.map(abs, [1]).submitted()
+    eventually(lambda: run.jobs[0].reason == "JobHeldUser")
+    run.cancel()
+    assert run.jobs[0].wait().state == State.cancelled
+    assert all("--clusters=elsewhere" in call for call in wrap.calls("squeue")[-2:] + wrap.calls("scancel"))
+
+
+@on_login_node
+def test_a_job_that_a_cached_squeue_does_not_have_yet_is_not_given_up(cluster, stage, wrap):
+    wrap("squeue", "[ $call -le 3 ] && exit 0")
+    run = cluster.map(stage.count, [1], hold=True).submitted()
+    eventually(lambda: run.jobs[0].reason == "JobHeldUser")
+    assert (run.state, len(wrap.calls("squeue")) > 3) == (State.queued, True)
+
+
+@on_login_node
+def test_an_old_accounting_row_under_the_same_id_is_not_taken(cluster, wrap):
+    old = "COMPLETED 0:0 1000 1000 2000 1000 16:40 9000000000 9000000000 1M 1M mem=9G 60 n9 old /old".replace(
+        " ", SEPARATOR
+    )
+    wrap("sacct", f'id=${{@: -1}}; [ $call = 1 ] && {{ echo "${{id#--jobs=}}{SEPARATOR}1{SEPARATOR}{old}"; exit; }}')
+    call = cluster.submit(abs, 1)
+    call.result()
+    assert call.job.wait().stats.max_rss < 1 << 30
+    assert len(wrap.calls("sacct")) > 1
+
+
+@on_login_node
+def test_the_users_slurm_variables_change_nothing(place, stage, monkeypatch):
+    variables = {
+        "SQUEUE_STATES": "CD",
+        "SQUEUE_NAMES": "other",
+        "SQUEUE_FORMAT": "%u",
+        "SQUEUE_PARTITION": "short",
+        "SACCT_FORMAT": "User",
+        "SCANCEL_INTERACTIVE": "1",
+        "SCANCEL_STATE": "SUSPENDED",
+        "SBATCH_WAIT": "1",
+        "SLURM_TIME_FORMAT": "relative",
+        "SBATCH_OUTPUT": "/dev/null",
+        "SBATCH_ERROR": "/dev/null",
+        "SBATCH_ARRAY_INX": "5-9",
+        "SBATCH_EXPORT": "NONE",
+        "SLURM_RESTART_COUNT": "3",
+        "SBATCH_PARTITION": "short",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    run = place.cluster.map(lambda x: stage.hold(x) if x else os.environ["SLURM_JOB_PARTITION"], range(2))
+    assert run.calls[0].result() == "short"
+    assert run.jobs[0].wait().stats.queue_wait.total_seconds() < 3600
+    eventually(lambda: run.jobs[1].slurm_state == "RUNNING")
+    run.cancel()
+    assert run.jobs[1].wait().state == State.cancelled
+    assert "CANCELLED" in run.jobs[1].log()
+
+
+@on_slurm
+def test_map_works_from_inside_a_job(place):
+    def outer(workdir):
+        inner = slurmfun.Cluster(workdir=workdir, mem="200M", ntasks=2, launch="srun", poll_interval=1)
+        call = inner.submit(lambda: (slurmfun.current().rank, work.square(3)))
+        import tenacity  # noqa: F401  (What a nested map needs when Slurm falters travels too.)
+
+        return call.by_rank(), call.job.id != slurmfun.current().job_id
+
+    call = place.cluster.options(mem_per_cpu="300M", cpus=2).submit(outer, str(place.workdir))
+    assert call.result() == ([(0, 9), (1, 9)], True)
+
+
+@on_login_node
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts, stage, tmp_path, workers):
+    """The driver sees the run through a cache that remembers missing files, as an NFS client does."""
+    place.workdir.mkdir()
+    timeouts = "attr_timeout=8,entry_timeout=8,negative_timeout=8"
+    stale = mount("stale", "/usr/bin/bindfs", "-o", timeouts, place.workdir)
+    scripts.run(f"cluster.map(work.Stage({str(stage.path)!r}).count, [7], workers={workers}, hold=True)", place=place)
+    run = place.cluster.options(workdir=stale).attach("count")
+    job = run.jobs[0]
+    assert not (run.path / f"journals/0/{job.id}.0.0").exists()
+    place.slurm("scontrol", "release", job.id)
+    eventually(lambda: job.slurm_state == "COMPLETED")
+    assert (run.result(), stage.counts(1), len(run.jobs)) == ([7], [1], 1)
+
+
+@on_login_node
+@pytest.mark.parametrize("damage", ["cut", "zeroed"])
+def test_a_torn_journal_means_not_yet_and_then_an_error(place, scripts, stage, damage):
+    code = f"cluster.map(lambda x: work.Stage({str(stage.path)!r}).hold('x' * 9000), range(2), fs_timeout='6s')"
+    scripts.run(code, place=place)
+    stage.open()
+    [root] = place.workdir.glob("lambda-*")
+    eventually(lambda: not place.slurm.queued(root.name))
+    journals = sorted(root.glob("journals/0/*"))
+    whole = journals[0].read_bytes()
+    for journal in journals:
+        journal.write_bytes(journal.read_bytes()[:4000] + b"\0" * 6000 * (damage == "zeroed"))
+    run = place.cluster.attach("lambda")
+    assert [call.done() for call in run.calls] == [False, False]
+    journals[0].write_bytes(whole)
+    healed, lost = run.result(return_exceptions=True)
+    assert (healed, type(lost)) == ("x" * 9000, slurmfun.CrashError)
+    assert run.resubmit().result() == ["x" * 9000] * 2
+    assert stage.counts(2) == [1, 2]
+
+
+@on_slurm
+def test_a_full_disk_is_named_and_nothing_is_lost(place, mount, stage):
+    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    cluster = place.cluster.options(workdir=disk, fs_timeout="2s")
+    with pytest.raises(slurmfun.SubmitError, match="No space left"):
+        cluster.submit(len, bytes(8 << 20)).result()
+    assert os.listdir(disk) == [".packages"]
+
+    run = cluster.map(lambda x: bytes(stage.hold(x)) if x else x, [0, 100_000])
+    run.submitted().jobs[0].wait()
+    eventually(lambda: stage.runs(1))
+    with pytest.raises(OSError, match="No space left"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+    stage.open()
+    fine, unstored = run.result(return_exceptions=True)
+    assert (fine, type(unstored), "disk full" in str(unstored)) == (0, slurmfun.CrashError, True)
+    (disk / "filler").unlink()
+    assert run.resubmit().result() == [0, bytes(100_000)]
+    assert place.new_cluster().options(workdir=disk).runs()[0].state == State.finished
+
+
+@on_login_node
+def test_a_worker_waits_for_a_full_disk_to_clear(place, mount, stage):
+    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    call = place.cluster.options(workdir=disk).submit(
+        lambda: (stage.hold(0), stage.enter("returning"), bytes(100_000))[2]
+    )
+    eventually(lambda: stage.runs(0))
+    with pytest.raises(OSError, match="No space left"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+    stage.open()
+    eventually(lambda: stage.runs("returning"))
+    with pytest.raises(TimeoutError):
+        call.result(timeout=2)
+    (disk / "filler").unlink()
+    assert call.result() == bytes(100_000)
+
+
+@on_login_node
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_work_directory_that_the_nodes_cannot_see(place, scripts, workers):
+    place.workdir.mkdir()
+    private = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {place.workdir} && exec "$@"', "sh"]
+    code = f"print(*map(repr, cluster.map(abs, range(2), workers={workers}).result(return_exceptions=True)), sep='\\n')"
+    for line in (lines := scripts.run(code, place=place, prefix=private).stdout.splitlines()):
+        assert line.startswith("SetupError")
+        assert "can the nodes see" in line
+        assert "FAILED" in line
+    assert len(lines) == 2
+
+
+def test_logs_that_are_missing_huge_or_not_text(cluster, caplog):
+    def write_log(kind):
+        if kind == "huge":
+            os.truncate(1, 1 << 30)
+            os.write(1, b"\nthe end\n")
+        elif kind == "binary":
+            os.write(1, b"caf\xe9 \x1b]0;title\x07 \x1b[31mred\n")
+        else:
+            os.unlink(os.readlink("/proc/self/fd/1"))
+        work.die()
+
+    run = cluster.map(write_log, ["huge", "binary", "missing"])
+    huge, binary, missing = run.result(return_exceptions=True)
+    assert all("SIGKILL" in str(error) for error in (huge, binary, missing))
+    assert huge.log_tail.endswith("\nthe end\n")
+    assert len(huge.log_tail) < 100_000
+    assert huge.job.log(tail=1) == "the end\n"
+    assert binary.job.log().startswith("caf\ufffd \x1b]0;title")
+    assert (missing.log_tail, missing.job.log(), missing.job.log(tail=5)) == ("", "", "")
+    assert "\x1b" not in caplog.text + "".join(binary.__notes__)
+
+
+@on_login_node
+def test_a_value_is_kept_when_slurm_says_out_of_memory_afterwards(cluster, wrap, caplog):
+    """Only cgroups give this state, so the real squeue's answer is reworded."""
+    wrap("squeue", '$real "$@" | sed s/COMPLETED/OUT_OF_MEMORY/; exit')
+    call = cluster.options(retries=slurmfun.Retry(1, mem=2)).submit(work.square, 3)
+    assert call.result() == 9
+    eventually(lambda: "is kept, but Slurm says that it ran out of memory" in caplog.text)
+    assert (call.state, call.job.slurm_state, len(call.attempts)) == (State.finished, "OUT_OF_MEMORY", 1)
+
+
+def test_user_text_stays_text(place, tmp_path):
+    text = 'it\'s "é" 100%j $(touch planted) `touch planted`; |~| #SBATCH hetjob *'
+    (there := tmp_path / text).mkdir()
+    options = {
+        "name": text,
+        "workdir": there / "runs",
+        "chdir": there,
+        "comment": f"{text}\nmore",
+        "env": {"TEXT": text},
+    }
+    run = place.cluster.map(
+        lambda x: (x, os.environ["TEXT"], os.getcwd()) if x else work.die(), [f"{text}\n", ""], **options
+    )
+    assert run.calls[0].result() == (f"{text}\n", text, str(there))
+    assert "SIGKILL" in str(run.calls[1].exception())
+    assert place.new_cluster().options(workdir=there / "runs").attach(text).id == run.id
+    assert list(tmp_path.rglob("planted")) == []
+    if place.slurm:
+        shown = place.slurm("squeue", "--noheader", "--states=all", "--format=%j,%k", f"--jobs={run.jobs[0].id}")
+        assert shown == f"{text},{text}\nmore"
+
+
+@locally
+def test_a_helper_that_dies_is_replaced(place, scripts):
+    code = """
+        cluster.submit(abs, 1).result()
+        for task in os.listdir("/proc/self/task"):
+            for helper in open(f"/proc/self/task/{task}/children").read().split():
+                os.kill(int(helper), 9)
+        assert cluster.submit(abs, -2).result() == 2
+        print("survived")
+    """
+    assert scripts.run(code, place=place).stdout == "survived\n"

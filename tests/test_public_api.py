@@ -1,0 +1,109 @@
+"""What programs are written against: the names, their signatures and types, and the installed package."""
+
+import dataclasses
+import enum
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import slurmfun
+
+PINNED = Path(__file__).with_name("public_api.txt")
+PROTOCOLS = {f"__{name}__" for name in ("init", "iter", "aiter", "await", "len", "enter", "exit", "aenter", "aexit")}
+
+
+def signature(function):
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(bare))
+
+
+def describe(name, value):
+    if name == "Options":
+        yield from (f"Options.{option}" for option in sorted(value.__annotations__))
+    elif not isinstance(value, type):
+        yield f"{name} {signature(value)}"
+    elif issubclass(value, BaseException):
+        yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+    elif issubclass(value, enum.Enum):
+        yield f"{name} = {', '.join(value)}"
+    elif dataclasses.is_dataclass(value):
+        yield f"{name} {signature(value)}"
+    else:
+        hidden = {"__init__"} if name != "Cluster" else set()  # Only slurmfun makes the other handles.
+        for member in sorted({*vars(value), *getattr(value, "__annotations__", ())} - hidden):
+            if not member.startswith("_") or member in PROTOCOLS:
+                found = getattr(value, member, None)
+                yield f"{name}.{member} {signature(found)}" if callable(found) else f"{name}.{member}"
+
+
+def public_api():
+    return [line for name in sorted(slurmfun.__all__) for line in describe(name, getattr(slurmfun, name))]
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    """A released line may gain optional arguments, and new lines may be added. None may go."""
+    assert public_api() == PINNED.read_text().splitlines()
+    with pytest.raises(AttributeError):
+        slurmfun.mapp  # noqa: B018
+
+
+def test_importing_loads_nothing_until_it_is_used(scripts):
+    code = """
+        loaded = lambda: {name.partition(".")[0] for name in sys.modules}
+        assert not loaded() & {"asyncio", "cloudpickle"}
+        slurmfun.Cluster("login", mem="1G")
+        assert len(os.listdir("/proc/self/task")) == 1
+        in_job = slurmfun.Cluster.local().submit(loaded).result()
+        assert not loaded() & {"asyncssh", "rich", "typer", "matplotlib", "tenacity"}
+        print(sorted(name for name in in_job - sys.stdlib_module_names if not name.startswith(("_", "sitecustomize"))))
+        assert "asyncio" not in in_job
+    """
+    assert scripts.run(code).stdout == "['cloudpickle', 'slurmfun']\n"
+
+
+SAMPLE = """
+import slurmfun
+def half(x: int) -> int: return x // 2
+async def name(x: int) -> str: return str(x)
+reveal_type(slurmfun.map(half, [1]).result())
+reveal_type(slurmfun.map(half, [1], mem="4G", retries=slurmfun.Retry(2, mem=2)).result(return_exceptions=True))
+reveal_type(list(slurmfun.Cluster("login", time="1h").starmap(name, [(1,)])))
+reveal_type(slurmfun.options(cpus=2).submit(half, 1).result())
+async def main() -> None:
+    reveal_type(await slurmfun.map(half, [1]))
+    async for call in slurmfun.map(name, [1]).as_completed():
+        reveal_type(await call)
+slurmfun.map(half, [1], memm="4G")
+slurmfun.Cluster(partiton="gpu")
+slurmfun.mapp(half, [1])
+slurmfun.submit(half, "one")
+"""
+
+
+@pytest.mark.slow
+def test_a_type_checker_infers_results_and_rejects_slips(tmp_path):
+    (tmp_path / "sample.py").write_text(SAMPLE)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "sample.py"]
+    said = subprocess.run(command, env=os.environ | {"MYPYPATH": str(ROOT)}, capture_output=True, text=True).stdout
+    lines = said.replace("builtins.", "").splitlines()
+    revealed = [line.partition("Revealed type is ")[2].strip('"') for line in lines if "Revealed" in line]
+    assert revealed == ["list[int]", "list[int | BaseException]", "list[str]", "int", "list[int]", "str"]
+    assert {int(line.split(":")[1]) for line in lines if ": error:" in line} == {13, 14, 15, 16}
+
+
+@pytest.mark.slow
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site-packages", "zip")
+    assert (tmp_path / "site-packages/slurmfun/py.typed").exists()
+    code = "import slurmfun; print(slurmfun.Cluster.local().map(abs, [-1]).result(), slurmfun.__file__)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
+    said = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert said == f"[1] {tmp_path}/site-packages/slurmfun/__init__.py\n"

@@ -1,0 +1,139 @@
+"""The user's own modules travel with the run, frozen."""
+
+import importlib
+import sys
+
+import pytest
+from support import locally
+
+import slurmfun
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes files in a directory that is added to sys.path at run time."""
+    root = tmp_path / "project"
+    root.mkdir()
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(**files):
+        for name, text in files.items():
+            path = root / (name.replace("__", "/").replace("init", "__init__") + ("" if "." in name else ".py"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        importlib.invalidate_caches()
+        return root
+
+    yield write
+    for name, module in list(sys.modules.items()):
+        if str(root) in str(getattr(module, "__spec__", "")):
+            del sys.modules[name]
+
+
+def test_modules_are_frozen_when_map_returns(cluster, project, stage):
+    root = project(
+        lab__init="",
+        lab__model="def fit(x):\n    from . import tools\n    return tools.version()\n",
+        lab__tools="def version():\n    import os, lazy as z\n    return z.VERSION\n",
+        lazy="VERSION = 1",
+        inner="VERSION = 1",
+        spaced__part="VERSION = 1",
+    )
+    fit = importlib.import_module("lab.model").fit
+
+    def call(x):
+        stage.hold(x)
+        import inner
+        from spaced.part import VERSION
+
+        return fit(x), inner.VERSION, VERSION
+
+    run = cluster.map(call, [0])
+    project(lazy="VERSION = 2", lab__model="half edited(", spaced__part="VERSION = 2")
+    (root / "inner.py").unlink()
+    stage.open()
+    assert run.result() == [(1, 1, 1)]
+
+
+def test_an_editable_install_travels_and_an_installed_distribution_does_not(place, project, tmp_path, monkeypatch):
+    """An editable install is a finder or a path entry that leads outside site-packages."""
+    (source := tmp_path / "checkout").mkdir()
+    (source / "edited.py").write_text("VALUE = 1")
+
+    class EditableFinder:
+        @staticmethod
+        def find_spec(name, path=None, target=None):
+            return importlib.util.spec_from_file_location(name, source / "edited.py") if name == "edited" else None
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, EditableFinder])
+    project(targeted="", **{"targeted-1.dist-info/RECORD": "targeted.py,,\n"})
+
+    def call():
+        import edited
+
+        if not edited.VALUE:
+            import rich  # noqa: F401
+            import targeted  # noqa: F401
+        return edited.VALUE
+
+    done = place.cluster.submit(call)
+    assert done.result() == 1
+    shipped = {path.name for path in (place.workdir / done.run.id / "editions/0/code").iterdir()}
+    assert shipped & {"edited.py", "targeted.py", "rich", "pytest", "slurmfun"} == {"edited.py"}
+
+
+def test_a_module_finds_the_data_beside_it(place, project):
+    source = """
+import importlib.resources, pathlib
+def read():
+    beside = pathlib.Path(__file__).with_name("table.txt").read_text()
+    return beside, importlib.resources.files(__package__).joinpath("table.txt").read_text(), __file__
+"""
+    root = project(lab__init="", lab__reader=source, **{"lab__table.txt": "42"})
+    read = importlib.import_module("lab.reader").read
+    if place.kind == "ssh":
+        assert isinstance(place.cluster.submit(read).exception(), FileNotFoundError)
+        assert place.cluster.options(ship=[root / "lab/table.txt"]).submit(read).result()[:2] == ("42", "42")
+    else:
+        assert place.cluster.submit(read).result() == ("42", "42", str(root / "lab/reader.py"))
+
+
+def test_ship_false_sends_nothing(place, project):
+    project(mine="def one():\n    return 1\n")
+    call = place.cluster.options(ship=False).submit(importlib.import_module("mine").one)
+    if place.kind == "ssh":
+        assert "No module named 'mine'" in str(call.exception())
+    else:
+        assert call.result() == 1
+    assert not (place.workdir / call.run.id / "editions/0/code").exists()
+
+
+@locally
+def test_a_data_folder_does_not_go_by_accident(cluster, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    with open(data / "scan.nii", "wb") as file:
+        file.truncate(51 << 20)
+    with pytest.raises(slurmfun.OptionError, match=r"50 MiB at .*scan\.nii"):
+        cluster.map(abs, [1], ship=[data])
+    with pytest.raises(slurmfun.OptionError, match="absent does not exist"):
+        cluster.map(abs, [1], ship=["absent"])
+
+
+def test_a_fix_is_never_silently_ignored(place, project):
+    def call(x):
+        import fixable
+
+        return 1 / fixable.DIVISOR
+
+    project(fixable="DIVISOR = 0")
+    place.cluster.map(call, range(3), name="fix").wait()
+    project(fixable="DIVISOR = 2")
+    run = place.new_cluster().attach("fix")
+    with pytest.raises(slurmfun.OptionError, match=r'fixable\.py changed.*code="current".*code="original"'):
+        run.resubmit()
+    assert isinstance(run.resubmit([0], code="original").calls[0].exception(), ZeroDivisionError)
+    assert run.resubmit([0], code="current").calls[0].result() == 0.5
+    assert run.resubmit([1]).calls[1].result() == 0.5
+    project(fixable="DIVISOR = 4")
+    assert run.resubmit(fn=call).result() == [0.5, 0.5, 0.25]
