@@ -160,12 +160,13 @@ class World:
 
         def write(kind, index=0, **note):
             with open(self.layout.journal(job.submission, job.id, restart, 0), "ab") as file:
-                file.writelines(journal.frame(kind, index, 0, 0, [json.dumps(note).encode()]))
+                file.write(journal.frame(kind, index, 0, 0, json.dumps(note).encode()))
 
         write(journal.START, size=1)
         for work in claimer:
-            write(journal.BEGIN, work.first, batch=work.batch, next=next(iter(work.calls)))
             for index in work.calls:
+                if index - 1 not in work.calls:
+                    write(journal.BEGIN, work.first, batch=work.batch, next=index)
                 if index in claimer.skips(work.batch):
                     write(journal.SKIPPED, index)
                     continue

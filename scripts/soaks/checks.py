@@ -50,7 +50,9 @@ def no_process_left(cluster: PrivateCluster, patience: float) -> Iterator[str]:
 def _stored_tokens(directory: Path) -> dict[int, list[str]]:
     tokens = collections.defaultdict(list)
     for path in directory.glob("runs/*/journals/*/*"):
-        for kind, index, _, _, payload in journal.records(path.read_bytes()):
-            if kind == journal.VALUE:
-                tokens[index].append(pickle.loads(payload)[1])
+        data, offset = path.read_bytes(), 0
+        while (found := journal.scan(str(path), offset)) and found[0]:
+            for kind, first, start, offset, *_ in found[0]:
+                for index, payload in enumerate(journal.payloads(data[start:offset]) * (kind == journal.VALUE), first):
+                    tokens[index].append(pickle.loads(payload)[1])
     return tokens

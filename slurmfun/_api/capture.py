@@ -18,13 +18,12 @@ from slurmfun._errors import OptionError, SerializationError
 from slurmfun._store import arguments, package, snapshot, values
 from slurmfun._store.events import Edition
 from slurmfun._store.layout import Layout
-from slurmfun._store.values import Sender
+from slurmfun._store.packing import Sender, pack_classes
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
 
 _LAYOUT = Layout("")
-_ATOMS = {int, float, complex, bool, type(None)}
 _CHUNK = 1 << 16
 
 Rows = Iterator[tuple[Any, ...]]
@@ -60,7 +59,7 @@ def zip_rows(iterables: tuple[Iterable[Any], ...]) -> Rows:
 def are_numbers(iterables: tuple[Iterable[Any], ...]) -> bool:
     """Whether the input needs neither cloudpickle nor a size check, and so no Python code for each call."""
     return all(
-        type(column) is range or (type(column) in (list, tuple) and set(map(type, column)) <= _ATOMS)
+        type(column) is range or (type(column) in (list, tuple) and set(map(type, column)) <= values.NUMBERS)
         for column in iterables
     )
 
@@ -107,7 +106,7 @@ def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, file
     try:
         data, table = sender.pack_function(fn, {key: cls for key, cls in today.items() if cls})
         if table:
-            files[_LAYOUT.classes(id)] = values.pack_classes(table)
+            files[_LAYOUT.classes(id)] = pack_classes(table)
     except Exception as error:
         raise SerializationError(f"the function, or something that it refers to, cannot be pickled: {error}") from error
     files[_LAYOUT.function(id)] = data

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._store.values import Sender
+from slurmfun._store.packing import Sender
 
 Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
 Row = tuple[bytes | int, bytes]  # The same, with a shared function as its number.

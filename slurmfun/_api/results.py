@@ -79,7 +79,7 @@ class Results:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self.classes: list[object] = []  # Kept alive for as long as results may name them.
-        self._cached: tuple[Stored, list[memoryview]] | None = None
+        self._cached: tuple[Stored, Sequence[bytes | memoryview]] | None = None
 
     @property
     def tracker(self) -> Tracker:
@@ -141,13 +141,15 @@ class Results:
         self._load_values(cached[0], range(index, index + 1), cached[1], loaded := Loaded())
         return loaded
 
-    def _payloads(self, stored: Stored, data: bytes) -> list[memoryview]:
-        payloads = [record[4] for record in journal.records(data)]
+    def _payloads(self, stored: Stored, data: bytes) -> Sequence[bytes | memoryview]:
+        payloads = journal.payloads(data)
         if len(data) <= _CACHE_BYTES and len(payloads) > 1:
             self._cached = stored, payloads
         return payloads
 
-    def _load_values(self, stored: Stored, calls: range, payloads: list[memoryview], loaded: Loaded) -> None:
+    def _load_values(
+        self, stored: Stored, calls: range, payloads: Sequence[bytes | memoryview], loaded: Loaded
+    ) -> None:
         wanted = payloads[calls.start - stored.calls.start : calls.stop - stored.calls.start]
         if len(wanted) == len(calls) > 1:
             try:
@@ -188,7 +190,7 @@ class Results:
             error.add_note(self._note(index, job if fault.job is not None else None, fault.log_tail))
             return error
         details, pickled = {"text": outcome.text, "traceback": "", "log_tail": ""}, b""
-        for *_, payload in journal.records(data):
+        for payload in journal.payloads(data):
             _, line, pickled = bytes(payload).split(b"\n", 2)
             details = json.loads(line)
         note = self._note(index, outcome.worker.job, details["log_tail"])

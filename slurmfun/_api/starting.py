@@ -20,8 +20,8 @@ from slurmfun._options import OWN_OPTIONS, Layer, Options, merge, resources_of
 from slurmfun._store import snapshot
 from slurmfun._store.events import Edition, Event, Requested
 from slurmfun._store.layout import FORMAT, Manifest
+from slurmfun._store.packing import Sender
 from slurmfun._store.ranges import Ranges
-from slurmfun._store.values import Sender
 
 _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
 
@@ -42,6 +42,8 @@ def start(
     if "if_exists" in options and "name" not in options:
         raise OptionError("if_exists has no meaning without name=")
 
+    if not remote:
+        soon(site.warm_up)
     sender, sorter = Sender(), settings.PerCall(resources)
     if callable(per_call):
         rows = _noting(rows, lambda row: sorter.add(per_call(*row, **getattr(row, "kwargs", {}))))

@@ -113,9 +113,11 @@ async def add_edition(view: View, edition: Edition, new_files: Files) -> None:
 
 async def upload(site: Site, directory: RunDirectory, edition: Edition, new_files: Files) -> None:
     link, packages = site.link, directory.layout.packages
-    present, _ = await asyncio.gather(link.call(files.prepare, directory.root, packages), check_python(site, edition))
+    present, _ = await asyncio.gather(
+        link.call(files.prepare, directory.root, packages, edition.package), check_python(site, edition)
+    )
     writes = [directory.write({directory.root + path: data for path, data in new_files.items()})]
-    if edition.package not in present and edition.package == package.name():
+    if not present and edition.package == package.name():
         archive = await asyncio.to_thread(package.build)
         writes.append(link.call(files.replace, packages, f"{packages}/{edition.package}", archive))
     await asyncio.gather(*writes)

@@ -125,10 +125,10 @@ class Background:
     """Tasks that nobody awaits, kept alive and countable."""
 
     def __init__(self, on_done: Callable[[BaseException | None], None]) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._on_done = on_done
 
-    def start(self, work: Coroutine[Any, Any, None]) -> None:
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._finished)
 
@@ -136,7 +136,7 @@ class Background:
         for task in self._tasks:
             task.cancel()
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         self._on_done(None if task.cancelled() else task.exception())
 

@@ -106,7 +106,7 @@ class Notices:
             words, tail = f"job {outcome.worker.job.id} raised {outcome.type_name}: {outcome.text}", ""
             with contextlib.suppress(SlurmfunError, OSError):
                 [data] = await view.read([(view.directory.journal(outcome.worker), outcome.start, outcome.stop)])
-                for *_, payload in journal.records(data):
+                for payload in journal.payloads(data):
                     tail = json.loads(bytes(payload).split(b"\n", 2)[1])["log_tail"]
         else:
             job = None if outcome.fault.job is None else view.state.jobs[outcome.fault.job]

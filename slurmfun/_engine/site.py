@@ -70,6 +70,10 @@ class Site:
         place = re.sub(r"[^\w@.-]", "_", str(self.host)) + f"-{zlib.crc32(os.fsencode(workdir)):08x}"
         return os.path.expanduser(f"{DEFAULT_WORKDIR}/.mirrors/{place}")
 
+    def warm_up(self) -> None:
+        """Start the helper while the caller is still pickling."""
+        self.errands.start(self.link.connect())
+
     async def insist(self, command: Callable[[], Awaitable[T]]) -> T:
         """Repeat a scheduler command for as long as the scheduler, or the link to it, is down."""
 

@@ -1,107 +1,123 @@
 """Journals: append-only files of checksummed records, one file to each worker start and rank.
 
-A record is a CRC-32, a header and a payload. A VALUE's payload is a pickle. Any other payload
-begins with one line of JSON, its note, so following a run never needs unpickling. Reading stops
-at the first record that is short or damaged: on a network file system that means "not yet".
+A record is a header, a payload and a CRC-32. A VALUE's payload is a pickle, and VALUEs that follow
+each other are of consecutive calls. Any other payload begins with one line of JSON, its note, so
+following a run never needs unpickling. Reading stops at the first record that is short or damaged:
+on a network file system that means "not yet".
 """
 
 from __future__ import annotations
 
 import io
+import itertools
 import os
 import struct
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
 VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT = range(1, 9)
 
+_HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
+_SIZE = struct.Struct("<17xQ")
+_SECONDS_AT = 5
 _CRC = struct.Struct("<I")
-_FIELDS = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
-_HEADER = struct.Struct("<IBIfQQ")
+_pack_header, _pack_crc = _HEADER.pack, _CRC.pack
+_OVERHEAD = _HEADER.size + _CRC.size
+# Any bytes followed by their own CRC-32 have this CRC-32. Each record's starts from it, and so ends
+# at it, which lets one pass verify any number of records.
+_INTACT = 0x2144DF1C
 
-_READ_BYTES = 1 << 20
 _SPAN_BYTES = 1 << 17
+_SPANS_PER_SCAN = 32
 
 
-def frame(kind: int, index: int, seconds: float, log_offset: int, parts: Sequence[bytes]) -> Sequence[bytes]:
-    """A record as pieces to write in order. A large payload is not copied."""
-    if len(parts) == 1:
-        body = _FIELDS.pack(kind, index, seconds, log_offset, len(parts[0])) + parts[0]
-        return (_CRC.pack(crc32(body)) + body,)
-    fields = _FIELDS.pack(kind, index, seconds, log_offset, sum(map(len, parts)))
-    checksum = crc32(fields)
-    for part in parts:
-        checksum = crc32(part, checksum)
-    return (_CRC.pack(checksum) + fields, *parts)
+def frame(kind: int, index: int, seconds: float, log_offset: int, payload: bytes) -> bytes:
+    body = _pack_header(kind, index, seconds, log_offset, len(payload)) + payload
+    return body + _pack_crc(crc32(body, _INTACT))
 
 
-def records(data: bytes) -> Iterator[tuple[int, int, float, int, memoryview]]:
-    """Kind, call, seconds, log offset and payload of each whole record at the start of `data`."""
-    view, unpack, header = memoryview(data), _HEADER.unpack_from, _HEADER.size
-    start, last = 0, len(data) - header
-    while start <= last:
-        checksum, kind, index, seconds, log_offset, size = unpack(data, start)
-        end = start + header + size
-        if end > last + header or crc32(view[start + 4 : end]) != checksum:
-            return
-        yield kind, index, seconds, log_offset, view[start + header : end]
-        start = end
+def frame_parts(kind: int, index: int, seconds: float, log_offset: int, parts: Sequence[bytes]) -> list[bytes]:
+    """The same record, as pieces to write in order, so that a large payload is not copied."""
+    pieces, checksum = [_HEADER.pack(kind, index, seconds, log_offset, sum(map(len, parts))), *parts], _INTACT
+    for piece in pieces:
+        checksum = crc32(piece, checksum)
+    return [*pieces, _CRC.pack(checksum)]
+
+
+def payloads(data: bytes) -> Sequence[bytes | memoryview]:
+    """Of the intact records at the start of `data`."""
+    bounds, head, tail = _bounds(data), _HEADER.size, _CRC.size
+    source = memoryview(data) if len(bounds) == 2 else data  # A view spares a copy, but costs more than a small one.
+    return [source[start + head : end - tail] for start, end in zip(bounds, bounds[1:])]  # noqa: B905, RUF007
 
 
 def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], bool] | None:
     """Summarise the records from `offset` on, and say whether more may be waiting.
 
-    Each summary is `[kind, first call, start, end, log offset, seconds, note]`. Values of
-    consecutive calls share one, and `seconds` holds a float32 for each call. Without `verify`, a
-    large record is believed if it has its full length. None: the file cannot be seen yet.
+    Each summary is `[kind, first call, start, end, log offset, seconds, note]`. Neighbouring values
+    share one, and `seconds` holds a float32 for each call. Without `verify`, a large record is
+    believed if it has its full length. None: the file cannot be seen yet.
     """
+    summaries: list[list[Any]] = []
     try:
         with open(path, "rb") as file:
-            file.seek(offset)
-            data = file.read(_READ_BYTES)
-            summaries = _summarise(data, offset)
-            if not summaries and len(data) == _READ_BYTES:
-                summaries = _summarise_large(file, data, offset, verify)
+            for _ in range(_SPANS_PER_SCAN):
+                file.seek(offset)
+                data = file.read(_SPAN_BYTES)
+                full = len(data) == _SPAN_BYTES
+                found = _summarise(data, offset) or (_summarise_large(file, data, offset, verify) if full else [])
+                summaries += found
+                if not found or not full:
+                    return summaries, False
+                offset = found[-1][3]
     except FileNotFoundError:
         return None
-    for summary in summaries:
-        summary[5] = summary[5].tobytes()
-    return summaries, bool(summaries) and len(data) == _READ_BYTES
+    return summaries, True
+
+
+def _bounds(data: bytes) -> list[int]:
+    """Where each intact record starts, and where the last ends. This loop runs for every call of a run."""
+    bounds, size_at, end, last = [0], _SIZE.unpack_from, 0, len(data) - _OVERHEAD
+    while end <= last:
+        bounds.append(end := end + _OVERHEAD + size_at(data, end)[0])
+    if end > len(data):
+        bounds.pop()
+    if crc32(memoryview(data)[: bounds[-1]], _INTACT) == _INTACT:
+        return bounds
+    damaged = (at for at in range(1, len(bounds)) if crc32(data[bounds[at - 1] : bounds[at]], _INTACT) != _INTACT)
+    return bounds[: next(damaged)]
 
 
 def _summarise(data: bytes, offset: int) -> list[list[Any]]:
-    summaries: list[list[Any]] = []
-    span: list[Any] = []
-    follower, limit, header = -1, 0, _HEADER.size
-    for kind, index, seconds, log_offset, payload in records(data):
-        end = offset + header + len(payload)
-        if index == follower and kind == VALUE and end < limit:
-            span[3], span[4] = end, log_offset
-            span[5].append(seconds)
-        else:
-            span = [kind, index, offset, end, log_offset, array("f", [seconds]), _note(kind, payload)]
-            summaries.append(span)
-            limit = offset + _SPAN_BYTES if kind == VALUE else 0
-        follower, offset = index + 1, end
+    bounds, summaries, first = _bounds(data), [], 0
+    for kind, group in itertools.groupby([data[start] for start in bounds[:-1]]):
+        count = len(list(group))
+        for stop in [first + count] if kind == VALUE else range(first + 1, first + count + 1):
+            start, end = bounds[first], bounds[stop]
+            index, log_offset = _HEADER.unpack_from(data, start)[1], _HEADER.unpack_from(data, bounds[stop - 1])[3]
+            seconds = b"".join([data[at + _SECONDS_AT : at + _SECONDS_AT + 4] for at in bounds[first:stop]])
+            note = _note(kind, data, start, end - _CRC.size)
+            summaries.append([kind, index, offset + start, offset + end, log_offset, seconds, note])
+            first = stop
     return summaries
 
 
 def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: bool) -> list[list[Any]]:
-    expected, kind, index, seconds, log_offset, size = _HEADER.unpack_from(head)
-    end = offset + _HEADER.size + size
+    kind, index, _, log_offset, size = _HEADER.unpack_from(head)
+    end = offset + _OVERHEAD + size
     if end <= offset + len(head) or end > os.fstat(file.fileno()).st_size:
         return []
     if verify:
-        checksum = crc32(head[4:])
-        while chunk := file.read(min(_READ_BYTES, end - file.tell())):
+        checksum = crc32(head, _INTACT)
+        while chunk := file.read(min(1 << 20, end - file.tell())):
             checksum = crc32(chunk, checksum)
-        if checksum != expected:
+        if checksum != _INTACT:
             return []
-    note = _note(kind, memoryview(head)[_HEADER.size :])
-    return [[kind, index, offset, end, log_offset, array("f", [seconds]), note]]
+    return [
+        [kind, index, offset, end, log_offset, head[_SECONDS_AT : _SECONDS_AT + 4], _note(kind, head, 0, len(head))]
+    ]
 
 
-def _note(kind: int, payload: memoryview) -> bytes:
-    return b"" if kind == VALUE else bytes(payload).partition(b"\n")[0]
+def _note(kind: int, data: bytes, start: int, stop: int) -> bytes:
+    return b"" if kind == VALUE else data[start + _HEADER.size : stop].partition(b"\n")[0]

@@ -20,12 +20,16 @@ def make_private(path: str) -> None:
     check_private(path)
 
 
-def prepare(draft: str, packages: str) -> list[str]:
-    """Make the directory for a new run's files, and list the carried packages that are in place."""
+def prepare(draft: str, packages: str, package: str) -> bool:
+    """Make the directory for a new run's files, and say whether the carried package is in place."""
     os.makedirs(os.path.dirname(packages), 0o700, exist_ok=True)
     make_private(packages)
     make_private(draft)
-    return os.listdir(packages)
+    try:
+        os.utime(f"{packages}/{package}")  # Or a purge of old files could take it from under a new run.
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def check_private(path: str) -> None:

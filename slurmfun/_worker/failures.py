@@ -8,7 +8,7 @@ import time
 import traceback
 
 from slurmfun._store import logs
-from slurmfun._store.values import Packer
+from slurmfun._store.packing import Packer
 from slurmfun._worker.recorder import say
 
 RAISED_LINE = "slurmfun: the call above raised an exception"

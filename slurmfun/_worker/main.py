@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import io
 import json
 import os
@@ -23,6 +24,8 @@ from slurmfun._worker.slices import Claimer, Slice
 
 if TYPE_CHECKING:
     import asyncio
+
+    from slurmfun._store.packing import Packer
 
 _CHECK_SKIPS_EVERY = 1.0
 
@@ -59,7 +62,7 @@ class Worker:
         path = layout.journal(submission, job, restart, rank)
         self._recorder = Recorder(path, self._assignment["fs_timeout"], log_is_a_file=not ranked)
         self._recorder.note(journal.START, size=size, time=time.time())
-        self._packer = values.Packer({})
+        self._classes: dict[type, str] = {}
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
 
@@ -82,11 +85,18 @@ class Worker:
             say(f"{RAISED_LINE}\n")  # srun's exit code may be that of a rank that it killed.
         return self._exit_code
 
+    @functools.cached_property
+    def _packer(self) -> Packer:
+        from slurmfun._store.packing import Packer
+
+        return Packer(self._classes)
+
     def _load_function(self) -> Callable[..., Any] | None:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
             with open(self._layout.function(self._assignment["function"]), "rb") as file:
-                function, self._packer.classes = values.load_function(file)
+                function, classes = values.load_function(file)
+            self._classes.update(classes)
         except BaseException as error:
             from slurmfun._worker import failures
 
@@ -97,12 +107,13 @@ class Worker:
         return function
 
     def _run_slice(self, function: Callable[..., Any], work: Slice) -> None:
-        self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=next(iter(work.calls)))
         self._context.attempt = work.attempt
         # This loop runs a million times a job, so what it needs is looked up once.
-        running, clock, record, pack = self._context, time.monotonic, self._recorder.record, self._packer.pack
+        running, clock, record = self._context, time.monotonic, self._recorder.value
+        loads, dumps, numbers = pickle.loads, pickle.dumps, values.NUMBERS
         skips, check_skips_at, now = None, 0.0, clock()
         for span in work.calls.spans():
+            self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
             for index, data in zip(span, arguments.read(self._layout, span), strict=True):
                 if now >= check_skips_at:
                     skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
@@ -112,7 +123,7 @@ class Worker:
                 running.index, began = index, now
                 try:
                     try:
-                        args = pickle.loads(data)
+                        args = loads(data)
                     except values.UnknownClassError:
                         args = self._load_with_original_classes(data)
                     began = clock()
@@ -121,7 +132,7 @@ class Worker:
                         value = self._run_coroutine(value)
                     now = clock()
                     try:
-                        parts = pack(value)
+                        parts = (dumps(value),) if type(value) in numbers else self._packer.pack(value)
                     except Exception as error:
                         problem = f"the result, a {type(value).__name__}, cannot be pickled: {error}"
                         raise SerializationError(problem) from error
@@ -129,13 +140,14 @@ class Worker:
                     now = clock()
                     self._record_exception(error, work, now - began)
                 else:
-                    record(journal.VALUE, index, now - began, parts)
+                    record(index, now - began, parts)
+                    del parts
                 args = value = None  # Two large results should not be in memory at once.
 
     def _load_with_original_classes(self, data: bytes) -> Any:
         """A corrected function may lack classes that the arguments were made with."""
         with open(self._layout.classes(0), "rb") as file:
-            self._packer.classes = values.load_classes(file.read()) | self._packer.classes
+            self._classes.update(values.load_classes(file.read()) | self._classes)
         return pickle.loads(data)
 
     def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from slurmfun._store import journal
 from slurmfun._store.layout import EXIT_CANNOT_STORE
 
+_TOO_SHORT_TO_PRINT = 1e-6  # Seconds. For such a call, looking at the log would cost more than the call.
+
 
 class Recorder:
     def __init__(self, path: str, patience: float, *, log_is_a_file: bool) -> None:
@@ -24,19 +26,18 @@ class Recorder:
         self.log_offset = os.lseek(1, 0, os.SEEK_END) if log_is_a_file else 0
         os.register_at_fork(after_in_child=self._disown)
 
-    def record(self, kind: int, index: int, seconds: float, parts: Sequence[bytes]) -> None:
-        self.flush_log()
-        for piece in journal.frame(kind, index, seconds, self.log_offset, parts):
-            try:
-                written = os.write(self._file, piece)
-            except OSError:
-                written = 0
-            if written < len(piece):
-                self._insist(memoryview(piece)[written:])
-        self._unsynced = True
+    def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:
+        if seconds > _TOO_SHORT_TO_PRINT:
+            self.flush_log()
+        if len(parts) == 1:
+            self._write(journal.frame(journal.VALUE, index, seconds, self.log_offset, parts[0]))
+        else:
+            for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
+                self._write(piece)
 
     def note(self, kind: int, index: int = 0, seconds: float = 0, rest: bytes = b"", **fields: object) -> None:
-        self.record(kind, index, seconds, [json.dumps(fields).encode() + b"\n" + rest])
+        self.flush_log()
+        self._write(journal.frame(kind, index, seconds, self.log_offset, json.dumps(fields).encode() + b"\n" + rest))
 
     def flush_log(self) -> None:
         """Note where the log stands, so that each call's output can be told from the others'."""
@@ -47,6 +48,15 @@ class Recorder:
             pass  # A full disk or a closed stream must not cost the result.
         if self._log is not None:
             self.log_offset = os.lseek(self._log, 0, os.SEEK_CUR)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            written = os.write(self._file, data)
+        except OSError:
+            written = 0
+        if written < len(data):
+            self._insist(memoryview(data)[written:])
+        self._unsynced = True
 
     def _insist(self, rest: memoryview) -> None:
         """Keep trying for a while: the result may have taken days, and a full disk may be cleared."""
