@@ -223,6 +223,20 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 
 
 @on_login_node
+def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
+    code = f"""
+        from slurmfun._engine.directory import RunDirectory
+        async def list_nothing(*_): pass
+        RunDirectory.find_journals = list_nothing
+        stage = work.Stage({str(stage.path)!r})
+        run = cluster.map(lambda x: work.die() if stage.count(x) == 2 else x, range(4), workers=1, chunksize=4)
+        print([type(item).__name__ for item in run.result(return_exceptions=True)])
+    """
+    assert scripts.run(code, place=place).stdout == "['int', 'int', 'CrashError', 'int']\n"
+    assert stage.counts(4) == [1, 1, 1, 1]
+
+
+@on_login_node
 @pytest.mark.parametrize("damage", ["cut", "zeroed"])
 def test_a_torn_journal_means_not_yet_and_then_an_error(place, scripts, stage, damage):
     code = f"cluster.map(lambda x: work.Stage({str(stage.path)!r}).hold('x' * 9000), range(2), fs_timeout='6s')"
@@ -346,6 +360,24 @@ def test_user_text_stays_text(place, tmp_path):
     if place.slurm:
         shown = place.slurm("squeue", "--noheader", "--states=all", "--format=%j,%k", f"--jobs={run.jobs[0].id}")
         assert shown == f"{text},{text}\nmore"
+
+
+def test_a_launcher_that_pipes_the_output(cluster):
+    run = cluster.map(work.fail_on_odd, range(2), setup="exec > >(/usr/bin/cat) 2>&1")
+    fine, failed = run.result(return_exceptions=True)
+    assert (fine, "| ValueError: odd: 1" in failed.__notes__[0]) == (0, True)
+
+
+@on_login_node
+@pytest.mark.parametrize("fault", ["gone", "unreadable"])
+def test_cancel_reaches_slurm_whatever_has_become_of_the_run_directory(place, stage, fault):
+    run = place.cluster.map(stage.hold, [1])
+    eventually(lambda: run.state == State.running)
+    (run.path / "ledger").rename(run.path / "moved")
+    if fault == "unreadable":
+        (run.path / "ledger").symlink_to("ledger")
+    run.cancel()
+    eventually(lambda: not place.slurm.queued(run))
 
 
 @locally

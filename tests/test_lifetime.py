@@ -64,6 +64,22 @@ def test_calls_cancelled_one_by_one_share_a_few_scancels(place, wrap):
     assert len(wrap.calls("scancel")) < 25
 
 
+@on_login_node
+async def test_an_iteration_outlasts_a_cancellation_that_is_taken_back(cluster, stage, wrap):
+    async def collect():
+        return [item async for item in run]
+
+    wrap("scancel", "sleep 1")
+    run = await cluster.map(stage.hold, range(2)).submitted_async()
+    collecting = asyncio.ensure_future(collect())
+    await asyncio.sleep(0.1)
+    run.cancel()
+    while not run.done():
+        await asyncio.sleep(0.01)
+    run.resubmit(fn=abs)
+    assert await collecting == [0, 1]
+
+
 def test_a_run_can_be_cancelled_and_resubmitted_before_it_is_even_stored(cluster, stage):
     run = cluster.map(stage.count, range(2))
     run.cancel()

@@ -66,6 +66,17 @@ def test_work_is_fed_in_under_a_submit_limit_that_other_jobs_share(own_slurm, sc
     assert slurmfun.map(work.square, range(100), workers=20, qos="tight").result() == [x * x for x in range(100)]
 
 
+def test_runs_that_share_a_full_queue_ask_it_in_turn(own_slurm, wrap):
+    slurm = own_slurm()
+    others = slurm("sbatch", "--parsable", "--qos=tight", "--hold", "--array=0-4", "--wrap=true")
+    wrap("sbatch")
+    calls = [slurmfun.options(qos="tight").submit(abs, -n) for n in range(10)]
+    eventually(lambda: len(wrap.calls("sbatch")) >= 2)
+    slurm("scancel", others)
+    assert len(wrap.calls("sbatch")) < 10
+    assert [call.result() for call in calls] == list(range(10))
+
+
 def test_work_is_fed_in_under_an_association_limit_and_max_job_count(own_slurm):
     slurm = own_slurm("MaxJobCount=12", "MinJobAge=2")
     assert slurmfun.map(work.square, range(16)).result() == [x * x for x in range(16)]

@@ -84,6 +84,14 @@ def test_a_dead_worker_costs_only_the_call_that_it_was_in(cluster, stage):
 
 
 @locally
+@pytest.mark.slow
+def test_workers_that_all_die_are_not_replaced_for_ever(cluster):
+    run = cluster.map(lambda x: work.die(), range(10_000), workers=2).wait()
+    assert (len(run.failed), len(run.jobs) < 110) == (10_000, True)
+    assert "100 workers died before any call had ended" in str(run.calls[-1].exception())
+
+
+@locally
 def test_the_time_limit_blames_only_a_call_that_had_the_job_to_itself(cluster, stage):
     run = cluster.map(lambda seconds: time.sleep(stage.count(seconds)), [0, 60, 0], workers=1, chunksize=3, time="2s")
     assert [type(item).__name__ for item in run.result(return_exceptions=True)] == [

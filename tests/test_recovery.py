@@ -134,6 +134,8 @@ def test_if_exists_keeps_a_rerun_from_doubling_the_work(place, stage):
         refused.submitted()
     assert (refused.state, refused.done(), len(refused.failed)) == (State.failed, True, 1)
     attached = cluster.map(stage.hold, [1], if_exists="attach").submitted()
+    with cluster.map(stage.hold, [1], if_exists="attach").detach() as detached:
+        detached.submitted()
     assert (attached.id, attached.jobs) == (first.id, first.jobs)
     assert cluster.map(abs, [-2], name="fits-é").result() == [2]
     another = cluster.map(abs, [-3], if_exists="new")
@@ -195,6 +197,18 @@ def test_only_the_owner_can_plant_a_pickle(place, monkeypatch):
         os.chown(root, 65534, -1)
         with pytest.raises(slurmfun.SlurmfunError, match="another user"):
             place.new_cluster().attach("square")
+
+
+@locally
+def test_after_an_upgrade_a_run_keeps_the_slurmfun_that_it_carried(place, stage, monkeypatch):
+    run = place.cluster.map(lambda x: (1 / (stage.enter() - 1), slurmfun.__file__), range(2)).wait()
+    [carried] = (place.workdir / ".packages").iterdir()
+    monkeypatch.setattr("slurmfun._store.package.name", lambda: "upgraded.zip")
+    assert run.resubmit([0]).calls[0].result()[1].startswith(str(carried))
+    carried.unlink()
+    with pytest.raises(slurmfun.SubmitError, match="is gone; resubmit with fn="):
+        run.resubmit().wait()
+    assert "upgraded.zip" in run.resubmit(fn=lambda x: slurmfun.__file__).result()[1]
 
 
 def test_a_run_deleted_by_hand_ends_the_wait(place, stage):

@@ -16,7 +16,7 @@ from slurmfun._api import capture, starting
 from slurmfun._api.future import CallFuture
 from slurmfun._api.parcels import Packing, Parcel, call_each
 from slurmfun._engine import waits
-from slurmfun._engine.loop import engine_loop
+from slurmfun._engine.loop import block, engine_loop
 from slurmfun._errors import OptionError, SerializationError, SlurmfunError
 
 if TYPE_CHECKING:
@@ -138,11 +138,11 @@ class ClusterExecutor(Executor):
             time.sleep(pause)
 
     def _deliver(self, run: Run[Any], futures: list[CallFuture[Any]]) -> None:
-        with run:
-            for future, call in zip(futures, run.calls, strict=True):
-                future.follow(call)
-            for call in run.as_completed():
-                futures[call.index].collect(call)
+        for future, call in zip(futures, run.calls, strict=True):
+            future.follow(call)
+        for call in run.as_completed():
+            futures[call.index].collect(call)
+        block(waits.settle(run._tracker))
         only_cancelled = all(future.cancelled() or not future.exception() for future in futures)
         if only_cancelled and not self._cluster._defaults["keep"]:  # Nothing in it is worth a look.
             with contextlib.suppress(SlurmfunError):

@@ -23,7 +23,7 @@ from slurmfun._engine.site import Site
 from slurmfun._errors import ConnectError, OptionError
 from slurmfun._log import printable
 from slurmfun._options import OWN_OPTIONS, Layer, Options, resources_of
-from slurmfun._schedulers.base import Estimate, Request, UnavailableError
+from slurmfun._schedulers.base import Estimate, Request, UnavailableError, first_cluster
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
 _ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}
@@ -62,8 +62,11 @@ def job(site: Site, id: str | int | Path, options: Layer) -> Job:
     if not (match := _JOB_ID.fullmatch(text)):
         where = f" (in {id})" if isinstance(id, os.PathLike) else "; for a file that holds one, pass a Path"
         raise OptionError(f"{text[:80]!r} is not a job id such as 123 or 123_4{where}")
-    source = OtherJob(site, match[2] or str(options.get("clusters", "")), options.get("poll_interval"))
-    source.identify(match[1])
+    key = match[2] or first_cluster(resources_of(options)), match[1]
+    source = site.other_jobs.get(key)
+    if source is None or source.ended():  # Handles of a live job share one watch.
+        source = site.other_jobs[key] = OtherJob(site, key[0], options.get("poll_interval"))
+        source.identify(match[1])
     return Job(source)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
+from slurmfun._backoff import persist
 from slurmfun._engine import waits
 from slurmfun._engine.jobs import RunJob
 from slurmfun._engine.loop import block
@@ -21,6 +22,7 @@ from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
 from slurmfun._store import arguments, journal, values
 from slurmfun._store.events import Cause, Fault
+from slurmfun._transport.channel import UnreachableError
 
 _FETCH_BYTES = 2 << 20
 _FETCH_OUTCOMES = 500
@@ -123,7 +125,7 @@ class Results:
     async def _read(self, outcomes: Sequence[Stored | Raised]) -> list[bytes]:
         view = self.tracker.view
         pieces = [(view.directory.journal(outcome.worker), outcome.start, outcome.stop) for outcome in outcomes]
-        return await view.read(list(pieces)) if pieces else []
+        return await persist(lambda: view.read(list(pieces)), UnreachableError) if pieces else []
 
     def load(self, fetched: list[Fetched]) -> Loaded:
         loaded = Loaded()

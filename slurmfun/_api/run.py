@@ -277,12 +277,16 @@ class Run(Generic[T]):
         def has_ended(tracker: Tracker) -> bool:
             return position >= len(tracker.state.status) or tracker.state.status[position] != PENDING
 
-        if position and position == len(self):
-            return []
-        tracker = await waits.until(self._tracker, has_ended)
-        if tracker.state.done and tracker.state.counts[FINISHED] < len(self):
-            await waits.settle(tracker)
-        return await self._results.fetch(position, len(self))
+        fetched: list[Fetched] = []
+        # A resubmission may take the call up again between the wait and the fetch.
+        while not fetched and not (position and position == len(self)):
+            tracker = await waits.until(self._tracker, has_ended)
+            if not len(self):
+                break
+            if tracker.state.done and tracker.state.counts[FINISHED] < len(self):
+                await waits.settle(tracker)
+            fetched = await self._results.fetch(position, len(self))
+        return fetched
 
     def _note_fetched(self, start: int, loaded: Loaded) -> None:
         if self._is_spent(start, loaded):

@@ -27,7 +27,7 @@ from slurmfun._transport.link import Link
 
 _STAMP = r"\d{8}-\d{6}-[0-9a-f]{6}"
 _ID = re.compile(rf"[\w-]+-{_STAMP}", re.ASCII)
-_FIRST_ANSWER_SECONDS = 10
+_AT_ONCE = 50
 
 
 def prefix_for(name: str) -> str:
@@ -93,9 +93,8 @@ class Catalog:
             raise tracker.error
         if not tracker.state.done and any(not watch.checked for watch in tracker.view.watches.values()):
             # So that `failed` and `state` are true from the start, if Slurm answers.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(view.site.monitor.next_queue(), _FIRST_ANSWER_SECONDS)
-                await tracker.next_tick()
+            await tracker.view.hear_from_scheduler()
+            await tracker.next_tick()
         return tracker
 
     async def look(self, views: list[View], *, skip_damaged: bool = False) -> list[Tracker]:
@@ -106,7 +105,10 @@ class Catalog:
                 tracker = Tracker(view, self.environment)
             trackers.append(tracker)
         fresh = [tracker for tracker in trackers if not tracker.running]
-        errors = await asyncio.gather(*(_read(tracker.view) for tracker in fresh), return_exceptions=True)
+        errors: list[BaseException | None] = []
+        for start in range(0, len(fresh), _AT_ONCE):  # Each costs the helper a thread.
+            reads = (_read(tracker.view) for tracker in fresh[start : start + _AT_ONCE])
+            errors += await asyncio.gather(*reads, return_exceptions=True)
         for tracker, error in zip(fresh.copy(), errors, strict=True):
             if error and not (skip_damaged and isinstance(error, SlurmfunError | OSError)):
                 raise error
@@ -151,8 +153,8 @@ class Catalog:
 async def _named(link: Link, workdir: str, name: str, ids: list[str]) -> AsyncIterator[tuple[str, Manifest]]:
     """Ids sort by time, so the manifests of old runs need not be read."""
     ids = sorted((id for id in ids if re.fullmatch(prefix_for(name) + _STAMP, id)), reverse=True)
-    for start in range(0, len(ids), 50):
-        for root, manifest in await _manifests(link, workdir, ids[start : start + 50], strict=True):
+    for start in range(0, len(ids), _AT_ONCE):
+        for root, manifest in await _manifests(link, workdir, ids[start : start + _AT_ONCE], strict=True):
             if manifest["name"] == name.strip():
                 yield root, manifest
 
@@ -160,8 +162,8 @@ async def _named(link: Link, workdir: str, name: str, ids: list[str]) -> AsyncIt
 async def _manifests(link: Link, workdir: str, ids: list[str], *, strict: bool = False) -> list[tuple[str, Manifest]]:
     """Newest first. A run that cannot be opened is an error if `strict`, and otherwise a warning."""
     found = []
-    for start in range(0, len(ids), 50):
-        roots = [f"{workdir}/{id}" for id in ids[start : start + 50]]
+    for start in range(0, len(ids), _AT_ONCE):
+        roots = [f"{workdir}/{id}" for id in ids[start : start + _AT_ONCE]]
         reads = (RunDirectory(link, root).read_manifest() for root in roots)
         for root, manifest in zip(roots, await asyncio.gather(*reads, return_exceptions=True), strict=True):
             if not isinstance(manifest, BaseException):
@@ -194,8 +196,7 @@ async def observe(view: View) -> None:
     try:
         view.watch_jobs(lambda: None, within=0.05)
         view.hurry_accounting()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(site.monitor.next_queue(within=0.05), _FIRST_ANSWER_SECONDS)
+        await view.hear_from_scheduler()
         view.take_statuses()
     finally:
         view.unwatch()

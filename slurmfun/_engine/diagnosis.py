@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+import sys
 
 from slurmfun._options import format_duration, format_size
 from slurmfun._store.events import Cause
@@ -20,6 +21,7 @@ _NOTICE_STATES = {
     " DUE TO PREEMPTION": "PREEMPTED",
     " DUE TO NODE FAILURE": "NODE_FAIL",
 }
+_SAME_ON_MACOS = {1, 2, 3, 4, 5, 6, 8, 9, 11, 13, 14, 15, 24, 25}
 _CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
 
 
@@ -81,7 +83,8 @@ def owes_a_record(status: JobStatus) -> bool:
 
 def how_it_ended(status: JobStatus) -> str:
     if number := _signal(status):
-        name = signal.Signals(number).name if number in list(signal.Signals) else "a signal"
+        known = number in list(signal.Signals) and (sys.platform == "linux" or number in _SAME_ON_MACOS)
+        name = signal.Signals(number).name if known else "a signal"
         return f"was killed by {name} (signal {number})"
     return "ended" if status.exit_code is None else f"exited with code {status.exit_code}"
 

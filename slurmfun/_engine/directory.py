@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from slurmfun._engine import records
 from slurmfun._engine.model import Batch, JobState, Submission, Worker
@@ -80,10 +81,27 @@ class RunDirectory:
         return state.entries > before
 
     async def find_journals(self, submissions: list[Submission]) -> None:
-        calls = [(self.layout.journals(submission.id), len(submission.journals)) for submission in submissions]
+        calls = [(self.layout.journals(submission.id), submission.listed) for submission in submissions]
         for submission, names in zip(submissions, await self.link.each(files.listing, calls), strict=True):
+            submission.listed = len(names or ()) or submission.listed
             for name in sorted(set(names or ()) - submission.journals.keys()):
                 records.add_worker(submission, name)
+
+    async def find_unlisted_journals(self, jobs: Iterable[JobState]) -> None:
+        """NFS may serve a listing that is a minute old, and no job must be judged without its records."""
+        missing = [(job, path) for job in jobs for path in self._journals_owed(job)]
+        ages = await self.link.each(files.age, [(path,) for _, path in missing])
+        for (job, path), age in zip(missing, ages, strict=True):
+            if age is not None:
+                records.add_worker(job.submission, path.rpartition("/")[2])
+
+    def _journals_owed(self, job: JobState) -> Iterator[str]:
+        status, known = job.status, {(worker.restart, worker.rank) for worker in job.workers}
+        ran = status.over and (status.started is not None or status.forgotten)
+        size = max((worker.size for worker in job.workers), default=1)
+        for start in itertools.product(range(status.restarts + ran), range(size)):
+            if start not in known:
+                yield self.layout.journal(job.submission.id, job.id, *start)
 
     async def read_journals(self, state: RunState, workers: list[Worker], *, verify: bool) -> list[Worker]:
         """Apply what these workers have written, and give those that have more than one read's worth."""

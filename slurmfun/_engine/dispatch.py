@@ -43,7 +43,7 @@ def resources_for(state: RunState, lane: Lane) -> Resources:
 def unsent(state: RunState) -> int:
     """How many calls would not run if the driver left now."""
     served = {submission.lane for submission in state.live.values()}
-    total = 0
+    total = sum(len(submission.request.calls) for submission in state.unconfirmed.values())
     for batch in state.active.values():
         total += len(batch.to_retry)
         if not (batch.lane.packed and batch.opened and batch.lane in served):

@@ -21,6 +21,7 @@ from slurmfun._engine.state import RunState
 from slurmfun._engine.view import View
 from slurmfun._errors import RunNotFoundError
 from slurmfun._store.events import Event, Submitted
+from slurmfun._store.ranges import Ranges
 from slurmfun._transport import files
 from slurmfun._transport.channel import UnreachableError
 
@@ -106,7 +107,7 @@ class Driver:
             await self.commit(plan.events)
             return True
         state.changed = {job for job in state.changed if not verdicts.is_settled(job)}
-        self._kill(plan.kill)
+        self._kill(plan.kill, self._effects)
         learnt = await self._view.examine(plan)
         try:
             await self._view.directory.publish(plan.publish)
@@ -136,7 +137,15 @@ class Driver:
         scheduler, cluster, array = self._site.scheduler, submission.cluster, submission.array
         await self._site.insist(lambda: scheduler.throttle(cluster, array, submission.throttle or 0))
 
-    def _kill(self, jobs: list[JobState]) -> None:
+    def cancel_unrecorded(self, calls: Ranges | None) -> None:
+        """The user's cancellation must reach Slurm even if the run directory is unreadable, or gone."""
+        live = (job for job in self._view.state.live_jobs() if not job.dismissed and not job.status.over)
+        jobs = [job for job in live if calls is None or (job.call is not None and job.call in calls)]
+        for job in jobs:
+            job.dismissed = True
+        self._kill(jobs, self._site.errands)
+
+    def _kill(self, jobs: list[JobState], tasks: Background) -> None:
         """One scancel, naming whole arrays where it can."""
         doomed: dict[str, list[str]] = {}
         for job in jobs:
@@ -148,4 +157,4 @@ class Driver:
                 [submission.array] if len(chosen) == len(alive) else chosen
             )
         for cluster, ids in doomed.items():
-            self._effects.start(self._site.cancel(cluster, ids))
+            tasks.start(self._site.cancel(cluster, ids))

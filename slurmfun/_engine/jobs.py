@@ -22,8 +22,6 @@ from slurmfun._store.status import UNKNOWN, JobStatus, Usage, merge_usage
 from slurmfun._transport import files
 from slurmfun._transport.link import Link
 
-ACCOUNTING_SECONDS = 15
-
 
 class JobSource(abc.ABC):
     """The plain methods only read, and may run on any thread, as may `cancel`."""
@@ -82,7 +80,7 @@ class JobSource(abc.ABC):
             raise WaitTimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on") from None
         if not self.accounted():
             self.follow(eager=True)
-            await self.site.changes.until(self.accounted, ACCOUNTING_SECONDS)
+            await self.site.changes.until(self.accounted, waits.ACCOUNTING_SECONDS)
 
     async def log(self, lines: int | None, job: str | None = None) -> str:
         link, path = await self._locate_log(job)
@@ -155,7 +153,7 @@ class OtherJob(JobSource):
         self.error: BaseException | None = None
         self._id = ""
         self._watch: Watch | None = None
-        self._ours = self._cancel_wanted = False
+        self._ours = self._cancel_wanted = self._lapsed = False
 
     @property
     def id(self) -> str:
@@ -219,8 +217,14 @@ class OtherJob(JobSource):
         self.follow(eager=False)
 
     def follow(self, *, eager: bool) -> None:
-        if self.error:
-            raise self.error
+        if error := self.error:
+            if self._watch:  # The next wait tries again.
+                self.error = self._watch.error = None
+                self._lapsed = True
+            raise error
+        if self._lapsed:
+            self._lapsed = False
+            self._begin()
         if self._watch:
             self._watch.eager |= eager
 

@@ -83,7 +83,9 @@ async def _yield_to_namesake(tracker: Tracker, catalog: Catalog, draft: Draft, i
         if len(views) == _NAMESAKES_CHECKED:
             break
     if views and draft.if_exists == "attach":
-        tracker.successor = found = await catalog.drive(views[0])
+        found = await catalog.drive(views[0])
+        found.detached |= tracker.detached
+        tracker.successor = found
         if len(found.state.status) != len(tracker.state.status):
             logger.warning(
                 "attached to run %s, which has %s where this map has %s",
@@ -116,8 +118,10 @@ async def upload(site: Site, directory: RunDirectory, edition: Edition, new_file
     present, _ = await asyncio.gather(
         link.call(files.prepare, directory.root, packages, edition.package), check_python(site, edition)
     )
+    if not present and edition.package != package.name():
+        raise SubmitError(f"{packages}/{edition.package}, which this run's jobs import, is gone; resubmit with fn=")
     writes = [directory.write({directory.root + path: data for path, data in new_files.items()})]
-    if not present and edition.package == package.name():
+    if not present:
         archive = await asyncio.to_thread(package.build)
         writes.append(link.call(files.replace, packages, f"{packages}/{edition.package}", archive))
     await asyncio.gather(*writes)

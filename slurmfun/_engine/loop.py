@@ -76,6 +76,13 @@ async def bridge(work: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
+async def nap(alarm: asyncio.Event, at_most: float | None) -> None:
+    """Not `wait_for`, which in Python 3.11 swallows a cancellation that comes together with the alarm."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(at_most):
+            await alarm.wait()
+
+
 class _Threads(concurrent.futures.ThreadPoolExecutor):
     """Unlike the standard pool, this still works while the interpreter exits, and never delays that."""
 
@@ -107,9 +114,7 @@ class Changes:
         self._changed = asyncio.Event()
 
     async def next(self, at_most: float | None = None) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(at_most):
-                await self._changed.wait()
+        await nap(self._changed, at_most)
 
     async def until(self, condition: Callable[[], object], at_most: float | None = None) -> bool:
         try:

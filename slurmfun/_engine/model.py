@@ -98,6 +98,7 @@ class Submission:
     unjudged: int = 0
     journals: dict[str, Worker] = field(default_factory=dict)
     # What this process alone knows.
+    listed: int = 0  # How many names the directory of journals had.
     asking: bool = False
     answer: Answer | None = None
     throttle_sent: int | None = None

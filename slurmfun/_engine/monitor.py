@@ -7,11 +7,11 @@ began, so a job is never missed for being too new.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from slurmfun._engine.loop import nap
 from slurmfun._errors import ConnectError
 from slurmfun._log import Outage, logger
 from slurmfun._schedulers.base import AccountingOffError, Listing, Scheduler, UnavailableError, array_of
@@ -25,6 +25,8 @@ _GATHER_SECONDS = 300  # How long ended jobs may wait for a batch to fill.
 _LAG_SECONDS = 60  # How long a record may take to reach the database...
 _OUTAGE_SECONDS = 600  # ...and how long the database may be down, before we do without.
 _CLOCK_SKEW = 300
+
+Answer = asyncio.Future[dict[str, Listing] | None]
 
 
 @dataclass(eq=False)
@@ -71,11 +73,11 @@ class Monitor:
         self._accounting_outage = Outage("Slurm's accounting is not answering; statistics may be incomplete")
         self._accounting = True
         self._watches: set[Watch] = set()
-        self._askers: list[tuple[str, asyncio.Future[dict[str, Listing] | None]]] = []
+        self._askers: list[tuple[str, Answer]] = []
         self._task: asyncio.Task[None] | None = None
         self._hurried = asyncio.Event()
         self._interval = FASTEST
-        self._last_tick = self._due = 0.0
+        self._woke_at = self._last_tick = self._due = float("-inf")
 
     def add(self, watch: Watch, within: float = FASTEST) -> None:
         self._watches.add(watch)
@@ -87,17 +89,18 @@ class Monitor:
     def ask_within(self, seconds: float) -> None:
         """Have the next tick at most this long after the last one."""
         if self._task is None:
-            self._last_tick, self._due, self._interval = time.monotonic(), float("inf"), FASTEST
+            self._woke_at, self._due, self._interval = time.monotonic(), float("inf"), FASTEST
             self._task = asyncio.create_task(self._run())
         if not self.outage.ongoing:
             self._interval = min(self._interval, max(seconds, FASTEST))
-        if self._last_tick + seconds < self._due and (not self.outage.ongoing or not seconds):
-            self._due = self._last_tick + seconds
+        due = max(self._woke_at + seconds, self._last_tick + max(seconds, self._scheduler.shortest_interval))
+        if due < self._due and (not self.outage.ongoing or self._due == float("inf")):
+            self._due = due
             self._hurried.set()
 
     async def next_queue(self, cluster: str = "", within: float = 0) -> dict[str, Listing] | None:
         """The answer to the next tick's query, after the watches have had it. None if it fails."""
-        future: asyncio.Future[dict[str, Listing] | None] = asyncio.Future()
+        future: Answer = asyncio.Future()
         self._askers.append((cluster, future))
         self.ask_within(within)
         return await future
@@ -106,21 +109,19 @@ class Monitor:
         while self._watches or self._askers:
             self._hurried.clear()
             if (delay := self._due - time.monotonic()) > 0:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurried.wait(), delay)
+                await nap(self._hurried, delay)
                 continue
             self._interval = min(SLOWEST, self._interval * _BACK_OFF)
             pause = min((watch.interval or self._interval for watch in self._watches), default=self._interval)
             self._last_tick, self._due = time.monotonic(), float("inf")
             watches, askers, self._askers = list(self._watches), self._askers, []
             for cluster in {watch.cluster for watch in watches} | {cluster for cluster, _ in askers}:
-                queue = await self._tick(cluster, [watch for watch in watches if watch.cluster == cluster])
-                for future in (future for wanted, future in askers if wanted == cluster and not future.done()):
-                    future.set_result(queue)
+                futures = [future for wanted, future in askers if wanted == cluster]
+                await self._tick(cluster, [watch for watch in watches if watch.cluster == cluster], futures)
             self._due = min(self._due, time.monotonic() + pause)
         self._task = None
 
-    async def _tick(self, cluster: str, watches: list[Watch]) -> dict[str, Listing] | None:
+    async def _tick(self, cluster: str, watches: list[Watch], askers: list[Answer]) -> None:
         queue = None
         try:
             others = [watch.array for watch in watches if watch.identity is None]
@@ -142,11 +143,14 @@ class Monitor:
                 logger.exception("the monitor failed")
             for watch in watches:
                 watch.error = error
+            for future in (future for future in askers if not future.done()):
+                future.set_exception(error)
         for watch in watches:
             watch.checked |= queue is not None
             if watch.changed or watch.error:
                 watch.on_change()
-        return queue
+        for future in (future for future in askers if not future.done()):
+            future.set_result(queue)
 
     async def _account(self, cluster: str, watches: list[Watch]) -> None:
         now = time.monotonic()
@@ -189,7 +193,7 @@ def _resolve_raw_id(watch: Watch, listed: dict[str, Listing]) -> None:
 
 
 def _take_listing(watch: Watch, listing: Listing | None, memory: float) -> None:
-    now, listed = time.monotonic(), {}
+    now, listed = time.time(), {}  # The monotonic clock stops while a laptop sleeps.
     if listing and watch.owns(listing):
         watch.listing, listed = listing, listing.jobs
     too_soon_to_forget = watch.seen_at is not None and now < watch.seen_at + memory
@@ -197,7 +201,7 @@ def _take_listing(watch: Watch, listing: Listing | None, memory: float) -> None:
         first = min(status.submitted or 0 for status in listed.values())
         watch.submitted = first
         # The bare id stands for tasks that may have left the queue, until accounting has named them.
-        if watch.array not in listed and time.time() < first + memory - _LAG_SECONDS:
+        if watch.array not in listed and now < first + memory - _LAG_SECONDS:
             del watch.statuses[watch.array]
     for job in watch.statuses.keys() | listed.keys() if watch.discover else list(watch.statuses):
         old, new = watch.statuses.get(job), listed.get(job)

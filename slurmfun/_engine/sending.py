@@ -17,7 +17,7 @@ from slurmfun._engine.model import Answer, Submission
 from slurmfun._engine.site import Site
 from slurmfun._engine.state import RunState
 from slurmfun._options import Resources
-from slurmfun._schedulers.base import Refusal, RefusedError, Request
+from slurmfun._schedulers.base import Refusal, RefusedError, Request, first_cluster
 from slurmfun._store import claims
 from slurmfun._transport.channel import UnreachableError
 
@@ -80,7 +80,7 @@ async def with_far_paths(site: Site, resources: Resources) -> Resources:
 
 async def _find(site: Site, script: str, resources: Resources, looks: int) -> Answer | None:
     """Look for a job by its script, more than once: the controller may take a request after sbatch has gone."""
-    cluster = str(resources.get("clusters", "")).partition(",")[0]
+    cluster = first_cluster(resources)
     while looks:
         queue = await site.monitor.next_queue(cluster, within=_BETWEEN_LOOKS / 2)
         for array, listing in (queue or {}).items():

@@ -22,6 +22,7 @@ from slurmfun._transport import channel
 from slurmfun._transport.link import Link
 
 if TYPE_CHECKING:
+    from slurmfun._engine.jobs import OtherJob
     from slurmfun._engine.tracker import Tracker
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Site:
         self.scheduler: Scheduler = Local(link, self._local_jobs_changed, max_jobs) if local else Slurm(link)
         self.monitor = Monitor(self.scheduler)
         self.trackers: weakref.WeakValueDictionary[str, Tracker] = weakref.WeakValueDictionary()  # By root.
+        self.other_jobs: weakref.WeakValueDictionary[tuple[str, str], OtherJob] = weakref.WeakValueDictionary()
         self.active: set[Tracker] = set()
         self.errands = Background(self._errand_done)  # What must be sent before the process exits.
         self.changes = Changes()

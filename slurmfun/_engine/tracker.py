@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from slurmfun._backoff import persist
 from slurmfun._engine.driver import Driver
-from slurmfun._engine.loop import Background, Changes, engine_loop, soon
+from slurmfun._engine.loop import Background, Changes, engine_loop, nap, soon
 from slurmfun._engine.monitor import FASTEST
 from slurmfun._engine.notices import Notices
 from slurmfun._engine.site import DEFAULT_WORKDIR
@@ -108,6 +108,8 @@ class Tracker:
             known = self.site.trackers.setdefault(self.view.directory.root, self)
             self.successor = None if known is self else known
         if self.successor:
+            self.successor.detached |= self.detached
+            self.successor.own |= self.own and self.stored
             while self.requests:
                 self.successor.requests.append(self.requests.popleft())
             self.successor.start()
@@ -177,10 +179,10 @@ class Tracker:
                 pass  # The link has said so, and is tried again.
             except OSError as error:
                 self._disk.began(error)
+                self._cancel_unrecorded()
             if self._is_over():
                 break
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), 0 if behind else self._pause(began))
+            await nap(self._woken, 0 if behind else self._pause(began))
         with contextlib.suppress(OSError):
             await persist(self.view.finish_mirror, UnreachableError)
         await self.driver.drop_lease()
@@ -258,8 +260,14 @@ class Tracker:
             self._fail(error)
             self._task.cancel()
 
+    def _cancel_unrecorded(self) -> None:
+        for request in list(self.requests):
+            if not request.adds_work:
+                self.driver.cancel_unrecorded(request.calls)
+
     def _fail(self, error: BaseException) -> None:
         self.error, self.view.diverged = error, True
+        self._cancel_unrecorded()
         self.requests.clear()
         unexpected = None if isinstance(error, SlurmfunError) else error
         logger.error("run %s: %s", self.state.manifest["id"], error, exc_info=unexpected)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from slurmfun._engine import retries
@@ -16,6 +17,8 @@ from slurmfun._store.events import Cause, Ended, Failed, Fault, Revived
 from slurmfun._store.ranges import Ranges
 from slurmfun._store.status import UNKNOWN
 from slurmfun._worker.failures import RAISED_LINE
+
+_HOPELESS_DEATHS = 100
 
 
 def judge_jobs(state: RunState, plan: Plan, now: float) -> None:
@@ -158,7 +161,17 @@ def _judge_workers(state: RunState, plan: Plan, lane: Lane, ripe: list[JobState]
         worked = job in blamed or any(worker.batch for worker in job.workers)
         fault = _fault(job, began=worked)
         lost = fault.cause is Cause.CANCELLED_OUTSIDE or not worked
+        if not lost and _is_hopeless(lane):
+            words = f"{_HOPELESS_DEATHS} workers died before any call had ended; {fault.message}"
+            fault, lost = replace(fault, message=words), True
         plan.events.append(Ended(job.number, job.status, fault, blamed.get(job), lost))
+
+
+def _is_hopeless(lane: Lane) -> bool:
+    """With too little memory, say, each of a million calls would otherwise cost a job."""
+    if sum(job.cause is not None for job in lane.jobs.values()) < _HOPELESS_DEATHS:
+        return False
+    return not any(worker.calls_run for job in lane.jobs.values() for worker in job.workers)
 
 
 def _sweep(plan: Plan, lane: Lane, ripe: list[JobState]) -> bool:
@@ -170,7 +183,11 @@ def _sweep(plan: Plan, lane: Lane, ripe: list[JobState]) -> bool:
     if not any(last_out or not _left_by_choice(job) or job.status.restarts for job in unswept):
         return False
     plan.swept |= unswept
-    plan.fences += [Fence(batch, list(batch.slices_with(batch.outstanding)), dead, False) for batch in lane.busy()]
+    for batch in lane.busy():
+        slices = set(batch.slices_with(batch.outstanding))
+        # A slice that a journal shows to be claimed need not wait for the claim to be listed.
+        plan.fences.append(Fence(batch, sorted(slices & batch.begun), dead, unclaimed_too=True))
+        plan.fences.append(Fence(batch, sorted(slices - batch.begun), dead, unclaimed_too=False))
     return True
 
 

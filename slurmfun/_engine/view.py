@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 
@@ -17,6 +18,8 @@ from slurmfun._errors import RunNotFoundError
 from slurmfun._transport import files
 
 Piece = tuple[str, int, int | None]  # A file of the run, and a range of its bytes.
+
+_ANSWER_SECONDS = 10
 
 
 class View:
@@ -49,6 +52,7 @@ class View:
         try:
             submissions = list({*state.live.values(), *again})
             await directory.find_journals(submissions)
+            await directory.find_unlisted_journals(job for job in state.changed if job.recorded is None)
             workers = [
                 worker
                 for submission in submissions
@@ -108,9 +112,16 @@ class View:
                     identity=(str(name), self.directory.layout.script(submission.id)),
                     submitted=submission.request.time,
                     interval=state.edition.poll_interval,
-                    seen_at=time.monotonic() if submission.answer and submission.answer.fresh else None,
+                    seen_at=time.time() if submission.answer and submission.answer.fresh else None,
                 )
                 self.site.monitor.add(watch, within)
+
+    async def hear_from_scheduler(self) -> None:
+        """Wait, for a bounded time, until the monitor has asked about the watched jobs."""
+        clusters = {watch.cluster for watch in self.watches.values()}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await asyncio.gather(*(self.site.monitor.next_queue(cluster, within=0.05) for cluster in clusters))
 
     def unwatch(self) -> None:
         while self.watches:

@@ -18,7 +18,7 @@ from slurmfun._log import logger, plural
 from slurmfun._transport import files
 
 _SETTLE_SECONDS = 3
-_ACCOUNTING_SECONDS = 15
+ACCOUNTING_SECONDS = 15
 _LEAVING_SECONDS = 30
 
 
@@ -84,7 +84,7 @@ async def until_accounted(tracker: Tracker) -> Tracker:
         tracker.site.monitor.ask_within(1)
         await tracker.changes.until(
             lambda: not tracker.running or (not tracker.state.done and _accounted(tracker, ended_only=True)),
-            _ACCOUNTING_SECONDS,
+            ACCOUNTING_SECONDS,
         )
     return tracker
 

@@ -81,6 +81,7 @@ class Scheduler(Protocol):
     """`cluster` is "" for the default one. Any method may raise UnavailableError."""
 
     name: str
+    shortest_interval: float  # Seconds between two calls of `queue`, however many people ask.
     array_limit: int | None  # The most tasks in one array, once known; 0 where there are no arrays.
 
     async def submit(self, request: Request) -> tuple[str, str]:
@@ -100,6 +101,10 @@ class Scheduler(Protocol):
     async def throttle(self, cluster: str, array: str, running: int) -> None: ...
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
+
+
+def first_cluster(resources: Resources) -> str:
+    return str(resources.get("clusters", "")).partition(",")[0]
 
 
 def array_of(job: str) -> str:

@@ -36,6 +36,7 @@ class _Array:
 
 class Local:
     name = "local"
+    shortest_interval = 0.0
     array_limit: int | None = None
 
     def __init__(self, link: Link, on_change: Callable[[], None], max_jobs: int | None) -> None:

@@ -44,7 +44,11 @@ def serve() -> None:
     with contextlib.suppress(OSError, EOFError, struct.error):
         while True:
             (size,) = LENGTH.unpack(requests.read(LENGTH.size))
-            threading.Thread(target=_answer, args=marshal.loads(requests.read(size))).start()
+            request = marshal.loads(requests.read(size))
+            try:
+                threading.Thread(target=_answer, args=request).start()
+            except RuntimeError:  # Login nodes limit a user's threads.
+                _answer(*request)
     processes.kill_jobs()
 
 

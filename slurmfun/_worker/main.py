@@ -60,7 +60,7 @@ class Worker:
         self._context = context.active = Context(layout, job, rank, size, self._signals)
         self._claimer = Claimer(layout, submission, self._assignment, job, restart)
         path = layout.journal(submission, job, restart, rank)
-        self._recorder = Recorder(path, self._assignment["fs_timeout"], log_is_a_file=not ranked)
+        self._recorder = Recorder(path, self._assignment["fs_timeout"])
         self._recorder.note(journal.START, size=size, time=time.time())
         self._classes: dict[type, str] = {}
         self._event_loop: asyncio.Runner | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import stat
 import sys
 import threading
 import time
@@ -17,13 +18,14 @@ _TOO_SHORT_TO_PRINT = 1e-6  # Seconds. For such a call, looking at the log would
 
 
 class Recorder:
-    def __init__(self, path: str, patience: float, *, log_is_a_file: bool) -> None:
+    def __init__(self, path: str, patience: float) -> None:
         self._patience = patience
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        self._log = os.dup(1) if log_is_a_file else None  # The call may redirect descriptor 1.
+        # Under srun or a container it is a pipe. A copy, since the call may redirect descriptor 1.
+        self._log = os.dup(1) if stat.S_ISREG(os.fstat(1).st_mode) else None
         self._streams = (sys.stdout, sys.stderr)
         self._unsynced = False
-        self.log_offset = os.lseek(1, 0, os.SEEK_END) if log_is_a_file else 0
+        self.log_offset = 0 if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
         os.register_at_fork(after_in_child=self._disown)
 
     def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:

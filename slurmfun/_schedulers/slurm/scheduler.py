@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from slurmfun._options import Options, Resources, to_flags
 from slurmfun._schedulers.base import (
@@ -16,6 +18,7 @@ from slurmfun._schedulers.base import (
     RefusedError,
     Request,
     UnavailableError,
+    first_cluster,
 )
 from slurmfun._schedulers.slurm import estimates, parsers, replies
 from slurmfun._schedulers.slurm.commands import Commands, complaint
@@ -25,16 +28,29 @@ from slurmfun._worker.script import WARNING_SIGNAL
 
 _CONFIG_LIFETIME = 600
 _NOW_SECONDS = 5
+_LIMITED_BY = ("clusters", "account", "qos", "partition")
+_LONGEST_PAUSE = 15
+
+
+@dataclass
+class _Turnstile:
+    """Submissions that share a limit go one at a time, so that a full queue is not asked by each run in turn."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    opens_at: float = 0
+    pause: float = 0
 
 
 class Slurm:
     name = "slurm"
+    shortest_interval = 0.5
 
     def __init__(self, link: Link) -> None:
         self.commands = Commands(link)
         self.array_limit: int | None = None
         self._link = link
-        self._submitting = asyncio.Lock()
+        self._turnstiles: dict[tuple[object, ...], _Turnstile] = {}
+        self._had_jobs_at: dict[str, float] = {}
         self._configs: dict[str, tuple[float, dict[str, str]]] = {}
 
     async def submit(self, request: Request) -> tuple[str, str]:
@@ -44,35 +60,51 @@ class Slurm:
             *_own_flags(request),
         ]
         argv += [request.script, *request.arguments]
-        async with self._submitting:
+        turnstile = self._turnstiles.setdefault(tuple(map(request.resources.get, _LIMITED_BY)), _Turnstile())
+        async with turnstile.lock:
+            await asyncio.sleep(turnstile.opens_at - time.monotonic())
             try:
-                return await self._sbatch(argv, request)
+                accepted = await self._sbatch(argv, request)
             except RefusedError as refusal:
-                tasks = request.tasks or 1
-                if refusal.kind is Refusal.TOO_LARGE:
-                    if request.tasks is None:  # The script's own array.
-                        raise RefusedError(Refusal.FINAL, str(refusal)) from None
-                    await self._lower_array_limit(tasks)
-                if tasks > 1 or not replies.PER_USER_LIMIT.search(str(refusal)) or await self._has_jobs(request):
-                    raise
-            # Nothing of the user's is in the way now. If one job is still too many, it always will be.
-            try:
-                return await self._sbatch(argv, request)
-            except RefusedError as refusal:
-                if refusal.kind is not Refusal.FULL or await self._has_jobs(request):
-                    raise
-                raise RefusedError(Refusal.FINAL, str(refusal)) from None
+                accepted = await self._reconsider(refusal, argv, request, turnstile)
+            turnstile.pause = 0
+            return accepted
+
+    async def _reconsider(
+        self, refusal: RefusedError, argv: list[str], request: Request, turnstile: _Turnstile
+    ) -> tuple[str, str]:
+        """Learn from a refusal, and raise it; unless it may be worse than it looks, which asking again will tell."""
+        cluster, tasks = first_cluster(request.resources), request.tasks or 1
+        if refusal.kind is Refusal.TOO_LARGE:
+            if request.tasks is None:  # The script's own array.
+                raise RefusedError(Refusal.FINAL, str(refusal))
+            await self._lower_array_limit(cluster, tasks)
+        if refusal.kind is not Refusal.FULL or tasks > 1:
+            raise refusal
+        turnstile.pause = min(_LONGEST_PAUSE, 1 + 1.5 * turnstile.pause)
+        turnstile.opens_at = time.monotonic() + turnstile.pause
+        if not replies.PER_USER_LIMIT.search(str(refusal)) or await self._has_jobs(cluster):
+            raise refusal
+        # Nothing of the user's is in the way now. If one job is still too many, it always will be.
+        try:
+            return await self._sbatch(argv, request)
+        except RefusedError as again:
+            if again.kind is not Refusal.FULL or await self._has_jobs(cluster):
+                raise
+            raise RefusedError(Refusal.FINAL, str(again)) from None
 
     async def _sbatch(self, argv: list[str], request: Request) -> tuple[str, str]:
         output = await self.commands.sbatch(argv, request.environment, request.cwd, replies.SLEEPING)
         return replies.read_sbatch(output)
 
-    async def _has_jobs(self, request: Request) -> bool:
-        listings = await self.queue(str(request.resources.get("clusters", "")).partition(",")[0])
-        return any(not status.over for listing in listings.values() for status in listing.jobs.values())
+    async def _has_jobs(self, cluster: str) -> bool:
+        """A recent yes is good enough, since it only means waiting."""
+        if time.monotonic() > self._had_jobs_at.get(cluster, -math.inf) + _LONGEST_PAUSE:
+            await self.queue(cluster)
+        return cluster in self._had_jobs_at
 
-    async def _lower_array_limit(self, refused: int) -> None:
-        config = await self.config("", fresh=True)
+    async def _lower_array_limit(self, cluster: str, refused: int) -> None:
+        config = await self.config(cluster, fresh=True)
         limits = [
             config["MaxArraySize"],
             *re.findall(r"max_array_tasks=(\d+)", config["SchedulerParameters"]),
@@ -107,6 +139,9 @@ class Slurm:
         if int((await self.config(cluster))["SLURM_VERSION"].partition(".")[0]) < 22:
             for array, live in (await self._list(*base, "--me")).items():
                 listings.setdefault(array, live).jobs.update(live.jobs)
+        self._had_jobs_at.pop(cluster, None)
+        if any(not status.over for listing in listings.values() for status in listing.jobs.values()):
+            self._had_jobs_at[cluster] = time.monotonic()
         if missing := sorted(set(others) - listings.keys()):
             listings |= await self._list(*base, "--states=all", f"--jobs={','.join(missing)}")
         return listings
