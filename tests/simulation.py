@@ -116,7 +116,7 @@ class World:
     def _send(self, submission, outcome):
         array, refusal = "", None
         if submission.request.driver == str(self.drivers):
-            now(self.directory.prepare(submission))
+            now(self.directory.prepare(submission, "/"))
             if outcome in ("accepted", "reply lost", "driver dies"):
                 self.arrays += 1
                 for task in range(submission.request.tasks):

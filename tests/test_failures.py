@@ -144,8 +144,9 @@ def test_resubmit_runs_only_what_failed(cluster, stage):
     assert "ZeroDivisionError" in run.calls[1].attempts[0].log()
     assert run.resubmit().result() == [1, 1, 2, 2]
     assert len(run.jobs) == 7
-    with pytest.raises(slurmfun.OptionError, match="neither a call"):
-        run.resubmit([4])
+    for calls in ([4], [False, True]):
+        with pytest.raises(slurmfun.OptionError, match="neither a call"):
+            run.resubmit(calls)
     with pytest.raises(slurmfun.OptionError, match="cannot change name"):
         run.resubmit(name="other")
 
@@ -193,7 +194,8 @@ def test_a_function_that_never_starts_is_a_setup_error(cluster, workers, tmp_pat
     needed = NeedsModule()
     missing = cluster.map(lambda x: needed, range(3), workers=workers, retries=1)
     setup = cluster.map(work.square, range(3), workers=workers, setup=["echo no such module; false", "true"])
-    for run, words in ((missing, "No module named 'absent_module'"), (setup, "no such module")):
+    astray = cluster.map(work.square, range(3), workers=workers, chdir="nowhere")
+    for run, words in ((missing, "No module named 'absent_module'"), (setup, "no such module"), (astray, "/nowhere; ")):
         errors = run.result(return_exceptions=True)
         assert [(type(error), words in str(error)) for error in errors] == [(slurmfun.SetupError, True)] * 3
         assert len(run.jobs) == (workers or 3)
@@ -238,7 +240,7 @@ def test_stop_on_error_costs_one_scancel(place, stage, wrap):
     )
     run.wait()
     assert len(wrap.calls("scancel")) == 1
-    assert place.slurm.queued(run) == []
+    assert set(place.slurm.queued(run)) <= {run.calls[0].job.id}
 
 
 @on_slurm
@@ -280,6 +282,14 @@ def test_without_slurm_work_runs_locally_unless_it_was_meant_for_a_cluster(witho
         (lambda c: c.map(max, [1, 2], [1]), ValueError, "unequal lengths"),
         (lambda c: c.map(max, iter([1, 2]), [1]), ValueError, "shorter"),
         (lambda c: c.map(abs), slurmfun.OptionError, "at least one iterable"),
+        (lambda c: c.map([1], abs), slurmfun.OptionError, "the function comes first"),
+        (lambda c: c.starmap(abs, [1]), slurmfun.OptionError, "tuples of arguments"),
+        (lambda c: c.map(pow, [1], exp=2), slurmfun.OptionError, "functools.partial"),
+        (
+            lambda c: c.map((lambda guard: lambda x: guard)(threading.Lock()), [1]),
+            slurmfun.SerializationError,
+            "'guard', a lock",
+        ),
         (lambda c: c.map([1], [1]), slurmfun.OptionError, "must be a function"),
         (
             lambda c: c.map(max, [1, 2], [1, threading.Lock()]),

@@ -66,7 +66,7 @@ def test_empty_input_is_a_finished_run_with_no_job(cluster):
     assert (list(run), run.result(), list(run.as_completed()), run.jobs) == ([], [], [], [])
     assert run
     assert run.state == State.finished
-    assert cluster.attach(run.id).result() == []
+    assert cluster.attach(f"{run.path}/").result() == []
 
 
 def test_arguments_are_captured_before_map_returns(cluster):
@@ -129,6 +129,29 @@ def test_classes_from_main_come_back_as_themselves_and_unchanged(place, scripts)
     assert (type(point).__name__, point.scaled()) == ("Point", 2)
 
 
+def test_what_scripts_really_define_works_in_a_job(place, scripts):
+    code = """
+        import dataclasses, functools, multiprocessing, pickle
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+        @dataclasses.dataclass(slots=True)
+        class Slim:
+            x: int
+        class Lazy:
+            @functools.cached_property
+            def value(self):
+                return 7
+        def square(x):
+            return x * x
+        def main(slim):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                return pickle.loads(pickle.dumps(slim)), fibonacci(80), Lazy().value, pool.map(square, [2, 3])
+        assert cluster.submit(main, Slim(1)).result() == (Slim(1), 23416728348467685, 7, [4, 9])
+    """
+    assert scripts.run(code, place=place).stderr == ""
+
+
 def test_statistics_cover_a_short_job(cluster):
     def busy():
         ballast = b"x" * (100 << 20)
@@ -184,8 +207,9 @@ def test_delete_takes_only_a_run_that_has_ended(place, stage):
     run.cancel()
     run.delete()
     assert [name for name in os.listdir(place.workdir) if name != ".packages"] == []
-    with pytest.raises(slurmfun.RunNotFoundError):
-        place.cluster.attach(run.id)
+    for use in (lambda: place.cluster.attach(run.id), run.resubmit):
+        with pytest.raises(slurmfun.RunNotFoundError):
+            use()
 
 
 @on_slurm

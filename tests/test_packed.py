@@ -154,7 +154,8 @@ def test_what_a_partial_holds_is_stored_once_and_read_once_a_job(place, stage):
     )
     pids = Counter(pid for size, pid in run if size == 5 << 20)
     assert (pids.total(), {stage.runs(f"load-{pid}") for pid in pids}) == (300, {1})
-    assert sum(path.lstat().st_size for path in (place.workdir / run.id).rglob("*")) < 7 << 20
+    run.stats()
+    assert sum(path.lstat().st_size for path in (place.workdir / run.id).rglob("*") if path.name != "lease") < 7 << 20
 
 
 @pytest.mark.slow

@@ -184,6 +184,7 @@ def test_only_the_owner_can_plant_a_pickle(place, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", "hunter2-hunter2")
     run = place.cluster.map(work.square, [2])
     assert run.result() == [4]
+    run.stats()
     root = place.workdir / run.id
     assert {path.stat().st_mode & 0o777 for path in (root, run.path, place.workdir / ".packages")} == {0o700}
     assert not any(

@@ -256,7 +256,7 @@ def test_a_link_that_drops_during_sbatch_doubles_nothing(sshd, stage, wrap, tmp_
 
 def test_round_trips_do_not_grow_with_the_jobs(proxy, stage, monkeypatch):
     def requests_in_a_tick(jobs):
-        run = proxy.cluster().map(stage.wait, range(jobs), hold=True, poll_interval=30).submitted()
+        run = proxy.cluster().map(stage.wait, range(jobs), hold=True, poll_interval=None).submitted()
         eventually(lambda: run.jobs[-1].reason == "JobHeldUser")
         tracker, sent, request = run._tracker, [], link._Connection.request
         with monkeypatch.context() as patch:

@@ -175,6 +175,8 @@ class Calls(Sequence[Call[T]]):
     def __getitem__(self, position: int | slice) -> Call[T] | Calls[T]:
         if isinstance(position, slice):
             return Calls(self._run, self._indices[position])
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"there is no call at {position}, among {len(self)}")
         return Call(self._run, self._indices[position])
 
     def __iter__(self) -> Iterator[Call[T]]:

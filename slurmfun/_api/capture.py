@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import itertools
 import json
 import operator
@@ -40,6 +43,8 @@ def check_count(count: int, *, packed: bool) -> None:
 def check_iterable(iterable: Iterable[Any], *, packed: bool) -> None:
     if type(iterable).__module__ == "slurmfun" and type(iterable).__name__ in ("Run", "Call"):
         raise OptionError("a Run or a Call cannot be the input of a map; pass its result()")
+    if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+        raise OptionError(f"the function comes first, and then iterables; a {type(iterable).__name__} is not one")
     try:
         check_count(len(iterable) if isinstance(iterable, Sized) else 0, packed=packed)
     except OverflowError:
@@ -54,6 +59,12 @@ def zip_rows(iterables: tuple[Iterable[Any], ...]) -> Rows:
     if len(set(lengths)) > 1:
         raise OptionError(f"the iterables have unequal lengths, {lengths}; a constant goes in functools.partial")
     return zip(*iterables, strict=True)
+
+
+def star_row(item: Iterable[Any]) -> tuple[Any, ...]:
+    if not isinstance(item, Iterable):
+        raise OptionError(f"starmap takes tuples of arguments, not {type(item).__name__} items; map takes single ones")
+    return tuple(item)
 
 
 def are_numbers(iterables: tuple[Iterable[Any], ...]) -> bool:
@@ -86,15 +97,30 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool, numbers: bool) -
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
-    named = {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
+    named = _first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})})
+    what = "argument {!r} of call {call}, a {},".format(*named, call=call) if named else f"the arguments of call {call}"
+    return SerializationError(f"{what} cannot be pickled: {error}")
+
+
+def _culprit(fn: object) -> str:
+    used: dict[Any, object] = {}
+    if isinstance(fn, functools.partial):
+        used = {**dict(enumerate(fn.args)), **fn.keywords}
+    elif inspect.isfunction(fn):
+        with contextlib.suppress(ValueError):  # A variable that has no value yet.
+            variables = inspect.getclosurevars(fn)
+            used = {**variables.globals, **variables.nonlocals}
+    named = _first_unpicklable(used)
+    return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
+
+
+def _first_unpicklable(named: dict[Any, object]) -> tuple[object, str] | None:
     for name, value in named.items():
         try:
             Sender().pack(value)
         except Exception:
-            return SerializationError(
-                f"argument {name!r} of call {call}, a {type(value).__name__}, cannot be pickled: {error}"
-            )
-    return SerializationError(f"the arguments of call {call} cannot be pickled: {error}")
+            return name, type(value).__name__
+    return None
 
 
 def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, files: Files, id: int) -> Edition:
@@ -108,7 +134,7 @@ def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, file
         if table:
             files[_LAYOUT.classes(id)] = pack_classes(table)
     except Exception as error:
-        raise SerializationError(f"the function, or something that it refers to, cannot be pickled: {error}") from error
+        raise SerializationError(f"{_culprit(fn)} cannot be pickled: {error}") from error
     files[_LAYOUT.function(id)] = data
     classes = {key: [cls.__module__, cls.__qualname__] for key, cls in table.items()}
     return replace(

@@ -91,7 +91,7 @@ class Cluster:
         """Call `fn(*item)` for each item."""
         layer = self._with(options)
         capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, map(tuple, iterable), layer)
+        return self._start(fn, map(capture.star_row, iterable), layer)
 
     @overload
     def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...

@@ -320,7 +320,11 @@ class Run(Generic[T]):
         indices = []
         for call in [calls] if isinstance(calls, Call | int) else calls:
             index: Any = call.index if isinstance(call, Call) and call.run.id == self.id else call
-            if not hasattr(index, "__index__") or not 0 <= (index := index.__index__()) < len(self):
+            if (
+                isinstance(index, bool)
+                or not hasattr(index, "__index__")
+                or not 0 <= (index := index.__index__()) < len(self)
+            ):
                 raise OptionError(f"{call!r} is neither a call of run {self.id} nor the index of one")
             indices.append(index)
         return Ranges.of(sorted(indices))

@@ -84,6 +84,8 @@ def resubmit(
     tracker: Tracker, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, overrides: Layer
 ) -> object:
     state, remote = tracker.state, bool(tracker.site.host)
+    if not tracker.stored and tracker.error:
+        raise tracker.error
     for name in _FIXED_AT_MAP & overrides.keys():
         advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
         raise OptionError(f"resubmit cannot change {name}; {advice}")

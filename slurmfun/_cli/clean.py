@@ -35,6 +35,8 @@ def clean(
 
     A run that has not ended is never touched.
     """
+    if older_than.strip().isdecimal() and int(older_than):
+        raise OptionError(f"--older-than {older_than} has no unit: write {older_than.strip()}d for days")
     age = parse_duration(older_than, "--older-than")
     cluster = cluster_for(host, profile, workdir)
     runs = [run for run in cluster.runs() if _ended_before(run, age)]

@@ -60,6 +60,8 @@ class Catalog:
 
     async def open(self, name: str, *, drive: bool) -> Tracker:
         """By id, or the newest of that name. A finished mirror stands in for a cluster that is out of reach."""
+        if _ID.fullmatch(last := os.path.basename(name.rstrip("/"))):  # As a shell completes it.
+            name = last
         mirrored = await self._mirrored(name)
         if (
             mirrored

@@ -164,7 +164,7 @@ class RunDirectory:
                 calls.append((self.root, self.layout.batch(batch.lane.id, batch.id), json.dumps(plan).encode()))
         await self.link.each(files.replace, calls)
 
-    async def prepare(self, submission: Submission) -> None:
+    async def prepare(self, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""
         layout, id, lane, edition = self.layout, submission.id, submission.lane, submission.lane.edition
         assignment = Assignment(
@@ -179,7 +179,7 @@ class RunDirectory:
             max_continues=edition.max_continues if edition.checkpoint else None,
             fs_timeout=edition.fs_timeout,
         )
-        text = script.render(layout, id, edition, lane.resources.get("cpus_per_task"))
+        text = script.render(layout, id, edition, start_in, lane.resources.get("cpus_per_task"))
         await self.write(
             {
                 layout.assignment(id): json.dumps(assignment).encode(),

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import re
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from shlex import quote
 
@@ -115,7 +116,7 @@ async def add_edition(view: View, edition: Edition, new_files: Files) -> None:
 
 async def upload(site: Site, directory: RunDirectory, edition: Edition, new_files: Files) -> None:
     link, packages = site.link, directory.layout.packages
-    present, _ = await asyncio.gather(
+    present, _ = await _together(
         link.call(files.prepare, directory.root, packages, edition.package), check_python(site, edition)
     )
     if not present and edition.package != package.name():
@@ -124,7 +125,15 @@ async def upload(site: Site, directory: RunDirectory, edition: Edition, new_file
     if not present:
         archive = await asyncio.to_thread(package.build)
         writes.append(link.call(files.replace, packages, f"{packages}/{edition.package}", archive))
-    await asyncio.gather(*writes)
+    await _together(*writes)
+
+
+async def _together(*steps: Awaitable[object]) -> list[object]:
+    """Unlike a plain gather, nothing is still writing when a failure is cleaned up after."""
+    results = await asyncio.gather(*steps, return_exceptions=True)
+    for error in (result for result in results if isinstance(result, BaseException)):
+        raise error
+    return results
 
 
 async def check_python(site: Site, edition: Edition) -> None:

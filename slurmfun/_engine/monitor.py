@@ -177,6 +177,9 @@ class Monitor:
                 return _give_up(
                     [(watch, job) for watch, job in owed if now > watch.owed.get(job, now) + _OUTAGE_SECONDS]
                 )
+            if self._accounting_outage.ongoing:  # The controller sends its backlog only now.
+                for watch, job in owed:
+                    watch.owed[job] = now
             self._accounting_outage.ended()
             for watch, job in batch:
                 _take_record(watch, job, records.get(array_of(job), Listing()), now)
@@ -238,10 +241,10 @@ def _take_record(watch: Watch, job: str, records: Listing, now: float) -> None:
         del watch.statuses[job], watch.owed[job]
         watch.changed.add(job)
         for id in rows.keys() - watch.statuses.keys():
-            watch.update(id, replace(rows[id], forgotten_for=0))
+            watch.update(id, replace(rows[id], forgotten_for=0, accounted=True))
     elif (row := rows.get(job)) and status.state == UNKNOWN:
-        watch.update(job, replace(row, restarts=status.restarts, forgotten_for=status.forgotten_for))
-    elif row and row.state == status.state:
+        watch.update(job, replace(row, restarts=status.restarts, forgotten_for=status.forgotten_for, accounted=True))
+    elif row and row.state == status.state and row.accounted:
         watch.update(job, replace(status, usage=row.usage, step_out_of_memory=row.step_out_of_memory, accounted=True))
     elif now + (status.forgotten_for or 0) >= watch.owed[job] + _LAG_SECONDS:
         _give_up([(watch, job)])

@@ -8,6 +8,7 @@ when it starts. So looking for a lost job only saves waste; it is not what makes
 from __future__ import annotations
 
 import asyncio
+import posixpath
 from collections.abc import Mapping
 
 from slurmfun._backoff import persist
@@ -32,14 +33,17 @@ async def send(
     environment: Mapping[str, str] | None,
 ) -> Answer:
     edition, id = submission.lane.edition, submission.id
+    cwd = await site.far_path(edition.cwd)
+    resources = await with_far_paths(site, dispatch.resources_for(state, submission.lane))
+    start_in = posixpath.join(cwd, str(resources.get("chdir", ".")))
     try:
-        await persist(lambda: directory.prepare(submission), UnreachableError)
+        await persist(lambda: directory.prepare(submission, posixpath.normpath(start_in)), UnreachableError)
     except OSError as error:
         return unwritable(error)
     request = Request(
         script=directory.layout.script(id),
-        resources=await with_far_paths(site, dispatch.resources_for(state, submission.lane)),
-        cwd=await site.far_path(edition.cwd),
+        resources=resources,
+        cwd=cwd,
         environment=environment,
         tasks=submission.request.tasks if submission.request.as_array else None,
         throttle=submission.request.throttle,

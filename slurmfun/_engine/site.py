@@ -65,7 +65,9 @@ class Site:
         """Over SSH, `~` and relative paths start from the far home."""
         if not self.host:
             return os.path.expanduser(path)
-        return posixpath.normpath(posixpath.join((await self.link.connect()).home, re.sub(r"^~(/|$)", "", path)))
+        return posixpath.normpath(
+            posixpath.join((self.link.host or await self.link.connect()).home, re.sub(r"^~(/|$)", "", path))
+        )
 
     def mirror_directory(self, workdir: str) -> str:
         """Where this machine keeps its copies of the runs in a far work directory."""

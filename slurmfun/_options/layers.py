@@ -13,6 +13,7 @@ Layer = dict[str, Any]
 _SYNONYMS = {
     "cores": "cpus",
     "max_workers": "workers",
+    "mem_gb": "mem",
     "memory": "mem",
     "n_jobs": "workers",
     "queue": "partition",
@@ -85,9 +86,7 @@ def _check_keyword(keyword: object) -> None:
 
     name = str(keyword).strip(" -").lower().replace("-", "_").removeprefix("slurm_")
     nearest = difflib.get_close_matches(name, [*CONVERTERS, *_SYNONYMS, "sbatch"], n=1)
-    advice = (
-        f"Did you mean {_SYNONYMS.get(nearest[0], nearest[0])!r}?"
-        if nearest
-        else "Give your function its constants with functools.partial, and Slurm a site's flag with sbatch=."
-    )
+    advice = "Give your function its constants with functools.partial, and Slurm a site's flag with sbatch=."
+    if nearest:
+        advice = f"Did you mean {_SYNONYMS.get(nearest[0], nearest[0])!r}? {advice}"
     raise OptionError(f"Unknown option {keyword!r}. {advice}")

@@ -127,10 +127,9 @@ class Local:
             name: value for name, value in (request.environment or {}).items() if name != "SLURM_RESTART_COUNT"
         }
         argv, log = ["/bin/bash", request.script, job], f"{request.logs}/{job}.log"
-        cwd = os.path.join(request.cwd, str(request.resources.get("chdir", "")))
         code, reason = None, ""
         try:
-            await self._link.call(processes.start_job, job, argv, environment, cwd, log)
+            await self._link.call(processes.start_job, job, argv, environment, log)
             if job in self._fates:
                 self._signal(job, "TERM")
             if limit := array.jobs[job].time_limit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import marshal
 import pickle
 from types import CodeType, SimpleNamespace
@@ -9,8 +10,9 @@ from typing import Any
 
 import cloudpickle
 
-from slurmfun._store.values import MAX_VALUE_BYTES, class_by_key, key_for, rebuild_exception
+from slurmfun._store.values import MAX_VALUE_BYTES, cached, class_by_key, key_for, rebuild_exception
 
+_CACHED_FUNCTION = type(functools.cache(abs))
 _HEAP_TYPE = 1 << 9  # In `__flags__`: the class was made at run time.
 _dump = pickle.Pickler.dump  # Without cloudpickle's wrapper, which doubles the cost of a small value.
 
@@ -46,7 +48,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
+        if type(obj) is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+            return cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is functools.cached_property:  # In Python 3.11 it holds a lock.
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and "__slots__" in vars(obj) and _makes_a_plain_class(reduced):
+            # Rebuilt without them, its instances would come back with a __dict__ that the real class lacks.
+            reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]
+        return reduced
 
     def pack_exception(self, error: BaseException) -> bytes:
         """A pickle that gives back the same type and text, or nothing if there is none."""
@@ -60,6 +70,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             except Exception:
                 continue
         return b""
+
+
+def _makes_a_plain_class(reduced: Any) -> bool:
+    return reduced is not NotImplemented and reduced[0].__name__ == "_make_skeleton_class"
 
 
 class _Rebuilt:
@@ -107,5 +121,4 @@ class Sender(Packer):
 
 def pack_classes(table: dict[str, type]) -> bytes:
     """The classes alone, for a driver that needs them but not the function."""
-    data: bytes = cloudpickle.dumps(table)
-    return data
+    return b"".join(Packer({}).pack(table))

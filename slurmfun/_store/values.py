@@ -2,18 +2,20 @@
 
 cloudpickle sends a class from `__main__` by value, and loading one overwrites the live class of
 the same identity. So such classes travel once, with the function, under a key; arguments and
-results only name the key. Stored pickles call `class_by_key`, `rebuild_exception` and `Arguments`
+results only name the key. Stored pickles call `class_by_key`, `cached`, `rebuild_exception` and `Arguments`
 by this module's name, which makes those names part of the format.
 """
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, BinaryIO
 
 MAX_VALUE_BYTES = 16 << 30
@@ -71,12 +73,20 @@ def rebuild_exception(cls: type[BaseException], args: tuple[Any, ...], state: di
     return error
 
 
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
 def load_function(file: BinaryIO) -> tuple[Callable[..., Any], dict[type, str]]:
     unpickler = pickle.Unpickler(file)
     function = unpickler.load()
     classes: dict[type, str] = {}
     while table := unpickler.load():
         classes |= _register(table)
+    # Plain pickle, and so multiprocessing, finds a script's functions and classes by name.
+    for loaded in unpickler.memo.copy().values():
+        if isinstance(loaded, type | FunctionType) and loaded.__module__ == "__main__":
+            setattr(sys.modules["__main__"], loaded.__qualname__, loaded)
     return function, classes
 
 

@@ -56,9 +56,9 @@ def run(
     return code, zlib.compress(out, 1), bytes(err)
 
 
-def start_job(name: str, argv: list[str], env: dict[str, str], cwd: str, log: str) -> None:
+def start_job(name: str, argv: list[str], env: dict[str, str], log: str) -> None:
     with open(log, "ab") as output:
-        _jobs[name] = _start(argv, env, cwd, output.fileno(), subprocess.STDOUT)
+        _jobs[name] = _start(argv, env, "/", output.fileno(), subprocess.STDOUT)
     if _hung_up:
         kill_jobs()
 

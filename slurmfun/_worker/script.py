@@ -34,7 +34,7 @@ from slurmfun._worker.main import main
 main()"""
 
 
-def render(layout: Layout, submission: int, edition: Edition, cpus: object) -> str:
+def render(layout: Layout, submission: int, edition: Edition, directory: str, cpus: object) -> str:
     package = f"{layout.packages}/{edition.package}"
     boot = _BOOT.format(version=edition.python_version, exit_code=EXIT_BROKEN)
     words = " ".join(map(quote, ["-c", boot, package, layout.root, str(submission)]))
@@ -44,6 +44,9 @@ def render(layout: Layout, submission: int, edition: Edition, cpus: object) -> s
     lines = ["#!/bin/bash", _IDENTITY]
     if edition.checkpoint:
         lines.append(_relay_signals(layout))
+    # Slurm would go to /tmp instead, and the call's files with it.
+    complaint = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
+    lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {complaint}; exit {EXIT_BROKEN}; }}")
     if edition.launch == "srun":
         lines.append(_RENDEZVOUS)
         # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.

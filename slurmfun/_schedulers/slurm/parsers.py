@@ -95,6 +95,7 @@ def parse_account(text: str) -> dict[str, Listing]:
                 status,
                 usage=merge_usage(status.usage, *(step.usage for step in its_steps)),
                 step_out_of_memory=any(step.state == "OUT_OF_MEMORY" for step in its_steps),
+                accounted=bool(its_steps) or not status.started,  # Steps reach the database separately.
             )
     return listings
 
@@ -126,7 +127,6 @@ def _parse_account_row(fields: list[str]) -> JobStatus:
         mem=mem,
         cpus=cpus,
         usage=usage,
-        accounted=True,
     )
 
 
