@@ -88,7 +88,7 @@ def test_a_dead_worker_costs_only_the_call_that_it_was_in(cluster, stage):
 def test_workers_that_all_die_are_not_replaced_for_ever(cluster):
     run = cluster.map(lambda x: work.die(), range(10_000), workers=2).wait()
     assert (len(run.failed), len(run.jobs) < 110) == (10_000, True)
-    assert "100 workers died before any call had ended" in str(run.calls[-1].exception())
+    assert "100 workers died before any call had ended" in str(run.calls[4321].exception())
 
 
 @locally

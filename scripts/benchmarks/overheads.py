@@ -46,6 +46,15 @@ def idle_cpu(jobs: int, seconds: float) -> dict[str, float]:
     return {"all": 100 * used / elapsed, "own": 100 * own / elapsed}
 
 
+_BYSTANDER = f"""
+import select, sys, time
+longest, began = 0, time.perf_counter()
+while not select.select([sys.stdin], [], [], {_HEARTBEAT})[0]:
+    longest, began = max(longest, time.perf_counter() - began - {_HEARTBEAT}), time.perf_counter()
+print(longest)
+"""
+
+
 def loop_stall(calls: int, jobs: int | None = None) -> dict[str, float]:
     """The clock starts once `map` has returned, which leaves out its pickling."""
 
@@ -59,4 +68,9 @@ def loop_stall(calls: int, jobs: int | None = None) -> dict[str, float]:
         work.check_doubled(range(calls), waiting.result())
         return longest
 
-    return {"stall": 1000 * asyncio.run(application())}
+    # A busy or virtual machine stalls every process now and then. This one shows by how much.
+    with subprocess.Popen(
+        [sys.executable, "-c", _BYSTANDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as bystander:
+        longest = asyncio.run(application())
+        return {"stall": 1000 * longest, "machine": 1000 * float(bystander.communicate()[0])}

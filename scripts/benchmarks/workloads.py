@@ -105,6 +105,7 @@ def _import() -> Workload:
 
 def _stall(calls: int, jobs: int | None = None) -> Workload:
     rows = [Row("stall", "longest stall of the awaiting loop", "ms", (Target("50 ms", 50),))]
+    rows.append(Row("machine", "longest stall of an idle process beside it", "ms"))
     return Workload(_shape(calls, jobs), {OURS: Trial("overheads.loop_stall", calls=calls, jobs=jobs)}, rows)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,7 @@ class Fetched:
     calls: range
     outcome: Outcome
     data: bytes = b""
+    path: str | None = None  # Instead of `data`, for a large value: its journal on this machine.
 
 
 @dataclass
@@ -77,6 +79,18 @@ def error_for(fault: Fault, job: Job | None) -> errors.SlurmfunError:
     return _ERRORS[fault.cause](printable(fault.message), job, fault.log_tail)
 
 
+def _load_small(payload: bytes | memoryview | None) -> Any:
+    if payload is None:
+        raise pickle.UnpicklingError("its record is damaged")
+    return pickle.loads(payload)
+
+
+def _load_large(path: str, stored: Stored) -> Any:
+    """Straight from the file, so that the value is in memory once and not twice."""
+    with open(path, "rb") as file:
+        return pickle.load(file) if journal.seek_payload(file, stored.start, stored.stop) else _load_small(None)
+
+
 class Results:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -99,6 +113,15 @@ class Results:
             calls = range(start, min(stop, outcome.calls.stop) if isinstance(outcome, Stored) else start + 1)
             found.append((calls, outcome))
             start = calls.stop
+        if (
+            size > _FETCH_BYTES
+            and len(found) == 1
+            and isinstance(large := found[0][1], Stored)
+            and len(large.calls) == 1
+        ):
+            piece = tracker.view.directory.journal(large.worker), large.start, large.stop
+            if near := await persist(lambda: tracker.view.bring_here([piece]), UnreachableError):
+                return [Fetched(large.calls, large, path=near[0][0])]
         data = iter(await self._read([outcome for _, outcome in found if not isinstance(outcome, Verdict)]))
         return [
             Fetched(calls, outcome, b"" if isinstance(outcome, Verdict) else next(data)) for calls, outcome in found
@@ -130,7 +153,9 @@ class Results:
     def load(self, fetched: list[Fetched]) -> Loaded:
         loaded = Loaded()
         for item in fetched:
-            if isinstance(item.outcome, Stored):
+            if isinstance(item.outcome, Stored) and item.path:
+                self._load_one(item.calls.start, functools.partial(_load_large, item.path, item.outcome), loaded)
+            elif isinstance(item.outcome, Stored):
                 self._load_values(item.outcome, item.calls, self._payloads(item.outcome, item.data), loaded)
             else:
                 loaded.fail(self._load_error(item.calls.start, item.outcome, item.data))
@@ -159,28 +184,32 @@ class Results:
             except Exception:
                 pass  # Find out which, one at a time.
         for index, payload in itertools.zip_longest(calls, wanted):
-            try:
-                if payload is None:
-                    raise pickle.UnpicklingError("its record is damaged")
-                loaded.items.append(self.unpickle(payload))
-            except Exception as cause:
-                problem = f"{type(cause).__name__}: {cause}"
-                error = errors.SerializationError(
-                    f"the result of call {index} is stored, but cannot be loaded here: {problem}"
-                )
-                error.__cause__ = cause
-                loaded.fail(error)
+            self._load_one(index, functools.partial(_load_small, payload), loaded)
         return None
 
-    def unpickle(self, data: bytes | memoryview) -> Any:
+    def _load_one(self, index: int, load: Callable[[], Any], loaded: Loaded) -> None:
         try:
-            return pickle.loads(data)
+            loaded.items.append(self._with_classes(load))
+        except Exception as cause:
+            problem = f"{type(cause).__name__}: {cause}"
+            error = errors.SerializationError(
+                f"the result of call {index} is stored, but cannot be loaded here: {problem}"
+            )
+            error.__cause__ = cause
+            loaded.fail(error)
+
+    def unpickle(self, data: bytes) -> Any:
+        return self._with_classes(lambda: pickle.loads(data))
+
+    def _with_classes(self, load: Callable[[], Any]) -> Any:
+        try:
+            return load()
         except values.UnknownClassError:
             state, view = self.tracker.state, self.tracker.view
             ids = {edition.function: None for edition in state.editions if edition.classes}
             stored = block(view.read([(view.directory.layout.classes(id), 0, None) for id in ids]))
             self.classes += map(values.load_classes, stored)
-        return pickle.loads(data)
+        return load()
 
     def _load_error(self, index: int, outcome: Raised | Verdict, data: bytes) -> BaseException:
         if isinstance(outcome, Verdict):

@@ -20,6 +20,7 @@ from slurmfun._store.status import UNKNOWN, JobStatus
 from slurmfun._transport.channel import UnreachableError
 
 FASTEST, SLOWEST, _BACK_OFF = 1.0, 30.0, 1.5
+_JOBS_PER_SECOND = 300  # A long queue costs more to list, so it is listed less often from the start.
 ACCOUNTING_BATCH = 500
 _GATHER_SECONDS = 300  # How long ended jobs may wait for a batch to fill.
 _LAG_SECONDS = 60  # How long a record may take to reach the database...
@@ -112,7 +113,8 @@ class Monitor:
                 await nap(self._hurried, delay)
                 continue
             self._interval = min(SLOWEST, self._interval * _BACK_OFF)
-            pause = min((watch.interval or self._interval for watch in self._watches), default=self._interval)
+            usual = max(self._interval, min(SLOWEST, sum(len(w.statuses) for w in self._watches) / _JOBS_PER_SECOND))
+            pause = min((watch.interval or usual for watch in self._watches), default=usual)
             self._last_tick, self._due = time.monotonic(), float("inf")
             watches, askers, self._askers = list(self._watches), self._askers, []
             for cluster in {watch.cluster for watch in watches} | {cluster for cluster, _ in askers}:

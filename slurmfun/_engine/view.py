@@ -144,10 +144,17 @@ class View:
 
     async def read(self, pieces: list[Piece]) -> list[bytes]:
         """Bytes of the run, from this machine's disk if they are, or can be put, there."""
-        if self.mirror and await self._mirror_has(self.mirror, pieces):
-            pieces = [(self.mirror.near(path), start, stop) for path, start, stop in pieces]
-            return _present(pieces, await asyncio.to_thread(_read_here, pieces))
-        return await self.read_original(pieces)
+        if (near := await self.bring_here(pieces)) is None:
+            return await self.read_original(pieces)
+        return _present(near, await asyncio.to_thread(_read_here, near))
+
+    async def bring_here(self, pieces: list[Piece]) -> list[Piece] | None:
+        """Where these pieces are on this machine's disk, if they can be put there."""
+        if self.mirror is None:
+            return pieces
+        if not await self._mirror_has(self.mirror, pieces):
+            return None
+        return [(self.mirror.near(path), start, stop) for path, start, stop in pieces]
 
     async def read_original(self, pieces: list[Piece]) -> list[bytes]:
         if self.site.host:

@@ -106,7 +106,10 @@ def flag_or_text(value: object, option: str) -> bool | str | None:
 def exclusive(value: object, option: str) -> bool | str | None:
     if isinstance(value, bool):
         return flag(value, option)
-    return one_of("user", "mcs", "topo", "prefer")(value, option)
+    try:
+        return one_of("user", "mcs", "topo", "prefer")(value, option)
+    except OptionError as error:
+        raise OptionError(f"{error} For whole nodes, give True.") from None
 
 
 def requeue(value: object, option: str) -> bool | str:

@@ -108,15 +108,26 @@ def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: 
     end = offset + _OVERHEAD + size
     if end <= offset + len(head) or end > os.fstat(file.fileno()).st_size:
         return []
-    if verify:
-        checksum = crc32(head, _INTACT)
-        while chunk := file.read(min(1 << 20, end - file.tell())):
-            checksum = crc32(chunk, checksum)
-        if checksum != _INTACT:
-            return []
+    if verify and not _is_intact(file, offset, end):
+        return []
     return [
         [kind, index, offset, end, log_offset, head[_SECONDS_AT : _SECONDS_AT + 4], _note(kind, head, 0, len(head))]
     ]
+
+
+def seek_payload(file: io.BufferedReader, start: int, end: int) -> bool:
+    """Go to the payload of a large record, so that it is read without a copy. False if it is damaged."""
+    intact = _is_intact(file, start, end)
+    file.seek(start + _HEADER.size)
+    return intact
+
+
+def _is_intact(file: io.BufferedReader, start: int, end: int) -> bool:
+    file.seek(start)
+    checksum = _INTACT
+    while chunk := file.read(min(1 << 20, end - file.tell())):
+        checksum = crc32(chunk, checksum)
+    return checksum == _INTACT and file.tell() == end
 
 
 def _note(kind: int, data: bytes, start: int, stop: int) -> bytes:
