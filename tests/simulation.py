@@ -68,6 +68,7 @@ class World:
     def restart_driver(self):
         self.view, self.drivers = self.read_afresh(), self.drivers + 1
         self.state = self.view.state
+        self.first_own = len(self.state.submissions)
 
     def commit(self, events):
         if events:
@@ -86,7 +87,7 @@ class World:
     def tick(self, sbatch="accepted", scancel=True):
         now(self.view.refresh())
         for _ in range(1000):
-            plan = decide.decide(self.state, Circumstances(str(self.drivers), self.clock, 0, self.array_limit))
+            plan = decide.decide(self.state, Circumstances(self.clock, 0, self.array_limit))
             if plan.events:
                 self.commit(plan.events)
             elif not self._act(plan, sbatch, scancel):
@@ -115,7 +116,7 @@ class World:
 
     def _send(self, submission, outcome):
         array, refusal = "", None
-        if submission.request.driver == str(self.drivers):
+        if submission.id >= self.first_own:
             now(self.directory.prepare(submission, "/"))
             if outcome in ("accepted", "reply lost", "driver dies"):
                 self.arrays += 1

@@ -17,7 +17,7 @@ import slurmfun
 from benchmarks import usage, work
 
 _COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel", "sacctmgr", "sinfo")
-_HEARTBEAT = 0.001
+_HEARTBEAT = 0.005  # Any faster, and the beating itself uses up the process's share of a crowded CPU.
 
 
 def commands(calls: int, jobs: int | None = None) -> dict[str, float]:
@@ -70,7 +70,7 @@ def loop_stall(calls: int, jobs: int | None = None) -> dict[str, float]:
 
     # A busy or virtual machine stalls every process now and then. This one shows by how much.
     with subprocess.Popen(
-        [sys.executable, "-c", _BYSTANDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-c", _BYSTANDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
     ) as bystander:
         longest = asyncio.run(application())
         return {"stall": 1000 * longest, "machine": 1000 * float(bystander.communicate()[0])}

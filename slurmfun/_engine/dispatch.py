@@ -61,7 +61,7 @@ def submit_next(state: RunState, plan: Plan, at: Circumstances) -> None:
     free = sys.maxsize if cap is None else cap - sum(map(_running_share, state.live.values()))
 
     def submit(lane: Lane, batch: int | None, calls: Ranges, tasks: int, throttle: int | None) -> None:
-        plan.events.append(Submitted(lane.id, batch, calls, tasks, throttle, at.array_limit != 0, at.driver, at.date))
+        plan.events.append(Submitted(lane.id, batch, calls, tasks, throttle, at.array_limit != 0, at.date))
 
     if room > 0 and free > 0:
         # Newest first: a retry with more memory takes the place of the worker that died.

@@ -99,7 +99,7 @@ class Driver:
         state, plan, now = self._view.state, Plan(), time.monotonic()
         if self.has_lease:
             host = await self._site.link.connect()
-            plan = decide.decide(state, Circumstances(self._name, now, host.now(), self._site.scheduler.array_limit))
+            plan = decide.decide(state, Circumstances(now, host.now(), self._site.scheduler.array_limit))
         elif self.has_cancelled:
             decide.dismiss_workers(state, plan)
             decide.tidy_up(state, plan, now)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from slurmfun._engine import requests, summary, waits
 from slurmfun._engine.loop import soon
 from slurmfun._engine.model import JobState
-from slurmfun._engine.monitor import Watch
 from slurmfun._engine.site import Site, near_link
 from slurmfun._engine.summary import State
 from slurmfun._engine.tracker import Tracker
+from slurmfun._engine.watch import Watch
 from slurmfun._errors import WaitTimeoutError
 from slurmfun._schedulers.base import array_of
 from slurmfun._schedulers.slurm.parsers import expand_log_pattern

@@ -16,7 +16,6 @@ from slurmfun._store.ranges import Ranges
 class Circumstances:
     """All that a decision may depend on, besides the run's state."""
 
-    driver: str
     now: float  # Monotonic.
     date: float  # On the cluster's clock.
     array_limit: int | None
@@ -53,7 +52,7 @@ class Plan:
             self._requests[key] = request
             self.events.append(request)
         request = self._requests[key]
-        request.calls.__ior__(calls)
+        request.calls.update(calls)
         # A batch that was never opened has had no workers, but those before it may have.
         earlier = [batch.id] if batch.opened else [batch.id, *batch.request.after]
         request.after.extend(id for id in earlier if id not in request.after)

@@ -97,7 +97,7 @@ class Opened:
 
 @dataclass(frozen=True)
 class Submitted:
-    """An sbatch that `driver`, and nobody else, is about to run."""
+    """An sbatch that the entry's driver, and nobody else, is about to run."""
 
     lane: int
     batch: int | None  # None: workers that serve the whole lane.
@@ -105,7 +105,6 @@ class Submitted:
     tasks: int
     throttle: int | None
     as_array: bool
-    driver: str
     time: float
 
 

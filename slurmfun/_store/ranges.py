@@ -53,9 +53,12 @@ class Ranges:
         edges = self.edges.copy()  # The set may change while it is walked.
         return map(range, edges[::2], edges[1::2])
 
-    def __ior__(self, other: Ranges) -> Ranges:
+    def update(self, other: Ranges) -> None:
         for span in other.spans():
             self.add(span.start, span.stop)
+
+    def __ior__(self, other: Ranges) -> Ranges:
+        self.update(other)
         return self
 
     def __isub__(self, other: Ranges) -> Ranges:

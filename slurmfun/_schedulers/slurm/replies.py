@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from slurmfun._schedulers.base import Refusal, RefusedError, UnavailableError
@@ -61,6 +62,7 @@ def read_sbatch(output: Output) -> tuple[str, str]:
     raise RefusedError(Refusal.FINAL if output.code == NOT_FOUND else Refusal.STRANGE, words)
 
 
+@functools.lru_cache(maxsize=256)
 def outlook(reason: str) -> str | None:
     """Why waiting alone may not start a job that is pending for this reason."""
     if _NEVER.search(reason):
