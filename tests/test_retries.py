@@ -57,6 +57,7 @@ def test_memory_is_not_retried_without_more(cluster):
 
 
 @locally
+@pytest.mark.slow
 def test_time_grows_up_to_the_cap(cluster):
     run = cluster.map(time.sleep, [1.5, 60], time="1s", retries=Retry(5, time=10, max_time="4s"))
     fits, too_long = run.result(return_exceptions=True)

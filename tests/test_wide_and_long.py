@@ -86,6 +86,7 @@ def test_continue_runs_the_call_again_up_to_max_continues(cluster, stage):
 
 
 @locally
+@pytest.mark.slow
 def test_a_local_call_is_warned_before_its_time_limit(cluster):
     def until_warned():
         while current().attempt == 1:
