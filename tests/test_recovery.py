@@ -155,13 +155,21 @@ def test_runs_only_looks(place, scripts, stage, wrap):
     scripts.run(code, place=place)
     stage.open()
     [root] = place.workdir.glob("lambda-*")
-    eventually(lambda: not place.slurm.queued(root.name))
+    eventually(lambda: root.name not in place.slurm("squeue", "--format=%o"))
     before = sorted(root.rglob("*"))
     wrap("sbatch")
     [run] = place.cluster.runs()
     assert (run.state, run.done(), sorted(root.rglob("*")), wrap.calls("sbatch")) == (State.queued, False, before, [])
     assert isinstance(run.calls[0].exception(), slurmfun.CrashError)
     assert stage.counts(1) == [2]
+
+
+@on_login_node
+def test_a_failure_that_was_only_looked_at_can_be_resubmitted(place, scripts, stage):
+    scripts.run(f"cluster.map(lambda x: (work.Stage({str(stage.path)!r}).wait(), work.die()), [-1])", place=place)
+    stage.open()
+    [run] = eventually(lambda: [run for run in place.cluster.runs() if run.failed])
+    assert run.resubmit(fn=abs).result() == [1]
 
 
 @locally

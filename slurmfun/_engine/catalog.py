@@ -203,8 +203,9 @@ async def observe(view: View) -> None:
     finally:
         view.unwatch()
     await view.read_journals(verify=False)
+    now = time.monotonic() + verdicts.STEP_ROWS_SECONDS  # Accounting has had the one chance that a look gives it.
     while True:
-        verdicts.judge_jobs(state, plan := Plan(), time.monotonic())
+        verdicts.judge_jobs(state, plan := Plan(), now)
         state.apply(plan.events)
         await view.directory.inspect(plan.inspect)
         if not plan.events and not plan.inspect:

@@ -19,7 +19,7 @@ from slurmfun._store.status import UNKNOWN
 from slurmfun._worker.failures import RAISED_LINE
 
 _HOPELESS_DEATHS = 100
-_STEP_ROWS_SECONDS = 2
+STEP_ROWS_SECONDS = 2
 
 
 def judge_jobs(state: RunState, plan: Plan, now: float) -> None:
@@ -73,7 +73,7 @@ def _is_ripe(state: RunState, job: JobState, plan: Plan, now: float) -> bool:
     if job.status.state == UNKNOWN and not job.status.accounted:
         return now > job.over_at + (job.status.forgotten_for or 0) + patience
     # A step's row may be all that tells running out of memory from any other SIGKILL.
-    if job.status.state == "FAILED" and not job.status.accounted and now < job.over_at + _STEP_ROWS_SECONDS:
+    if job.status.state == "FAILED" and not job.status.accounted and now < job.over_at + STEP_ROWS_SECONDS:
         return False
     owed = owes_a_record(job.status) or RAISED_LINE in (job.log_tail or "")
     return not owed or job.closed() or now > job.over_at + patience
