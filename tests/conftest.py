@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import uuid
@@ -12,6 +13,9 @@ from work import Stage
 
 from slurmfun._engine import loop, requests, waits
 from slurmfun._engine.site import sites
+
+# A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _hidden = []
 

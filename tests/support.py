@@ -106,8 +106,7 @@ class Scripts:
         path.write_text(head + textwrap.dedent(code))
         environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "PYTHONUNBUFFERED": "1"} | (env or {})
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # A shell starts background commands, these tests perhaps, with Ctrl-C ignored.
-        command = [*prefix, "env", "--default-signal=INT", sys.executable, path]
+        command = [*prefix, sys.executable, path]
         self.started.append(subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes))
         return self.started[-1]
 
