@@ -34,7 +34,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shared_slurm", "own_slurm"} & set(item.fixturenames):
             item.add_marker("cluster")
-        if "scripts" in item.fixturenames:
+        runs_jobs = "place" in item.fixturenames and item.path.stem not in ("test_map", "test_failures")
+        if runs_jobs or "scripts" in item.fixturenames:
             item.add_marker("slow")
         callspec = getattr(item, "callspec", None)
         if callspec and callspec.params.get("place") in ("slurm", "ssh"):
