@@ -218,7 +218,8 @@ def test_estimates_and_preferences_on_a_busy_cluster(own_slurm, stage):
 
     [job] = slurmfun.map(abs, [1], cpus=8, poll_interval=0.5).submitted().jobs
     assert eventually(lambda: job.expected_start) > datetime.now(UTC) + timedelta(minutes=20)
-    assert (job.reason, job.state, busy[0].jobs[0].expected_start) == ("Resources", State.queued, None)
+    eventually(lambda: job.reason == "Resources")  # The backfill scheduler gives the time, and the main one the reason.
+    assert (job.state, busy[0].jobs[0].expected_start) == (State.queued, None)
 
     slurm("scontrol", "create", "PartitionName=hollow")
     slurm(
