@@ -222,3 +222,20 @@ def test_ctrl_c_cancels_running_jobs(place, scripts, stage):
     script.send_signal(signal.SIGINT)
     assert script.communicate()[0] == "True\n"
     assert place.slurm.queued(run) == []
+
+
+@locally
+def test_shutdown_still_waits_after_an_interrupted_one(place, scripts, stage):
+    code = f"""
+        import signal, threading
+        stage, pool = work.Stage({str(stage.path)!r}), cluster.executor()
+        future = pool.submit(stage.hold, 7)
+        try:
+            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+            pool.shutdown()
+        except KeyboardInterrupt:
+            stage.open()
+        pool.shutdown()
+        print(future.result(timeout=0))
+    """
+    assert scripts.run(code, place=place).stdout == "7\n"

@@ -124,6 +124,25 @@ def test_ctrl_c_cancels_what_the_script_submitted_unless_detached(place, scripts
     assert place.cluster.attach("kept").result() == [1]
 
 
+@locally
+@pytest.mark.parametrize(
+    "wait", ["cluster.submit(stage.hold, 1).result()", "with cluster.executor() as pool: pool.submit(stage.hold, 1)"]
+)
+def test_ctrl_c_ends_a_wait_even_if_the_signal_lands_on_another_thread(place, scripts, stage, wait):
+    code = f"""
+        import signal, threading
+        stage = work.Stage({str(stage.path)!r})
+        def interrupt():
+            while not stage.runs(0):
+                time.sleep(0.05)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        threading.Thread(target=interrupt).start()
+        {wait}
+    """
+    assert "KeyboardInterrupt" in scripts.start(code, place=place).communicate(timeout=90)[1]
+    assert stage.runs(0) == 1
+
+
 @on_slurm
 @pytest.mark.parametrize("ending", ["pass", "1 / 0"])
 def test_at_any_other_exit_the_jobs_are_sent_and_run_on(place, scripts, stage, ending):

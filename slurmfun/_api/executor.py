@@ -16,7 +16,7 @@ from slurmfun._api import capture, starting
 from slurmfun._api.future import CallFuture
 from slurmfun._api.parcels import Packing, Parcel, call_each
 from slurmfun._engine import waits
-from slurmfun._engine.loop import block, engine_loop
+from slurmfun._engine.loop import INTERRUPT_SECONDS, block, engine_loop
 from slurmfun._errors import OptionError, SerializationError, SlurmfunError
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ class ClusterExecutor(Executor):
         self._name: str | None = options.get("name")
         self._one_run_at_a_time = "max_running" in options or "workers" in options  # These limit a single run.
         self._lock = threading.Lock()
-        self._gathering: _Gathering | None = None
-        self._waves: dict[threading.Thread, list[CallFuture[Any]]] = {}
+        self._gathering: _Wave | None = None
+        self._waves: dict[threading.Thread, _Wave] = {}
         self._shut_down = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -98,42 +98,45 @@ class ClusterExecutor(Executor):
 
     def _futures(self) -> list[CallFuture[Any]]:
         """Latest first, so that cancelling one makes no room for the next to start."""
-        return [future for futures in self._waves.copy().values() for future in futures][::-1]
+        return [future for wave in self._waves.copy().values() for future in wave.futures][::-1]
 
     def _join(self) -> None:
         if threading.current_thread() not in self._waves:  # A future's callback would wait for itself.
-            for thread in self._waves.copy():
-                thread.join()
+            for thread, wave in self._waves.copy().items():
+                # Not `join`, which in Python 3.11 takes the thread for dead once it has been interrupted.
+                while thread.is_alive() and not wave.delivered.wait(INTERRUPT_SECONDS):
+                    pass
 
-    def _new_wave(self, name: str) -> _Gathering:
+    def _new_wave(self, name: str) -> _Wave:
         engine_loop()  # Now, since from Python 3.12 on no thread can start while the interpreter exits.
-        gathering = _Gathering(name)
+        wave = _Wave(name)
         earlier = list(self._waves) if self._one_run_at_a_time else []
-        thread = threading.Thread(target=self._carry, args=(gathering, earlier), name="slurmfun-executor", daemon=True)
+        thread = threading.Thread(target=self._carry, args=(wave, earlier), name="slurmfun-executor", daemon=True)
         thread.start()
-        self._waves[thread] = gathering.futures
+        self._waves[thread] = wave
         _busy[thread] = self
-        return gathering
+        return wave
 
-    def _carry(self, gathering: _Gathering, earlier: list[threading.Thread]) -> None:
+    def _carry(self, wave: _Wave, earlier: list[threading.Thread]) -> None:
         """A wave's own thread, on which its results are unpickled and its callbacks run."""
         try:
             while earlier:
                 earlier.pop().join()
-            self._close(gathering)
-            if started := gathering.start(self._cluster):
+            self._close(wave)
+            if started := wave.start(self._cluster):
                 self._deliver(*started)
         except BaseException as error:  # Whatever it is, no future may be left waiting.
-            for future in gathering.futures:
+            for future in wave.futures:
                 future.fail(error)
         finally:
             del self._waves[threading.current_thread()], _busy[threading.current_thread()]
+            wave.delivered.set()
 
-    def _close(self, gathering: _Gathering) -> None:
+    def _close(self, wave: _Wave) -> None:
         while True:
             with self._lock:
-                if (pause := gathering.closes_at - time.monotonic()) <= 0:
-                    self._gathering = None if self._gathering is gathering else self._gathering
+                if (pause := wave.closes_at - time.monotonic()) <= 0:
+                    self._gathering = None if self._gathering is wave else self._gathering
                     return
             time.sleep(pause)
 
@@ -149,11 +152,12 @@ class ClusterExecutor(Executor):
                 run.delete()
 
 
-class _Gathering:
-    """The submissions of a wave that has not gone out yet."""
+class _Wave:
+    """Submissions that are gathered for a moment, and then go out together."""
 
     def __init__(self, name: str) -> None:
         self.futures: list[CallFuture[Any]] = []
+        self.delivered = threading.Event()
         self.closes_at = self._deadline = time.monotonic() + _LONGEST_GATHERING
         self._name, self._packing = name, Packing()
         self._parcels: list[Parcel] = []
@@ -182,8 +186,12 @@ _busy: dict[threading.Thread, ClusterExecutor] = {}
 @atexit.register  # After the engine's own handler, and so run before it.
 def _finish_at_exit() -> None:
     """As with any Executor, the program waits for its futures; Ctrl-C cancels them instead."""
+
+    def busy() -> set[ClusterExecutor]:
+        return {executor for thread, executor in _busy.copy().items() if thread.is_alive()}
+
     with contextlib.suppress(KeyboardInterrupt):
-        while not waits.ended_by_ctrl_c() and (threads := [thread for thread in _busy.copy() if thread.is_alive()]):
-            threads[0].join()
-    for executor in {executor for thread, executor in _busy.copy().items() if thread.is_alive()}:
+        while not waits.ended_by_ctrl_c() and (executors := busy()):
+            executors.pop()._join()
+    for executor in busy():
         executor.abort()

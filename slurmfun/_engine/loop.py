@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import os
+import queue
 import selectors
 import sys
 import threading
@@ -16,6 +17,9 @@ from typing import Any, TypeVar
 from slurmfun._errors import SlurmfunError
 
 T = TypeVar("T")
+
+# A signal that lands on another thread, or just before a wait begins, does not end that wait. So waits are short.
+INTERRUPT_SECONDS = 0.25
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
@@ -48,29 +52,38 @@ def soon(function: Callable[..., object], *args: object) -> None:
     engine_loop().call_soon_threadsafe(function, *args, context=contextvars.Context())
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, engine_loop())
-
-
 def block(work: Coroutine[Any, Any, T]) -> T:
     """Wait for the engine on this thread. An interrupt ends the wait."""
     if threading.current_thread().name == "slurmfun-engine":
         work.close()
         raise SlurmfunError("a log handler cannot wait for slurmfun: it runs on the thread that would answer")
-    future = spawn(work)
+    # Not a concurrent Future: an interrupt could leave its lock held, and the engine waiting for that.
+    started: list[asyncio.Task[T]] = []
+    ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
+
+    def start() -> None:
+        started.append(asyncio.create_task(work))
+        started[0].add_done_callback(ended.put)
+
     try:
-        return future.result()
-    finally:
-        future.cancel()
+        soon(start)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                task = ended.get(timeout=INTERRUPT_SECONDS)
+                break
+    except BaseException:
+        soon(lambda: started and started[0].cancel())
+        raise
+    return task.result()
 
 
 async def bridge(work: Coroutine[Any, Any, T]) -> T:
     """Wait for the engine from the application's event loop."""
-    future = asyncio.wrap_future(spawn(work))
+    future = asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, engine_loop()))
     try:
         # ipykernel acts on an interrupt only when its event loop next wakes, which could be hours away.
         while "ipykernel" in sys.modules and not future.done():
-            await asyncio.wait([future], timeout=0.25)
+            await asyncio.wait([future], timeout=INTERRUPT_SECONDS)
         return await future
     finally:
         future.cancel()
