@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from slurmfun._api.job import Job
     from slurmfun._api.run import Run
     from slurmfun._display.report import Report
-    from slurmfun._engine.summary import JobStats, State
+    from slurmfun._engine.logic.summary import JobStats, State
     from slurmfun._errors import (
         ConnectError,
         CrashError,
@@ -108,12 +108,12 @@ _HOMES = {
     "Continue": "_worker.context",
     "Estimate": "_schedulers.base",
     "Job": "_api.job",
-    "JobStats": "_engine.summary",
+    "JobStats": "_engine.logic.summary",
     "Options": "_options",
     "Report": "_display.report",
     "Retry": "_options",
     "Run": "_api.run",
-    "State": "_engine.summary",
+    "State": "_engine.logic.summary",
     "current": "_worker.context",
     "from_drmaa": "_options",
 }

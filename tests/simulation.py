@@ -9,11 +9,12 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from slurmfun._engine import decide, sending, verdicts
+from slurmfun._engine import sending
 from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.model import Answer
-from slurmfun._engine.plan import Circumstances
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic import decide, verdicts
+from slurmfun._engine.logic.model import Answer
+from slurmfun._engine.logic.plan import Circumstances
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.view import View
 from slurmfun._schedulers.base import Refusal, RefusedError
 from slurmfun._store import claims, journal

@@ -12,7 +12,7 @@ from simulation import World
 
 from slurmfun import Retry
 from slurmfun._engine import requests
-from slurmfun._engine.state import FINISHED, PENDING
+from slurmfun._engine.logic.state import FINISHED, PENDING
 from slurmfun._store.events import Edition
 from slurmfun._store.ranges import Ranges
 

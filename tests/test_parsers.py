@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurmfun._engine.diagnosis import diagnose
+from slurmfun._engine.logic.diagnosis import diagnose
 from slurmfun._schedulers.base import Listing, Refusal, RefusedError, UnavailableError
 from slurmfun._schedulers.slurm import estimates, parsers, replies
 from slurmfun._store.events import Cause

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Fetched, Loaded
-from slurmfun._engine import requests, summary, waits
+from slurmfun._engine import requests, waits
 from slurmfun._engine.jobs import RunJob
+from slurmfun._engine.logic import summary
+from slurmfun._engine.logic.state import FINISHED, PENDING
+from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.state import FINISHED, PENDING
-from slurmfun._engine.summary import State
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import SerializationError
 from slurmfun._store.ranges import Ranges

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from slurmfun._api.call import Call
 from slurmfun._engine import waits
+from slurmfun._engine.logic.state import PENDING, RunState
 from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.state import PENDING, RunState
 from slurmfun._engine.tracker import Tracker
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from slurmfun._api.job import Job
 from slurmfun._backoff import persist
 from slurmfun._engine import waits
 from slurmfun._engine.jobs import RunJob
+from slurmfun._engine.logic.model import JobState, Outcome, Raised, Stored, Verdict
+from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.loop import block
-from slurmfun._engine.model import JobState, Outcome, Raised, Stored, Verdict
 from slurmfun._engine.notices import quote_log
-from slurmfun._engine.state import PENDING
 from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
 from slurmfun._store import arguments, journal, values

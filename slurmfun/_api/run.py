@@ -14,12 +14,13 @@ from slurmfun._api.completion import AsCompleted, Breather
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Fetched, Loaded, Results
 from slurmfun._display.progress import RunProgress, Showing
-from slurmfun._engine import requests, summary, waits
+from slurmfun._engine import requests, waits
 from slurmfun._engine.jobs import RunJob
+from slurmfun._engine.logic import summary
+from slurmfun._engine.logic.model import Verdict
+from slurmfun._engine.logic.state import FINISHED, PENDING
+from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.model import Verdict
-from slurmfun._engine.state import FINISHED, PENDING
-from slurmfun._engine.summary import State
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._log import printable

@@ -11,8 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from slurmfun._api import capture, settings
-from slurmfun._engine import decide, launch, requests
+from slurmfun._engine import launch, requests
 from slurmfun._engine.catalog import Catalog, new_id
+from slurmfun._engine.logic import decide
 from slurmfun._engine.loop import soon
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import OptionError

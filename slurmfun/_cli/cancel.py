@@ -11,9 +11,9 @@ from slurmfun._cli.arguments import Host, ProfileName, Workdir, cluster_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
 from slurmfun._engine import requests, waits
+from slurmfun._engine.logic.state import CANCELLED
+from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import block
-from slurmfun._engine.state import CANCELLED
-from slurmfun._engine.summary import State
 from slurmfun._errors import ConnectError
 from slurmfun._log import plural
 from slurmfun._schedulers.base import RefusedError

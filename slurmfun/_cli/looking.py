@@ -9,7 +9,8 @@ from typing import Any
 
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.run import Run
-from slurmfun._engine import catalog, summary
+from slurmfun._engine import catalog
+from slurmfun._engine.logic import summary
 from slurmfun._engine.loop import block
 from slurmfun._engine.monitor import SLOWEST
 from slurmfun._transport import files

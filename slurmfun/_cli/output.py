@@ -11,7 +11,7 @@ from datetime import datetime
 from rich.text import Text
 
 from slurmfun._display.terminal import console_on
-from slurmfun._engine.summary import State
+from slurmfun._engine.logic.summary import State
 from slurmfun._log import printable
 
 

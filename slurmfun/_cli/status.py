@@ -18,7 +18,7 @@ from slurmfun._display.failures import failure_groups
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import progress_of
 from slurmfun._display.tables import one_line
-from slurmfun._engine import dispatch
+from slurmfun._engine.logic import dispatch
 from slurmfun._log import plural
 
 _MOST_CAUSES = 20

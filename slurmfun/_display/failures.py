@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slurmfun._engine import requests
-from slurmfun._engine.model import JobState, Raised, Verdict
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic.model import JobState, Raised, Verdict
+from slurmfun._engine.logic.state import RunState
 from slurmfun._store.ranges import Ranges
 
 _CALLS_NAMED = 5

@@ -12,7 +12,7 @@ from slurmfun._display.colours import COLOURS
 from slurmfun._display.failures import failure_groups
 from slurmfun._display.progress import Subject, progress_of
 from slurmfun._display.tables import Table, html_block
-from slurmfun._engine.summary import Progress
+from slurmfun._engine.logic.summary import Progress
 from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
 

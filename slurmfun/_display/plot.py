@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from slurmfun._display.colours import COLOURS
 from slurmfun._display.usage import JobRow
-from slurmfun._engine.summary import State
+from slurmfun._engine.logic.summary import State
 from slurmfun._store.events import Cause
 
 _WAITING = "#d5d8dc"

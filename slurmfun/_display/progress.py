@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from slurmfun._engine import summary, waits
+from slurmfun._engine import waits
 from slurmfun._engine.groups import Group
-from slurmfun._engine.summary import JobStats, Progress
+from slurmfun._engine.logic import summary
+from slurmfun._engine.logic.summary import JobStats, Progress
 from slurmfun._engine.tracker import Tracker
 
 

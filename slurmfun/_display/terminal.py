@@ -14,7 +14,7 @@ from slurmfun._display import wording
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import Subject
 from slurmfun._display.tables import one_line
-from slurmfun._engine.summary import Progress, State
+from slurmfun._engine.logic.summary import Progress, State
 
 STYLES = {
     State.queued: "dim",

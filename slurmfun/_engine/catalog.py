@@ -10,11 +10,12 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 
-from slurmfun._engine import sending, verdicts
+from slurmfun._engine import sending
 from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.plan import Plan
+from slurmfun._engine.logic import verdicts
+from slurmfun._engine.logic.plan import Plan
+from slurmfun._engine.logic.state import FINISHED, RunState
 from slurmfun._engine.site import Site, near_link, site_here
-from slurmfun._engine.state import FINISHED, RunState
 from slurmfun._engine.tracker import Tracker
 from slurmfun._engine.view import View
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError

@@ -7,11 +7,11 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from slurmfun._engine import records
-from slurmfun._engine.model import Batch, JobState, Submission, Worker
-from slurmfun._engine.plan import Fence
-from slurmfun._engine.records import Summary
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic import records
+from slurmfun._engine.logic.model import Batch, JobState, Submission, Worker
+from slurmfun._engine.logic.plan import Fence
+from slurmfun._engine.logic.records import Summary
+from slurmfun._engine.logic.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._store import claims, events, journal, logs
 from slurmfun._store.layout import FORMAT, Assignment, BatchFile, Layout, Manifest

@@ -12,12 +12,13 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from slurmfun._engine import decide, sending, verdicts
+from slurmfun._engine import sending
+from slurmfun._engine.logic import decide, verdicts
+from slurmfun._engine.logic.model import JobState, Submission
+from slurmfun._engine.logic.plan import Circumstances, Plan
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.loop import Background
-from slurmfun._engine.model import JobState, Submission
 from slurmfun._engine.notices import Notices
-from slurmfun._engine.plan import Circumstances, Plan
-from slurmfun._engine.state import RunState
 from slurmfun._engine.view import View
 from slurmfun._errors import RunNotFoundError
 from slurmfun._store.events import Event, Submitted

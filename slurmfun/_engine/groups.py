@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurmfun._engine import summary
-from slurmfun._engine.diagnosis import diagnose, how_it_ended
 from slurmfun._engine.jobs import JobSource
+from slurmfun._engine.logic import summary
+from slurmfun._engine.logic.diagnosis import diagnose, how_it_ended
+from slurmfun._engine.logic.summary import Progress, State
 from slurmfun._engine.notices import FAILURES_IN_FULL, quote_log, warn_if_stuck
 from slurmfun._engine.site import Site
-from slurmfun._engine.summary import Progress, State
 from slurmfun._engine.waits import ACCOUNTING_SECONDS
 from slurmfun._log import logger
 from slurmfun._store import logs

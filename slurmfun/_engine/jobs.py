@@ -6,11 +6,12 @@ import abc
 import asyncio
 from dataclasses import replace
 
-from slurmfun._engine import requests, summary, waits
+from slurmfun._engine import requests, waits
+from slurmfun._engine.logic import summary
+from slurmfun._engine.logic.model import JobState
+from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import soon
-from slurmfun._engine.model import JobState
 from slurmfun._engine.site import Site, near_link
-from slurmfun._engine.summary import State
 from slurmfun._engine.tracker import Tracker
 from slurmfun._engine.watch import Watch
 from slurmfun._errors import WaitTimeoutError

@@ -7,9 +7,9 @@ import json
 import textwrap
 from collections.abc import Sequence
 
-from slurmfun._engine.diagnosis import ran_out_of_memory
-from slurmfun._engine.model import JobState, Raised, Verdict
-from slurmfun._engine.state import FINISHED, PENDING
+from slurmfun._engine.logic.diagnosis import ran_out_of_memory
+from slurmfun._engine.logic.model import JobState, Raised, Verdict
+from slurmfun._engine.logic.state import FINISHED, PENDING
 from slurmfun._engine.view import View
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger, plural

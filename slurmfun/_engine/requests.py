@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from slurmfun._engine import decide, launch, summary
-from slurmfun._engine.model import Batch, Raised, Verdict
-from slurmfun._engine.plan import Plan
-from slurmfun._engine.state import CANCELLED, FAILED, RunState
+from slurmfun._engine import launch
+from slurmfun._engine.logic import decide, summary
+from slurmfun._engine.logic.model import Batch, Raised, Verdict
+from slurmfun._engine.logic.plan import Plan
+from slurmfun._engine.logic.state import CANCELLED, FAILED, RunState
 from slurmfun._engine.tracker import Request
 from slurmfun._options import Layer, merge
 from slurmfun._store.events import Cause, Edition, Event, Fault

@@ -12,11 +12,11 @@ import posixpath
 from collections.abc import Mapping
 
 from slurmfun._backoff import persist
-from slurmfun._engine import dispatch
 from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.model import Answer, Submission
+from slurmfun._engine.logic import dispatch
+from slurmfun._engine.logic.model import Answer, Submission
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.site import Site
-from slurmfun._engine.state import RunState
 from slurmfun._options import Resources
 from slurmfun._schedulers.base import Refusal, RefusedError, Request, first_cluster
 from slurmfun._store import claims

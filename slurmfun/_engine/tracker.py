@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from slurmfun._backoff import persist
 from slurmfun._engine.driver import Driver
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.loop import Background, Changes, engine_loop, nap, soon
 from slurmfun._engine.monitor import FASTEST
 from slurmfun._engine.notices import Notices
 from slurmfun._engine.site import DEFAULT_WORKDIR
-from slurmfun._engine.state import RunState
 from slurmfun._engine.view import View
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import Outage, logger

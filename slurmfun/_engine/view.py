@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from slurmfun._engine.directory import RunDirectory
+from slurmfun._engine.logic.model import JobState, Submission, Worker
+from slurmfun._engine.logic.plan import Plan
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.mirror import Mirror
-from slurmfun._engine.model import JobState, Submission, Worker
-from slurmfun._engine.plan import Plan
 from slurmfun._engine.site import Site
-from slurmfun._engine.state import RunState
 from slurmfun._engine.watch import Watch
 from slurmfun._errors import RunNotFoundError
 from slurmfun._transport import files

@@ -8,10 +8,11 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-from slurmfun._engine import dispatch, requests
+from slurmfun._engine import requests
+from slurmfun._engine.logic import dispatch
+from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.loop import block
 from slurmfun._engine.site import Site, sites
-from slurmfun._engine.state import PENDING
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import RunNotFoundError, SlurmfunError, WaitTimeoutError
 from slurmfun._log import logger, plural

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from slurmfun._engine.model import JobState, Stored, Verdict
-from slurmfun._engine.state import CANCELLED, FAILED, FINISHED, PENDING, RunState
+from slurmfun._engine.logic.model import JobState, Stored, Verdict
+from slurmfun._engine.logic.state import CANCELLED, FAILED, FINISHED, PENDING, RunState
 from slurmfun._store.status import ACTIVE, UNKNOWN, JobStatus, Usage, merge_usage
 
 

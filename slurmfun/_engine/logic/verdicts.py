@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from slurmfun._engine import retries
-from slurmfun._engine.diagnosis import diagnose, owes_a_record
-from slurmfun._engine.model import Batch, JobState, Lane
-from slurmfun._engine.plan import Fence, Plan
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic import retries
+from slurmfun._engine.logic.diagnosis import diagnose, owes_a_record
+from slurmfun._engine.logic.model import Batch, JobState, Lane
+from slurmfun._engine.logic.plan import Fence, Plan
+from slurmfun._engine.logic.state import RunState
 from slurmfun._store import claims
 from slurmfun._store.events import Cause, Ended, Failed, Fault, Revived
 from slurmfun._store.ranges import Ranges

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from itertools import islice
 
-from slurmfun._engine.model import Lane, Submission
-from slurmfun._engine.plan import Circumstances, Plan
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic.model import Lane, Submission
+from slurmfun._engine.logic.plan import Circumstances, Plan
+from slurmfun._engine.logic.state import RunState
 from slurmfun._options import Resources
 from slurmfun._store.events import Submitted, Throttled
 from slurmfun._store.ranges import Ranges

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slurmfun._engine.model import Batch, JobState, Submission
+from slurmfun._engine.logic.model import Batch, JobState, Submission
 from slurmfun._options import Resources
 from slurmfun._store.events import Event, Requested
 from slurmfun._store.ranges import Ranges

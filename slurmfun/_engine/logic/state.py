@@ -1,4 +1,4 @@
-"""A run's state, folded from its ledger and its journals. Nothing here does I/O or reads a clock.
+"""A run's state, folded from its ledger and its journals.
 
 The rules it keeps:
 
@@ -15,7 +15,7 @@ import json
 from array import array
 from collections.abc import Iterable
 
-from slurmfun._engine.model import (
+from slurmfun._engine.logic.model import (
     Answer,
     Batch,
     JobState,
@@ -24,7 +24,7 @@ from slurmfun._engine.model import (
     Submission,
     Verdict,
 )
-from slurmfun._engine.pace import Pace
+from slurmfun._engine.logic.pace import Pace
 from slurmfun._schedulers.base import Refusal
 from slurmfun._store import events
 from slurmfun._store.events import Cause, Edition, Event, Fault

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from slurmfun._engine.model import Batch
+from slurmfun._engine.logic.model import Batch
 from slurmfun._options import Resources, RetryPolicy
 from slurmfun._store.events import Cause
 from slurmfun._store.status import JobStatus

@@ -9,10 +9,10 @@ and applied, and the next round starts from there.
 
 from __future__ import annotations
 
-from slurmfun._engine import dispatch, verdicts
-from slurmfun._engine.model import Batch, Submission
-from slurmfun._engine.plan import Circumstances, Fence, Plan
-from slurmfun._engine.state import RunState
+from slurmfun._engine.logic import dispatch, verdicts
+from slurmfun._engine.logic.model import Batch, Submission
+from slurmfun._engine.logic.plan import Circumstances, Fence, Plan
+from slurmfun._engine.logic.state import RunState
 from slurmfun._schedulers.base import Refusal
 from slurmfun._store.events import Accepted, Cause, Dismissed, Failed, Fault, Opened, Withdrawn
 from slurmfun._store.ranges import Ranges

@@ -8,9 +8,9 @@ from array import array
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from slurmfun._engine import retries
-from slurmfun._engine.model import Batch, Raised, Stored, Submission, Verdict, Worker
-from slurmfun._engine.state import FAILED, FINISHED, RunState
+from slurmfun._engine.logic import retries
+from slurmfun._engine.logic.model import Batch, Raised, Stored, Submission, Verdict, Worker
+from slurmfun._engine.logic.state import FAILED, FINISHED, RunState
 from slurmfun._store import claims, journal
 from slurmfun._store.ranges import Ranges
 
