@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from slurmfun._engine import sending
+from slurmfun._engine import catalog, sending
 from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.logic import decide, verdicts
 from slurmfun._engine.logic.model import Answer
@@ -80,10 +80,17 @@ class World:
     def serve(self, request):
         self.commit(request.events(self.state, request.calls))
 
-    def observe(self):
-        for job in self.state.jobs.values():
+    def observe(self, state=None):
+        state = state or self.state
+        for job in state.jobs.values():
             if (status := self.jobs[job.id].status) != job.status:
-                self.state.observe(job, status, self.clock)
+                state.observe(job, status, self.clock)
+
+    def look(self):
+        """The run as `runs()` shows it, with verdicts that are in no ledger."""
+        self.observe((view := self.read_afresh()).state)
+        now(catalog.judge_in_memory(view))
+        return view.state
 
     def tick(self, sbatch="accepted", scancel=True):
         now(self.view.refresh())

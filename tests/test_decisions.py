@@ -89,7 +89,21 @@ class RunMachine(RuleBasedStateMachine):
         state = self.world.state
         for index in requests.failed_calls(state):
             self.ended.pop(index, None)
-        self.world.serve(requests.resubmit(None, replace(state.edition, workers=workers), {}, {}))
+        self.world.serve(requests.resubmit(state, None, replace(state.edition, workers=workers), {}, {}))
+
+    @rule(workers=st.sampled_from([None, 2]), restart=st.booleans())
+    def user_resubmits_what_a_look_has_shown(self, workers, restart):
+        seen = self.world.look()
+        if restart:
+            self.world.restart_driver()
+        failed, state = requests.failed_calls(seen), self.world.state
+        for index in [*failed, *requests.failed_calls(state)]:
+            if state.status[index] != FINISHED:
+                self.ended.pop(index, None)
+        self.world.serve(requests.resubmit(seen, None, replace(state.edition, workers=workers), {}, {}))
+        again = [batch for batch in state.active.values() if batch.lane.edition is state.edition]
+        for index in failed:
+            assert state.status[index] == FINISHED or any(index in batch.outstanding for batch in again)
 
     @invariant()
     def a_call_that_has_not_ended_is_in_exactly_one_batch(self):

@@ -165,11 +165,18 @@ def test_runs_only_looks(place, scripts, stage, wrap):
 
 
 @on_login_node
-def test_a_failure_that_was_only_looked_at_can_be_resubmitted(place, scripts, stage):
+@pytest.mark.parametrize("slurm_answers", [True, False])
+def test_a_failure_that_was_only_looked_at_can_be_resubmitted(place, scripts, stage, wrap, slurm_answers):
     scripts.run(f"cluster.map(lambda x: (work.Stage({str(stage.path)!r}).wait(), work.die()), [-1])", place=place)
     stage.open()
     [run] = eventually(lambda: [run for run in place.cluster.runs() if run.failed])
-    assert run.resubmit(fn=abs).result() == [1]
+    if not slurm_answers:
+        wrap("squeue", "exit 1")
+    entries = os.listdir(run.path / "ledger")
+    run.resubmit(fn=abs)
+    eventually(lambda: os.listdir(run.path / "ledger") != entries)
+    wrap("squeue")
+    assert run.result() == [1]
 
 
 @locally

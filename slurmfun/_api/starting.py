@@ -92,10 +92,9 @@ def resubmit(
         raise OptionError(f"resubmit cannot change {name}; {advice}")
     edition = settings.apply(state.edition, overrides, remote=remote)
     resources = {name: value for name, value in overrides.items() if name not in OWN_OPTIONS}
-    failed = requests.failed_calls(state)
-    count = len(failed if calls is None else failed & calls)
+    count = len(failed := requests.failed_calls(state, calls))
     capture.check_count(count, packed=bool(edition.workers))
-    for lane in {batch.lane for batch, _ in requests.by_batch(state, failed if calls is None else failed & calls)}:
+    for lane in {batch.lane for batch, _ in requests.by_batch(state, failed)}:
         settings.check(edition, merge(lane.resources, resources), count, local=tracker.site.is_local)
 
     files: launch.Files = {}
@@ -111,7 +110,7 @@ def resubmit(
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(missing))}')
     tracker.driver.environment = tracker.site.capture_environment()
     tracker.own = True
-    tracker.ask(requests.resubmit(calls, edition, files, resources))
+    tracker.ask(requests.resubmit(state, calls, edition, files, resources))
     return sender.classes
 
 

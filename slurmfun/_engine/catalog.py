@@ -203,10 +203,15 @@ async def observe(view: View) -> None:
         view.take_statuses()
     finally:
         view.unwatch()
+    await judge_in_memory(view)
+
+
+async def judge_in_memory(view: View) -> None:
+    state = view.state
     await view.read_journals(verify=False)
-    now = time.monotonic() + verdicts.STEP_ROWS_SECONDS  # Accounting has had the one chance that a look gives it.
     while True:
-        verdicts.judge_jobs(state, plan := Plan(), now)
+        # Accounting has had the one chance that a look gives it.
+        verdicts.judge_jobs(state, plan := Plan(), time.monotonic(), wait_for_steps=False)
         state.apply(plan.events)
         await view.directory.inspect(plan.inspect)
         if not plan.events and not plan.inspect:

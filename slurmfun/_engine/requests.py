@@ -18,10 +18,11 @@ from slurmfun._store.ranges import Ranges
 _WITHOUT_RESULT = re.compile(b"[%c%c]+" % (FAILED, CANCELLED))
 
 
-def failed_calls(state: RunState) -> Ranges:
+def failed_calls(state: RunState, among: Ranges | None = None) -> Ranges:
     if not state.counts[FAILED] and not state.counts[CANCELLED]:
         return Ranges()
-    return Ranges(edge for match in _WITHOUT_RESULT.finditer(bytes(state.status)) for edge in match.span())
+    failed = Ranges(edge for match in _WITHOUT_RESULT.finditer(bytes(state.status)) for edge in match.span())
+    return failed if among is None else failed & among
 
 
 def cancel(calls: Ranges | None = None) -> Request:
@@ -32,10 +33,15 @@ def _cancellations(state: RunState, calls: Ranges | None) -> Sequence[Event]:
     return decide.cancellations(state, calls, Fault(Cause.CANCELLED, "the call was cancelled"))
 
 
-def resubmit(calls: Ranges | None, edition: Edition, files: launch.Files, overrides: Layer) -> Request:
+def resubmit(seen: RunState, calls: Ranges | None, edition: Edition, files: launch.Files, overrides: Layer) -> Request:
+    """`seen` is the run as the user has it. A look, or a full disk, keeps its failures out of the ledger."""
+    seen_to_fail, editions = failed_calls(seen, calls), len(seen.editions)
+
     def events(state: RunState, calls: Ranges | None) -> list[Event]:
-        plan, failed = Plan(), failed_calls(state)
-        for batch, indices in by_batch(state, failed if calls is None else failed & calls):
+        plan = Plan()
+        older = (batch for batch in state.active.values() if batch.request.edition < editions)
+        unjudged = [(batch, found) for batch in older if (found := batch.outstanding & seen_to_fail)]
+        for batch, indices in by_batch(state, failed_calls(state, calls)) + unjudged:
             jobs = summary.call_attempts(state, indices.edges[0])
             plan.request(
                 batch,

@@ -25,7 +25,6 @@ from slurmfun._store.ranges import Ranges
 from slurmfun._transport.channel import UnreachableError
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
-_REJUDGING_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,6 @@ class Tracker:
         self._disk = Outage(f"cannot use the directory of run {view.state.manifest['id']}; trying again")
         self._caught_up = self._error_raised = False
         self._began = self._last_news = 0.0
-        self._reloaded: tuple[int, float] | None = None  # At which tick, and when.
 
     @property
     def state(self) -> RunState:
@@ -168,7 +166,6 @@ class Tracker:
             raise SlurmfunError(f"this run's jobs are processes on {self.site.host}; attach to it there")
         if self.view.diverged:
             await self.driver.reload()
-            self._reloaded = self.ticks, time.monotonic()
         self.state.to_reread.update(self.state.submissions)
 
     async def _follow_to_the_end(self) -> None:
@@ -224,7 +221,7 @@ class Tracker:
         return behind
 
     async def _serve_requests(self) -> None:
-        while self.requests and not (self.requests[0].adds_work and self._verdicts_are_due()):
+        while self.requests:
             request, calls, served = self.requests[0], self.requests[0].calls, 1
             # Calls that are cancelled one by one must not cost a ledger entry and an scancel each.
             for other in list(self.requests)[1:]:
@@ -240,14 +237,6 @@ class Tracker:
             self._caught_up = False
             for _ in range(served):
                 self.requests.popleft()
-
-    def _verdicts_are_due(self) -> bool:
-        """A failure that the user saw may never have reached the ledger. To be resubmitted, it must be found again."""
-        if not self._reloaded or not self.state.live or time.monotonic() > self._reloaded[1] + _REJUDGING_SECONDS:
-            return False
-        unheard = any(watch.changed or not watch.checked for watch in self.view.watches.values())
-        unjudged = any(job.status.over and job.recorded is None for job in self.state.changed)
-        return self.ticks == self._reloaded[0] or unheard or unjudged
 
     def _direct_monitor(self, *, workers_left: bool) -> None:
         state = self.state

@@ -19,10 +19,10 @@ from slurmfun._store.status import UNKNOWN
 from slurmfun._worker.failures import RAISED_LINE
 
 _HOPELESS_DEATHS = 100
-STEP_ROWS_SECONDS = 2
+_STEP_ROWS_SECONDS = 2
 
 
-def judge_jobs(state: RunState, plan: Plan, now: float) -> None:
+def judge_jobs(state: RunState, plan: Plan, now: float, *, wait_for_steps: bool = True) -> None:
     ripe: dict[Lane, list[JobState]] = {}
     for job in sorted(state.changed, key=lambda job: job.number):
         status, recorded = job.status, job.recorded
@@ -34,7 +34,7 @@ def judge_jobs(state: RunState, plan: Plan, now: float) -> None:
         elif not _matters(state, job):
             if status.over:
                 plan.events.append(Ended(job.number, status))
-        elif status.over and not _is_ripe(state, job, plan, now):
+        elif status.over and not _is_ripe(state, job, plan, now, wait_for_steps):
             continue
         elif job.call is None:
             ripe.setdefault(job.submission.lane, []).append(job)
@@ -62,7 +62,7 @@ def _matters(state: RunState, job: JobState) -> bool:
     return job.call in state.batches[batch].outstanding
 
 
-def _is_ripe(state: RunState, job: JobState, plan: Plan, now: float) -> bool:
+def _is_ripe(state: RunState, job: JobState, plan: Plan, now: float, wait_for_steps: bool) -> bool:
     """Whether all that will ever be known of a job that is over is known."""
     if _died_with_its_driver(state, job) or (job.call is None and _left_by_choice(job)):
         return True
@@ -73,7 +73,8 @@ def _is_ripe(state: RunState, job: JobState, plan: Plan, now: float) -> bool:
     if job.status.state == UNKNOWN and not job.status.accounted:
         return now > job.over_at + (job.status.forgotten_for or 0) + patience
     # A step's row may be all that tells running out of memory from any other SIGKILL.
-    if job.status.state == "FAILED" and not job.status.accounted and now < job.over_at + STEP_ROWS_SECONDS:
+    unexplained = job.status.state == "FAILED" and not job.status.accounted
+    if unexplained and wait_for_steps and now < job.over_at + _STEP_ROWS_SECONDS:
         return False
     owed = owes_a_record(job.status) or RAISED_LINE in (job.log_tail or "")
     return not owed or job.closed() or now > job.over_at + patience
