@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import json
 import re
+import signal
 import sys
 from http import HTTPStatus
 
@@ -52,11 +53,13 @@ async def speak_http(reader: asyncio.StreamReader, writer: asyncio.StreamWriter)
 
 
 async def main(port: int) -> None:
-    server = await asyncio.start_server(speak_http, "127.0.0.1", port)
-    print(f"Serving on http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
-    await server.serve_forever()
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    with contextlib.closing(await asyncio.start_server(speak_http, "127.0.0.1", port)) as server:
+        print(f"Serving on http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+        await stopping.wait()
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(main(int(sys.argv[1]) if len(sys.argv) > 1 else 0))
+    asyncio.run(main(int(sys.argv[1]) if len(sys.argv) > 1 else 0))

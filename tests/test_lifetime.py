@@ -126,11 +126,16 @@ def test_ctrl_c_cancels_what_the_script_submitted_unless_detached(place, scripts
 
 @locally
 @pytest.mark.parametrize(
-    "wait", ["cluster.submit(stage.hold, 1).result()", "with cluster.executor() as pool: pool.submit(stage.hold, 1)"]
+    "wait",
+    [
+        "cluster.submit(stage.hold, 1).result()",
+        "asyncio.run(cluster.submit(stage.hold, 1).result_async())",
+        "with cluster.executor() as pool: pool.submit(stage.hold, 1)",
+    ],
 )
 def test_ctrl_c_ends_a_wait_even_if_the_signal_lands_on_another_thread(place, scripts, stage, wait):
     code = f"""
-        import signal, threading
+        import asyncio, signal, threading
         stage = work.Stage({str(stage.path)!r})
         def interrupt():
             while not stage.runs(0):

@@ -9,8 +9,8 @@ import contextvars
 import os
 import queue
 import selectors
-import sys
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ INTERRUPT_SECONDS = 0.25
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
 _inherited: list[object] = []
+_waiting_on: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, int] = weakref.WeakKeyDictionary()
 
 
 def engine_loop() -> asyncio.AbstractEventLoop:
@@ -80,13 +81,22 @@ def block(work: Coroutine[Any, Any, T]) -> T:
 async def bridge(work: Coroutine[Any, Any, T]) -> T:
     """Wait for the engine from the application's event loop."""
     future = asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, engine_loop()))
+    if (loop := future.get_loop()) not in _waiting_on:
+        loop.call_later(INTERRUPT_SECONDS, _keep_waking, loop)
+    _waiting_on[loop] = _waiting_on.get(loop, 0) + 1
     try:
-        # ipykernel acts on an interrupt only when its event loop next wakes, which could be hours away.
-        while "ipykernel" in sys.modules and not future.done():
-            await asyncio.wait([future], timeout=INTERRUPT_SECONDS)
         return await future
     finally:
+        _waiting_on[loop] -= 1
         future.cancel()
+
+
+def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:
+    """An event loop, ipykernel's above all, may act on an interrupt only when it next wakes."""
+    if _waiting_on[loop]:
+        loop.call_later(INTERRUPT_SECONDS, _keep_waking, loop)
+    else:
+        del _waiting_on[loop]
 
 
 async def nap(alarm: asyncio.Event, at_most: float | None) -> None:
