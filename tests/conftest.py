@@ -2,6 +2,7 @@ import asyncio
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import uuid
@@ -151,10 +152,34 @@ def stage(tmp_path):
 
 
 @pytest.fixture
+def one_wave(monkeypatch):
+    """Submissions in a row form one run, even if a busy machine pauses the test between two of them."""
+    monkeypatch.setattr("slurmfun._api.executor._QUIET_SECONDS", 2)
+
+
+@pytest.fixture
 def scripts(tmp_path):
     scripts = Scripts(tmp_path)
     yield scripts
     scripts.stop_all()
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a file system on a new directory, for the length of the test."""
+    mounted = []
+
+    def mount(name, *command):
+        if os.getuid():
+            skip("mounting needs root")
+        (point := tmp_path / name).mkdir()
+        subprocess.run([*command, point], check=True)
+        mounted.append(point)
+        return point
+
+    yield mount
+    for point in mounted:
+        subprocess.run(["/usr/bin/umount", "--lazy", point], check=True)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 
 import pytest
 import work
@@ -37,10 +38,14 @@ def test_all_that_can_go_together_does(place, scripts, stage, workers):
         if x == 2 and "checkpoint" in features and now.attempt == 1:
             raise Continue
         if x == 2 and now.rank == now.size - 1 and not (stage.path / "open").exists():
+            while not (stage.path / "one stored").exists():
+                time.sleep(0.05)
             raise ConnectionError if stage.enter() == 1 else ValueError(now.attempt)
         return stage.wait(x) if x == 1 else x, now.rank, os.environ.get("SLURM_MEM_PER_NODE")
 
     first = place.cluster.map(step, range(3), name="all", workers=workers, **options)
+    first.calls[0].result()
+    (stage.path / "one stored").touch()
     with pytest.raises(ValueError, match=str(2 + ("checkpoint" in features))):
         first.result()
     assert [call.state for call in first.calls] == [State.finished, State.cancelled, State.failed]

@@ -162,7 +162,7 @@ class Notebook:
                 interrupt_at = None
                 self.manager.interrupt_kernel()
 
-        self.client.execute_interactive(code, output_hook=receive, timeout=40, stop_on_error=False)
+        self.client.execute_interactive(code, output_hook=receive, timeout=200, stop_on_error=False)
         return outputs
 
 

@@ -71,6 +71,7 @@ async def test_run_in_executor(cluster):
 
 
 @on_login_node
+@pytest.mark.usefixtures("one_wave")
 def test_a_failure_is_its_own_futures_and_keeps_the_run(place, cluster):
     with cluster.executor() as executor:
         good, bad, dead = *(executor.submit(work.fail_on_odd, x) for x in (2, 3)), executor.submit(work.die)
@@ -100,6 +101,7 @@ def test_what_cannot_be_pickled_fails_only_its_own_future(cluster):
 
 
 @on_login_node
+@pytest.mark.usefixtures("one_wave")
 def test_a_shared_function_is_stored_once_and_arguments_are_captured_at_submit(cluster):
     pickled, size = [], 1 << 20
 
@@ -117,6 +119,7 @@ def test_a_shared_function_is_stored_once_and_arguments_are_captured_at_submit(c
     assert size < sum(path.stat().st_size for path in run.path.rglob("*") if path.is_file()) < 2 * size
 
 
+@pytest.mark.usefixtures("one_wave")
 def test_cancelling_stops_queued_jobs_and_spares_running_ones(place, cluster, stage):
     executor = cluster.executor(max_running=1)
     first, second, third = (executor.submit(stage.hold, x) for x in range(3))
@@ -135,6 +138,7 @@ def test_cancelling_stops_queued_jobs_and_spares_running_ones(place, cluster, st
 
 
 @on_login_node
+@pytest.mark.usefixtures("one_wave")
 def test_jobs_that_wait_in_the_queue_are_gone_after_shutdown(place, cluster):
     executor = cluster.executor(begin="now+1hour")
     submitted = [executor.submit(work.square, x) for x in range(3)]

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import subprocess
 import time
 
 import pytest
 import work
-from conftest import skip
 from support import eventually, locally, on_login_node, on_slurm
 
 import slurmfun
@@ -19,24 +17,6 @@ TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on sen
 
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-
-
-@pytest.fixture
-def mount(tmp_path):
-    """Mounts a file system on a new directory, for the length of the test."""
-    mounted = []
-
-    def mount(name, *command):
-        if os.getuid():
-            skip("mounting needs root")
-        (point := tmp_path / name).mkdir()
-        subprocess.run([*command, point], check=True)
-        mounted.append(point)
-        return point
-
-    yield mount
-    for point in mounted:
-        subprocess.run(["/usr/bin/umount", "--lazy", point], check=True)
 
 
 def test_a_controller_outage_changes_no_state_and_is_told_once(own_slurm, stage, caplog, wrap):

@@ -29,6 +29,7 @@ def test_grid_search_gives_the_same_scores_as_locally(place, cluster, wrap):
     assert list(place.workdir.glob("[!.]*")) == []
 
 
+@pytest.mark.usefixtures("one_wave")
 def test_the_default_cluster_takes_options_and_n_jobs_caps_it_without_trickling(slurm, wrap):
     wrap("sbatch")
     with parallel_config(backend="slurmfun", mem="300M"):
@@ -40,6 +41,7 @@ def test_the_default_cluster_takes_options_and_n_jobs_caps_it_without_trickling(
 
 
 @on_login_node
+@pytest.mark.usefixtures("one_wave")
 def test_a_failure_is_raised_cancels_the_rest_and_leaves_the_backend_usable(place, cluster, stage):
     with parallel_config(backend="slurmfun", cluster=cluster), Parallel() as parallel:
         with pytest.raises(ValueError, match="odd: 1"):

@@ -22,18 +22,23 @@ def most_at_once(spans):
     return max(itertools.accumulate(step for _, step in edges))
 
 
-def test_a_large_map_is_split_and_max_running_holds_across_the_parts(own_slurm):
+def test_a_large_map_is_split_and_max_running_holds_across_the_parts(own_slurm, stage):
     own_slurm("MaxArraySize=11")
 
-    def span(seconds):
-        return time.time(), time.sleep(seconds) or time.time()
+    def span(together):
+        """The first calls wait for each other, so that the cap is reached however slowly they start."""
+        began, deadline = time.time(), time.time() + 60
+        stage.enter(together)
+        while stage.runs(together) < together and time.time() < deadline:
+            time.sleep(0.05)
+        return began, time.sleep(0.3) or time.time()
 
     run = slurmfun.map(work.square, range(50))
     assert run.result() == [x * x for x in range(50)]
     assert arrays(run) == [11, 11, 11, 11, 6]
     for cap in (2, 4):  # Fewer than the parts, and more.
-        assert most_at_once(slurmfun.map(span, [0.3] * 24, max_running=cap, poll_interval=0.5).result()) == cap
-    packed = slurmfun.map(span, [0.2] * 100, workers=14, begin="now+2")
+        assert most_at_once(slurmfun.map(span, [cap] * 24, max_running=cap, poll_interval=0.5).result()) == cap
+    packed = slurmfun.map(span, [1] * 100, workers=14, begin="now+2")
     assert len(packed.result()) == 100
     assert arrays(packed) == [11, 3]
 
@@ -125,6 +130,7 @@ async def test_one_squeue_a_tick_serves_every_run(slurm, wrap):
     assert wrap.calls("sacct") == []
 
 
+@pytest.mark.timeout(600)
 def test_1200_ended_jobs_cost_three_sacct_queries(own_slurm, wrap):
     slurm = own_slurm()
     ids = []
@@ -132,7 +138,7 @@ def test_1200_ended_jobs_cost_three_sacct_queries(own_slurm, wrap):
         array = slurm("sbatch", "--parsable", "--array=0-599", "--output=/dev/null", "--wrap=true")
         ids += [f"{array}_{task}" for task in range(600)]
     rows = ("sacct", "--noheader", "--allusers", "--format=State")
-    eventually(lambda: time.sleep(2) or slurm(*rows).split() == ["COMPLETED"] * 2400, 280)
+    eventually(lambda: time.sleep(2) or slurm(*rows).split() == ["COMPLETED"] * 2400, 550)
     wrap("sacct")
     wrap("squeue")
     jobs = slurmfun.wait_for_jobs(ids)

@@ -94,7 +94,7 @@ def test_workers_that_all_die_are_not_replaced_for_ever(cluster):
 @locally
 @pytest.mark.slow
 def test_the_time_limit_blames_only_a_call_that_had_the_job_to_itself(cluster, stage):
-    run = cluster.map(lambda seconds: time.sleep(stage.count(seconds)), [0, 60, 0], workers=1, chunksize=3, time="2s")
+    run = cluster.map(lambda seconds: time.sleep(stage.count(seconds)), [0, 60, 0], workers=1, chunksize=3, time="6s")
     assert [type(item).__name__ for item in run.result(return_exceptions=True)] == [
         "NoneType",
         "TimeLimitError",

@@ -59,10 +59,10 @@ def test_memory_is_not_retried_without_more(cluster):
 @locally
 @pytest.mark.slow
 def test_time_grows_up_to_the_cap(cluster):
-    run = cluster.map(time.sleep, [1.5, 60], time="1s", retries=Retry(5, time=10, max_time="4s"))
+    run = cluster.map(time.sleep, [1.5, 60], time="1s", retries=Retry(5, time=20, max_time="8s"))
     fits, too_long = run.result(return_exceptions=True)
     assert (fits, type(too_long), len(run.jobs)) == (None, slurmfun.TimeLimitError, 4)
-    assert "limit of 4s" in str(too_long)
+    assert "limit of 8s" in str(too_long)
 
 
 @on_login_node

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -306,13 +307,17 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
 
 
 @over_ssh
-def test_a_mirror_that_fails_warns_and_fails_nothing(place, home, caplog):
-    (home / ".slurmfun").write_text("in the way")
-    run = place.cluster.map(work.square, range(2))
-    assert run.result() == [0, 1]
+@pytest.mark.parametrize("fault", ["File exists|Not a directory", "No space left"])
+def test_a_mirror_that_fails_warns_and_fails_nothing(place, home, mount, caplog, fault):
+    if fault == "No space left":
+        mount("home/.slurmfun", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs")
+    else:
+        (home / ".slurmfun").write_text("in the way")
+    run = place.cluster.map(bytes, [1, 5 << 20])
+    assert run.result() == [bytes(1), bytes(5 << 20)]
     assert {job.wait().state for job in run.jobs} == {State.finished}
     run.stats()
-    assert caplog.text.count("cannot mirror") == 1
+    assert len(re.findall(f"cannot mirror.*({fault})", caplog.text)) == caplog.text.count("cannot mirror") == 1
 
 
 @over_ssh
