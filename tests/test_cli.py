@@ -9,11 +9,12 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm, over_ssh
+from support import ROOT, eventually, locally, on_login_node, on_slurm, over_ssh
 
 COMMAND = Path(sys.executable).with_name("slurmfun")
 slow = pytest.mark.slow
@@ -269,3 +270,10 @@ def test_doctor_says_what_to_do(cli, place):
 @slow
 def test_doctor_misses_slurm_on_a_laptop(shell, without_slurm):
     assert "failed   Slurm: there is no sbatch on PATH" in shell("doctor", code=1)
+
+
+@slow
+def test_version(shell):
+    assert (
+        shell("--version") == f"slurmfun {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
+    )

@@ -6,12 +6,13 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from typing import Any
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
 from slurmfun._cli import cancel, clean, doctor, estimate, logs, ls, resubmit, stats, status, wait
-from slurmfun._cli.output import Exit, tell
+from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger
 
@@ -63,6 +64,18 @@ def _with_exit_code(command: Callable[..., Exit], messages: _Messages) -> Callab
     return run
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"slurmfun {metadata.version('slurmfun')}")
+        raise typer.Exit
+
+
+def _global_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     app = typer.Typer(
         help="Look at, wait for, resubmit and clean up slurmfun's runs.",
@@ -72,6 +85,7 @@ def main() -> None:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_global_flags)
     logger.addHandler(messages := _Messages())
     for command in _COMMANDS:
         app.command()(_with_exit_code(command, messages))
