@@ -129,7 +129,7 @@ def test_drmaa_options_reach_slurm(place):
     native = (
         "--time=1:30 -A root -p main --qos=normal -J drmaa --comment=note -C fast --nodes=1=2 -n 2 --mincpus=2 "
         "--ntasks-per-node=2 --mem=300 --mem-per-cpu=100 --licenses=matlab:1 --mail-type=End,fail -w n1 -x n2 "
-        "--no-requeue --no-kill --contiguous --acctg-freq=task=1"
+        "--no-requeue --contiguous"
     )
     run = place.cluster.map(abs, [1], hold=True, launch="once", **slurmfun.from_drmaa(native)).submitted()
     shown = place.slurm.show(run.jobs[0].id)
@@ -153,12 +153,34 @@ def test_drmaa_options_reach_slurm(place):
         "Contiguous": "1",
     }
     assert {key: shown[key] for key in expected} == expected
-    for text, key, value in (
-        ("--exclusive --requeue", "OverSubscribe", "NO"),
-        ("-s --time_limit=2:00", "TimeLimit", "02:00:00"),
+
+
+def test_drmaa_options_that_need_a_cluster_set_up_for_them(own_slurm, stage):
+    slurm = own_slurm("PartitionName=shared Nodes=n[1-2] OverSubscribe=YES")
+    slurm("scontrol", "create", "Reservation=r", "StartTime=now+3days", "Duration=60", "Users=root", "Nodes=n1")
+
+    def submit(native, **options):
+        return slurmfun.map(stage.hold, [1], **slurmfun.from_drmaa(native), **options).submitted()
+
+    for native, key, value in (
+        ("-p shared", "OverSubscribe", "OK"),
+        ("-p shared --exclusive", "OverSubscribe", "NO"),
+        ("-p shared --share", "OverSubscribe", "YES"),
+        ("-p shared -s", "OverSubscribe", "YES"),
+        ("--requeue", "Requeue", "1"),
+        ("--time_limit=2:00", "TimeLimit", "02:00:00"),
+        ("--reservation=r", "Reservation", "r"),
+        ("--gres=scratch:2", "TresPerNode", "gres:scratch:2"),
     ):
-        run = place.cluster.map(abs, [1], hold=True, **slurmfun.from_drmaa(text)).submitted()
-        assert place.slurm.show(run.jobs[0].id)[key] == value
+        assert slurm.show(submit(native, hold=True).jobs[0].id)[key] == value
+
+    # scontrol shows neither of these, so they are seen by what Slurm does.
+    with pytest.raises(slurmfun.SubmitError, match="Invalid accounting frequency"):
+        submit("--acctg-freq=task=5")
+    run = submit("--nodes=2 --no-kill --no-requeue", launch="once")
+    eventually(lambda: stage.runs(0))
+    slurm("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    assert [slurm.show(run.jobs[0].id)[key] for key in ("JobState", "NodeList")] == ["RUNNING", "n1"]
 
 
 @on_slurm
