@@ -19,8 +19,8 @@ from zlib import crc32
 VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT = range(1, 9)
 
 _HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
-_SIZE = struct.Struct("<17xQ")
-_SECONDS_AT = 5
+_SECONDS_AT, _SIZE_AT = 5, 17
+_SIZE = struct.Struct(f"<{_SIZE_AT}xQ")
 _CRC = struct.Struct("<I")
 _pack_header, _pack_crc = _HEADER.pack, _CRC.pack
 _OVERHEAD = _HEADER.size + _CRC.size
@@ -78,7 +78,8 @@ def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], 
 
 def _bounds(data: bytes) -> list[int]:
     """Where each intact record starts, and where the last ends. This loop runs for every call of a run."""
-    bounds, size_at, end, last = [0], _SIZE.unpack_from, 0, len(data) - _OVERHEAD
+    bounds, size_at, last = list(_evenly_spaced(data)), _SIZE.unpack_from, len(data) - _OVERHEAD
+    end = bounds[-1]
     while end <= last:
         bounds.append(end := end + _OVERHEAD + size_at(data, end)[0])
     if end > len(data):
@@ -87,6 +88,16 @@ def _bounds(data: bytes) -> list[int]:
         return bounds
     damaged = (at for at in range(1, len(bounds)) if crc32(data[bounds[at - 1] : bounds[at]], _INTACT) != _INTACT)
     return bounds[: next(damaged)]
+
+
+def _evenly_spaced(data: bytes) -> range:
+    """The bounds of the leading records of one size, as numbers make, found without a loop over them."""
+    if len(data) < _OVERHEAD:
+        return range(1)
+    step = _OVERHEAD + _SIZE.unpack_from(data)[0]
+    columns = (data[at::step] for at in range(_SIZE_AT, _HEADER.size))
+    alike = min(len(column) - len(column.lstrip(column[:1])) for column in columns)
+    return range(0, alike * step + 1, step)
 
 
 def _summarise(data: bytes, offset: int) -> list[list[Any]]:
