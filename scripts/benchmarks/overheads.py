@@ -56,10 +56,16 @@ print(longest)
 
 
 def loop_stall(calls: int, jobs: int | None = None) -> dict[str, float]:
-    """The clock starts once `map` has returned, which leaves out its pickling."""
+    """The clock starts once `map` has returned, which leaves out its pickling.
+
+    Real jobs do not run on the driver's machine, so these leave it a core. With all its cores busy, a
+    virtual machine may be paused whole by its host.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    elsewhere = f"taskset --pid --cpu-list {','.join(map(str, cores[1:] or cores))} $$ >/dev/null"
 
     async def application() -> float:
-        waiting = asyncio.ensure_future(slurmfun.map(work.double, range(calls), workers=jobs))
+        waiting = asyncio.ensure_future(slurmfun.map(work.double, range(calls), workers=jobs, setup=elsewhere))
         longest = 0.0
         while not waiting.done():
             began = time.perf_counter()
