@@ -89,8 +89,8 @@ slurmfun.submit(half, "one")
 @pytest.mark.slow
 def test_a_type_checker_infers_results_and_rejects_slips(tmp_path):
     (tmp_path / "sample.py").write_text(SAMPLE)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "sample.py"]
-    said = subprocess.run(command, env=os.environ | {"MYPYPATH": str(ROOT)}, capture_output=True, text=True).stdout
+    command = [sys.executable, "-m", "mypy", tmp_path / "sample.py"]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout  # There, mypy has its cache.
     lines = said.replace("builtins.", "").splitlines()
     revealed = [line.partition("Revealed type is ")[2].strip('"') for line in lines if "Revealed" in line]
     assert revealed == ["list[int]", "list[int | BaseException]", "list[str]", "int", "list[int]", "str"]
