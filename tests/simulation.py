@@ -19,7 +19,7 @@ from slurmfun._engine.view import View
 from slurmfun._schedulers.base import Refusal, RefusedError
 from slurmfun._store import claims, journal
 from slurmfun._store.events import Requested
-from slurmfun._store.layout import EXIT_RAISED, FORMAT
+from slurmfun._store.layout import EXIT_RAISED
 from slurmfun._store.ranges import Ranges
 from slurmfun._store.status import JobStatus
 from slurmfun._worker.slices import Claimer
@@ -55,7 +55,7 @@ class World:
     def __init__(self, root, calls, edition, array_limit):
         self.directory, self.array_limit = RunDirectory(DirectLink(), root), array_limit
         self.layout = self.directory.layout
-        self.manifest = {"format": FORMAT, "id": "x", "name": "x", "created": 0, "calls": calls, "scheduler": "slurm"}
+        self.manifest = {"id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1, "scheduler": "slurm"}
         self.jobs, self.stored, self.executions = {}, set(), Counter()
         self.clock = self.drivers = self.arrays = 0
         now(self.directory.append(0, [edition, Requested(Ranges([0, calls]), 0, {"mem": 100, "time": 60})], ""))
@@ -125,7 +125,7 @@ class World:
     def _send(self, submission, outcome):
         array, refusal = "", None
         if submission.id >= self.first_own:
-            now(self.directory.prepare(submission, "/"))
+            now(self.directory.prepare(self.manifest, submission, "/"))
             if outcome in ("accepted", "reply lost", "driver dies"):
                 self.arrays += 1
                 for task in range(submission.request.tasks):

@@ -1,7 +1,8 @@
-"""A run that was stored in format 1 must open, whole, in every release. Never make the fixture again.
+"""Runs that were stored in format 1 must open, whole, in every release. Never make the fixtures again.
 
-It mapped over `range(6)` and "abcdef" with one retry. Call 1 raised, 2 was killed each time, 3 was
+"study" mapped over `range(6)` and "abcdef" with one retry. Call 1 raised, 2 was killed each time, 3 was
 killed once, and 4 was cancelled. Then 1 and 2 were resubmitted with `workers=1`, and failed again.
+"numbers" mapped `1 / (x - 258)` over `range(260)` with `workers=1`.
 """
 
 import shutil
@@ -16,8 +17,8 @@ from slurmfun import State
 
 @pytest.fixture
 def stored(tmp_path):
-    [original] = (ROOT / "tests/format-1").iterdir()
-    shutil.copytree(original, tmp_path / "runs" / original.name, symlinks=True).chmod(0o700)
+    for original in (ROOT / "tests/format-1").iterdir():
+        shutil.copytree(original, tmp_path / "runs" / original.name, symlinks=True).chmod(0o700)
     return tmp_path / "runs"
 
 
@@ -36,8 +37,17 @@ def test_it_opens_whole(stored, without_slurm):
     assert (rows[0]["slurm_state"], rows[0]["max_rss"] > 0, rows[2]["cause"]) == ("COMPLETED", True, "crash")
 
 
+def test_a_run_of_numbers_opens_whole(stored, without_slurm):
+    run = slurmfun.Cluster(workdir=stored).attach("numbers")
+    *before, failure, last = run.result(return_exceptions=True)
+    assert (before, type(failure), last) == ([1 / (x - 258) for x in range(258)], ZeroDivisionError, 1)
+    assert [call.arguments() for call in run.failed] == [(258,)]
+
+
 def test_it_can_be_resubmitted(stored, own_slurm, tmp_path):
     own_slurm("FirstJobId=1000000", accounting=False)
     run = slurmfun.Cluster(workdir=stored).attach("study")
     run.resubmit(fn=lambda x, label: label, python=[sys.executable], chdir=tmp_path)
     assert run.result()[1:] == ["b", "c", 30, "e", 50]
+    run = slurmfun.Cluster(workdir=stored).attach("numbers")
+    assert run.resubmit(fn=str, python=[sys.executable], chdir=tmp_path).result()[258] == "258"

@@ -26,6 +26,17 @@ def test_many_calls_share_a_few_jobs_and_files(place):
     assert run.calls[49_999].arguments() == (49_999,)
 
 
+@locally
+@pytest.mark.parametrize("chunksize", [7, 256, 300])
+def test_numbers_that_share_a_pickle_reach_their_own_calls(cluster, chunksize):
+    columns = range(-5, 595), [0.5, None, True, 2j, 1 << 70, 0] * 100
+    rows = list(zip(*columns, strict=True))
+    awkward = [0, 255, 256, 511, 512, 599]
+    run = cluster.map(lambda *row: 1 / 0 if row[0] + 5 in awkward else row, *columns, workers=1, chunksize=chunksize)
+    assert [call.arguments() for call in run.wait().failed] == [rows[index] for index in awkward]
+    assert repr(run.resubmit(fn=lambda *row: row, workers=None, chunksize=None).result()) == repr(rows)
+
+
 def test_each_call_has_its_own_exception_duration_and_output(cluster):
     def chatty(x):
         print(f"out {x}", end=" ")

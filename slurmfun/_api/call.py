@@ -148,6 +148,8 @@ class Call(Generic[T]):
             args = self._run._results.unpickle(data)
         except Exception as error:
             raise SerializationError(f"the arguments of call {self._index} cannot be loaded here: {error}") from error
+        if (sharing := self._run._tracker.state.manifest["calls_per_pickle"]) > 1:
+            args = args[self._index % sharing]
         return args if isinstance(args, Arguments) else Arguments.of(args, {})
 
     def __eq__(self, other: object) -> bool:

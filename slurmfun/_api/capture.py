@@ -10,7 +10,6 @@ import json
 import operator
 import os
 import pickle
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from types import CodeType
@@ -27,7 +26,7 @@ MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
 
 _LAYOUT = Layout("")
-_CHUNK = 1 << 16
+_NUMBERS_PER_PICKLE = 256
 
 Rows = Iterator[tuple[Any, ...]]
 
@@ -67,19 +66,26 @@ def star_row(item: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(item)
 
 
-def are_numbers(iterables: tuple[Iterable[Any], ...]) -> bool:
-    """Whether the input needs neither cloudpickle nor a size check, and so no Python code for each call."""
-    return all(
+def calls_per_pickle(iterables: tuple[Iterable[Any], ...]) -> int:
+    """Numbers are small, and cannot change or fail to load. So calls may share a pickle, which is far faster."""
+    numbers = all(
         type(column) is range or (type(column) in (list, tuple) and set(map(type, column)) <= values.NUMBERS)
         for column in iterables
     )
+    return _NUMBERS_PER_PICKLE if numbers else 1
 
 
-def pack_arguments(rows: Rows, sender: Sender, *, packed: bool, numbers: bool) -> tuple[Files, int]:
+def pack_numbers(rows: Rows, calls_per_pickle: int) -> tuple[Files, int]:
+    data, index, count = bytearray(), arguments.new_index(), 0
+    while shared := list(itertools.islice(rows, calls_per_pickle)):
+        data += pickle.dumps(shared)
+        index.append(len(data))
+        count += len(shared)
+    return {_LAYOUT.arguments: data, _LAYOUT.argument_index: index.tobytes()}, count
+
+
+def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, int]:
     data, index = bytearray(), arguments.new_index()
-    while numbers and (pickles := list(map(pickle.dumps, itertools.islice(rows, _CHUNK)))):
-        index.extend(array(index.typecode, itertools.accumulate(map(len, pickles), initial=index.pop())))
-        data += b"".join(pickles)
     for number, row in enumerate(itertools.islice(rows, (MAX_CALLS if packed else MAX_JOBS) + 1)):
         try:
             for part in sender.pack(row):

@@ -75,7 +75,7 @@ class Cluster:
             raise OptionError("map needs at least one iterable; submit makes a single call")
         for iterable in iterables:
             capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, capture.zip_rows(iterables), layer, numbers=capture.are_numbers(iterables))
+        return self._start(fn, capture.zip_rows(iterables), layer, capture.calls_per_pickle(iterables))
 
     @overload
     def starmap(
@@ -197,9 +197,9 @@ class Cluster:
     def _with(self, options: Mapping[str, object]) -> Layer:
         return merge(self._defaults, normalize(options))
 
-    def _start(self, fn: Callable[..., Any], rows: capture.Rows, layer: Layer, *, numbers: bool = False) -> Run[Any]:
+    def _start(self, fn: Callable[..., Any], rows: capture.Rows, layer: Layer, calls_per_pickle: int = 1) -> Run[Any]:
         catalog = self._place.catalog(layer, to_run=True)
-        tracker, classes = starting.start(catalog, fn, rows, layer, numbers=numbers)
+        tracker, classes = starting.start(catalog, fn, rows, layer, calls_per_pickle)
         run: Run[Any] = Run(tracker, layer, created=True)
         run._results.classes.append(classes)
         return run

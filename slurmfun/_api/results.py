@@ -139,9 +139,8 @@ class Results:
     async def fetch_arguments(self, index: int) -> bytes:
         view = (await waits.until(self.tracker, lambda tracker: True)).view
         layout = view.directory.layout
-        [offsets] = await view.read_original(
-            [(layout.argument_index, *arguments.index_bounds(range(index, index + 1)))]
-        )
+        bounds = arguments.index_bounds(range(index, index + 1), view.state.manifest["calls_per_pickle"])
+        [offsets] = await view.read_original([(layout.argument_index, *bounds)])
         start, stop = arguments.parse_index(offsets)
         return (await view.read_original([(layout.arguments, start, stop)]))[0]
 

@@ -28,7 +28,7 @@ _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
 
 
 def start(
-    catalog: Catalog, fn: Callable[..., Any], rows: capture.Rows, options: Layer, *, numbers: bool = False
+    catalog: Catalog, fn: Callable[..., Any], rows: capture.Rows, options: Layer, calls_per_pickle: int
 ) -> tuple[Tracker, object]:
     """Also gives what must stay alive for results to find their classes."""
     site, remote = catalog.site, bool(catalog.site.host)
@@ -48,7 +48,10 @@ def start(
     sender, sorter = Sender(), settings.PerCall(resources)
     if callable(per_call):
         rows = _noting(rows, lambda row: sorter.add(per_call(*row, **getattr(row, "kwargs", {}))))
-    files, count = capture.pack_arguments(rows, sender, packed=bool(edition.workers), numbers=numbers)
+    if calls_per_pickle > 1:
+        files, count = capture.pack_numbers(rows, calls_per_pickle)
+    else:
+        files, count = capture.pack_arguments(rows, sender, packed=bool(edition.workers))
     for overrides in per_call if isinstance(per_call, list) else ():
         sorter.add(overrides)
     if per_call is not None and sorter.count != count:
@@ -66,6 +69,7 @@ def start(
         name=name,
         created=time.time(),
         calls=count,
+        calls_per_pickle=calls_per_pickle,
         scheduler=site.scheduler.name,
     )
     tracker = Tracker(

@@ -164,13 +164,14 @@ class RunDirectory:
                 calls.append((self.root, self.layout.batch(batch.lane.id, batch.id), json.dumps(plan).encode()))
         await self.link.each(files.replace, calls)
 
-    async def prepare(self, submission: Submission, start_in: str) -> None:
+    async def prepare(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""
         layout, id, lane, edition = self.layout, submission.id, submission.lane, submission.lane.edition
         assignment = Assignment(
             lane=lane.id,
             batch=submission.request.batch,
             calls=submission.request.calls.edges,
+            calls_per_pickle=manifest["calls_per_pickle"],
             function=edition.function,
             code=edition.code,
             path=edition.path,

@@ -35,9 +35,9 @@ async def send(
     edition, id = submission.lane.edition, submission.id
     cwd = await site.far_path(edition.cwd)
     resources = await with_far_paths(site, dispatch.resources_for(state, submission.lane))
-    start_in = posixpath.join(cwd, str(resources.get("chdir", ".")))
+    start_in = posixpath.normpath(posixpath.join(cwd, str(resources.get("chdir", "."))))
     try:
-        await persist(lambda: directory.prepare(submission, posixpath.normpath(start_in)), UnreachableError)
+        await persist(lambda: directory.prepare(state.manifest, submission, start_in), UnreachableError)
     except OSError as error:
         return unwritable(error)
     request = Request(

@@ -18,6 +18,7 @@ class Manifest(TypedDict):
     name: str
     created: float
     calls: int
+    calls_per_pickle: int  # Of arguments.
     scheduler: str
 
 
@@ -27,6 +28,7 @@ class Assignment(TypedDict):
     lane: int
     batch: int | None  # None: claim slices from every batch of the lane.
     calls: list[int]  # Range edges. Task n of the array runs the nth of these calls.
+    calls_per_pickle: int
     function: int
     code: int | None
     path: list[str]

@@ -110,11 +110,12 @@ class Worker:
         self._context.attempt = work.attempt
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
-        loads, dumps, numbers = pickle.loads, pickle.dumps, values.NUMBERS
+        dumps, numbers = pickle.dumps, values.NUMBERS
         skips, check_skips_at, now = None, 0.0, clock()
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
-            for index, data in zip(span, arguments.read(self._layout, span), strict=True):
+            rows = arguments.read(self._layout, span, self._assignment["calls_per_pickle"])
+            for index, data in zip(span, rows, strict=True):
                 if now >= check_skips_at:
                     skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
                 if skips is not None and index in skips:
@@ -122,10 +123,7 @@ class Worker:
                     continue
                 running.index, began = index, now
                 try:
-                    try:
-                        args = loads(data)
-                    except values.UnknownClassError:
-                        args = self._load_with_original_classes(data)
+                    args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
                     began = clock()
                     value = function(*args) if type(args) is tuple else function(*args, **args.kwargs)
                     if type(value) is CoroutineType:
@@ -144,10 +142,12 @@ class Worker:
                     del parts
                 args = value = None  # Two large results should not be in memory at once.
 
-    def _load_with_original_classes(self, data: bytes) -> Any:
-        """A corrected function may lack classes that the arguments were made with."""
-        with open(self._layout.classes(0), "rb") as file:
-            self._classes.update(values.load_classes(file.read()) | self._classes)
+    def _load_arguments(self, data: bytes) -> Any:
+        try:
+            return pickle.loads(data)
+        except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
+            with open(self._layout.classes(0), "rb") as file:
+                self._classes.update(values.load_classes(file.read()) | self._classes)
         return pickle.loads(data)
 
     def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:
