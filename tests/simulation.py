@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from slurmfun._engine import catalog, sending
+from slurmfun._engine import looking, sending
 from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.logic import decide, verdicts
 from slurmfun._engine.logic.model import Answer
@@ -89,7 +89,7 @@ class World:
     def look(self):
         """The run as `runs()` shows it, with verdicts that are in no ledger."""
         self.observe((view := self.read_afresh()).state)
-        now(catalog.judge_in_memory(view))
+        now(looking.judge(view))
         return view.state
 
     def tick(self, sbatch="accepted", scancel=True):

@@ -8,8 +8,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
-from slurmfun._api.results import Fetched, Loaded
-from slurmfun._engine import requests, waits
+from slurmfun._api.results import Loaded
+from slurmfun._engine import fetching, requests, waits
+from slurmfun._engine.fetching import Fetched
 from slurmfun._engine.jobs import RunJob
 from slurmfun._engine.logic import summary
 from slurmfun._engine.logic.state import FINISHED, PENDING
@@ -107,12 +108,10 @@ class Call(Generic[T]):
 
     def arguments(self) -> Arguments:
         """The positional arguments, as a tuple whose `kwargs` has those given by keyword."""
-        return self._load_arguments(block(self._run._results.fetch_arguments(self._index)))
+        return self._load_arguments(block(self._fetch_arguments()))
 
     async def arguments_async(self) -> Arguments:
-        return await asyncio.to_thread(
-            self._load_arguments, await bridge(self._run._results.fetch_arguments(self._index))
-        )
+        return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
 
     def cancel(self) -> None:
         self._run._tracker.ask(requests.cancel(Ranges.of([self._index])))
@@ -131,17 +130,16 @@ class Call(Generic[T]):
         return await asyncio.to_thread(self._run._results.load, fetched)
 
     async def _fetch(self, timeout: float | None, *, ranks: bool) -> list[Fetched]:
-        await waits.until(self._run._tracker, self._ended, timeout)
-        results = self._run._results
-        return await (results.fetch_ranks(self._index) if ranks else results.fetch(self._index, self._index + 1))
+        view, index = (await waits.until(self._run._tracker, self._ended, timeout)).view, self._index
+        return await (fetching.ranks(view, index) if ranks else fetching.outcomes(view, index, index + 1))
 
     async def _fetch_failure(self, timeout: float | None) -> list[Fetched]:
-        state = (await waits.until(self._run._tracker, self._ended, timeout)).state
-        return (
-            []
-            if state.status[self._index] == FINISHED
-            else await self._run._results.fetch(self._index, self._index + 1)
-        )
+        view, index = (await waits.until(self._run._tracker, self._ended, timeout)).view, self._index
+        return [] if view.state.status[index] == FINISHED else await fetching.outcomes(view, index, index + 1)
+
+    async def _fetch_arguments(self) -> bytes:
+        stored = await waits.until(self._run._tracker, lambda tracker: True)
+        return await fetching.argument_pickle(stored.view, self._index)
 
     def _load_arguments(self, data: bytes) -> Arguments:
         try:

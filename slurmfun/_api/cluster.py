@@ -13,7 +13,7 @@ from slurmfun._api.call import Call
 from slurmfun._api.job import Job
 from slurmfun._api.place import Place
 from slurmfun._api.run import Run
-from slurmfun._engine import waits
+from slurmfun._engine import leaving
 from slurmfun._engine.catalog import Catalog
 from slurmfun._engine.loop import block, bridge
 from slurmfun._engine.site import Ssh
@@ -171,13 +171,13 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         """Send what is waiting to be sent, and hang up unless a run is still being followed."""
-        block(waits.hang_up(self._place.site(self._defaults)))
+        block(leaving.hang_up(self._place.site(self._defaults)))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await bridge(waits.hang_up(self._place.site(self._defaults)))
+        await bridge(leaving.hang_up(self._place.site(self._defaults)))
 
     def __getstate__(self) -> dict[str, Any]:
         """In a job, a Cluster means the Slurm that the job runs on."""

@@ -1,4 +1,4 @@
-"""Loading results and exceptions. The engine fetches bytes; they are unpickled on the caller's side."""
+"""Turning the bytes that the engine has fetched into results and exceptions, on the caller's side."""
 
 from __future__ import annotations
 
@@ -12,21 +12,18 @@ from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
-from slurmfun._backoff import persist
 from slurmfun._engine import waits
+from slurmfun._engine.fetching import Fetched
 from slurmfun._engine.jobs import RunJob
-from slurmfun._engine.logic.model import JobState, Outcome, Raised, Stored, Verdict
+from slurmfun._engine.logic.model import JobState, Raised, Stored, Verdict
 from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.loop import block
 from slurmfun._engine.notices import quote_log
 from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
-from slurmfun._store import arguments, journal, values
+from slurmfun._store import journal, values
 from slurmfun._store.events import Cause, Fault
-from slurmfun._transport.channel import UnreachableError
 
-_FETCH_BYTES = 2 << 20
-_FETCH_OUTCOMES = 500
 _CACHE_BYTES = 1 << 18
 
 _ERRORS: dict[Cause, type[errors.JobError]] = {
@@ -45,14 +42,6 @@ class RemoteTraceback(Exception):
     """The cause of a call's exception: where it was raised, in the job."""
 
     __module__ = "slurmfun"
-
-
-@dataclass(frozen=True)
-class Fetched:
-    calls: range
-    outcome: Outcome
-    data: bytes = b""
-    path: str | None = None  # Instead of `data`, for a large value: its journal on this machine.
 
 
 @dataclass
@@ -100,54 +89,6 @@ class Results:
     @property
     def tracker(self) -> Tracker:
         return waits.latest(self._tracker)
-
-    async def fetch(self, start: int, stop: int) -> list[Fetched]:
-        """On the engine: the bytes of as many ended calls from `start` on as fit in a few megabytes."""
-        tracker = self.tracker
-        found: list[tuple[range, Outcome]] = []
-        size = 0
-        while start < stop and len(found) < _FETCH_OUTCOMES and (outcome := tracker.state.outcome(start)):
-            size += 0 if isinstance(outcome, Verdict) else outcome.stop - outcome.start
-            if found and size > _FETCH_BYTES:
-                break
-            calls = range(start, min(stop, outcome.calls.stop) if isinstance(outcome, Stored) else start + 1)
-            found.append((calls, outcome))
-            start = calls.stop
-        if (
-            size > _FETCH_BYTES
-            and len(found) == 1
-            and isinstance(large := found[0][1], Stored)
-            and len(large.calls) == 1
-        ):
-            piece = tracker.view.directory.journal(large.worker), large.start, large.stop
-            if near := await persist(lambda: tracker.view.bring_here([piece]), UnreachableError):
-                return [Fetched(large.calls, large, path=near[0][0])]
-        data = iter(await self._read([outcome for _, outcome in found if not isinstance(outcome, Verdict)]))
-        return [
-            Fetched(calls, outcome, b"" if isinstance(outcome, Verdict) else next(data)) for calls, outcome in found
-        ]
-
-    async def fetch_ranks(self, index: int) -> list[Fetched]:
-        outcome = self.tracker.state.outcome(index)
-        if not isinstance(outcome, Stored) or not outcome.ranks:
-            return await self.fetch(index, index + 1)
-        return [
-            Fetched(rank.calls, rank, data)
-            for rank, data in zip(outcome.ranks, await self._read(outcome.ranks), strict=True)
-        ]
-
-    async def fetch_arguments(self, index: int) -> bytes:
-        view = (await waits.until(self.tracker, lambda tracker: True)).view
-        layout = view.directory.layout
-        bounds = arguments.index_bounds(range(index, index + 1), view.state.manifest["calls_per_pickle"])
-        [offsets] = await view.read_original([(layout.argument_index, *bounds)])
-        start, stop = arguments.parse_index(offsets)
-        return (await view.read_original([(layout.arguments, start, stop)]))[0]
-
-    async def _read(self, outcomes: Sequence[Stored | Raised]) -> list[bytes]:
-        view = self.tracker.view
-        pieces = [(view.directory.journal(outcome.worker), outcome.start, outcome.stop) for outcome in outcomes]
-        return await persist(lambda: view.read(list(pieces)), UnreachableError) if pieces else []
 
     def load(self, fetched: list[Fetched]) -> Loaded:
         loaded = Loaded()

@@ -12,9 +12,10 @@ from slurmfun._api import starting
 from slurmfun._api.call import Call, Calls
 from slurmfun._api.completion import AsCompleted, Breather
 from slurmfun._api.job import Job, Timeout, seconds
-from slurmfun._api.results import Fetched, Loaded, Results
+from slurmfun._api.results import Loaded, Results
 from slurmfun._display.progress import RunProgress, Showing
-from slurmfun._engine import requests, waits
+from slurmfun._engine import fetching, requests, waits
+from slurmfun._engine.fetching import Fetched
 from slurmfun._engine.jobs import RunJob
 from slurmfun._engine.logic import summary
 from slurmfun._engine.logic.model import Verdict
@@ -286,7 +287,7 @@ class Run(Generic[T]):
                 break
             if tracker.state.done and tracker.state.counts[FINISHED] < len(self):
                 await waits.settle(tracker)
-            fetched = await self._results.fetch(position, len(self))
+            fetched = await fetching.outcomes(tracker.view, position, len(self))
         return fetched
 
     def _note_fetched(self, start: int, loaded: Loaded) -> None:

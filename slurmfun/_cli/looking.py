@@ -9,8 +9,8 @@ from typing import Any
 
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.run import Run
-from slurmfun._engine import catalog
 from slurmfun._engine.logic import summary
+from slurmfun._engine.looking import observe
 from slurmfun._engine.loop import block
 from slurmfun._engine.monitor import SLOWEST
 from slurmfun._transport import files
@@ -58,7 +58,7 @@ def ask_about_jobs(run: Run[Any]) -> None:
     """Opening a run that has ended asks Slurm nothing, though its driver may have left before its jobs did."""
     view = run._tracker.view
     if run.done() and not view.offline and not all(job.status.accounted for job in view.state.jobs.values()):
-        block(catalog.observe(view))
+        block(observe(view))
 
 
 def size_on_disk(run: Run[Any]) -> int:

@@ -10,18 +10,14 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 
-from slurmfun._engine import sending
+from slurmfun._engine import looking
 from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.logic import verdicts
-from slurmfun._engine.logic.plan import Plan
 from slurmfun._engine.logic.state import FINISHED, RunState
 from slurmfun._engine.site import Site, near_link, site_here
 from slurmfun._engine.tracker import Tracker
 from slurmfun._engine.view import View
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._log import logger
-from slurmfun._store import claims
-from slurmfun._store.events import Accepted
 from slurmfun._store.layout import Manifest
 from slurmfun._transport import files
 from slurmfun._transport.link import Link
@@ -110,7 +106,7 @@ class Catalog:
         fresh = [tracker for tracker in trackers if not tracker.running]
         errors: list[BaseException | None] = []
         for start in range(0, len(fresh), _AT_ONCE):  # Each costs the helper a thread.
-            reads = (_read(tracker.view) for tracker in fresh[start : start + _AT_ONCE])
+            reads = (looking.read(tracker.view) for tracker in fresh[start : start + _AT_ONCE])
             errors += await asyncio.gather(*reads, return_exceptions=True)
         for tracker, error in zip(fresh.copy(), errors, strict=True):
             if error and not (skip_damaged and isinstance(error, SlurmfunError | OSError)):
@@ -119,7 +115,7 @@ class Catalog:
                 logger.warning("%s", error)
                 trackers.remove(tracker)
                 fresh.remove(tracker)
-        await asyncio.gather(*(observe(tracker.view) for tracker in fresh if not tracker.state.done))
+        await asyncio.gather(*(looking.observe(tracker.view) for tracker in fresh if not tracker.state.done))
         return trackers
 
     async def _find(self, name: str) -> View:
@@ -178,41 +174,3 @@ async def _manifests(link: Link, workdir: str, ids: list[str], *, strict: bool =
             else:
                 logger.warning("%s", manifest)
     return sorted(found, key=lambda entry: -entry[1]["created"])
-
-
-async def _read(view: View) -> None:
-    await view.refresh(verify=False)
-    for id in list(view.state.unconfirmed):
-        if receipt := await view.site.link.call(claims.holder_of, view.directory.layout.receipt(id)):
-            answer = sending.from_receipt(receipt)
-            view.state.apply([Accepted(id, answer.array, answer.cluster)] if answer.array else [])
-            await view.read_journals(verify=False)
-
-
-async def observe(view: View) -> None:
-    """Judge, in memory alone, the jobs that have ended while nobody drove the run."""
-    state, site = view.state, view.site
-    if state.manifest["scheduler"] == "local" and (
-        site.host or await site.link.call(files.is_leased, view.directory.layout.lease, "")
-    ):
-        return
-    try:
-        view.watch_jobs(lambda: None, within=0.05)
-        view.hurry_accounting()
-        await view.hear_from_scheduler()
-        view.take_statuses()
-    finally:
-        view.unwatch()
-    await judge_in_memory(view)
-
-
-async def judge_in_memory(view: View) -> None:
-    state = view.state
-    await view.read_journals(verify=False)
-    while True:
-        # Accounting has had the one chance that a look gives it.
-        verdicts.judge_jobs(state, plan := Plan(), time.monotonic(), wait_for_steps=False)
-        state.apply(plan.events)
-        await view.directory.inspect(plan.inspect)
-        if not plan.events and not plan.inspect:
-            return
