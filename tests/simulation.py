@@ -69,6 +69,7 @@ class World:
     def restart_driver(self):
         self.view, self.drivers = self.read_afresh(), self.drivers + 1
         self.state = self.view.state
+        self.state.to_reread.update(self.state.submissions)
         self.first_own = len(self.state.submissions)
 
     def commit(self, events):

@@ -55,6 +55,24 @@ def test_a_driver_killed_around_sbatch_loses_and_doubles_nothing(place, scripts,
 
 
 @on_login_node
+def test_what_jobs_stored_before_their_id_was_noted_is_found(place, scripts, stage, wrap):
+    wrap("sbatch", "$real \"$@\"; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); exit")
+    for name in ("attached", "seen"):
+        code = f"""
+            stage = work.Stage({str(stage.path)!r})
+            step = lambda x: stage.enter({name!r}) and stage.wait(x) if x == 2 else x
+            cluster.map(step, range(3), name={name!r}, workers=1).wait()
+        """
+        assert scripts.start(code, place=place).wait() == -signal.SIGKILL
+    eventually(lambda: stage.runs("attached") and stage.runs("seen"))
+    run = place.cluster.attach("attached")
+    assert [call.state for call in run.calls] == [State.finished, State.finished, State.running]
+    [job] = place.cluster.runs()[1].jobs
+    stage.open()
+    assert (run.result(), job.wait().state) == ([0, 1, 2], State.finished)
+
+
+@on_login_node
 def test_a_job_that_appears_after_it_was_given_up_runs_nothing(place, stage, wrap, tmp_path):
     late = tmp_path / "late"
     error = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"

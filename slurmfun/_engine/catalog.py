@@ -15,7 +15,7 @@ from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.logic.state import FINISHED, RunState
 from slurmfun._engine.site import Site, near_link, site_here
 from slurmfun._engine.tracker import Tracker
-from slurmfun._engine.view import View
+from slurmfun._engine.view import ANSWER_SECONDS, View
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._store.layout import Manifest
@@ -82,12 +82,16 @@ class Catalog:
         return await self.look(views[::-1], skip_damaged=True)
 
     async def drive(self, view: View) -> Tracker:
-        tracker = view.site.trackers.get(view.directory.root)
-        if tracker is None:
-            tracker = Tracker(view, self.environment)
+        def adopted() -> bool:
+            return not tracker.running or not any(each.inherited for each in tracker.state.unconfirmed.values())
+
+        tracker = view.site.trackers.get(view.directory.root) or Tracker(view, self.environment)
         ticks = tracker.ticks
         tracker.start()
         await tracker.changes.until(lambda: tracker.ticks > ticks or not tracker.running)
+        if not adopted():
+            await tracker.changes.until(adopted, ANSWER_SECONDS)
+            await tracker.next_tick()
         if tracker.error:
             raise tracker.error
         if not tracker.state.done and any(not watch.checked for watch in tracker.view.watches.values()):

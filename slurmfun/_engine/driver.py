@@ -117,7 +117,7 @@ class Driver:
             self._notices.cannot_record(error)
             self._to_send = dict.fromkeys(self._to_send, error)
         for submission in plan.send:
-            submission.asking = True
+            submission.asking, submission.inherited = True, submission.id not in self._to_send
             self._effects.start(self._send(state, submission))
         for submission in plan.throttle:
             submission.throttle_sent = submission.throttle
@@ -126,7 +126,7 @@ class Driver:
 
     async def _send(self, state: RunState, submission: Submission) -> None:
         directory = self._view.directory
-        if submission.id not in self._to_send:
+        if submission.inherited:
             answer = await sending.recover(self._site, directory, submission)
         elif failure := self._to_send.pop(submission.id):
             answer = sending.unwritable(failure)

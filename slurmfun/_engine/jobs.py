@@ -99,11 +99,13 @@ class JobSource(abc.ABC):
 class RunJob(JobSource):
     def __init__(self, tracker: Tracker, number: int) -> None:
         self._tracker, self.number = tracker, number
+        self._as_first_seen = waits.latest(tracker).state.jobs[number]
         self.site, self.cluster = tracker.site, self._job.submission.cluster
 
     @property
     def _job(self) -> JobState:
-        return waits.latest(self._tracker).state.jobs[self.number]
+        """A look knows a job by its receipt, which may be before the ledger has it."""
+        return waits.latest(self._tracker).state.jobs.get(self.number, self._as_first_seen)
 
     @property
     def id(self) -> str:

@@ -19,7 +19,7 @@ from slurmfun._transport import files
 
 Piece = tuple[str, int, int | None]  # A file of the run, and a range of its bytes.
 
-_ANSWER_SECONDS = 10
+ANSWER_SECONDS = 10
 
 
 class View:
@@ -50,7 +50,8 @@ class View:
         state, directory = self.state, self.offline or self.directory
         again, state.to_reread = state.to_reread, set()
         try:
-            submissions = list({*state.live.values(), *again})
+            # Until its array is known a submission has no jobs, and its journals would be passed over as strays.
+            submissions = [submission for submission in {*state.live.values(), *again} if submission.array]
             await directory.find_journals(submissions)
             await directory.find_unlisted_journals(job for job in state.changed if job.recorded is None)
             workers = [
@@ -120,7 +121,7 @@ class View:
         """Wait, for a bounded time, until the monitor has asked about the watched jobs."""
         clusters = {watch.cluster for watch in self.watches.values()}
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(ANSWER_SECONDS):
                 await asyncio.gather(*(self.site.monitor.next_queue(cluster, within=0.05) for cluster in clusters))
 
     def unwatch(self) -> None:

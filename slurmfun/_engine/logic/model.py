@@ -100,6 +100,7 @@ class Submission:
     # What this process alone knows.
     listed: int = 0  # How many names the directory of journals had.
     asking: bool = False
+    inherited: bool = False  # Its own driver is gone, so its array must be looked for.
     answer: Answer | None = None
     throttle_sent: int | None = None
 
