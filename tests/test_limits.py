@@ -110,6 +110,40 @@ def test_a_refused_retry_fails_its_call_and_no_other(cluster, stage):
     assert run.calls[1].result() == 1
 
 
+@on_login_node
+def test_a_resubmission_does_not_let_a_late_refusal_undo_the_map(cluster, stage, wrap):
+    def step(x):
+        if x == 2 and stage.wait(slurmfun.current().attempt) == 1:
+            raise slurmfun.Continue
+        while x == 1 and not (stage.path / "end").exists():
+            time.sleep(0.05)
+        return 1 / x
+
+    wrap("scontrol", '[ "$1" = requeue ] && exit 1')
+    run = cluster.map(step, range(3), checkpoint="10s")
+    run.calls[0].exception()
+    run.resubmit(fn=abs).calls[0].result()
+    wrap("sbatch", "echo 'sbatch: error: Batch job submission failed: Invalid qos specification' >&2; exit 1")
+    stage.open()
+    assert isinstance(run.calls[2].exception(), slurmfun.SubmitError)
+    (stage.path / "end").touch()
+    assert run.calls[1].result() == 1
+
+
+def test_a_drained_partition_refuses_a_new_map_and_only_delays_a_retry(own_slurm, stage, caplog):
+    slurm = own_slurm()
+    run = slurmfun.map(lambda x: stage.wait(stage.enter()) > 1 or work.die(), [0], retries=1, poll_interval=0.5)
+    eventually(lambda: stage.runs(0))
+    slurm("scontrol", "update", "PartitionName=main", "State=DRAIN")
+    with pytest.raises(slurmfun.SubmitError, match="inactive or drain"):
+        slurmfun.map(abs, [1]).result()
+    assert "opens again" not in caplog.text
+    stage.open()
+    eventually(lambda: "once the partition opens again" in caplog.text)
+    slurm("scontrol", "update", "PartitionName=main", "State=UP")
+    assert (run.result(), caplog.text.count("opens again")) == ([True], 1)
+
+
 @on_slurm
 def test_a_job_that_can_never_start_gets_one_warning_with_the_reason(cluster, caplog):
     run = cluster.map(abs, range(3), qos="brief", time="1h")

@@ -8,14 +8,15 @@ import textwrap
 from collections.abc import Sequence
 
 from slurmfun._engine.logic.diagnosis import ran_out_of_memory
-from slurmfun._engine.logic.model import JobState, Raised, Verdict
+from slurmfun._engine.logic.model import Answer, JobState, Raised, Verdict
 from slurmfun._engine.logic.state import FINISHED, PENDING
 from slurmfun._engine.view import View
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger, plural
+from slurmfun._schedulers.base import Refusal
 from slurmfun._schedulers.slurm.replies import outlook
 from slurmfun._store import journal
-from slurmfun._store.events import Accepted, Cause, Event, Requested
+from slurmfun._store.events import Accepted, Cause, Event, Requested, Withdrawn
 from slurmfun._store.status import JobStatus
 
 FAILURES_IN_FULL = 10
@@ -51,6 +52,8 @@ class Notices:
             if isinstance(event, Accepted) and not self.quiet:
                 jobs = plural(state.submissions[event.submission].request.tasks, "job")
                 logger.info("%ssubmitted %s as %s", self._run, jobs, event.array)
+            elif isinstance(event, Withdrawn) and state.active:
+                self._warn_if_closed(state.submissions[event.submission].answer)
             elif isinstance(event, Requested) and event.reason:
                 logger.warning(
                     "%s%s will run again after: %s",
@@ -58,6 +61,11 @@ class Notices:
                     _calls(list(event.calls.first(6))),
                     event.reason,
                 )
+
+    def _warn_if_closed(self, answer: Answer | None) -> None:
+        if answer and answer.refusal and answer.refusal.kind is Refusal.CLOSED and "closed" not in self._warned:
+            self._warned.add("closed")
+            logger.warning("%sits other jobs go out once the partition opens again: %s", self._run, answer.refusal)
 
     def cannot_record(self, error: OSError) -> None:
         if self.disk_error is None:

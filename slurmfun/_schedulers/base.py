@@ -25,6 +25,7 @@ class AccountingOffError(Exception):
 class Refusal(enum.Enum):
     FINAL = enum.auto()  # No job, and there never will be.
     FULL = enum.auto()  # No job: a limit on queued jobs has been reached.
+    CLOSED = enum.auto()  # No job: the partition takes none for now.
     TOO_LARGE = enum.auto()  # No job; `array_limit` has been lowered.
     LOST = enum.auto()  # The reply was lost, so a job may exist.
     STRANGE = enum.auto()  # Not Slurm's words: final, unless a job turns out to exist.

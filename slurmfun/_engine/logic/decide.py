@@ -13,7 +13,7 @@ from slurmfun._engine.logic import dispatch, verdicts
 from slurmfun._engine.logic.model import Batch, Submission
 from slurmfun._engine.logic.plan import Circumstances, Fence, Plan
 from slurmfun._engine.logic.state import RunState
-from slurmfun._schedulers.base import Refusal
+from slurmfun._schedulers.base import Refusal, RefusedError
 from slurmfun._store.events import Accepted, Cause, Dismissed, Failed, Fault, Opened, Withdrawn
 from slurmfun._store.ranges import Ranges
 
@@ -75,20 +75,22 @@ def _take_answers(state: RunState, plan: Plan, at: Circumstances) -> None:
             plan.events.append(Accepted(submission.id, answer.array, answer.cluster))
             continue
         plan.events.append(Withdrawn(submission.id))
-        if answer.refusal and answer.refusal.kind in (Refusal.FINAL, Refusal.STRANGE):
-            plan.events += _refuse(state, submission, str(answer.refusal), at)
+        if answer.refusal and answer.refusal.kind in (Refusal.FINAL, Refusal.STRANGE, Refusal.CLOSED):
+            plan.events += _refuse(state, submission, answer.refusal, at)
 
 
-def _refuse(state: RunState, submission: Submission, words: str, at: Circumstances) -> list[Failed]:
-    lane, own = submission.lane, submission.request.batch
+def _refuse(state: RunState, submission: Submission, refusal: RefusedError, at: Circumstances) -> list[Failed]:
+    lane, own, words = submission.lane, submission.request.batch, str(refusal)
     if lane.has_live_workers():
         return []  # The workers that there are go on. Another is asked for later.
     batches = lane.busy() if own is None else [state.batches[own]]
-    if not any(batch.request.reason for batch in batches):
+    if lane.edition is state.edition and not any(batch.request.reason for batch in batches):
         started = state.first_submitted
         if started is None or at.date < started + _FIRST_WAVE_SECONDS:
             events = cancellations(state, None, Fault(Cause.REFUSED, words))
             return [event for event in events if state.batches[event.batch].lane.edition is lane.edition]
+    if refusal.kind is Refusal.CLOSED:
+        return []  # A run that is under way outlasts the site's maintenance.
     events = []
     for batch in batches:
         message = f"a retry after {batch.request.reason} was refused: {words}" if batch.request.reason else words

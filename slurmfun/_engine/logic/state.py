@@ -109,7 +109,9 @@ class RunState:
         total = self.queued + submission.request.tasks
         if answer.array:
             self.pace.accepted(total)
-        elif answer.refusal and (answer.refusal.kind is Refusal.FULL or submission.lane.has_live_workers()):
+        elif answer.refusal and (
+            answer.refusal.kind in (Refusal.FULL, Refusal.CLOSED) or submission.lane.has_live_workers()
+        ):
             self.pace.refused(self.queued, total, now)
 
     def apply(self, entry: Iterable[Event]) -> None:
@@ -235,7 +237,7 @@ class RunState:
             self.mark(span, status, verdict)
         if fault.cause in (Cause.CANCELLED, Cause.REFUSED):
             self.call_off(batch, calls)
-        if fault.cause is Cause.REFUSED and not batch.request.reason:
+        if fault.cause is Cause.REFUSED and not batch.request.reason and batch.lane.edition is self.edition:
             self.refusal = fault
         if calls and fault.cause is not Cause.CANCELLED:
             self.note_failure(batch, calls.edges[0])

@@ -25,6 +25,7 @@ _REFUSALS = [
         r"MaxSubmitJob|GrpSubmitJobs|MaxJobCount|Resource temporarily unavailable|Unable to create job record"
         r"|sleeping and retrying",
     ),
+    (Refusal.CLOSED, r"inactive or drain"),
     (Refusal.TOO_LARGE, r"Invalid job array specification"),
     (
         Refusal.LOST,
