@@ -3,6 +3,9 @@
 import asyncio
 import os
 import signal
+import sys
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -52,6 +55,20 @@ def test_one_call_can_be_cancelled_running_or_queued(cluster, stage, workers):
     assert stage.runs(2) == 0
     stage.open()
     assert run.resubmit().result() == [0, 1, 2, 3]
+
+
+def test_a_thread_that_a_call_leaves_behind_does_not_keep_its_job(cluster):
+    def litter(patience):
+        sys.modules["slurmfun._worker.main"]._LINGER_SECONDS = patience
+        threading.Thread(target=time.sleep, args=[600]).start()
+        return patience
+
+    run = cluster.map(litter, [0.1, 600], max_running=1)
+    assert run.result() == [0.1, 600]
+    left, lingering = run.jobs
+    assert (left.wait().state, "has left running" in left.log()) == (State.finished, True)
+    lingering.cancel()
+    assert (lingering.wait().state, run.state) == (State.cancelled, State.finished)
 
 
 @on_login_node

@@ -9,6 +9,7 @@ from dataclasses import replace
 from slurmfun._engine import requests, waits
 from slurmfun._engine.logic import summary
 from slurmfun._engine.logic.model import JobState
+from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import soon
 from slurmfun._engine.site import Site, near_link
@@ -142,8 +143,13 @@ class RunJob(JobSource):
 
     def cancel(self) -> None:
         job, tracker = self._job, waits.latest(self._tracker)
-        if job.call is not None and summary.call_attempts(tracker.state, job.call)[-1] is job:
-            tracker.ask(requests.cancel(Ranges.of([job.call])))
+        call, state = job.call, tracker.state
+        if (
+            call is not None
+            and state.status[call] == PENDING
+            and summary.call_attempts(state, call)[-1:] in ([], [job])
+        ):
+            tracker.ask(requests.cancel(Ranges.of([call])))
         elif not job.status.over:
             soon(self._scancel)
 

@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import CoroutineType
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from slurmfun._store.packing import Packer
 
 _CHECK_SKIPS_EVERY = 1.0
+_LINGER_SECONDS = 120
 
 
 def main() -> None:
@@ -43,7 +45,17 @@ def main() -> None:
         worker = Worker(layout, int(submission), job, int(restart))
     except OSError as error:
         return give_up(error)
-    sys.exit(worker.run())
+    code = worker.run()
+    # Python would wait for ever for a thread or process that a call has left running, and hold the job's place.
+    timer = threading.Timer(_LINGER_SECONDS, _leave_regardless, [code])
+    timer.daemon = True
+    timer.start()
+    sys.exit(code)
+
+
+def _leave_regardless(code: int) -> None:
+    say("slurmfun: the results are stored; not waiting any longer for what a call has left running\n")
+    os._exit(code)
 
 
 class Worker:
