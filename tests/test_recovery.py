@@ -129,6 +129,32 @@ def test_a_second_process_watches_and_takes_over(place, scripts, stage, options)
     assert stage.counts(2) == [2, 1]
 
 
+@on_slurm
+def test_an_old_handle_minds_what_another_process_has_resubmitted(place, scripts):
+    runs = [place.cluster.map(work.fail_on_odd, [1], name=name) for name in ("deleted", "cancelled")]
+    eventually(lambda: not any(run._tracker.running or not run.done() for run in runs))
+    scripts.run("[run.resubmit(hold=True).submitted() for run in cluster.runs()]", place=place)
+    with pytest.raises(slurmfun.SlurmfunError, match="under way"):
+        runs[0].delete()
+    runs[1].cancel()
+    assert (runs[1].wait().state, len(place.slurm.queued(runs[0]))) == (State.cancelled, 1)
+    eventually(lambda: not place.slurm.queued(runs[1]))
+
+
+@on_login_node
+def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeypatch):
+    monkeypatch.setattr("slurmfun._engine.waits._QUIET_SECONDS", 1)
+    wrap("scancel", "echo 'scancel: error: Unable to contact slurm controller' >&2; exit 1")
+    run = place.cluster.map(abs, [1], hold=True).submitted()
+    run.cancel()
+    with pytest.raises(slurmfun.ConnectError, match="so it is kept"):
+        run.delete()
+    wrap("scancel")
+    run.jobs[0].wait()
+    run.delete()
+    assert (place.slurm.queued(run), run.path.exists()) == ([], False)
+
+
 @on_login_node
 def test_two_drivers_at_once_are_harmless(place, scripts, stage):
     code = f"""

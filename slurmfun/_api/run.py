@@ -200,7 +200,8 @@ class Run(Generic[T]):
 
     def cancel(self) -> None:
         """Cancel every call that has not ended. Stored results stay."""
-        if not self.done():
+        # Even if all seem to have ended: another process may have resubmitted some, or left before its scancel.
+        if self._tracker.state.counts[FINISHED] < len(self) and not (self._tracker.stillborn or self._tracker.deleted):
             self._tracker.ask(requests.cancel())
 
     def detach(self) -> Self:

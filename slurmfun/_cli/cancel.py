@@ -10,7 +10,7 @@ from slurmfun._api.run import Run
 from slurmfun._cli.arguments import Host, ProfileName, Workdir, cluster_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
-from slurmfun._engine import requests, waits
+from slurmfun._engine import waits
 from slurmfun._engine.logic.state import CANCELLED
 from slurmfun._engine.logic.summary import State
 from slurmfun._engine.loop import block
@@ -39,14 +39,12 @@ def cancel(
 
 def _cancel_run(run: Run[Any]) -> None:
     before = run._tracker.state.counts[CANCELLED]
-    # Jobs outlive their calls if Slurm was down when those were cancelled.
-    if not run.done() or any(job.dismissed for job in run._tracker.state.live_jobs()):
-        run._tracker.ask(requests.cancel())
-        tracker = block(waits.until(run._tracker, lambda tracker: True))
-        block(waits.settle(tracker, _PATIENCE_SECONDS))
-        tracker.raise_error()
-        if not tracker.settled:
-            raise ConnectError(_NO_ANSWER.format(f"jobs of run {run.id}"))
+    run.cancel()
+    tracker = block(waits.until(run._tracker, lambda tracker: True))
+    block(waits.settle(tracker, _PATIENCE_SECONDS))
+    tracker.raise_error()
+    if not tracker.settled:
+        raise ConnectError(_NO_ANSWER.format(f"jobs of run {run.id}"))
     count = run._tracker.state.counts[CANCELLED] - before
     say(f"{run.id}: cancelled {plural(count, 'call')}" if count > 0 else f"{run.id}: already ended ({run.state})")
 

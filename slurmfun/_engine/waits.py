@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.tracker import Tracker
-from slurmfun._errors import RunNotFoundError, SlurmfunError, WaitTimeoutError
+from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError, WaitTimeoutError
 from slurmfun._log import plural
 from slurmfun._transport import files
 
@@ -92,6 +92,9 @@ async def delete(tracker: Tracker) -> None:
     if latest(tracker).deleted:
         return
     tracker = await until(tracker, lambda tracker: True)
+    known = tracker.state.entries
+    if await tracker.site.link.call(files.age, tracker.view.directory.layout.entry(known)) is not None:
+        await until(tracker, lambda tracker: tracker.state.entries > known)  # Another process may have resubmitted.
     state, id = tracker.state, tracker.state.manifest["id"]
     if not state.done:
         raise SlurmfunError(f"run {id} has {plural(state.counts[PENDING], 'call')} under way; cancel it first")
@@ -100,14 +103,14 @@ async def delete(tracker: Tracker) -> None:
         leaving = (job.closed() or (job.killed_at and not job.workers) for job in tracker.state.live_jobs())
         return not tracker.running or (tracker.settled and all(leaving))
 
+    if any(job.dismissed for job in state.live_jobs()) and not tracker.view.offline:
+        tracker.start()  # Whoever cancelled them may have left before Slurm answered.
     await tracker.changes.until(quiet, _QUIET_SECONDS)
+    if tracker.running and not tracker.settled:
+        raise ConnectError(f"Slurm has not answered the cancellation of run {id}, so it is kept; try again later")
     await tracker.stop()
     await tracker.site.link.call(files.remove, tracker.view.directory.root)
     if tracker.view.mirror:
         await tracker.view.mirror.remove()
     tracker.site.trackers.pop(tracker.view.directory.root, None)
-    tracker.deleted, tracker.stored, tracker.error = (
-        True,
-        False,
-        RunNotFoundError(f"run {id} has been deleted"),
-    )
+    tracker.deleted, tracker.stored, tracker.error = True, False, RunNotFoundError(f"run {id} has been deleted")
