@@ -200,6 +200,24 @@ def test_keep_false_deletes_only_a_run_whose_results_were_all_fetched(place):
         good.result()
 
 
+async def test_keep_false_does_not_lose_what_a_loop_has_not_reached(cluster):
+    blocking, awaited = [cluster.map(abs, range(5), keep=False, workers=1).wait() for _ in range(2)]
+    assert next(iter(blocking)) == await anext(aiter(awaited)) == 0
+    assert blocking.result() == await awaited == [0, 1, 2, 3, 4]
+    eventually(lambda: cluster.runs() == [])
+
+
+@locally
+async def test_keep_false_does_not_lose_results_to_a_cancelled_wait(cluster):
+    run = cluster.map(abs, range(5), keep=False, workers=1).wait()
+    for steps in itertools.count():
+        waiting = asyncio.ensure_future(run)
+        await asyncio.sleep(steps / 5000)
+        if not waiting.cancel():
+            break
+    assert waiting.result() == [0, 1, 2, 3, 4]
+
+
 def test_delete_takes_only_a_run_that_has_ended(place, stage):
     run = place.cluster.map(stage.hold, [1]).submitted()
     with pytest.raises(slurmfun.SlurmfunError, match="cancel it first"):

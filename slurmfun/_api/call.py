@@ -73,14 +73,14 @@ class Call(Generic[T]):
     def result(self, timeout: Timeout = None) -> T:
         """Wait for the call, and return its value or raise its error."""
         loaded = self._run._results.load_cached(self._index) or self._load(timeout, ranks=False)
-        self._run._note_fetched(self._index, loaded)
         value: T = loaded.values()[0]
+        self._run._hand_over(range(self._index, self._index + 1))
         return value
 
     async def result_async(self, timeout: Timeout = None) -> T:
         loaded = self._run._results.load_cached(self._index) or await self._load_async(timeout, ranks=False)
-        await self._run._note_fetched_async(self._index, loaded)
         value: T = loaded.values()[0]
+        self._run._hand_over(range(self._index, self._index + 1), wait=False)
         return value
 
     def __await__(self) -> Generator[Any, None, T]:

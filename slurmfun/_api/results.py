@@ -55,6 +55,10 @@ class Loaded:
         self.failures.append(len(self.items))
         self.items.append(error)
 
+    def extend(self, following: Loaded) -> None:
+        self.failures += [len(self.items) + position for position in following.failures]
+        self.items += following.items
+
     def values(self) -> list[Any]:
         """All the values, unless there is a failure to raise."""
         if self.failures:

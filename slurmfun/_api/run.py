@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from array import array
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from slurmfun._engine.logic import summary
 from slurmfun._engine.logic.model import Verdict
 from slurmfun._engine.logic.state import FINISHED, PENDING
 from slurmfun._engine.logic.summary import State
-from slurmfun._engine.loop import block, bridge
+from slurmfun._engine.loop import block, bridge, soon
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._log import printable
@@ -47,7 +48,7 @@ class Run(Generic[T]):
         self._results = Results(tracker)
         self._progress = RunProgress(tracker, options.get("progress"))
         self._creator = tracker if created and not options.get("keep", True) else None
-        self._fetched = Ranges()
+        self._handed_over, self._handing_over = Ranges(), threading.Lock()
 
     @property
     def _tracker(self) -> Tracker:
@@ -132,10 +133,10 @@ class Run(Generic[T]):
         self.wait(timeout)
         if not return_exceptions and (failure := self._first_failure()):
             failure.result()
-        items: list[Any] = []
-        for loaded in self._chunks():
-            items += loaded.items if return_exceptions else loaded.values()
-        return items
+        whole = Loaded()
+        for _, loaded in self._chunks():
+            whole.extend(loaded)
+        return self._deliver(whole, return_exceptions, wait=True)
 
     @overload
     async def result_async(self, timeout: Timeout = None, *, return_exceptions: Literal[False] = False) -> list[T]: ...
@@ -145,36 +146,38 @@ class Run(Generic[T]):
         await self.wait_async(timeout)
         if not return_exceptions and (failure := self._first_failure()):
             await failure
-        items: list[Any] = []
-        async for loaded in self._chunks_async():
-            items += loaded.items if return_exceptions else loaded.values()
-        return items
+        whole = Loaded()
+        async for _, loaded in self._chunks_async():
+            whole.extend(loaded)
+        return self._deliver(whole, return_exceptions, wait=False)
 
     def __await__(self) -> Generator[Any, None, list[T]]:
         return self.result_async().__await__()
 
     def __iter__(self) -> Iterator[T]:
-        position = 0
         with self._showing():
-            for loaded in self._chunks():
+            for start, loaded in self._chunks():
                 good = min(loaded.failures, default=len(loaded.items))
-                yield from loaded.items[:good]
-                position += good
+                yield from loaded.items[: max(0, good - 1)]
+                if good:
+                    self._hand_over(range(start, start + good))
+                    yield loaded.items[good - 1]
                 if loaded.failures:
-                    raise self._culprit(position).exception() or loaded.items[good]
+                    raise self._culprit(start + good).exception() or loaded.items[good]
 
     async def __aiter__(self) -> AsyncIterator[T]:
-        position, breather = 0, Breather()
+        breather = Breather()
         async with self._showing():
-            async for loaded in self._chunks_async():
+            async for start, loaded in self._chunks_async():
                 good = min(loaded.failures, default=len(loaded.items))
-                for item in loaded.items[:good]:
-                    yield item
+                for count, item in enumerate(loaded.items[:good], 1):
                     if breather.due():
                         await asyncio.sleep(0)
-                position += good
+                    if count == good:
+                        self._hand_over(range(start, start + good), wait=False)
+                    yield item
                 if loaded.failures:
-                    raise await self._culprit(position).exception_async() or loaded.items[good]
+                    raise await self._culprit(start + good).exception_async() or loaded.items[good]
 
     def as_completed(self) -> AsCompleted[T]:
         """The calls as they end, for `for` and `async for`."""
@@ -258,23 +261,21 @@ class Run(Generic[T]):
     def _showing(self, until: Callable[[Tracker], bool] = _is_done) -> Showing:
         return Showing(None if self._has_come_about(until) else self._progress)
 
-    def _chunks(self) -> Iterator[Loaded]:
+    def _chunks(self) -> Iterator[tuple[int, Loaded]]:
         position = 0
-        while fetched := block(self._fetch(position)):
+        while not 0 < position == len(self) and (fetched := block(self._fetch(position))):
             loaded = self._results.load(fetched)
             del fetched
-            self._note_fetched(position, loaded)
+            yield position, loaded
             position += len(loaded.items)
-            yield loaded
 
-    async def _chunks_async(self) -> AsyncIterator[Loaded]:
+    async def _chunks_async(self) -> AsyncIterator[tuple[int, Loaded]]:
         position = 0
-        while fetched := await bridge(self._fetch(position)):
+        while not 0 < position == len(self) and (fetched := await bridge(self._fetch(position))):
             loaded = await asyncio.to_thread(self._results.load, fetched)
             del fetched
-            await self._note_fetched_async(position, loaded)
+            yield position, loaded
             position += len(loaded.items)
-            yield loaded
 
     async def _fetch(self, position: int) -> list[Fetched]:
         def has_ended(tracker: Tracker) -> bool:
@@ -282,7 +283,7 @@ class Run(Generic[T]):
 
         fetched: list[Fetched] = []
         # A resubmission may take the call up again between the wait and the fetch.
-        while not fetched and not (position and position == len(self)):
+        while not fetched:
             tracker = await waits.until(self._tracker, has_ended)
             if not len(self):
                 break
@@ -291,20 +292,22 @@ class Run(Generic[T]):
             fetched = await fetching.outcomes(tracker.view, position, len(self))
         return fetched
 
-    def _note_fetched(self, start: int, loaded: Loaded) -> None:
-        if self._is_spent(start, loaded):
-            self.delete()
+    def _deliver(self, whole: Loaded, return_exceptions: bool, *, wait: bool) -> list[Any]:
+        if not whole.failures:
+            self._hand_over(range(len(whole.items)), wait=wait)
+        return whole.items if return_exceptions else whole.values()
 
-    async def _note_fetched_async(self, start: int, loaded: Loaded) -> None:
-        if self._is_spent(start, loaded):
-            await self.delete_async()
-
-    def _is_spent(self, start: int, loaded: Loaded) -> bool:
-        """With keep=False: whether these were the last results to be fetched."""
+    def _hand_over(self, calls: range, *, wait: bool = True) -> None:
+        """With keep=False, the last results take the run with them. So nothing may come between this and the caller."""
         if self._creator is not self._tracker:
-            return False
-        self._fetched |= Ranges([start, start + len(loaded.items)]) - Ranges.of(start + at for at in loaded.failures)
-        return self._fetched.edges == [0, len(self)]
+            return
+        with self._handing_over:
+            self._handed_over.add(calls.start, calls.stop)
+            spent = self._handed_over.edges == [0, len(self)]
+        if spent and wait:
+            block(waits.discard(self._tracker))
+        elif spent:
+            soon(self._tracker.site.errands.start, waits.discard(self._tracker))
 
     def _first_failure(self) -> Call[T] | None:
         failed = requests.failed_calls(self._tracker.state)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError, WaitTimeoutError
-from slurmfun._log import plural
+from slurmfun._log import logger, plural
 from slurmfun._transport import files
 
 _SETTLE_SECONDS = 3
@@ -114,3 +114,11 @@ async def delete(tracker: Tracker) -> None:
         await tracker.view.mirror.remove()
     tracker.site.trackers.pop(tracker.view.directory.root, None)
     tracker.deleted, tracker.stored, tracker.error = True, False, RunNotFoundError(f"run {id} has been deleted")
+
+
+async def discard(tracker: Tracker) -> None:
+    """For keep=False. Failing to tidy up must not keep the results from the caller."""
+    try:
+        await delete(tracker)
+    except (SlurmfunError, OSError) as error:
+        logger.warning("%s", error)
