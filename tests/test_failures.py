@@ -151,6 +151,16 @@ def test_resubmit_runs_only_what_failed(cluster, stage):
         run.resubmit(name="other")
 
 
+@locally
+def test_a_resubmission_builds_on_what_was_asked_a_moment_before(cluster, stage):
+    run = cluster.map(work.fail_on_odd, [1, 3]).wait()
+    assert run.resubmit([0], fn=str).resubmit([1]).result() == ["1", "3"]
+    run = cluster.map(stage.hold, [1]).submitted()
+    run.cancel()
+    with pytest.raises(slurmfun.OptionError, match="needs Slurm"):
+        run.resubmit(begin="now+1hour")
+
+
 def test_a_corrected_class_reaches_the_stored_arguments(place, scripts):
     program = """
         class Model:

@@ -74,7 +74,7 @@ class Run(Generic[T]):
         if tracker.stillborn:
             return State.failed
         states = [state for state, count in summary.call_counts(tracker.state).items() if count]
-        resubmitting = any(request.adds_work for request in list(tracker.requests)) and states != [State.finished]
+        resubmitting = any(request.edition for request in list(tracker.requests)) and states != [State.finished]
         return summary.group_state(states + [State.queued] * (resubmitting and bool(states)))
 
     @property

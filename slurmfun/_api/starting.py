@@ -14,8 +14,10 @@ from slurmfun._api import capture, settings
 from slurmfun._engine import launch, requests
 from slurmfun._engine.catalog import Catalog, new_id
 from slurmfun._engine.logic import decide
+from slurmfun._engine.logic.model import Lane
+from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.loop import soon
-from slurmfun._engine.tracker import Tracker
+from slurmfun._engine.tracker import Request, Tracker
 from slurmfun._errors import OptionError
 from slurmfun._options import OWN_OPTIONS, Layer, Options, merge, resources_of
 from slurmfun._store import snapshot
@@ -88,17 +90,19 @@ def start(
 def resubmit(
     tracker: Tracker, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, overrides: Layer
 ) -> object:
+    queued = list(tracker.requests)  # Before the state, so that one which is served meanwhile is in either.
     state, remote = tracker.state, bool(tracker.site.host)
     if not tracker.stored and tracker.error:
         raise tracker.error
     for name in _FIXED_AT_MAP & overrides.keys():
         advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
         raise OptionError(f"resubmit cannot change {name}; {advice}")
-    edition = settings.apply(state.edition, overrides, remote=remote)
+    latest = next((request.edition for request in reversed(queued) if request.edition), state.edition)
+    edition = settings.apply(latest, overrides, remote=remote)
     resources = {name: value for name, value in overrides.items() if name not in OWN_OPTIONS}
-    count = len(failed := requests.failed_calls(state, calls))
+    count, lanes = _concerned(state, calls, [request for request in queued if not request.edition])
     capture.check_count(count, packed=bool(edition.workers))
-    for lane in {batch.lane for batch, _ in requests.by_batch(state, failed)}:
+    for lane in lanes:
         settings.check(edition, merge(lane.resources, resources), count, local=tracker.site.is_local)
 
     files: launch.Files = {}
@@ -116,6 +120,20 @@ def resubmit(
     tracker.own = True
     tracker.ask(requests.resubmit(state, calls, edition, files, resources))
     return sender.classes
+
+
+def _concerned(state: RunState, calls: Ranges | None, cancellations: list[Request]) -> tuple[int, set[Lane]]:
+    """How many of `calls` will have failed once the cancellations are through, and the lanes that they are in."""
+    everything, doomed = Ranges([0, len(state.status)]), Ranges()
+    for request in cancellations:
+        doomed |= everything if request.calls is None else request.calls
+    doomed &= everything if calls is None else calls
+    ending = [(batch, batch.outstanding & doomed) for batch in list(state.active.values())]
+    concerned, lanes = Ranges(), set()
+    for batch, its_calls in ending + requests.by_batch(state, requests.failed_calls(state, calls)):
+        concerned |= its_calls
+        lanes |= {batch.lane} if its_calls else set()
+    return len(concerned), lanes
 
 
 def _wants_todays_code(edition: Edition, code: str | None, *, corrected: bool, needed: bool) -> bool:

@@ -55,7 +55,7 @@ def resubmit(seen: RunState, calls: Ranges | None, edition: Edition, files: laun
             )
         return [edition, *plan.events] if plan.events else []
 
-    return Request(events, calls, lambda view: launch.add_edition(view, edition, files), adds_work=True)
+    return Request(events, calls, lambda view: launch.add_edition(view, edition, files), edition)
 
 
 def by_batch(state: RunState, calls: Ranges) -> list[tuple[Batch, Ranges]]:

@@ -20,7 +20,7 @@ from slurmfun._engine.site import DEFAULT_WORKDIR
 from slurmfun._engine.view import View
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import Outage, logger
-from slurmfun._store.events import Event
+from slurmfun._store.events import Edition, Event
 from slurmfun._store.ranges import Ranges
 from slurmfun._transport.channel import UnreachableError
 
@@ -34,7 +34,7 @@ class Request:
     events: Callable[[RunState, Ranges | None], Sequence[Event]]
     calls: Ranges | None  # None: all.
     prepare: Callable[[View], Awaitable[None]] | None = None
-    adds_work: bool = False
+    edition: Edition | None = None  # Of a resubmission; a cancellation has none.
 
 
 class Tracker:
@@ -233,7 +233,7 @@ class Tracker:
                 await request.prepare(self.view)
             while (events := request.events(self.state, calls)) and not await self.driver.commit(events):
                 pass
-            self.driver.has_cancelled |= not request.adds_work
+            self.driver.has_cancelled |= not request.edition
             self._caught_up = False
             for _ in range(served):
                 self.requests.popleft()
@@ -262,7 +262,7 @@ class Tracker:
 
     def _cancel_unrecorded(self) -> None:
         for request in list(self.requests):
-            if not request.adds_work:
+            if not request.edition:
                 self.driver.cancel_unrecorded(request.calls)
 
     def _fail(self, error: BaseException) -> None:
