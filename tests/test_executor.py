@@ -113,10 +113,12 @@ def test_a_shared_function_is_stored_once_and_arguments_are_captured_at_submit(c
     heavy, growing = Heavy(), bytearray()
     with cluster.executor(keep=True, workers=1, name="heavy") as executor:
         submitted = [growing.append(1) or executor.submit(heavy, growing) for _ in range(20)]
+        mapped = executor.map(heavy, [b"a"] * 20)
+    assert set(mapped) == {b"a"}
     assert [len(future.result()) for future in submitted] == list(range(1, 21))
     [run] = cluster.runs()
-    assert (run.name, pickled) == ("heavy", [1])
-    assert size < sum(path.stat().st_size for path in run.path.rglob("*") if path.is_file()) < 2 * size
+    assert (run.name, len(pickled)) == ("heavy", 20 + 1)
+    assert size < sum(path.stat().st_size for path in run.path.rglob("*") if path.is_file()) < 3 * size
 
 
 @pytest.mark.usefixtures("one_wave")
@@ -243,3 +245,12 @@ def test_shutdown_still_waits_after_an_interrupted_one(place, scripts, stage):
         print(future.result(timeout=0))
     """
     assert scripts.run(code, place=place).stdout == "7\n"
+
+
+@locally
+def test_a_function_is_captured_as_it_is_at_each_submit(cluster):
+    state = {}
+    with cluster.executor(workers=1) as executor:
+        read = functools.partial(dict.get, state, "value")
+        submitted = [state.update(value=value) or executor.submit(read) for value in range(3)]
+    assert [future.result() for future in submitted] == [0, 1, 2]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import itertools
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from slurmfun._api import capture, starting
 from slurmfun._api.future import CallFuture
-from slurmfun._api.parcels import Packing, Parcel, call_each
+from slurmfun._api.parcels import Constant, Packing, Parcel, call_each
 from slurmfun._engine import leaving, waits
 from slurmfun._engine.loop import INTERRUPT_SECONDS, block, engine_loop
 from slurmfun._errors import OptionError, SerializationError, SlurmfunError
@@ -72,10 +71,10 @@ class ClusterExecutor(Executor):
         if chunksize < 1:
             raise OptionError(f"chunksize must be at least 1, not {chunksize}")
         if chunksize == 1:
-            return super().map(fn, *iterables, timeout=timeout, **newer)
+            return super().map(Constant(fn), *iterables, timeout=timeout, **newer)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])
-        results = super().map(functools.partial(call_each, fn), chunks, timeout=timeout, **newer)
+        results = super().map(Constant(call_each, fn), chunks, timeout=timeout, **newer)
         return (result for chunk in results for result in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

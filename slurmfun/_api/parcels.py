@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,20 +16,26 @@ Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
 Row = tuple[bytes | int, bytes]  # The same, with a shared function as its number.
 
 
+class Constant(functools.partial[Any]):
+    """A function that cannot change between its submissions, as in one `map`, and so is pickled once."""
+
+
 class Packing:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
     def __init__(self) -> None:
-        self._functions: dict[int, tuple[object, bytes]] = {}  # By id, which holding the function keeps unique.
+        self._constants: dict[Constant, bytes] = {}
         self._pickles: dict[bytes, bytes] = {}
         self._definitions: set[type | CodeType] = set()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
-        if id(fn) not in self._functions:
+        if (function := self._constants.get(fn) if isinstance(fn, Constant) else None) is None:
             data = self._pickle(fn, "the function, or something that it refers to,")
-            self._functions[id(fn)] = fn, self._pickles.setdefault(data, data)  # Each `x.method` is a new object.
+            function = self._pickles.setdefault(data, data)
+            if isinstance(fn, Constant):
+                self._constants[fn] = function
         try:
-            return self._functions[id(fn)][1], self._pickle((args, kwargs), "the arguments")
+            return function, self._pickle((args, kwargs), "the arguments")
         except SerializationError:
             for name, value in (*enumerate(args), *kwargs.items()):
                 self._pickle(value, f"argument {name!r}, a {type(value).__name__},")
