@@ -26,12 +26,15 @@ async def _flush(site: Site) -> None:
     def ready(tracker: Tracker) -> bool:
         return tracker.settled and not (needs_an_ending and tracker.stored and tracker.state.done)
 
-    for tracker in site.active:
-        tracker.hurried |= bool(site.host)
+    trackers = list(site.active)
+    for tracker in trackers:
+        tracker.hurried = bool(site.host)
         tracker.start()
     if needs_an_ending and site.active:
         site.monitor.ask_within(0.2)
     await site.changes.until(lambda: not site.errands and all(map(ready, site.active)), _SENDING_SECONDS)
+    for tracker in trackers:
+        tracker.hurried = False
 
 
 async def hang_up(site: Site) -> None:

@@ -49,7 +49,7 @@ class Tracker:
         self.successor: Tracker | None = None  # Another tracker that turned out to have the run.
         self.stored, self.deleted = True, False
         self.own = self.detached = False  # Ctrl-C cancels a run that this process submitted, unless detached.
-        self.hurried = False  # The process is leaving, and will not wait for accounting.
+        self.hurried = False  # The site is being left, and nobody will wait for accounting.
         self.ticks = self.news = 0
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()

@@ -14,7 +14,7 @@ from typing import Any
 
 from slurmfun._errors import ConnectError
 from slurmfun._options import Options, Resources
-from slurmfun._schedulers.base import Estimate, Listing, Refusal, RefusedError, Request
+from slurmfun._schedulers.base import Estimate, Listing, Refusal, RefusedError, Request, array_of
 from slurmfun._store.status import JobStatus
 from slurmfun._transport import processes
 from slurmfun._transport.link import Link
@@ -71,7 +71,8 @@ class Local:
 
     async def cancel(self, cluster: str, jobs: Sequence[str]) -> None:
         doomed = set(jobs)
-        for id, array in self._arrays.items():
+        for id in {array_of(job) for job in jobs} & self._arrays.keys():
+            array = self._arrays[id]
             for job in [job for job in array.jobs if id in doomed or job in doomed]:
                 if job in array.running:
                     self._stop(job, "CANCELLED")
