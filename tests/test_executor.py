@@ -106,6 +106,8 @@ def test_a_shared_function_is_stored_once_and_arguments_are_captured_at_submit(c
     pickled, size = [], 1 << 20
 
     class Heavy:
+        __call__ = None
+
         def __reduce__(self):
             pickled.append(1)
             return functools.partial, (max, bytes(size))

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 import work
-from support import eventually, on_slurm
+from support import eventually, locally, on_slurm
 
 import slurmfun
 from slurmfun import State
