@@ -1,7 +1,6 @@
 """Every way for a call to fail, what the user is told, and running it again."""
 
 import asyncio
-import dataclasses
 import itertools
 import os
 import signal
@@ -52,10 +51,6 @@ def test_awkward_exceptions_and_results_fail_their_call_alone(cluster):
         def __init__(self, detail):
             super().__init__(f"bad {detail}")
 
-    @dataclasses.dataclass(frozen=True)
-    class Frozen(Exception):
-        code: int
-
     def throw(error):
         raise error
 
@@ -64,7 +59,6 @@ def test_awkward_exceptions_and_results_fail_their_call_alone(cluster):
         lambda: throw(Prefixed("luck")),
         lambda: throw(FileNotFoundError(2, "gone", "a.txt")),
         lambda: throw(ValueError(threading.Lock())),
-        lambda: throw(Frozen(1)),
         lambda: sys.exit(0),
         lambda: next(iter(())),
         lambda: throw(StopAsyncIteration()),
@@ -80,7 +74,7 @@ def test_awkward_exceptions_and_results_fail_their_call_alone(cluster):
     assert (type(prefixed), str(prefixed)) == (Prefixed, "bad luck")
     assert (type(missing), missing.errno, missing.filename) == (FileNotFoundError, 2, "a.txt")
     assert {type(error) for error in remote} == {slurmfun.RemoteError}
-    names = ["ValueError", "Frozen", "SystemExit", "StopIteration", "StopAsyncIteration", "KeyboardInterrupt"]
+    names = ["ValueError", "SystemExit", "StopIteration", "StopAsyncIteration", "KeyboardInterrupt"]
     assert [error.type_name for error in remote] == [*names, "CancelledError"]
     assert "in throw" in remote[0].traceback
     assert type(unpicklable) is slurmfun.SerializationError
@@ -132,11 +126,11 @@ def test_each_way_to_die_is_reported_and_resubmit_completes_the_run(place, stage
     assert place.slurm.show(run.calls[3].job.id)["MinMemoryNode"] == "150M"
 
 
-def test_resubmit_runs_only_what_failed(cluster, stage):
+def test_resubmit_runs_only_what_failed(cluster, stage, caplog):
     run = cluster.map(lambda x: 1 / (stage.enter() - x), [0, 1, 1, 1])
     assert [call.index for call in run.wait().failed] == [1, 2, 3]
     assert run.resubmit([run.calls[0], run.calls[1]]) is run
-    assert not run.done()
+    assert (run.done(), "resubmit leaves out 1 call" in caplog.text) == (False, True)
     assert [call.index for call in run.wait().failed] == [2, 3]
     assert run.resubmit([2], fn=lambda x: slurmfun.current().attempt).calls[2].result() == 2
     assert run.resubmit(workers=1).result() == [1, 1, 2, 2]

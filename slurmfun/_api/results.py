@@ -172,12 +172,9 @@ class Results:
         cause = RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
         try:
             error = self.unpickle(pickled)
-            error.add_note(note)
-            error.__cause__ = cause
         except Exception:
             error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
-            error.add_note(note)
-            error.__cause__ = cause
+        values.fill(error, {"__notes__": [*getattr(error, "__notes__", ()), note], "__cause__": cause})
         return error
 
     def _note(self, index: int, job: JobState | None, log_tail: str) -> str:

@@ -2,8 +2,8 @@
 
 cloudpickle sends a class from `__main__` by value, and loading one overwrites the live class of
 the same identity. So such classes travel once, with the function, under a key; arguments and
-results only name the key. Stored pickles call `class_by_key`, `cached`, `rebuild_exception` and `Arguments`
-by this module's name, which makes those names part of the format.
+results only name the key. Stored pickles call `class_by_key`, `cached`, `complete_enum`, `rebuild_exception`,
+`fill` and `Arguments` by this module's name, which makes those names part of the format.
 """
 
 from __future__ import annotations
@@ -66,11 +66,25 @@ def class_by_key(key: str, module: str, qualname: str) -> type:
     return found
 
 
-def rebuild_exception(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> object:
-    error = cls.__new__(cls)
-    error.args = args
-    vars(error).update(state)
+def rebuild_exception(cls: type[BaseException], builtin: type[BaseException], args: tuple[Any, ...]) -> object:
+    """As its built-in base would make it, without its own constructor."""
+    error = builtin.__new__(cls, *args)
+    builtin.__init__(error, *args)
     return error
+
+
+def fill(error: BaseException, attributes: dict[str, Any]) -> None:
+    """Set attributes, even of a frozen dataclass."""
+    for name, value in attributes.items():
+        BaseException.__setattr__(error, name, value)
+
+
+def complete_enum(cls: Any, parts: tuple[Callable[..., object], object, dict[str, dict[str, Any]]]) -> None:
+    """Give its members what their `__init__` had set."""
+    set_state, state, members = parts
+    set_state(cls, state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes | vars(cls[name]))
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
