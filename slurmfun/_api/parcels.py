@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._store.packing import Sender
+from slurmfun._store.values import load_function
 
 Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
 Row = tuple[bytes | int, bytes]  # The same, with a shared function as its number.
@@ -24,22 +26,24 @@ class Packing:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
     def __init__(self) -> None:
-        self._constants: dict[Constant, bytes] = {}
-        self._pickles: dict[bytes, bytes] = {}
+        self._constants: dict[tuple[Constant, frozenset[type]], bytes] = {}
+        self._functions: dict[bytes, bytes] = {}  # So that equal ones take memory once.
         self._definitions: set[type | CodeType] = set()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
-        if (function := self._constants.get(fn) if isinstance(fn, Constant) else None) is None:
-            data = self._pickle(fn, "the function, or something that it refers to,")
-            function = self._pickles.setdefault(data, data)
-            if isinstance(fn, Constant):
-                self._constants[fn] = function
+        """As `map` does it: the classes that the arguments name go with the function, and share its globals."""
+        sender = Sender()
         try:
-            return function, self._pickle((args, kwargs), "the arguments")
-        except SerializationError:
-            for name, value in (*enumerate(args), *kwargs.items()):
-                self._pickle(value, f"argument {name!r}, a {type(value).__name__},")
-            raise
+            arguments = b"".join(sender.pack((args, kwargs)))
+            if isinstance(fn, Constant):
+                key = fn, frozenset(sender.classes)
+                function = self._constants.get(key) or self._constants.setdefault(key, sender.pack_function(fn, {})[0])
+            else:
+                function = sender.pack_function(fn, {})[0]
+        except Exception as error:
+            raise SerializationError(f"{_culprit(args, kwargs)} cannot be pickled: {error}") from error
+        self._definitions.update(sender.classes, sender.code)
+        return self._functions.setdefault(function, function), arguments
 
     def as_map(self, parcels: Sequence[Parcel]) -> tuple[Opener, list[Row]]:
         """Every job reads the opener, so it holds only the functions that several calls need."""
@@ -48,16 +52,14 @@ class Packing:
         rows: list[Row] = [(numbers.get(function, function), arguments) for function, arguments in parcels]
         return Opener(shared, list(self._definitions)), rows
 
-    def _pickle(self, value: object, what: str) -> bytes:
-        sender = Sender()
+
+def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    for name, value in (*enumerate(args), *kwargs.items()):
         try:
-            data = b"".join(sender.pack(value))
-            if classes := sender.classes.keys() - self._definitions:  # The pickle only names them.
-                sender.pack_function(classes, {})
-        except Exception as error:
-            raise SerializationError(f"{what} cannot be pickled: {error}") from error
-        self._definitions.update(sender.classes, sender.code)
-        return data
+            Sender().pack_function(value, {})
+        except Exception:
+            return f"argument {name!r}, a {type(value).__name__},"
+    return "the function, or something that it refers to,"
 
 
 class Opener:
@@ -65,15 +67,16 @@ class Opener:
 
     def __init__(self, shared: list[bytes], definitions: list[type | CodeType]) -> None:
         self._shared = shared
-        self._loaded: dict[int, Callable[..., Any]] = {}
+        self._loaded: tuple[bytes, Callable[..., Any]] | None = None
         self._definitions = definitions  # So that the run carries these classes, and the modules this code imports.
 
     def __call__(self, function: bytes | int, arguments: bytes) -> Any:
-        if isinstance(function, int) and function not in self._loaded:
-            self._loaded[function] = pickle.loads(self._shared[function])
-        fn = self._loaded[function] if isinstance(function, int) else pickle.loads(function)
+        data = self._shared[function] if isinstance(function, int) else function
+        # Only the latest is kept, since loading a function sets its classes to how they were at its submission.
+        if self._loaded is None or self._loaded[0] is not data:
+            self._loaded = data, load_function(io.BytesIO(data))[0]
         args, kwargs = pickle.loads(arguments)
-        return fn(*args, **kwargs)
+        return self._loaded[1](*args, **kwargs)
 
 
 def call_each(fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> list[Any]:
