@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
 from slurmfun._store import arguments, claims, journal, values
 from slurmfun._store.layout import EXIT_BROKEN, EXIT_RAISED, Assignment, Layout
-from slurmfun._worker import context, frozen, usage
+from slurmfun._worker import context, frozen, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
 from slurmfun._worker.recorder import Recorder, give_up, say
 from slurmfun._worker.slices import Claimer, Slice
@@ -106,7 +106,8 @@ class Worker:
     def _load_function(self) -> Callable[..., Any] | None:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
-            with open(self._layout.function(self._assignment["function"]), "rb") as file:
+            spawned.offer(path := self._layout.function(self._assignment["function"]))
+            with open(path, "rb") as file:
                 function, classes = values.load_function(file)
             self._classes.update(classes)
         except BaseException as error:

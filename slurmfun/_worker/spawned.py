@@ -1,0 +1,30 @@
+"""Stands in for the user's script in a process that a call starts with multiprocessing's spawn or forkserver.
+
+Such a process looks up the script's functions and classes by name. They are loaded from the run when it first does.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+
+from slurmfun._store import values
+
+_VARIABLE = "SLURMFUN_FUNCTION"
+
+
+def offer(function_file: str) -> None:
+    """In the worker: multiprocessing gives a child the module that the spec of `__main__` names."""
+    os.environ[_VARIABLE] = function_file
+    sys.modules["__main__"].__spec__ = ModuleSpec(__name__, None)
+
+
+def __getattr__(name: str) -> object:
+    script = vars(sys.modules["__main__"])
+    if not name.startswith("__") and script.pop("__getattr__", None):
+        with open(os.environ[_VARIABLE], "rb") as file:
+            values.load_function(file)
+    if name not in script:
+        raise AttributeError(name)
+    return script[name]
