@@ -1,10 +1,11 @@
 """The user's own modules travel with the run, frozen."""
 
 import importlib
+import subprocess
 import sys
 
 import pytest
-from support import locally
+from support import locally, over_ssh
 
 import slurmfun
 
@@ -81,6 +82,35 @@ def test_an_editable_install_travels_and_an_installed_distribution_does_not(plac
     assert done.result() == 1
     shipped = {path.name for path in (place.workdir / done.run.id / "editions/0/code").iterdir()}
     assert shipped & {"edited.py", "targeted.py", "rich", "pytest", "slurmfun"} == {"edited.py"}
+
+
+@over_ssh
+def test_a_real_editable_install_travels_with_its_version(place, scripts, tmp_path):
+    (package := tmp_path / "my checkout/src/mylab").mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        "import importlib.metadata\ndef version(): return importlib.metadata.version('mylab')"
+    )
+    (tmp_path / "my checkout/pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "hatchling.build"\n[project]\nname = "mylab"\nversion = "1.2"\n'
+    )
+    install = [
+        "install",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-deps",
+        "--target=site-packages",
+        "-e",
+        "./my checkout",
+    ]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    code = "import site; site.addsitedir('site-packages'); import mylab; print(cluster.submit(mylab.version).result())"
+    assert scripts.run(code, place=place).stdout == "1.2\n"
+
+
+def test_a_module_with_the_name_of_a_standard_one_travels(place, scripts, tmp_path):
+    (tmp_path / "statistics.py").write_text("def mean(xs): return 'mine'")
+    code = "import statistics; print(cluster.submit(statistics.mean, [1, 3]).result())"
+    assert scripts.run(code, place=place).stdout == "mine\n"
 
 
 def test_a_module_finds_the_data_beside_it(place, project):

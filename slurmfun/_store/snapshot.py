@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import dis
 import functools
+import glob
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
@@ -62,19 +65,15 @@ def take(code: Iterable[CodeType], extra: Iterable[str], also_in: dict[str, str]
         for relative, origin in _extra_files(os.path.abspath(os.path.expanduser(path))):
             source = snapshot.add(relative, origin)
             wanted.update(_imported_in(source) if relative.endswith(".py") else ())
-    seen = {
-        "__main__",
-        "__mp_main__",
-        "sitecustomize",
-        "usercustomize",
-        *CARRIED_PACKAGES,
-        *sys.stdlib_module_names,
-    }
+    seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
     while fresh := wanted - seen:
         seen |= fresh
         for name in sorted(fresh):
             for relative, origin in _module_files(name, also_in.get(name)):
                 wanted.update(_imported_in(snapshot.add(relative, origin)))
+    if any(b"metadata" in source for source in snapshot.files.values()):  # A package may look up its own version.
+        for path in _editable_metadata(list(snapshot.origins.values())):
+            snapshot.add("/".join(path.split("/")[-2:]), path)
     return snapshot
 
 
@@ -145,6 +144,17 @@ def _installed_in(root: str) -> frozenset[str]:
             with open(record, encoding="utf-8") as file:
                 names.update(re.findall(r"^\w+", file.read(), re.MULTILINE))
     return frozenset(names)
+
+
+def _editable_metadata(origins: list[str]) -> Iterator[str]:
+    """The METADATA of the editable installs that these files belong to."""
+    for root in sys.path:
+        for record in glob.glob(f"{glob.escape(os.path.abspath(root))}/*.dist-info/direct_url.json"):
+            with open(record, "rb") as file:
+                source = json.load(file)
+            project = urllib.parse.unquote(source["url"].removeprefix("file://"))
+            if source.get("dir_info", {}).get("editable") and any(path.startswith(f"{project}/") for path in origins):
+                yield f"{os.path.dirname(record)}/METADATA"
 
 
 def _extra_files(path: str) -> Iterable[tuple[str, str]]:
