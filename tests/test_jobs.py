@@ -15,7 +15,7 @@ from slurmfun import State
 @pytest.fixture
 def script(tmp_path):
     def write(text, name="my job.sh"):
-        (tmp_path / name).write_bytes(f"#!/bin/bash\n{text}\n".encode())
+        (tmp_path / name).write_bytes(f"#!/bin/bash\n{text}\n".encode("utf-8-sig" if "\r" in text else "utf-8"))
         return tmp_path / name
 
     return write

@@ -181,7 +181,7 @@ def test_any_value_is_made_storable_or_refused(keyword, value):
         'sbatch -pgpu --mem 4096 \\\n  -Ht 1:30 --comment "a b"  # it\'s fine',
         "--part gpu --MEM=1G --mem=4g --time=90s --comment=a\\ b -H",
         ["-p", "gpu", "--mem 4G", "#SBATCH -t 1:30", "", "--comment=a b", "-H"],
-        "#!/bin/sh\r\n\r\n  #SBATCH -p gpu # Bob's\r\n##SBATCH -N 9\r\n# SBATCH -N 8\r\n"
+        "\ufeff#!/bin/sh\r\n\r\n  #SBATCH -p gpu # Bob's\r\n##SBATCH -N 9\r\n# SBATCH -N 8\r\n"
         "#SBATCH\t--mem=4G#why\r\n#SBATCH -t 1:30 -H\r\n#SBATCH --comment='a b'\r\n",
     ],
 )

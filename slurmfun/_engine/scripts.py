@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import os
 import posixpath
 from dataclasses import replace
@@ -40,7 +41,7 @@ async def _submit(job: OtherJob, request: Request, workdir: str, env: dict[str, 
     host = await site.link.connect()
     await site.link.call(files.make_private, folder)
     try:
-        await site.link.call(files.write, folder, copy, text.replace(b"\r\n", b"\n"))
+        await site.link.call(files.write, folder, copy, text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
         request = replace(
             request,
             script=copy,

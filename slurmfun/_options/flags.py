@@ -18,7 +18,7 @@ _VALUE_IS_OPTIONAL = (values.flag_or_text, values.exclusive, values.requeue)
 def read_flags(source: object, option: str, keyword_for: Callable[[str], str]) -> Iterator[Pair]:
     """`keyword_for` turns "-p" or "--partition" into a keyword. A flag without a value gives True."""
     if isinstance(source, str):
-        unwrapped = re.sub(r"\\[ \t]*\r?\n", " ", values.verbatim(source, option))
+        unwrapped = re.sub(r"\\[ \t]*\r?\n", " ", values.verbatim(source, option).removeprefix("\ufeff"))
         commands = [_split(line, option) for line in unwrapped.splitlines()]
     elif isinstance(source, Sequence):
         commands = [[values.verbatim(word, option) for word in source]]
