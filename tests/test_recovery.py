@@ -191,6 +191,7 @@ def test_if_exists_keeps_a_rerun_from_doubling_the_work(place, stage):
     assert cluster.map(abs, [-4]).result() == [4]
     assert [run.name for run in cluster.runs()] == ["fits é", "fits-é", "fits é", "fits é"]
     assert stage.counts(1) == [1]
+    assert place.cluster.options(if_exists="new").submit(abs, -5).result() == 5
 
 
 @on_login_node

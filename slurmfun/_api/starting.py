@@ -15,10 +15,11 @@ from slurmfun._engine import launch, requests
 from slurmfun._engine.catalog import Catalog, new_id
 from slurmfun._engine.logic import decide
 from slurmfun._engine.logic.model import Lane
-from slurmfun._engine.logic.state import RunState
+from slurmfun._engine.logic.state import FINISHED, RunState
 from slurmfun._engine.loop import soon
 from slurmfun._engine.tracker import Request, Tracker
 from slurmfun._errors import OptionError
+from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, Options, merge, resources_of
 from slurmfun._store import snapshot
 from slurmfun._store.events import Edition, Event, Requested
@@ -42,7 +43,7 @@ def start(
         raise OptionError("per_call needs a job for each call, so it cannot go with workers=; map each kind apart")
     if per_call is None:
         settings.check(edition, resources, 0, local=site.is_local)
-    if "if_exists" in options and "name" not in options:
+    if options.get("if_exists", "new") != "new" and "name" not in options:
         raise OptionError("if_exists has no meaning without name=")
 
     if not remote:
@@ -116,6 +117,10 @@ def resubmit(
         missing = snapshot.roots(stored).keys() - snapshot.roots(edition.sources).keys()
         if fn is None and edition.ship is not False and len(missing) == len(snapshot.roots(stored)) > 0:
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(missing))}')
+    if calls and (finished := sum(state.status.count(FINISHED, span.start, span.stop) for span in calls.spans())):
+        logger.warning(
+            "run %s: a stored result stays, so resubmit leaves out %s", state.manifest["id"], plural(finished, "call")
+        )
     tracker.driver.environment = tracker.site.capture_environment()
     tracker.own = True
     tracker.ask(requests.resubmit(state, calls, edition, files, resources))
