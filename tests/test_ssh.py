@@ -230,7 +230,7 @@ def test_a_dropped_link_is_resumed_and_each_byte_comes_once(proxy, stage, moment
     blob = os.urandom(size)
     proxy.tripwire = {"upload": ("up", size // 2), "download": ("down", size // 2)}.get(moment)
     run = proxy.cluster().map(lambda x: stage.hold(x) and blob, [1])
-    eventually(lambda: stage.runs(0))
+    eventually(lambda: stage.runs(0) and run.state == State.running)
     if moment == "waiting":
         proxy.open = False
         proxy.cut()
