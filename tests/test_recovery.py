@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, locally, on_login_node, on_slurm, over_ssh
 
 import slurmfun
 from slurmfun import State
@@ -139,6 +139,10 @@ def test_an_old_handle_minds_what_another_process_has_resubmitted(place, scripts
     runs[1].cancel()
     assert (runs[1].wait().state, len(place.slurm.queued(runs[0]))) == (State.cancelled, 1)
     eventually(lambda: not place.slurm.queued(runs[1]))
+    looked_at = place.cluster.runs()[1]
+    runs[1].resubmit()
+    with pytest.raises(slurmfun.SlurmfunError, match="under way"):
+        looked_at.delete()
 
 
 @on_login_node
@@ -222,6 +226,26 @@ def test_a_failure_that_was_only_looked_at_can_be_resubmitted(place, scripts, st
     eventually(lambda: os.listdir(run.path / "ledger") != entries)
     wrap("squeue")
     assert run.result() == [1]
+
+
+@on_login_node
+def test_cancelling_a_run_that_was_seen_to_fail_keeps_the_cause(place, scripts, stage):
+    scripts.run(f"cluster.map(lambda x: (work.Stage({str(stage.path)!r}).wait(), work.die()), [1])", place=place)
+    stage.open()
+    [run] = eventually(lambda: [run for run in place.cluster.runs() if run.failed])
+    with run:
+        pass
+    for handle in (run, place.cluster.attach(run.id)):
+        assert isinstance(handle.calls[0].exception(), slurmfun.CrashError)
+
+
+@over_ssh
+def test_a_driver_that_gives_up_lets_another_take_over(place):
+    run = place.cluster.map(work.fail_on_odd, [1]).wait()
+    with pytest.raises(slurmfun.SetupError):
+        run.resubmit(python="/no/python").wait()
+    eventually(lambda: not (place.workdir / run.id / "lease").exists(), 60)  # It would last for 90 s.
+    assert place.new_cluster().attach(run.id).resubmit(fn=abs).result() == [1]
 
 
 @locally

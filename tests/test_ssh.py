@@ -292,8 +292,10 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
     assert (run.result(), run.calls[1].job.log(), run.jobs[0].state) == ([0, 2], "said 2\n", State.finished)
     assert run.stats().rows()[0]["max_rss"] > 0
     assert proxy.connections == before
-    run = proxy.cluster().attach("partly")
-    assert [type(item) for item in run.result(return_exceptions=True)] == [int, Failure]
+    for handle in (partly, proxy.cluster().attach("partly")):
+        with handle as run:
+            pass
+        assert [type(item) for item in run.result(return_exceptions=True)] == [int, Failure]
     assert (partly.path / "mirrored.json").stat().st_mtime_ns == record.st_mtime_ns
     proxy.open = True
     assert run.resubmit(fn=abs).result() == [0, 1]

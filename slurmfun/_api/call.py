@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
-from slurmfun._engine import fetching, requests, waits
+from slurmfun._engine import fetching, waits
 from slurmfun._engine.fetching import Fetched
 from slurmfun._engine.jobs import RunJob
 from slurmfun._engine.logic import summary
@@ -114,7 +114,7 @@ class Call(Generic[T]):
         return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
 
     def cancel(self) -> None:
-        self._run._tracker.ask(requests.cancel(Ranges.of([self._index])))
+        self._run._cancel(Ranges.of([self._index]))
 
     def _ended(self, tracker: Tracker) -> bool:
         return tracker.state.status[self._index] != PENDING

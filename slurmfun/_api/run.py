@@ -203,9 +203,7 @@ class Run(Generic[T]):
 
     def cancel(self) -> None:
         """Cancel every call that has not ended. Stored results stay."""
-        # Even if all seem to have ended: another process may have resubmitted some, or left before its scancel.
-        if self._tracker.state.counts[FINISHED] < len(self) and not (self._tracker.stillborn or self._tracker.deleted):
-            self._tracker.ask(requests.cancel())
+        self._cancel(None)
 
     def detach(self) -> Self:
         """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left."""
@@ -253,6 +251,12 @@ class Run(Generic[T]):
         from slurmfun._display.notebook import run_table
 
         return run_table(self._tracker, self.state)
+
+    def _cancel(self, calls: Ranges | None) -> None:
+        """Even if all seem to have ended: another process may have resubmitted some, or left before its scancel."""
+        tracker = self._tracker
+        if tracker.state.counts[FINISHED] < len(self) and not tracker.stillborn and not tracker.deleted:
+            tracker.ask(requests.cancel(calls, tracker.state if tracker.view.diverged else None))
 
     def _has_come_about(self, condition: Callable[[Tracker], bool]) -> bool:
         tracker = self._tracker

@@ -40,7 +40,7 @@ def cancel(
 def _cancel_run(run: Run[Any]) -> None:
     before = run._tracker.state.counts[CANCELLED]
     run.cancel()
-    tracker = block(waits.until(run._tracker, lambda tracker: True))
+    tracker = block(waits.until(run._tracker, lambda tracker: not tracker.requests))
     block(waits.settle(tracker, _PATIENCE_SECONDS))
     tracker.raise_error()
     if not tracker.settled:

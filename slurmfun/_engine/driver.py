@@ -6,6 +6,7 @@ only what their user asks for, and take over when the lease is free.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import time
@@ -20,13 +21,13 @@ from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.loop import Background
 from slurmfun._engine.notices import Notices
 from slurmfun._engine.view import View
-from slurmfun._errors import RunNotFoundError
+from slurmfun._errors import ConnectError, RunNotFoundError
 from slurmfun._store.events import Event, Submitted
 from slurmfun._store.ranges import Ranges
 from slurmfun._transport import files
-from slurmfun._transport.channel import UnreachableError
 
 _RENEW_LEASE_AFTER, _ASK_FOR_LEASE_AFTER = files.LEASE_SECONDS / 4, 2.0
+_DROP_LEASE_WITHIN = 3
 
 
 class Driver:
@@ -52,8 +53,9 @@ class Driver:
 
     async def drop_lease(self) -> None:
         self.has_lease, self._lease_due = False, 0
-        with contextlib.suppress(UnreachableError, OSError):
-            await self._site.link.call(files.drop_lease, self._view.directory.layout.lease, self._name)
+        with contextlib.suppress(ConnectError, OSError):  # TimeoutError too. The lease then runs out by itself.
+            async with asyncio.timeout(_DROP_LEASE_WITHIN):
+                await self._site.link.call(files.drop_lease, self._view.directory.layout.lease, self._name)
 
     async def catch_up(self) -> bool:
         """Write what a full disk held back, and read what is new. True if there is more to read."""

@@ -13,10 +13,9 @@ from slurmfun._engine.logic.state import PENDING
 from slurmfun._engine.loop import block
 from slurmfun._engine.site import Site, sites
 from slurmfun._engine.tracker import Tracker
-from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger, plural
 
-_SENDING_SECONDS, _LEASE_SECONDS = 30, 3
+_SENDING_SECONDS = 30
 
 
 async def _flush(site: Site) -> None:
@@ -54,8 +53,7 @@ async def _leave(site: Site, *, interrupted: bool) -> None:
         _say_goodbye(tracker)
     driven = [tracker for tracker in trackers if tracker.driver.has_lease and tracker.settled and not site.is_local]
     await asyncio.gather(*(tracker.stop() for tracker in driven))
-    with contextlib.suppress(TimeoutError, SlurmfunError):
-        await asyncio.wait_for(asyncio.gather(*(tracker.driver.drop_lease() for tracker in driven)), _LEASE_SECONDS)
+    await asyncio.gather(*(tracker.driver.drop_lease() for tracker in driven))
 
 
 def _say_goodbye(tracker: Tracker) -> None:
@@ -69,7 +67,7 @@ def _say_goodbye(tracker: Tracker) -> None:
     elif not state.done and tracker.driver.has_lease and tracker.site.is_local:
         left = plural(state.counts[PENDING], "call")
         logger.warning("run %s: local jobs end with this process; %s runs the %s left", id, tracker.attach_hint, left)
-    elif not state.done and tracker.driver.has_lease:
+    elif not state.done and (tracker.driver.has_lease or tracker.own):
         unsent = plural(dispatch.unsent(state), "call")
         logger.warning("run %s goes on, with %s not yet submitted; pick it up with %s", id, unsent, tracker.attach_hint)
 

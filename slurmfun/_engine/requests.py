@@ -12,7 +12,7 @@ from slurmfun._engine.logic.plan import Plan
 from slurmfun._engine.logic.state import CANCELLED, FAILED, RunState
 from slurmfun._engine.tracker import Request
 from slurmfun._options import Layer, merge
-from slurmfun._store.events import Cause, Edition, Event, Fault
+from slurmfun._store.events import Cause, Edition, Event, Failed, Fault
 from slurmfun._store.ranges import Ranges
 
 _WITHOUT_RESULT = re.compile(b"[%c%c]+" % (FAILED, CANCELLED))
@@ -25,8 +25,28 @@ def failed_calls(state: RunState, among: Ranges | None = None) -> Ranges:
     return failed if among is None else failed & among
 
 
-def cancel(calls: Ranges | None = None) -> Request:
-    return Request(_cancellations, calls)
+def cancel(calls: Ranges | None = None, seen: RunState | None = None) -> Request:
+    """`seen` is the run as a look has shown it. The jobs that it found dead keep their own cause."""
+    if seen is None:
+        return Request(_cancellations, calls)
+    outcomes = [(seen.outcome(failed.edges[0]), failed) for _, failed in by_batch(seen, failed_calls(seen, calls))]
+    deaths = [
+        Failed(verdict.batch.id, failed, verdict.fault)
+        for verdict, failed in outcomes
+        if isinstance(verdict, Verdict) and verdict.fault.job is not None
+    ]
+
+    def events(state: RunState, calls: Ranges | None) -> list[Event]:
+        unjudged = [
+            death
+            for death in deaths
+            if (batch := state.active.get(death.batch))
+            and batch.outstanding & death.calls
+            and death.fault.job in state.jobs
+        ]
+        return [*unjudged, *_cancellations(state, calls)]
+
+    return Request(events, calls)
 
 
 def _cancellations(state: RunState, calls: Ranges | None) -> Sequence[Event]:

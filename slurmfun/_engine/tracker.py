@@ -78,6 +78,12 @@ class Tracker:
         return self._caught_up and not self.requests and not self._effects
 
     @property
+    def cancelling_in_case(self) -> bool:
+        """Whether all that is asked is to cancel a run that has ended, in case another process has taken it up."""
+        requests = list(self.requests)
+        return bool(requests) and self.state.done and not any(request.edition for request in requests)
+
+    @property
     def attach_hint(self) -> str:
         """The code that picks this run up in another process."""
         host, workdir = self.site.host, os.path.dirname(self.view.directory.root)
@@ -102,11 +108,15 @@ class Tracker:
             self._error_raised = True
             raise self.error
 
-    def start(self, store: Callable[[], Awaitable[None]] | None = None) -> None:
-        """Follow the run, if that is not going on already. A new run is first stored."""
-        if self.stored and not self.successor:  # A process drives a run once, however many handles it has.
+    def defer_to_twin(self) -> None:
+        """A process drives a run once, however many handles it has."""
+        if self.stored and not self.successor:
             known = self.site.trackers.setdefault(self.view.directory.root, self)
             self.successor = None if known is self else known
+
+    def start(self, store: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Follow the run, if that is not going on already. A new run is first stored."""
+        self.defer_to_twin()
         if self.successor:
             self.successor.detached |= self.detached
             self.successor.own |= self.own and self.stored
@@ -266,7 +276,10 @@ class Tracker:
                 self.driver.cancel_unrecorded(request.calls)
 
     def _fail(self, error: BaseException) -> None:
-        self.error, self.view.diverged = error, True
+        # What has ended can still be read, from the mirror perhaps.
+        self.error, self.view.diverged = None if self.cancelling_in_case else error, True
+        if self.driver.has_lease:
+            self.site.errands.start(self.driver.drop_lease())
         self._cancel_unrecorded()
         self.requests.clear()
         unexpected = None if isinstance(error, SlurmfunError) else error

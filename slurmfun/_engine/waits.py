@@ -24,7 +24,7 @@ def latest(tracker: Tracker) -> Tracker:
 
 def holds(tracker: Tracker, condition: Callable[[Tracker], object]) -> bool:
     """Whether a condition is true of the run as the user has asked for it to be."""
-    return tracker.stored and not tracker.requests and bool(condition(tracker))
+    return tracker.stored and (tracker.cancelling_in_case or not tracker.requests) and bool(condition(tracker))
 
 
 async def until(tracker: Tracker, condition: Callable[[Tracker], object], timeout: float | None = None) -> Tracker:
@@ -91,10 +91,12 @@ def _accounted(tracker: Tracker, *, ended_only: bool = False) -> bool:
 async def delete(tracker: Tracker) -> None:
     if latest(tracker).deleted:
         return
-    tracker = await until(tracker, lambda tracker: True)
+    latest(tracker).defer_to_twin()
+    tracker = await until(tracker, lambda tracker: not tracker.requests)
     known = tracker.state.entries
     if await tracker.site.link.call(files.age, tracker.view.directory.layout.entry(known)) is not None:
-        await until(tracker, lambda tracker: tracker.state.entries > known)  # Another process may have resubmitted.
+        # Another process may have resubmitted.
+        tracker = await until(tracker, lambda tracker: tracker.state.entries > known)
     state, id = tracker.state, tracker.state.manifest["id"]
     if not state.done:
         raise SlurmfunError(f"run {id} has {plural(state.counts[PENDING], 'call')} under way; cancel it first")
