@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -306,6 +307,28 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
     assert (partly.path / "mirrored.json").stat().st_mtime_ns == record.st_mtime_ns
     shutil.rmtree(tmp_path / "runs")  # As a site purges its scratch space.
     assert proxy.cluster().attach("partly").result() == [0, 1]
+
+
+def test_an_older_runs_mirror_does_not_stand_in_for_the_newest(proxy):
+    with proxy.cluster().options(name="fits") as cluster:
+        cluster.map(abs, [1]).wait().stats()
+        time.sleep(1)  # Ids tell the time to the second.
+        cluster.map(abs, [2], hold=True).submitted()
+    proxy.open = False
+    with pytest.raises(slurmfun.ConnectError):
+        proxy.cluster().attach("fits")
+    proxy.open = True
+
+
+@over_ssh
+def test_a_damaged_mirror_does_not_keep_results_from_the_user(place):
+    with place.cluster as cluster:
+        run = cluster.map(bytes, [1, 3 << 20]).wait()
+    (run.path / "ledger/000001.json").write_text("")
+    assert place.new_cluster().attach(run.id).result() == [bytes(1), bytes(3 << 20)]
+    run.stats()
+    shutil.rmtree(run.path, ignore_errors=True)
+    assert run.result() == [bytes(1), bytes(3 << 20)]
 
 
 @over_ssh

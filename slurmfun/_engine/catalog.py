@@ -59,7 +59,11 @@ class Catalog:
         """By id, or the newest of that name. A finished mirror stands in for a cluster that is out of reach."""
         if _ID.fullmatch(last := os.path.basename(name.rstrip("/"))):  # As a shell completes it.
             name = last
-        mirrored = await self._mirrored(name)
+        try:
+            mirrored = await self._mirrored(name)
+        except (SlurmfunError, OSError, ValueError) as error:
+            mirrored = None
+            logger.warning("passing over a mirror on this machine: %s", error)
         if (
             mirrored
             and mirrored.state.manifest["id"] == name

@@ -36,6 +36,11 @@ class Mirror:
     def near(self, path: str) -> str:
         return self.root + path.removeprefix(self._far.root)
 
+    async def begin(self) -> None:
+        """Even an empty mirror shows that an older run of the name is not the newest."""
+        with self._guard():
+            await asyncio.to_thread(files.make_private, self.root)
+
     def want(self, sizes: dict[str, int]) -> None:
         """Have these files copied, up to these sizes, in the background."""
         self._wanted |= {path: size for path, size in sizes.items() if size > self._have.get(path, 0)}
@@ -49,6 +54,10 @@ class Mirror:
                 self._wanted[path] = max(sizes[path], self._wanted.get(path, 0))
             await self._copy_some(short)
         return not self._broken
+
+    async def holds(self, sizes: dict[str, int]) -> bool:
+        """Whether what has been copied is still there."""
+        return await asyncio.to_thread(lambda: all(_size(self.near(path)) >= size for path, size in sizes.items()))
 
     async def finish(self, entries: int) -> None:
         """The last mirror, after which the run opens without a connection. It is made once."""
@@ -116,12 +125,14 @@ class Mirror:
 
     def _sizes_here(self, paths: list[str]) -> dict[str, int]:
         files.make_private(self.root)
-        return {path: os.path.getsize(near) if os.path.exists(near := self.near(path)) else 0 for path in paths}
+        return {path: _size(self.near(path)) for path in paths}
 
     def _store(self, pieces: list[tuple[str, int, int]], contents: list[bytes | None]) -> None:
         for (path, start, stop), data in zip(pieces, contents, strict=True):
             if data is None or len(data) != stop - start:
                 raise OSError(f"{path} has been cut short or removed on the cluster")
+            if _size(self.near(path)) < start:
+                raise OSError(f"{self.near(path)} has been cut short or removed")
             files.write(self.root, self.near(path), data, start)
 
     @contextlib.contextmanager
@@ -132,3 +143,7 @@ class Mirror:
             if not self._warned:
                 logger.warning("cannot mirror the run to %s, so its results stay on the cluster: %s", self.root, error)
             self._broken = self._warned = True
+
+
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0

@@ -146,6 +146,8 @@ class Tracker:
     async def _follow(self, store: Callable[[], Awaitable[None]] | None) -> None:
         try:
             await (self._begin(store) if store else self._resume())
+            if self.view.mirror and not self.successor:
+                await self.view.mirror.begin()
             while not self.successor:
                 await self._follow_to_the_end()
                 if not self.requests:

@@ -164,14 +164,12 @@ class View:
         return _present(pieces, await asyncio.to_thread(_read_here, pieces))
 
     async def _mirror_has(self, mirror: Mirror, pieces: list[Piece]) -> bool:
-        if self.offline:
-            return True
         sizes: dict[str, int] = {}
         for path, _, stop in pieces:
-            if stop is None:
-                return False
-            sizes[path] = max(stop, sizes.get(path, 0))
-        return await mirror.reach(sizes)
+            sizes[path] = max(stop or 1, sizes.get(path, 0))
+        # A file of unknown length is whole only in a finished mirror.
+        copied = self.offline or (all(stop for _, _, stop in pieces) and await mirror.reach(sizes))
+        return bool(copied) and await mirror.holds(sizes)
 
 
 def _present(pieces: list[Piece], found: list[bytes | None]) -> list[bytes]:
