@@ -51,7 +51,12 @@ async def test_a_job_is_cancelled_from_its_id_file(place, script, tmp_path):
     early.cancel()
     assert (await early).state == State.cancelled
     Path("empty").write_text("\n")
-    for id, words in ((Path("empty"), "is empty"), (Path("absent"), "No such file"), ("id", "pass a Path")):
+    for id, words in (
+        (Path("empty"), "is empty"),
+        (Path("absent"), "No such file"),
+        ("id", "pass a Path"),
+        (2**31, "too large"),
+    ):
         with pytest.raises(slurmfun.OptionError, match=words):
             cluster.job(id)
 
@@ -112,6 +117,16 @@ def test_wait_for_jobs_can_stop_at_the_first_failure(place, tmp_path, wrap):
         place.cluster.wait_for_jobs(ids, stop_on_error=True)
     assert (raised.value.job.id, raised.value.log_tail, len(wrap.calls("scancel"))) == (ids[1], "broke\n", 1)
     assert [job.state for job in place.cluster.wait_for_jobs(ids)] == [State.cancelled, State.failed, State.cancelled]
+
+
+@on_login_node
+def test_wait_for_jobs_stops_too_at_a_refusal_or_a_failure_without_a_log(cluster, script, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for options, error in (({"partition": "nope"}, slurmfun.SubmitError), ({"output": "folder"}, slurmfun.JobError)):
+        other = cluster.sbatch(script("true"), hold=True).submitted()
+        with pytest.raises(error):
+            cluster.wait_for_jobs([other, cluster.sbatch(script("true"), **options)], stop_on_error=True)
+        assert other.wait().state == State.cancelled
 
 
 def test_an_array_is_judged_whole_when_slurm_has_forgotten_part_of_it(own_slurm, stage):

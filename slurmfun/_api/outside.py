@@ -28,6 +28,7 @@ from slurmfun._schedulers.base import Estimate, Request, UnavailableError, first
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
 _ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}
 _ESTIMATE_SECONDS = 30
+_LARGEST_ID = 2**31 - 1
 
 
 def check_for_script(given: Layer) -> None:
@@ -62,6 +63,8 @@ def job(site: Site, id: str | int | Path, options: Layer) -> Job:
     if not (match := _JOB_ID.fullmatch(text)):
         where = f" (in {id})" if isinstance(id, os.PathLike) else "; for a file that holds one, pass a Path"
         raise OptionError(f"{text[:80]!r} is not a job id such as 123 or 123_4{where}")
+    if max(map(int, match[1].split("_"))) > _LARGEST_ID:  # squeue would refuse the whole query, for every job.
+        raise OptionError(f"{text!r} is too large for a job id")
     key = match[2] or first_cluster(resources_of(options)), match[1]
     source = site.other_jobs.get(key)
     if source is None or source.ended():  # Handles of a live job share one watch.

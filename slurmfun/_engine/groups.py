@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from slurmfun._engine.logic.summary import Progress, State
 from slurmfun._engine.notices import FAILURES_IN_FULL, quote_log, warn_if_stuck
 from slurmfun._engine.site import Site
 from slurmfun._engine.waits import ACCOUNTING_SECONDS
+from slurmfun._errors import SubmitError
 from slurmfun._log import logger
 from slurmfun._store import logs
 from slurmfun._store.events import Cause, Fault
@@ -50,8 +52,13 @@ class Group:
         """Until all have ended; or, with `stop_on_error`, until one fails, which cancels the rest."""
         while True:
             ended = all(status.over for _, _, status in self.tasks())
-            for source in self._sources:
-                source.follow(eager=ended and bool(source.statuses()))
+            try:
+                for source in self._sources:
+                    source.follow(eager=ended and bool(source.statuses()))
+            except SubmitError:
+                if stop_on_error:
+                    await self._cancel_the_rest()
+                raise
             finished, casualty = self.ended(), await self._tell()
             if casualty and stop_on_error:
                 await self._cancel_the_rest()
@@ -77,7 +84,9 @@ class Group:
                 continue
             self._told.add(job)
             if first is None or len(self._told) <= FAILURES_IN_FULL:
-                tail = await source.log(logs.TAIL_LINES, job)
+                tail = ""
+                with contextlib.suppress(OSError):  # It may be another user's.
+                    tail = await source.log(logs.TAIL_LINES, job)
                 cause, words = diagnose(status, tail)
                 words = how_it_ended(status) if cause in (Cause.CRASH, Cause.SETUP) else words
                 casualty = Casualty(source, Fault(cause, f"job {job} {words}", log_tail=tail), source.log_path(job))
