@@ -85,6 +85,17 @@ def test_continue_runs_the_call_again_up_to_max_continues(cluster, stage):
     assert stage.runs("rank-0") == 4
 
 
+@on_login_node
+def test_a_retry_carries_on_the_count_of_attempts_and_continuations(cluster, stage):
+    def step():
+        stage.enter(current().attempt)
+        raise ConnectionError if current().attempt == 2 else Continue
+
+    options = {"checkpoint": "10s", "max_continues": 1, "retries": slurmfun.Retry(1, on=ConnectionError)}
+    assert isinstance(cluster.options(**options).submit(step).exception(), slurmfun.TimeLimitError)
+    assert stage.counts(5) == [0, 1, 1, 1, 0]
+
+
 @locally
 @pytest.mark.slow
 def test_a_local_call_is_warned_before_its_time_limit(cluster):

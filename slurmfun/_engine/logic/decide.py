@@ -111,9 +111,15 @@ def _judge(state: RunState, plan: Plan, at: Circumstances) -> None:
 
 def _retry_exceptions(state: RunState, plan: Plan, at: Circumstances) -> None:
     for batch in state.active.values():
-        if batch.to_retry:
-            again = {"attempt": batch.request.attempt + 1, "retries": batch.request.retries + 1}
-            plan.request(batch, batch.to_retry, None, reason="an exception", **again)
+        request = batch.request
+        again = {"reason": "an exception", "retries": request.retries + 1}
+        if batch.lane.packed and batch.to_retry:
+            plan.request(batch, batch.to_retry, None, attempt=request.attempt + 1, **again)
+        for index in () if batch.lane.packed else batch.to_retry:
+            workers = state.attempts[index][-1].workers  # Of every start, if the job was requeued.
+            attempt = request.attempt + 1 + max((worker.restart for worker in workers), default=0)
+            continues = request.continues + len({worker.restart for worker in workers if worker.continued})
+            plan.request(batch, Ranges.of([index]), None, attempt=attempt, continues=continues, **again)
 
 
 def _open_batches(state: RunState, plan: Plan, at: Circumstances) -> None:
