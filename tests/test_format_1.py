@@ -26,9 +26,9 @@ def test_it_opens_whole(stored, without_slurm):
     run = slurmfun.Cluster(workdir=stored).attach("study")
     reading, raised, killed, retried, cancelled, plain = run.result(return_exceptions=True)
     assert (type(reading).__name__, reading.value, retried, plain) == ("Reading", 0, 30, 50)
-    assert (reading.unit.symbol, repr(reading.drift)) == ("m", "Drift('3 m')")
+    assert (reading.unit.symbol, repr(reading.drift), reading.span.high) == ("m", "Drift('3 m')", 2)
     assert (type(raised), str(raised)) == (ValueError, "bad sample b")
-    assert 'study.py", line 29' in str(raised.__cause__)
+    assert 'study.py", line 35' in str(raised.__cause__)
     assert (type(killed), type(cancelled)) == (slurmfun.CrashError, slurmfun.JobCancelledError)
     assert ("SIGKILL" in str(killed), killed.log_tail) == (True, "measuring c\n")
     assert [len(call.attempts) for call in run.calls] == [1, 2, 3, 2, 1, 1]

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import os
 import ssl
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -34,7 +36,22 @@ class Planet(enum.Enum):
     EARTH = (1, "blue")
     def __init__(self, a, colour): self.a = a
     def twice(self): return 2 * self.a
-kinds = [Named, Extended, Plain, Slotted, Box, lambda a: Planet.EARTH]
+class Access(enum.Flag):
+    NONE, READ, WRITE, BOTH = range(4)
+    def twice(self): return len(Access.__members__) // 2 if self.name == "BOTH" else None
+class Stuff(enum.Enum):
+    STEEL = IRON = Base.__new__(type("Material", (Base,), {}))
+    def twice(self): return 2 * (Stuff.IRON is self)
+class Vector(typing.NamedTuple):
+    a: typing.NewType("Metres", int)
+    def twice(self): return 2 * (self == UNIT)
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    a: int
+    def twice(self): return (self in WALLS) * COSTS[self] * (dataclasses.fields(self)[0].default is dataclasses.MISSING)
+UNIT, WALLS, COSTS = Vector(1), {Cell(1)}, {Cell(1): 2}
+kinds = [Named, Extended, Plain, Slotted, Box, Vector, Cell]
+kinds += [lambda a: Planet.EARTH, lambda a: Access.BOTH, lambda a: Stuff.IRON]
 """
 
 
@@ -77,12 +94,80 @@ def test_a_function_and_its_classes_share_their_globals_as_they_were_at_each_sub
     assert scripts.run(code, place=place).stdout == "(5, 0)\n(5, 1) (5, 2) (5, 1)\n"
 
 
+@locally
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_submission_has_its_classes_as_they_were_and_whatever_becomes_of_them(place, scripts, workers):
+    code = f"""
+        import threading
+        class Defaults:
+            rate, known = 1, {{}}
+            def __init_subclass__(cls): Defaults.known[cls.name] = cls
+        class Trial(Defaults):
+            name = "trial"
+        class Score: pass
+        look = lambda: (Defaults.known["trial"].rate, Score())
+        with cluster.executor(workers={workers}, keep=True, name="kept") as executor:
+            futures = [executor.submit(look)]
+            Trial.rate = 2
+            futures.append(executor.submit(look))
+            del Trial.rate
+            futures.append(executor.submit(look))
+            Trial.lock = threading.Lock()
+        print([(rate, type(score) is Score) for rate, score in (future.result() for future in futures)])
+    """
+    assert scripts.run(code, place=place).stdout == "[(1, True), (2, True), (1, True)]\n"
+    assert type(place.cluster.attach("kept").result()[-1][1]).__name__ == "Score"
+
+
+@locally
+def test_an_edited_named_tuple_gets_its_fields_by_name(place, scripts):
+    code = """
+        import typing
+        class Point(typing.NamedTuple):
+            x: int
+            y: int
+        run = cluster.map(lambda point: 1 / 0, [Point(x=1, y=2)]).wait()
+        class Point(typing.NamedTuple):
+            y: int
+            x: int
+        print(run.resubmit(fn=lambda point: (point.x, point.y)).result())
+    """
+    assert scripts.run(code, place=place).stdout == "[(1, 2)]\n"
+
+
+@locally
+def test_each_job_has_its_own_global_random_generators(cluster):
+    from random import gauss, seed
+
+    from numpy import random
+    from numpy.random import normal
+
+    def draw(x):
+        unseeded = gauss(0, 1), normal()
+        seed(x), random.seed(x)
+        return unseeded, (gauss(0, 1), normal())
+
+    (first, seeded), (second, _) = cluster.map(draw, [7, 8]).result()
+    assert (set(first) & set(second), seeded) == (set(), draw(7)[1])
+
+
+@locally
+def test_a_forked_child_exits_as_it_would_in_plain_python(cluster):
+    def fork(ending):
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if (child := os.fork()) else ending()
+
+    assert cluster.map(fork, [lambda: sys.exit(3), lambda: 1 / 0, lambda: None], workers=1).result() == [3, 1, 0]
+
+
 def test_a_call_can_start_a_process_pool_in_any_way(place, scripts):
     code = """
-        import dataclasses, multiprocessing
+        import dataclasses, functools, multiprocessing
         @dataclasses.dataclass
         class Cell:
             x: int
+        def logged(function):
+            return functools.wraps(function)(lambda cell: function(cell))
+        @logged
         def square(cell): return Cell(cell.x ** 2)
         def spread(method):
             with multiprocessing.get_context(method).Pool(1) as pool:

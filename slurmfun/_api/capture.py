@@ -15,12 +15,13 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
+from slurmfun._api.parcels import Opener
 from slurmfun._engine.launch import Files
 from slurmfun._errors import OptionError, SerializationError
 from slurmfun._store import arguments, package, snapshot, values
 from slurmfun._store.events import Edition
 from slurmfun._store.layout import Layout
-from slurmfun._store.packing import Sender, pack_classes
+from slurmfun._store.packing import Sender, can_pickle, pack_classes
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -121,12 +122,7 @@ def _culprit(fn: object) -> str:
 
 
 def _first_unpicklable(named: dict[Any, object]) -> tuple[object, str] | None:
-    for name, value in named.items():
-        try:
-            Sender().pack(value)
-        except Exception:
-            return name, type(value).__name__
-    return None
+    return next(((name, type(value).__name__) for name, value in named.items() if not can_pickle(value)), None)
 
 
 def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, files: Files, id: int) -> Edition:
@@ -137,6 +133,9 @@ def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, file
     today = {key: values.namesake(*name) or values.find_class(key, *name) for key, name in edition.classes.items()}
     try:
         data, table = sender.pack_function(fn, {key: cls for key, cls in today.items() if cls})
+        if isinstance(fn, Opener):  # A class may have changed since its calls were pickled.
+            sender.classes |= fn.classes
+            table = {key: cls for cls, key in fn.classes.items() if can_pickle(cls)}
         if table:
             files[_LAYOUT.classes(id)] = pack_classes(table)
     except Exception as error:

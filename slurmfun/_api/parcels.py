@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._store.packing import Sender
+from slurmfun._store.packing import Sender, can_pickle
 from slurmfun._store.values import load_function
 
 Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
@@ -28,7 +28,8 @@ class Packing:
     def __init__(self) -> None:
         self._constants: dict[tuple[Constant, frozenset[type]], bytes] = {}
         self._functions: dict[bytes, bytes] = {}  # So that equal ones take memory once.
-        self._definitions: set[type | CodeType] = set()
+        self._classes: dict[type, str] = {}
+        self._code: set[CodeType] = set()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
         """As `map` does it: the classes that the arguments name go with the function, and share its globals."""
@@ -42,7 +43,8 @@ class Packing:
                 function = sender.pack_function(fn, {})[0]
         except Exception as error:
             raise SerializationError(f"{_culprit(args, kwargs)} cannot be pickled: {error}") from error
-        self._definitions.update(sender.classes, sender.code)
+        self._classes |= sender.classes
+        self._code |= sender.code
         return self._functions.setdefault(function, function), arguments
 
     def as_map(self, parcels: Sequence[Parcel]) -> tuple[Opener, list[Row]]:
@@ -50,14 +52,12 @@ class Packing:
         shared = [function for function, uses in Counter(function for function, _ in parcels).items() if uses > 1]
         numbers = {function: number for number, function in enumerate(shared)}
         rows: list[Row] = [(numbers.get(function, function), arguments) for function, arguments in parcels]
-        return Opener(shared, list(self._definitions)), rows
+        return Opener(shared, list(self._code), self._classes), rows
 
 
 def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     for name, value in (*enumerate(args), *kwargs.items()):
-        try:
-            Sender().pack_function(value, {})
-        except Exception:
+        if not can_pickle(value):
             return f"argument {name!r}, a {type(value).__name__},"
     return "the function, or something that it refers to,"
 
@@ -65,16 +65,20 @@ def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 class Opener:
     """The function of such a map."""
 
-    def __init__(self, shared: list[bytes], definitions: list[type | CodeType]) -> None:
+    def __init__(self, shared: list[bytes], code: list[CodeType], classes: dict[type, str]) -> None:
+        self.classes = classes  # For loading the results. Jobs get each class as it was at each submission instead.
         self._shared = shared
+        self._code = code  # So that the run carries the modules that it imports.
         self._loaded: tuple[bytes, Callable[..., Any]] | None = None
-        self._definitions = definitions  # So that the run carries these classes, and the modules this code imports.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Opener, (self._shared, self._code, {})
 
     def __call__(self, function: bytes | int, arguments: bytes) -> Any:
         data = self._shared[function] if isinstance(function, int) else function
-        # Only the latest is kept, since loading a function sets its classes to how they were at its submission.
+        # Only the latest is kept, since the arguments find their classes by a key that all submissions share.
         if self._loaded is None or self._loaded[0] is not data:
-            self._loaded = data, load_function(io.BytesIO(data))[0]
+            self._loaded = data, load_function(io.BytesIO(data), afresh=True)
         args, kwargs = pickle.loads(arguments)
         return self._loaded[1](*args, **kwargs)
 

@@ -21,7 +21,7 @@ from slurmfun._engine.loop import block
 from slurmfun._engine.notices import quote_log
 from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
-from slurmfun._store import journal, values
+from slurmfun._store import journal, rebuilding, values
 from slurmfun._store.events import Cause, Fault
 
 _CACHE_BYTES = 1 << 18
@@ -174,7 +174,7 @@ class Results:
             error = self.unpickle(pickled)
         except Exception:
             error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
-        values.fill(error, {"__notes__": [*getattr(error, "__notes__", ()), note], "__cause__": cause})
+        rebuilding.fill(error, {"__notes__": [*vars(error).get("__notes__", ()), note], "__cause__": cause})
         return error
 
     def _note(self, index: int, job: JobState | None, log_tail: str) -> str:

@@ -2,13 +2,12 @@
 
 cloudpickle sends a class from `__main__` by value, and loading one overwrites the live class of
 the same identity. So such classes travel once, with the function, under a key; arguments and
-results only name the key. Stored pickles call `class_by_key`, `cached`, `complete_enum`, `rebuild_exception`,
-`fill` and `Arguments` by this module's name, which makes those names part of the format.
+results only name the key. Stored pickles call `class_by_key` and `Arguments` by this module's name, which
+makes those names part of the format.
 """
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import pickle
@@ -18,11 +17,14 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, BinaryIO
 
+from slurmfun._store.rebuilding import CachedFunction
+
 MAX_VALUE_BYTES = 16 << 30
 NUMBERS = frozenset({int, float, complex, bool, type(None)})  # Plain pickle serves, and they are never large.
 
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+received: dict[type, str] = {}  # In a job: the classes that its results name by key.
 
 
 class Arguments(tuple[Any, ...]):
@@ -66,42 +68,43 @@ def class_by_key(key: str, module: str, qualname: str) -> type:
     return found
 
 
-def rebuild_exception(cls: type[BaseException], builtin: type[BaseException], args: tuple[Any, ...]) -> object:
-    """As its built-in base would make it, without its own constructor."""
-    error = builtin.__new__(cls, *args)
-    builtin.__init__(error, *args)
-    return error
-
-
-def fill(error: BaseException, attributes: dict[str, Any]) -> None:
-    """Set attributes, even of a frozen dataclass."""
-    for name, value in attributes.items():
-        BaseException.__setattr__(error, name, value)
-
-
-def complete_enum(cls: Any, parts: tuple[Callable[..., object], object, dict[str, dict[str, Any]]]) -> None:
-    """Give its members what their `__init__` had set."""
-    set_state, state, members = parts
-    set_state(cls, state)
-    for name, attributes in members.items():
-        vars(cls[name]).update(attributes | vars(cls[name]))
-
-
-def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
-
-
-def load_function(file: BinaryIO) -> tuple[Callable[..., Any], dict[type, str]]:
-    unpickler = pickle.Unpickler(file)
-    function = unpickler.load()
-    classes: dict[type, str] = {}
+def load_function(file: BinaryIO, *, afresh: bool = False) -> Callable[..., Any]:
+    """In a job. `afresh` makes its classes anew, where an earlier function has brought them in another state."""
+    unpickler = (_FreshUnpickler if afresh else pickle.Unpickler)(file)
+    function: Callable[..., Any] = unpickler.load()
+    if afresh:
+        received.clear()
     while table := unpickler.load():
-        classes |= _register(table)
-    # Plain pickle, and so multiprocessing, finds a script's functions and classes by name.
-    for loaded in unpickler.memo.copy().values():
-        if isinstance(loaded, type | FunctionType) and loaded.__module__ == "__main__":
-            setattr(sys.modules["__main__"], loaded.__qualname__, loaded)
-    return function, classes
+        _classes.update(table)
+        received.update(_register(table))
+    loaded = list(unpickler.memo.copy().values())
+    _publish(loaded)
+    if any(vars(cls).get("__hash__") for cls in received):
+        _rehash(loaded)
+    return function
+
+
+def _publish(loaded: list[Any]) -> None:
+    """Plain pickle, and so multiprocessing, finds a script's functions and classes by name."""
+    named = [
+        obj for obj in loaded if isinstance(obj, type | FunctionType | CachedFunction) and obj.__module__ == "__main__"
+    ]
+    decorated = {id(vars(obj).get("__wrapped__")) for obj in named}
+    for obj in named:
+        if id(obj) not in decorated:
+            setattr(sys.modules["__main__"], obj.__qualname__, obj)
+
+
+def _rehash(loaded: list[Any]) -> None:
+    """A set or dict that a class's own methods use is filled before that class has its `__hash__`."""
+    for container in loaded:
+        # A set made from the container keeps its hashes; one made from an iterator works them out again.
+        if type(container) in (set, frozenset, dict) and set(container) != set(iter(container)):
+            if isinstance(container, frozenset):
+                raise pickle.UnpicklingError("a class uses a frozenset of its own instances; define both in a module")
+            items: Any = list(container.items() if isinstance(container, dict) else container)
+            container.clear()
+            container.update(dict(items) if isinstance(container, dict) else items)
 
 
 def load_classes(data: bytes) -> dict[type, str]:
@@ -123,4 +126,12 @@ class _ClassUnpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if name == "_class_setstate":
             return lambda cls, state: cls if cls in _keys else found(cls, state)
+        return found
+
+
+class _FreshUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name in ("_make_skeleton_class", "_make_skeleton_enum"):  # Without the id by which cloudpickle knows it.
+            return lambda *arguments: found(*arguments[:-2], None, arguments[-1])
         return found

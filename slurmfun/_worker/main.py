@@ -74,7 +74,6 @@ class Worker:
         path = layout.journal(submission, job, restart, rank)
         self._recorder = Recorder(path, self._assignment["fs_timeout"])
         self._recorder.note(journal.START, size=size, time=time.time())
-        self._classes: dict[type, str] = {}
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
 
@@ -101,15 +100,14 @@ class Worker:
     def _packer(self) -> Packer:
         from slurmfun._store.packing import Packer
 
-        return Packer(self._classes)
+        return Packer(values.received)
 
     def _load_function(self) -> Callable[..., Any] | None:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
             spawned.offer(path := self._layout.function(self._assignment["function"]))
             with open(path, "rb") as file:
-                function, classes = values.load_function(file)
-            self._classes.update(classes)
+                function = values.load_function(file)
         except BaseException as error:
             from slurmfun._worker import failures
 
@@ -160,7 +158,7 @@ class Worker:
             return pickle.loads(data)
         except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
             with open(self._layout.classes(0), "rb") as file:
-                self._classes.update(values.load_classes(file.read()) | self._classes)
+                values.received.update(values.load_classes(file.read()) | values.received)
         return pickle.loads(data)
 
     def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:
@@ -172,6 +170,8 @@ class Worker:
     def _record_exception(self, error: BaseException, work: Slice, seconds: float) -> None:
         from slurmfun._worker import failures
 
+        if self._recorder.disowned:
+            raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
         if isinstance(error, Continue):
             refusal = self._continue(work, seconds)
             if refusal is None:

@@ -62,7 +62,7 @@ class Recorder:
 
     def _insist(self, rest: memoryview) -> None:
         """Keep trying for a while: the result may have taken days, and a full disk may be cleared."""
-        if self._file < 0:
+        if self.disowned:
             os._exit(0)  # A child that the call forked has returned into the worker.
         deadline = time.monotonic() + self._patience
         while rest:
@@ -88,6 +88,10 @@ class Recorder:
                 self.sync()
 
         threading.Thread(target=keep_syncing, name="slurmfun-sync", daemon=True).start()
+
+    @property
+    def disowned(self) -> bool:
+        return self._file < 0
 
     def _disown(self) -> None:
         self._file = -1
