@@ -1,6 +1,7 @@
 """What scripts really define, and how it gets to a job and back."""
 
 import dataclasses
+import enum
 import json
 import os
 import ssl
@@ -159,6 +160,20 @@ def test_a_forked_child_exits_as_it_would_in_plain_python(cluster):
     assert cluster.map(fork, [lambda: sys.exit(3), lambda: 1 / 0, lambda: None], workers=1).result() == [3, 1, 0]
 
 
+@locally
+def test_an_enum_that_would_come_out_different_is_refused(cluster):
+    class Axis(bytes, enum.Enum):
+        def __new__(cls, code):
+            member = bytes.__new__(cls, [code])
+            member._value_ = code
+            return member
+
+        X = 3
+
+    with pytest.raises(slurmfun.SerializationError, match="members of Axis differ from their values"):
+        cluster.submit(bytes, Axis.X)
+
+
 def test_a_call_can_start_a_process_pool_in_any_way(place, scripts):
     code = """
         import dataclasses, functools, multiprocessing
@@ -169,9 +184,11 @@ def test_a_call_can_start_a_process_pool_in_any_way(place, scripts):
             return functools.wraps(function)(lambda cell: function(cell))
         @logged
         def square(cell): return Cell(cell.x ** 2)
+        def same(cell): return cell
+        also_same = logged(same)
         def spread(method):
             with multiprocessing.get_context(method).Pool(1) as pool:
-                return pool.map(square, [Cell(2), Cell(3)])
+                return pool.map(square, pool.map(same, [also_same(Cell(2)), Cell(3)]))
         methods = ["fork", "spawn", "forkserver"]
         assert cluster.map(spread, methods, workers=1).result() == [[Cell(4), Cell(9)]] * 3
         print(cluster.executor().submit(spread, "fork").result())

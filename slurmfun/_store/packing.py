@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -70,11 +71,15 @@ class Sender(Packer):
         super().__init__({})
         self.code: set[CodeType] = set()
         self._defining = False
+        self._named: dict[str, object] = {}  # What the function uses of the script's own definitions.
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj in self.classes and not self._defining:
             return super().reducer_override(obj)
         by_value = self._reduce(obj)
+        if self._defining and by_value is not NotImplemented and callable(obj):
+            name = getattr(obj, "__qualname__", "")
+            self._named |= {name: obj} if vars(sys.modules["__main__"]).get(name) is obj else {}
         if type(obj) is CodeType:
             self.code.add(obj)
         elif by_value is not NotImplemented and isinstance(obj, type) and obj.__flags__ & _HEAP_TYPE:
@@ -95,6 +100,7 @@ class Sender(Packer):
             table |= fresh
             fresh = {}
         _dump(self, None)
+        _dump(self, self._named.copy())
         return b"".join(self._checked_parts()), table
 
 

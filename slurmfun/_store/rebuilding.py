@@ -7,8 +7,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-CachedFunction = type(functools.cache(abs))
-
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)

@@ -7,12 +7,14 @@ import enum
 import functools
 import marshal
 import operator
+import pickle
 import sys
 from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._store import rebuilding
 
+_CACHED_FUNCTION = type(functools.cache(abs))
 # By class name. A copy of a global generator would give every job the same numbers, whatever it seeds.
 _ONE_TO_A_PROCESS = {
     "Random": ("random", "_inst"),
@@ -26,7 +28,7 @@ def reduce(obj: Any) -> Any:
     cls = type(obj)
     if cls is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
         return marshal.loads, (marshal.dumps(obj),)
-    if cls is rebuilding.CachedFunction and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+    if cls is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
         return rebuilding.cached, (obj.__wrapped__, obj.cache_parameters())
     if cls is functools.cached_property:  # In Python 3.11 it holds a lock.
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
@@ -67,9 +69,15 @@ def complete_class(cls: type, reduced: Any) -> Any:
     if reduced[0].__name__ != "_make_skeleton_enum":
         return reduced
     make, arguments, state, *_, set_state = reduced
-    fields = {}
+    fields, mixed_in = {}, vars(cls)["_member_type_"]
+    arguments[3].clear()
     for name, member in vars(cls)["_member_map_"].items():  # Aliases too.
-        arguments[3][name] = member._value_
+        # It is made again from its value alone.
+        if mixed_in in (int, float, str, bytes) and not (
+            isinstance(member._value_, mixed_in) and member == member._value_
+        ):
+            raise pickle.PicklingError(f"the members of {cls.__name__} differ from their values; define it in a module")
+        arguments[3][name] = enum.member(member._value_)
         state[0].pop(name, None)
         fields[name] = {key: value for key, value in vars(member).items() if not key[0] == key[-1] == "_"}
     return make, arguments, (set_state, state, fields), None, None, rebuilding.complete_enum

@@ -14,10 +14,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType
 from typing import Any, BinaryIO
-
-from slurmfun._store.rebuilding import CachedFunction
 
 MAX_VALUE_BYTES = 16 << 30
 NUMBERS = frozenset({int, float, complex, bool, type(None)})  # Plain pickle serves, and they are never large.
@@ -77,25 +74,14 @@ def load_function(file: BinaryIO, *, afresh: bool = False) -> Callable[..., Any]
     while table := unpickler.load():
         _classes.update(table)
         received.update(_register(table))
-    loaded = list(unpickler.memo.copy().values())
-    _publish(loaded)
+    # Plain pickle, and so multiprocessing, finds a script's functions and classes by name.
+    vars(sys.modules["__main__"]).update(unpickler.load())
     if any(vars(cls).get("__hash__") for cls in received):
-        _rehash(loaded)
+        _rehash(unpickler.memo.copy().values())
     return function
 
 
-def _publish(loaded: list[Any]) -> None:
-    """Plain pickle, and so multiprocessing, finds a script's functions and classes by name."""
-    named = [
-        obj for obj in loaded if isinstance(obj, type | FunctionType | CachedFunction) and obj.__module__ == "__main__"
-    ]
-    decorated = {id(vars(obj).get("__wrapped__")) for obj in named}
-    for obj in named:
-        if id(obj) not in decorated:
-            setattr(sys.modules["__main__"], obj.__qualname__, obj)
-
-
-def _rehash(loaded: list[Any]) -> None:
+def _rehash(loaded: Iterable[Any]) -> None:
     """A set or dict that a class's own methods use is filled before that class has its `__hash__`."""
     for container in loaded:
         # A set made from the container keeps its hashes; one made from an iterator works them out again.
