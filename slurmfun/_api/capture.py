@@ -21,7 +21,7 @@ from slurmfun._errors import OptionError, SerializationError
 from slurmfun._store import arguments, package, snapshot, values
 from slurmfun._store.events import Edition
 from slurmfun._store.layout import Layout
-from slurmfun._store.packing import Sender, can_pickle, pack_classes
+from slurmfun._store.packing import Sender, can_pickle, first_unpicklable, pack_classes
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -104,7 +104,7 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
-    named = _first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})})
+    named = first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})})
     what = "argument {!r} of call {call}, a {},".format(*named, call=call) if named else f"the arguments of call {call}"
     return SerializationError(f"{what} cannot be pickled: {error}")
 
@@ -117,12 +117,8 @@ def _culprit(fn: object) -> str:
         with contextlib.suppress(ValueError):  # A variable that has no value yet.
             variables = inspect.getclosurevars(fn)
             used = {**variables.globals, **variables.nonlocals}
-    named = _first_unpicklable(used)
+    named = first_unpicklable(used)
     return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
-
-
-def _first_unpicklable(named: dict[Any, object]) -> tuple[object, str] | None:
-    return next(((name, type(value).__name__) for name, value in named.items() if not can_pickle(value)), None)
 
 
 def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, files: Files, id: int) -> Edition:

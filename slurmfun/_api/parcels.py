@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._store.packing import Sender, can_pickle
+from slurmfun._store.packing import Sender, first_unpicklable
 from slurmfun._store.values import load_function
 
 Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
@@ -56,10 +56,8 @@ class Packing:
 
 
 def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    for name, value in (*enumerate(args), *kwargs.items()):
-        if not can_pickle(value):
-            return f"argument {name!r}, a {type(value).__name__},"
-    return "the function, or something that it refers to,"
+    named = first_unpicklable({**dict(enumerate(args)), **kwargs})
+    return "argument {!r}, a {},".format(*named) if named else "the function, or something that it refers to,"
 
 
 class Opener:

@@ -135,7 +135,7 @@ def _concerned(state: RunState, calls: Ranges | None, cancellations: list[Reques
     doomed &= everything if calls is None else calls
     ending = [(batch, batch.outstanding & doomed) for batch in list(state.active.values())]
     concerned, lanes = Ranges(), set()
-    for batch, its_calls in ending + requests.by_batch(state, requests.failed_calls(state, calls)):
+    for batch, its_calls in ending + requests.failed_by_batch(state, calls):
         concerned |= its_calls
         lanes |= {batch.lane} if its_calls else set()
     return len(concerned), lanes

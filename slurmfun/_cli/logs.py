@@ -12,12 +12,13 @@ from slurmfun._api.run import Run
 from slurmfun._cli.arguments import Host, ProfileName, RunName, Workdir, cluster_for
 from slurmfun._cli.looking import keep_looking, look
 from slurmfun._cli.output import Exit, tell, write
-from slurmfun._display.failures import failures, job_of
+from slurmfun._display.failures import job_of
 from slurmfun._engine.directory import RunDirectory
 from slurmfun._engine.logic import summary
 from slurmfun._engine.logic.model import JobState
 from slurmfun._engine.logic.state import CANCELLED, FAILED, RunState
 from slurmfun._engine.loop import block
+from slurmfun._engine.requests import failures
 from slurmfun._errors import OptionError
 from slurmfun._log import plural, printable
 from slurmfun._store.logs import tail as last_lines

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from slurmfun._display.failures import failures, job_of
+from slurmfun._display.failures import job_of
 from slurmfun._display.usage import JobRow
 from slurmfun._engine.logic.model import Verdict
 from slurmfun._engine.logic.state import RunState
 from slurmfun._engine.logic.summary import State
+from slurmfun._engine.requests import failures
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size
 from slurmfun._store.events import Cause

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slurmfun._engine import requests
 from slurmfun._engine.logic.model import JobState, Raised, Verdict
 from slurmfun._engine.logic.state import RunState
+from slurmfun._engine.requests import failures
 from slurmfun._store.ranges import Ranges
 
 _CALLS_NAMED = 5
@@ -25,13 +24,6 @@ class FailureGroup:
 
     def some_calls(self) -> str:
         return ", ".join(map(str, self.first_calls())) + (", ..." if len(self.calls) > _CALLS_NAMED else "")
-
-
-def failures(state: RunState) -> Iterator[tuple[range, Raised | Verdict]]:
-    """The calls without a result, in stretches that share an outcome: a million cancelled calls are one."""
-    for _, calls in requests.by_batch(state, requests.failed_calls(state)):
-        if isinstance(outcome := state.outcome(calls.edges[0]), Raised | Verdict):
-            yield range(*calls.edges), outcome
 
 
 def job_of(state: RunState, outcome: Raised | Verdict) -> JobState | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from slurmfun._engine import launch
 from slurmfun._engine.logic import decide, summary
@@ -29,10 +29,9 @@ def cancel(calls: Ranges | None = None, seen: RunState | None = None) -> Request
     """`seen` is the run as a look has shown it. The jobs that it found dead keep their own cause."""
     if seen is None:
         return Request(_cancellations, calls)
-    outcomes = [(seen.outcome(failed.edges[0]), failed) for _, failed in by_batch(seen, failed_calls(seen, calls))]
     deaths = [
-        Failed(verdict.batch.id, failed, verdict.fault)
-        for verdict, failed in outcomes
+        Failed(verdict.batch.id, Ranges([failed.start, failed.stop]), verdict.fault)
+        for failed, verdict in failures(seen, calls)
         if isinstance(verdict, Verdict) and verdict.fault.job is not None
     ]
 
@@ -61,7 +60,7 @@ def resubmit(seen: RunState, calls: Ranges | None, edition: Edition, files: laun
         plan = Plan()
         older = (batch for batch in state.active.values() if batch.request.edition < editions)
         unjudged = [(batch, found) for batch in older if (found := batch.outstanding & seen_to_fail)]
-        for batch, indices in by_batch(state, failed_calls(state, calls)) + unjudged:
+        for batch, indices in failed_by_batch(state, calls) + unjudged:
             jobs = summary.call_attempts(state, indices.edges[0])
             plan.request(
                 batch,
@@ -78,14 +77,16 @@ def resubmit(seen: RunState, calls: Ranges | None, edition: Edition, files: laun
     return Request(events, calls, lambda view: launch.add_edition(view, edition, files), edition)
 
 
-def by_batch(state: RunState, calls: Ranges) -> list[tuple[Batch, Ranges]]:
-    """Failed calls, in stretches, each with the batch that it failed in."""
-    stretches = []
-    for span in calls.spans():
+def failures(state: RunState, among: Ranges | None = None) -> Iterator[tuple[range, Raised | Verdict]]:
+    """The calls without a result, in stretches that share an outcome: a million cancelled calls are one."""
+    for span in failed_calls(state, among).spans():
         start = span.start
         while start < span.stop:
             outcome, stop = state.outcome(start), state.same_outcome_until(start, span.stop)
             if isinstance(outcome, Raised | Verdict):
-                stretches.append((outcome.batch, Ranges([start, stop])))
+                yield range(start, stop), outcome
             start = stop
-    return stretches
+
+
+def failed_by_batch(state: RunState, among: Ranges | None) -> list[tuple[Batch, Ranges]]:
+    return [(outcome.batch, Ranges([calls.start, calls.stop])) for calls, outcome in failures(state, among)]

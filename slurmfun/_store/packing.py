@@ -115,3 +115,8 @@ def can_pickle(value: object) -> bool:
     except Exception:
         return False
     return True
+
+
+def first_unpicklable(named: dict[Any, object]) -> tuple[object, str] | None:
+    """Its name, and that of its type."""
+    return next(((name, type(value).__name__) for name, value in named.items() if not can_pickle(value)), None)

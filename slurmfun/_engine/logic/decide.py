@@ -111,14 +111,17 @@ def _judge(state: RunState, plan: Plan, at: Circumstances) -> None:
 
 def _retry_exceptions(state: RunState, plan: Plan, at: Circumstances) -> None:
     for batch in state.active.values():
+        if not batch.to_retry:
+            continue
         request = batch.request
         again = {"reason": "an exception", "retries": request.retries + 1}
-        if batch.lane.packed and batch.to_retry:
+        if batch.lane.packed:
             plan.request(batch, batch.to_retry, None, attempt=request.attempt + 1, **again)
-        for index in () if batch.lane.packed else batch.to_retry:
-            workers = state.attempts[index][-1].workers  # Of every start, if the job was requeued.
-            attempt = request.attempt + 1 + max((worker.restart for worker in workers), default=0)
-            continues = request.continues + len({worker.restart for worker in workers if worker.continued})
+            continue
+        for index in batch.to_retry:
+            job = state.attempts[index][-1]  # It may have been requeued.
+            attempt = request.attempt + 1 + max((worker.restart for worker in job.workers), default=0)
+            continues = request.continues + len(job.counted_starts())
             plan.request(batch, Ranges.of([index]), None, attempt=attempt, continues=continues, **again)
 
 

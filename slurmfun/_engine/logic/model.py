@@ -128,6 +128,10 @@ class JobState:
         seen = max((worker.restart for worker in self.workers), default=0)
         return [worker for worker in self.workers if worker.restart == max(seen, self.status.restarts)]
 
+    def counted_starts(self) -> set[int]:
+        """Those that raised a `Continue` which counts against max_continues."""
+        return {worker.restart for worker in self.workers if worker.continued}
+
     def closed(self) -> bool:
         workers = self.last_start()
         return bool(workers) and len(workers) == workers[0].size and all(worker.closed for worker in workers)

@@ -108,7 +108,7 @@ def _judge_own_job(state: RunState, plan: Plan, job: JobState, index: int) -> No
     paused = wants_more and job.status.state == "COMPLETED"
     plan.events.append(Ended(job.number, job.status, None if paused else fault))
     if paused or (wants_more and fault.cause in (Cause.TIME_LIMIT, Cause.PREEMPTED)):
-        counted = {worker.restart for worker in job.workers if worker.continued}
+        counted = job.counted_starts()
         if fault.cause is Cause.TIME_LIMIT:
             counted.add(last[0].restart)
         continues = batch.request.continues + len(counted)
