@@ -17,7 +17,7 @@ from slurmfun import State
 
 @pytest.fixture
 def stored(tmp_path):
-    for original in (ROOT / "tests/format-1").iterdir():
+    for original in (ROOT / "tests/compatibility/format-1").iterdir():
         shutil.copytree(original, tmp_path / "runs" / original.name, symlinks=True).chmod(0o700)
     return tmp_path / "runs"
 

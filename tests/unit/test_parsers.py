@@ -1,4 +1,4 @@
-"""The parsers, on what Slurm 22.05 and 26.05 really printed (tests/recorded), and on forms from their source."""
+"""The parsers, on what Slurm 22.05 and 26.05 really printed (in recorded/), and on forms from their source."""
 
 import re
 from datetime import UTC, datetime
