@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,8 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import Place, RealSlurm, Scripts, Wrappers, control
+from support import Place, RealSlurm, Scripts, Shell, Wrappers, control
+from terminal_support import Terminal, program
 from work import Stage
 
 from slurmfun._engine import loop, requests, waits
@@ -35,8 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shared_slurm", "own_slurm"} & set(item.fixturenames):
             item.add_marker("cluster")
-        runs_jobs = "place" in item.fixturenames and item.path.stem not in ("test_map", "test_failures")
-        if runs_jobs or "scripts" in item.fixturenames:
+        runs_jobs = "place" in item.fixturenames and item.path.parent.name != "unit"
+        if (runs_jobs and not item.get_closest_marker("quick")) or "scripts" in item.fixturenames:
             item.add_marker("slow")
         callspec = getattr(item, "callspec", None)
         if callspec and callspec.params.get("place") in ("slurm", "ssh"):
@@ -162,6 +164,43 @@ def scripts(tmp_path):
     scripts = Scripts(tmp_path)
     yield scripts
     scripts.stop_all()
+
+
+@pytest.fixture
+def shell():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # After `pytest &`, children would ignore Ctrl-C.
+    yield (shell := Shell())
+    for process in shell.started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def cli(shell, place, home):
+    """The command, with a default profile for the place."""
+    lines = ['default = "here"', "[profiles.here]", f'workdir = "{place.workdir}"']
+    if place.kind == "local":
+        lines.append("local = true")
+    if place.kind == "ssh":
+        lines += [f'host = "{place.slurm.host}"', "[profiles.here.ssh]"]
+        lines += [f"{key} = {json.dumps(value or '')}" for key, value in place.slurm.ssh.items()]
+    (home / ".config/slurmfun").mkdir(parents=True)
+    (home / ".config/slurmfun/config.toml").write_text("\n".join(lines))
+    return shell
+
+
+@pytest.fixture
+def terminal(place, stage):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # After `pytest &`, children would ignore Ctrl-C.
+    opened = []
+
+    def start(code, stdout=None):
+        opened.append(Terminal(program(code, place, stage), stdout))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        each.close()
 
 
 @pytest.fixture

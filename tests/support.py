@@ -16,6 +16,7 @@ import slurmfun
 
 ROOT = Path(__file__).parent.parent
 SYSTEM_PATH = os.environ["PATH"]
+COMMAND = Path(sys.executable).with_name("slurmfun")
 
 # For a test that takes `place` or `cluster`, and runs in only some of the places.
 on_slurm = pytest.mark.parametrize("place", ["slurm", "ssh"], indirect=True)
@@ -122,6 +123,36 @@ class Scripts:
             process.wait()
             process.stdout.close()
             process.stderr.close()
+
+
+class Shell:
+    """Runs the real `slurmfun` command."""
+
+    def __init__(self):
+        self.started = []
+
+    def start(self, *words, stdin=subprocess.DEVNULL):
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        environment = os.environ | {"FORCE_COLOR": "1"}
+        self.started.append(subprocess.Popen([COMMAND, *map(str, words)], env=environment, text=True, **pipes))
+        return self.started[-1]
+
+    def finish(self, process, code=0):
+        out, err = process.communicate(timeout=200)
+        assert process.returncode == code, out + err
+        assert "\x1b" not in out + err
+        return subprocess.CompletedProcess(process.args, code, out, err)
+
+    def __call__(self, *words, code=0):
+        return self.finish(self.start(*words), code).stdout
+
+    def json(self, *words, code=0):
+        return json.loads(self(*words, "--json", code=code))
+
+    def error(self, *words):
+        done = self.finish(self.start(*words), 2)
+        assert (done.stdout, done.stderr.count("\n")) == ("", 1), done.stderr
+        return done.stderr
 
 
 class Wrappers:

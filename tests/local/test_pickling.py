@@ -2,78 +2,17 @@
 
 import dataclasses
 import enum
+import functools
 import json
 import os
 import ssl
 import subprocess
 import sys
-import textwrap
 
 import pytest
 from support import locally
 
 import slurmfun
-
-CLASSES = """
-import abc, collections, dataclasses, enum, typing
-class Named(typing.NamedTuple):
-    a: int
-    def twice(self): return 2 * self.a
-class Extended(Named):
-    __slots__ = ()
-class Plain(collections.namedtuple("Plain", "a")):
-    __slots__ = ()
-    twice = Named.twice
-class Base(abc.ABC):
-    __slots__ = ()
-    def twice(self): return 2 * self.a
-@dataclasses.dataclass(frozen=True, slots=True)
-class Slotted(Base):
-    a: int
-@dataclasses.dataclass
-class Box(Base, typing.Generic[typing.AnyStr]):
-    a: int
-class Planet(enum.Enum):
-    EARTH = (1, "blue")
-    def __init__(self, a, colour): self.a = a
-    def twice(self): return 2 * self.a
-class Access(enum.Flag):
-    NONE, READ, WRITE, BOTH = range(4)
-    def twice(self): return len(Access.__members__) // 2 if self.name == "BOTH" else None
-class Stuff(enum.Enum):
-    STEEL = IRON = Base.__new__(type("Material", (Base,), {}))
-    def twice(self): return 2 * (Stuff.IRON is self)
-class Vector(typing.NamedTuple):
-    a: typing.NewType("Metres", int)
-    def twice(self): return 2 * (self == UNIT)
-@dataclasses.dataclass(frozen=True)
-class Cell:
-    a: int
-    def twice(self): return (self in WALLS) * COSTS[self] * (dataclasses.fields(self)[0].default is dataclasses.MISSING)
-UNIT, WALLS, COSTS = Vector(1), {Cell(1)}, {Cell(1): 2}
-kinds = [Named, Extended, Plain, Slotted, Box, Vector, Cell]
-kinds += [lambda a: Planet.EARTH, lambda a: Access.BOTH, lambda a: Stuff.IRON]
-"""
-
-
-def program(*parts):
-    return "\n".join(map(textwrap.dedent, parts))
-
-
-def test_every_kind_of_class_goes_both_ways(place, scripts):
-    code = """
-        values = [kind(1) for kind in kinds]
-        assert cluster.map(lambda x: (x, x.twice()), values, workers=1).result() == [(x, 2) for x in values]
-        assert cluster.map(lambda at: kinds[at](1), range(len(kinds)), workers=1).result() == values
-        with cluster.executor(workers=1) as executor:
-            assert list(executor.map(lambda x: (x, x.twice()), values)) == [(x, 2) for x in values]
-        def define(x):
-            class Inner(typing.NamedTuple):
-                a: int
-            return Inner(x)
-        print(cluster.submit(define, 1).result())
-    """
-    assert scripts.run(program(CLASSES, code), place=place).stdout == "Inner(a=1)\n"
 
 
 @locally
@@ -174,28 +113,6 @@ def test_an_enum_that_would_come_out_different_is_refused(cluster):
         cluster.submit(bytes, Axis.X)
 
 
-def test_a_call_can_start_a_process_pool_in_any_way(place, scripts):
-    code = """
-        import dataclasses, functools, multiprocessing
-        @dataclasses.dataclass
-        class Cell:
-            x: int
-        def logged(function):
-            return functools.wraps(function)(lambda cell: function(cell))
-        @logged
-        def square(cell): return Cell(cell.x ** 2)
-        def same(cell): return cell
-        also_same = logged(same)
-        def spread(method):
-            with multiprocessing.get_context(method).Pool(1) as pool:
-                return pool.map(square, pool.map(same, [also_same(Cell(2)), Cell(3)]))
-        methods = ["fork", "spawn", "forkserver"]
-        assert cluster.map(spread, methods, workers=1).result() == [[Cell(4), Cell(9)]] * 3
-        print(cluster.executor().submit(spread, "fork").result())
-    """
-    assert scripts.run(code, place=place).stdout == "[Cell(x=4), Cell(x=9)]\n"
-
-
 @locally
 @pytest.mark.parametrize("how", ["raised", "returned", "in a group"])
 def test_an_exception_with_its_own_constructor_arrives_whole(cluster, how):
@@ -242,3 +159,53 @@ def test_an_exception_with_its_own_constructor_arrives_whole(cluster, how):
     assert slurmfun.RemoteError not in map(type, errors)
     errors = [error.exceptions[0] if how == "in a group" else error for error in errors]
     assert list(map(facts, errors)) == [facts(make(at)) for at in range(8)]
+
+
+@locally
+def test_a_function_is_captured_as_it_is_at_each_submit(cluster):
+    state = {}
+    with cluster.executor(workers=1) as executor:
+        read = functools.partial(dict.get, state, "value")
+        submitted = [state.update(value=value) or executor.submit(read) for value in range(3)]
+    assert [future.result() for future in submitted] == [0, 1, 2]
+
+
+@locally
+@pytest.mark.parametrize("chunksize", [7, 256, 300])
+def test_numbers_that_share_a_pickle_reach_their_own_calls(cluster, chunksize):
+    columns = range(-5, 595), [0.5, None, True, 2j, 1 << 70, 0] * 100
+    rows = list(zip(*columns, strict=True))
+    awkward = [0, 255, 256, 511, 512, 599]
+    run = cluster.map(lambda *row: 1 / 0 if row[0] + 5 in awkward else row, *columns, workers=1, chunksize=chunksize)
+    assert [call.arguments() for call in run.wait().failed] == [rows[index] for index in awkward]
+    assert repr(run.resubmit(fn=lambda *row: row, workers=None, chunksize=None).result()) == repr(rows)
+
+
+@locally
+@pytest.mark.quick
+def test_a_run_or_a_call_is_no_input(cluster):
+    run = cluster.map(abs, [1])
+    with pytest.raises(slurmfun.OptionError, match=r"pass its result\(\)"):
+        cluster.map(abs, run)
+    for handle in (run, run.calls[0]):
+        with pytest.raises(slurmfun.SerializationError, match=r"pass its result\(\)"):
+            cluster.submit(abs, handle)
+
+
+@locally
+@pytest.mark.quick
+def test_a_value_beyond_the_limit_is_refused_without_being_copied(cluster, tmp_path):
+    class Huge:
+        def __reduce_ex__(self, protocol):
+            import mmap
+            import pickle
+
+            with open(tmp_path / "sparse", "w+b") as file:
+                file.truncate(17 << 30)
+                return bytes, (pickle.PickleBuffer(mmap.mmap(file.fileno(), 0)),)
+
+    with pytest.raises(slurmfun.SerializationError, match=r"argument 0 of call 0.*over 16 GiB"):
+        cluster.submit(len, Huge())
+    with pytest.raises(slurmfun.SerializationError, match=r"the result.*over 16 GiB"):
+        cluster.submit(Huge).result()
+    (tmp_path / "sparse").unlink()

@@ -2,73 +2,13 @@
 
 import csv
 import io
-import json
-import os
-import pty
 import signal
-import subprocess
-import sys
-import time
-import tomllib
 from pathlib import Path
 
 import pytest
-import work
-from support import ROOT, eventually, locally, on_login_node, on_slurm, over_ssh
+from support import eventually, on_login_node, on_slurm, over_ssh
 
-COMMAND = Path(sys.executable).with_name("slurmfun")
 slow = pytest.mark.slow
-
-
-class Shell:
-    def __init__(self):
-        self.started = []
-
-    def start(self, *words, stdin=subprocess.DEVNULL):
-        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        environment = os.environ | {"FORCE_COLOR": "1"}
-        self.started.append(subprocess.Popen([COMMAND, *map(str, words)], env=environment, text=True, **pipes))
-        return self.started[-1]
-
-    def finish(self, process, code=0):
-        out, err = process.communicate(timeout=200)
-        assert process.returncode == code, out + err
-        assert "\x1b" not in out + err
-        return subprocess.CompletedProcess(process.args, code, out, err)
-
-    def __call__(self, *words, code=0):
-        return self.finish(self.start(*words), code).stdout
-
-    def json(self, *words, code=0):
-        return json.loads(self(*words, "--json", code=code))
-
-    def error(self, *words):
-        done = self.finish(self.start(*words), 2)
-        assert (done.stdout, done.stderr.count("\n")) == ("", 1), done.stderr
-        return done.stderr
-
-
-@pytest.fixture
-def shell():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # After `pytest &`, children would ignore Ctrl-C.
-    yield (shell := Shell())
-    for process in shell.started:
-        process.kill()
-        process.wait()
-
-
-@pytest.fixture
-def cli(shell, place, home):
-    """The command, with a default profile for the place."""
-    lines = ['default = "here"', "[profiles.here]", f'workdir = "{place.workdir}"']
-    if place.kind == "local":
-        lines.append("local = true")
-    if place.kind == "ssh":
-        lines += [f'host = "{place.slurm.host}"', "[profiles.here.ssh]"]
-        lines += [f"{key} = {json.dumps(value or '')}" for key, value in place.slurm.ssh.items()]
-    (home / ".config/slurmfun").mkdir(parents=True)
-    (home / ".config/slurmfun/config.toml").write_text("\n".join(lines))
-    return shell
 
 
 def files_of(directory):
@@ -103,41 +43,6 @@ def test_looking_needs_no_user_code_and_changes_nothing(cli, place, scripts, tmp
     assert [(row["state"], row["mem"]) for row in rows] == [("finished", "209715200"), ("failed", "209715200")] * 2
     assert all(row["started"] for row in rows)
     assert files_of(place.workdir) == before
-
-
-@slow
-@locally
-def test_more_ways_to_look(cli, cluster, tmp_path):
-    run = cluster.map(work.fail_on_odd, range(2), name="[bold]x\x1b[2J").wait()
-    assert cli("ls").endswith("  [bold]x\\x1b[2J\n")
-    [failure] = cli.json("status", run.id)["failures"]
-    assert (failure["count"], failure["example"], failure["calls"]) == (1, "odd: 1", [1])
-    assert cli("logs", run.id, 1, "--tail", 1) == "ValueError: odd: 1\n"
-    assert "Slowest calls: " in cli("stats", run.id, "--plot", "jobs.png")
-    assert (tmp_path / "jobs.png").read_bytes().startswith(b"\x89PNG")
-    assert [row["call"] for row in cli.json("stats", run.id)] == [0, 1]
-    assert "has no call 2" in cli.error("logs", run.id, 2)
-    assert "No such file" in cli.error("stats", run.id, "--plot", "missing/jobs.png")
-
-
-@slow
-@locally
-def test_a_slip_is_one_line_and_exit_code_2(cli):
-    assert "`slurmfun ls` lists" in cli.error("status", "nothing")
-    assert "has no profile 'other'" in cli.error("ls", "--profile", "other")
-    assert 'write "16M" for megabytes' in cli.error("resubmit", "nothing", "--mem", 16)
-    assert "has no unit" in cli.error("clean", "--older-than", 30)
-    assert "name a run or a job id" in cli.error("cancel")
-    assert cli.json("ls", "--workdir", "elsewhere") == []
-
-
-@slow
-@locally
-def test_a_million_cancelled_calls_are_one_cause(cli, cluster):
-    run = cluster.map(abs, range(1_000_000), workers=1, setup="sleep 200").submitted()
-    assert cli("cancel", run.id) == f"{run.id}: cancelled 1,000,000 calls\n"
-    assert "  1,000,000 x cancelled (calls 0, 1, 2, 3, 4, ...)" in cli("status", run.id)
-    assert run.wait().state == "cancelled"
 
 
 @slow
@@ -224,31 +129,6 @@ def test_clean_takes_only_old_runs_that_have_ended(cli, place, cluster, scripts,
 
 
 @slow
-@locally
-@pytest.mark.parametrize(("answer", "code", "left"), [(b"\n", 1, 1), (b"y\n", 0, 0)])
-def test_clean_asks_on_a_terminal(cli, place, scripts, answer, code, left):
-    scripts.run("cluster.map(abs, [1]).wait()", place=place)
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, answer)
-    assert "Delete 1 run" in cli.finish(cli.start("clean", "--older-than", "0s", stdin=terminal), code).stderr
-    os.close(keyboard)
-    os.close(terminal)
-    assert len(cli.json("ls")) == left
-
-
-@slow
-@locally
-def test_a_run_is_as_old_as_its_last_activity(cli, place, scripts):
-    scripts.run("cluster.map(abs, [1]).wait()", place=place)
-    [manifest], long_ago = place.workdir.glob("*/manifest.json"), time.time() - 40 * 86400
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"created": long_ago}))
-    assert cli.json("clean", "--older-than", "30d", "--yes") == []
-    for path in manifest.parent.rglob("*"):
-        os.utime(path, (long_ago, long_ago), follow_symlinks=False)
-    assert len(cli.json("clean", "--older-than", "30d", "--yes")) == 1
-
-
-@slow
 def test_doctor_passes_and_leaves_no_run(cli, place):
     findings = {finding["check"]: finding for finding in cli.json("doctor")}
     slurm_checks = ["Slurm", "accounting", "limits"] if place.slurm else []
@@ -265,15 +145,3 @@ def test_doctor_says_what_to_do(cli, place):
     assert "the --partition, --account or --qos" in cli("doctor", "--partition", "nowhere", code=1)
     assert "a longer --timeout" in cli("doctor", "--sbatch=--hold", "--timeout", "1s", code=1)
     assert list(place.workdir.glob("[!.]*")) == []
-
-
-@slow
-def test_doctor_misses_slurm_on_a_laptop(shell, without_slurm):
-    assert "failed   Slurm: there is no sbatch on PATH" in shell("doctor", code=1)
-
-
-@slow
-def test_version(shell):
-    assert (
-        shell("--version") == f"slurmfun {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
-    )

@@ -5,8 +5,6 @@ import os
 import time
 
 import pytest
-import work
-from support import locally
 
 import slurmfun
 from slurmfun import Continue, Retry, State, current
@@ -65,39 +63,6 @@ def test_the_rest_is_refused_by_map_alone_or_in_any_pair(place, workers):
         with pytest.raises(slurmfun.OptionError, match=refused[left]):
             place.cluster.map(abs, [1], workers=workers, **FEATURES[left] | FEATURES[right])
     assert place.cluster.runs() == []
-
-
-@locally
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"chunksize": 2}, "without workers="),
-        ({"max_continues": 2}, "without checkpoint="),
-        ({"nodes": 2}, 'launch="srun".*launch="once"'),
-        ({"sbatch": "--ntasks-per-node=4"}, "ntasks_per_node=4"),
-        ({"per_call": [{"ntasks": 2}]}, "several tasks"),
-        ({"checkpoint": "2m", "time": "1m"}, "shorter lead"),
-        ({"checkpoint": "2m", "per_call": [{"time": "2m"}]}, "shorter lead"),
-        ({"checkpoint": "2m", "requeue": False}, "cannot go with checkpoint"),
-        ({"checkpoint": "2m", "signal": "USR2@60"}, "cannot go with checkpoint"),
-        ({"dependency": "afterok:1"}, "needs Slurm"),
-    ],
-)
-def test_an_option_that_would_have_no_effect_is_refused(cluster, options, words):
-    with pytest.raises(slurmfun.OptionError, match=words):
-        cluster.map(abs, [1], **options)
-
-
-@locally
-def test_resubmit_refuses_the_same(cluster):
-    run = cluster.map(work.fail_on_odd, [1], workers=1).wait()
-    for options, words in (
-        ({"checkpoint": "1m"}, "cannot go with workers="),
-        ({"per_call": [{}]}, "cannot change per_call"),
-    ):
-        with pytest.raises(slurmfun.OptionError, match=words):
-            run.resubmit(**options)
-    assert run.resubmit(fn=abs, workers=None, checkpoint="1m").result() == [1]
 
 
 def test_one_script_runs_wherever_the_profile_says(place, home, scripts, tmp_path):

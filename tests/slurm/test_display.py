@@ -1,113 +1,15 @@
 """The progress display, on a real terminal and in a real Jupyter kernel."""
 
 import os
-import pty
 import re
-import select
 import signal
-import subprocess
-import sys
-import termios
-import textwrap
 
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import ROOT, eventually, locally, on_login_node
+from support import ROOT, eventually, on_login_node
+from terminal_support import program
 
 pytestmark = pytest.mark.slow
-
-FRAME = re.compile(r"\x1b\[K(?:\x1bD)+\x1b\[\d+A\x1b7\r+\n\x1b\[J([^\x1b]*)\x1b8")
-COLOUR = re.compile(r"\x1b\[[\d;]*m")
-
-
-def program(code, place, stage):
-    head = f"import asyncio, logging, sys, slurmfun, work\ncluster = {place.code}\n"
-    return f"{head}stage = work.Stage({str(stage.path)!r})\n{textwrap.dedent(code)}"
-
-
-class Terminal:
-    """A Python program on a pseudo-terminal."""
-
-    def __init__(self, code, stdout):
-        self._screen, end = pty.openpty()
-        termios.tcsetwinsize(end, (24, 120))
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "TERM": "xterm", "PYTHONUTF8": "1"}
-        environment.pop("COLUMNS", None)
-        streams = {"stdin": end, "stdout": stdout or end, "stderr": end}
-        self.process = subprocess.Popen([sys.executable, "-c", code], env=environment, **streams)
-        os.close(end)
-        self._received = b""
-
-    def text(self):
-        """All that has been written, less its colours."""
-        try:
-            while select.select([self._screen], [], [], 0)[0] and (chunk := os.read(self._screen, 1 << 16)):
-                self._received += chunk
-        except OSError:
-            pass  # The program has ended.
-        return COLOUR.sub("", self._received.decode(errors="replace"))
-
-    def frame_with(self, *words):
-        def find():
-            return next((frame for frame in FRAME.findall(self.text()) if all(w in frame for w in words)), None)
-
-        return eventually(find)
-
-    def what_stays(self):
-        """The lines left at the end. Each frame must have been erased before anything else was written."""
-        eventually(lambda: self.text() and self.process.poll() is not None)
-        written = self.text()
-        assert all(FRAME.match(written, frame.end()) for frame in FRAME.finditer(written) if frame[1])
-        text = FRAME.sub("", written)
-        assert "\x1b" not in text
-        return text.splitlines()
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-        os.close(self._screen)
-
-
-@pytest.fixture
-def terminal(place, stage):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # After `pytest &`, children would ignore Ctrl-C.
-    opened = []
-
-    def start(code, stdout=None):
-        opened.append(Terminal(program(code, place, stage), stdout))
-        return opened[-1]
-
-    yield start
-    for each in opened:
-        each.close()
-
-
-@locally
-def test_prints_and_log_lines_go_above_the_display(terminal, stage):
-    screen = terminal("""
-        logging.basicConfig(format="%(message)s")
-        for x in cluster.map(stage.hold, range(2), name="[red]x\\x1b[2J", max_running=1):
-            print("[bold]result", x)
-            logging.warning("logged %d", x)
-        assert "write" not in vars(sys.stdout) | vars(sys.stderr)
-    """)
-    screen.frame_with("[red]x\\x1b[2J", "1 running, 1 queued")
-    stage.open()
-    *printed, counts, each, speed_up = screen.what_stays()
-    assert printed == ["[bold]result 0", "logged 0", "[bold]result 1", "logged 1"]
-    assert re.fullmatch(r"\S+ ━+ 2 finished \d\w+", counts)
-    assert re.match(r"  each job: memory \S+M ± \S+, duration \S+ ± ", each)
-    assert speed_up.startswith("  speed-up ")
-    assert screen.process.returncode == 0
-
-
-@locally
-def test_piped_output_holds_only_what_was_printed(terminal, stage):
-    screen = terminal("for x in cluster.map(stage.hold, [7]): print(x)", stdout=subprocess.PIPE)
-    screen.frame_with("1 running")
-    stage.open()
-    assert "1 finished" in screen.what_stays()[0]
-    assert screen.process.communicate()[0] == b"7\n"
 
 
 @on_login_node
@@ -131,19 +33,6 @@ def test_several_waits_share_the_screen_and_ctrl_c_leaves_it_clean(terminal, tmp
     screen.process.send_signal(signal.SIGINT)
     assert sum("its jobs are cancelled" in line for line in screen.what_stays()) == 2
     assert "\x1b[?25l" not in screen.text()
-
-
-@locally
-def test_progress_can_be_turned_off(terminal):
-    assert terminal("print(cluster.map(abs, [-1], progress=False).result())").what_stays() == ["[1]"]
-
-
-@locally
-def test_without_a_terminal_there_are_no_escape_codes(place, scripts):
-    code = "cluster.map(abs, [1]).wait(); cluster.map(abs, [1], name='shown', progress=True).wait()"
-    done = scripts.run(code, place=place, env={"FORCE_COLOR": "1"})
-    assert (done.stdout, done.stderr.count("1 finished"), done.stderr[:5]) == ("", 1, "shown")
-    assert "\x1b" not in done.stderr
 
 
 class Notebook:

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import work
-from support import eventually, locally, on_login_node
+from support import eventually, on_login_node
 
 import slurmfun
 
@@ -202,13 +202,6 @@ def test_a_run_that_cannot_start_fails_every_future(cluster, options, error):
     assert [type(future.exception(0)) for future in submitted] == [error, error]
 
 
-@locally
-@pytest.mark.parametrize("options", [{"per_call": [{}]}, {"stop_on_error": True}, {"if_exists": "attach"}])
-def test_options_that_make_no_sense_are_refused(cluster, options):
-    with pytest.raises(slurmfun.OptionError, match=f"cannot have {next(iter(options))}"):
-        cluster.executor(**options)
-
-
 @on_login_node
 def test_a_program_waits_for_its_futures_before_it_exits(place, scripts):
     code = "cluster.executor().submit(work.square, 7).add_done_callback(lambda future: print(future.result()))"
@@ -230,29 +223,3 @@ def test_ctrl_c_cancels_running_jobs(place, scripts, stage):
     script.send_signal(signal.SIGINT)
     assert script.communicate()[0] == "True\n"
     assert place.slurm.queued(run) == []
-
-
-@locally
-def test_shutdown_still_waits_after_an_interrupted_one(place, scripts, stage):
-    code = f"""
-        import signal, threading
-        stage, pool = work.Stage({str(stage.path)!r}), cluster.executor()
-        future = pool.submit(stage.hold, 7)
-        try:
-            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-            pool.shutdown()
-        except KeyboardInterrupt:
-            stage.open()
-        pool.shutdown()
-        print(future.result(timeout=0))
-    """
-    assert scripts.run(code, place=place).stdout == "7\n"
-
-
-@locally
-def test_a_function_is_captured_as_it_is_at_each_submit(cluster):
-    state = {}
-    with cluster.executor(workers=1) as executor:
-        read = functools.partial(dict.get, state, "value")
-        submitted = [state.update(value=value) or executor.submit(read) for value in range(3)]
-    assert [future.result() for future in submitted] == [0, 1, 2]

@@ -1,20 +1,20 @@
 """Every way for a call to fail, what the user is told, and running it again."""
 
 import asyncio
-import itertools
 import os
 import signal
 import sys
 import threading
-import time
 import traceback
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
+
+pytestmark = pytest.mark.quick
 
 
 def test_an_exception_arrives_as_itself_with_its_story(place, caplog):
@@ -145,16 +145,6 @@ def test_resubmit_runs_only_what_failed(cluster, stage, caplog):
         run.resubmit(name="other")
 
 
-@locally
-def test_a_resubmission_builds_on_what_was_asked_a_moment_before(cluster, stage):
-    run = cluster.map(work.fail_on_odd, [1, 3]).wait()
-    assert run.resubmit([0], fn=str).resubmit([1]).result() == ["1", "3"]
-    run = cluster.map(stage.hold, [1]).submitted()
-    run.cancel()
-    with pytest.raises(slurmfun.OptionError, match="needs Slurm"):
-        run.resubmit(begin="now+1hour")
-
-
 def test_a_corrected_class_reaches_the_stored_arguments(place, scripts):
     program = """
         class Model:
@@ -257,94 +247,3 @@ def test_a_refusal_is_in_slurms_words_and_leaves_no_job(place, stage):
     assert place.slurm.queued(run) == []
     stage.open()
     assert run.resubmit(partition="main").result() == [0, 1, 2]
-
-
-@locally
-def test_local_jobs_keep_their_time_limit_and_fit_the_machine(cluster):
-    with pytest.raises(slurmfun.TimeLimitError, match="time limit of 1s"):
-        cluster.options(time="1s", partition="ignored").submit(time.sleep, 60).result()
-    with pytest.raises(slurmfun.SubmitError, match="needs 4096 CPUs"):
-        cluster.options(cpus=4096).submit(abs, 1).result()
-    whole = len(os.sched_getaffinity(0))
-    spans = sorted(cluster.map(lambda x: (time.time(), time.sleep(0.2), time.time()), range(2), cpus=whole))
-    assert spans[0][2] <= spans[1][0]
-
-
-def test_without_slurm_work_runs_locally_unless_it_was_meant_for_a_cluster(without_slurm, scripts):
-    done = scripts.run("assert list(slurmfun.map(abs, [-1])) + [slurmfun.submit(abs, -2).result()] == [1, 2]")
-    assert (done.stdout, done.stderr.count("\n"), "at most 4 processes" in done.stderr) == ("", 1, True)
-    with pytest.raises(slurmfun.OptionError, match=r"partition.*Cluster\.local\(\)"):
-        slurmfun.map(abs, [1], partition="gpu")
-
-
-@locally
-@pytest.mark.parametrize(
-    ("start", "error", "words"),
-    [
-        (lambda c: c.map(abs, [1], memm="1G"), slurmfun.OptionError, "Did you mean 'mem'"),
-        (lambda c: c.map(abs, [1], time=30), slurmfun.OptionError, "30m"),
-        (lambda c: c.map(max, [1, 2], [1]), ValueError, "unequal lengths"),
-        (lambda c: c.map(max, iter([1, 2]), [1]), ValueError, "shorter"),
-        (lambda c: c.map(abs), slurmfun.OptionError, "at least one iterable"),
-        (lambda c: c.map([1], abs), slurmfun.OptionError, "the function comes first"),
-        (lambda c: c.starmap(abs, [1]), slurmfun.OptionError, "tuples of arguments"),
-        (lambda c: c.map(pow, [1], exp=2), slurmfun.OptionError, "functools.partial"),
-        (
-            lambda c: c.map((lambda guard: lambda x: guard)(threading.Lock()), [1]),
-            slurmfun.SerializationError,
-            "'guard', a lock",
-        ),
-        (lambda c: c.map([1], [1]), slurmfun.OptionError, "must be a function"),
-        (
-            lambda c: c.map(max, [1, 2], [1, threading.Lock()]),
-            slurmfun.SerializationError,
-            "argument 1 of call 1, a lock",
-        ),
-        (lambda c: c.submit(dict, key=threading.Lock()), slurmfun.SerializationError, "argument 'key' of call 0"),
-        (lambda c: c.map(threading.Lock().acquire, [1]), slurmfun.SerializationError, "the function"),
-        (lambda c: c.submit(work.square, 1, mem="1G"), slurmfun.OptionError, r"options\(mem="),
-        (lambda c: c.map(abs, itertools.count(), workers=2), slurmfun.OptionError, "endless"),
-        (lambda c: c.map(max, [1], itertools.repeat(1)), slurmfun.OptionError, "partial"),
-        (lambda c: c.map(abs, iter(int, 1)), slurmfun.OptionError, "endless or too long.*100,000 calls; with workers"),
-        (lambda c: c.map(abs, range(10**7 + 1), workers=2), slurmfun.OptionError, "10,000,000"),
-        (lambda c: c.map(abs, range(10**30), workers=2), slurmfun.OptionError, "10,000,000"),
-        (lambda c: c.map(abs, [1], output="x.log"), slurmfun.OptionError, "logs go in the run directory"),
-        (lambda c: c.map(abs, [1], per_call=[{}, {}]), slurmfun.OptionError, "2 entries for 1 calls"),
-        (lambda c: c.map(abs, [1], per_call=[{"retries": 1}]), slurmfun.OptionError, "call 0: retries is the whole"),
-        (lambda c: c.map(abs, [1], if_exists="attach"), slurmfun.OptionError, "without name="),
-        (lambda c: c.map(abs, [1], workdir="a\\b"), slurmfun.OptionError, "workdir"),
-        (lambda c: c.map(abs, [1], name="a\nb"), slurmfun.OptionError, "name"),
-    ],
-)
-def test_bad_input_is_refused_before_anything_is_stored(place, start, error, words):
-    with pytest.raises(error, match=words):
-        start(place.cluster)
-    assert place.cluster.runs() == []
-
-
-@locally
-def test_a_run_or_a_call_is_no_input(cluster):
-    run = cluster.map(abs, [1])
-    with pytest.raises(slurmfun.OptionError, match=r"pass its result\(\)"):
-        cluster.map(abs, run)
-    for handle in (run, run.calls[0]):
-        with pytest.raises(slurmfun.SerializationError, match=r"pass its result\(\)"):
-            cluster.submit(abs, handle)
-
-
-@locally
-def test_a_value_beyond_the_limit_is_refused_without_being_copied(cluster, tmp_path):
-    class Huge:
-        def __reduce_ex__(self, protocol):
-            import mmap
-            import pickle
-
-            with open(tmp_path / "sparse", "w+b") as file:
-                file.truncate(17 << 30)
-                return bytes, (pickle.PickleBuffer(mmap.mmap(file.fileno(), 0)),)
-
-    with pytest.raises(slurmfun.SerializationError, match=r"argument 0 of call 0.*over 16 GiB"):
-        cluster.submit(len, Huge())
-    with pytest.raises(slurmfun.SerializationError, match=r"the result.*over 16 GiB"):
-        cluster.submit(Huge).result()
-    (tmp_path / "sparse").unlink()

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
@@ -358,16 +358,3 @@ def test_cancel_reaches_slurm_whatever_has_become_of_the_run_directory(place, st
         (run.path / "ledger").symlink_to("ledger")
     run.cancel()
     eventually(lambda: not place.slurm.queued(run))
-
-
-@locally
-def test_a_helper_that_dies_is_replaced(place, scripts):
-    code = """
-        cluster.submit(abs, 1).result()
-        for task in os.listdir("/proc/self/task"):
-            for helper in open(f"/proc/self/task/{task}/children").read().split():
-                os.kill(int(helper), 9)
-        assert cluster.submit(abs, -2).result() == 2
-        print("survived")
-    """
-    assert scripts.run(code, place=place).stdout == "survived\n"

@@ -273,9 +273,3 @@ def test_estimates_and_preferences_on_a_busy_cluster(own_slurm, stage):
     assert "hollow" in slurmfun.estimate(partition="hollow").reason
     assert "reservation" in slurmfun.estimate(reservation="theirs").reason
     assert "n2 is not available in main" in slurmfun.estimate(nodelist="n2").reason
-
-
-@locally
-def test_a_local_estimate_is_of_this_machine(cluster):
-    assert cluster.estimate(cpus=1).runnable
-    assert "this machine has" in cluster.estimate(mem="900T").reason

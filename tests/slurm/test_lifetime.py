@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
@@ -141,30 +141,6 @@ def test_ctrl_c_cancels_what_the_script_submitted_unless_detached(place, scripts
     assert place.cluster.attach("kept").result() == [1]
 
 
-@locally
-@pytest.mark.parametrize(
-    "wait",
-    [
-        "cluster.submit(stage.hold, 1).result()",
-        "asyncio.run(cluster.submit(stage.hold, 1).result_async())",
-        "with cluster.executor() as pool: pool.submit(stage.hold, 1)",
-    ],
-)
-def test_ctrl_c_ends_a_wait_even_if_the_signal_lands_on_another_thread(place, scripts, stage, wait):
-    code = f"""
-        import asyncio, signal, threading
-        stage = work.Stage({str(stage.path)!r})
-        def interrupt():
-            while not stage.runs(0):
-                time.sleep(0.05)
-            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
-        threading.Thread(target=interrupt).start()
-        {wait}
-    """
-    assert "KeyboardInterrupt" in scripts.start(code, place=place).communicate(timeout=90)[1]
-    assert stage.runs(0) == 1
-
-
 @on_slurm
 @pytest.mark.parametrize("ending", ["pass", "1 / 0"])
 def test_at_any_other_exit_the_jobs_are_sent_and_run_on(place, scripts, stage, ending):
@@ -188,32 +164,6 @@ def test_ctrl_c_during_sbatch_still_leaves_no_job(place, scripts, stage, wrap, t
     script.communicate()
     [run] = place.cluster.runs()
     assert (len(run.jobs), run.state, place.slurm.queued(run)) == (2, State.cancelled, [])
-
-
-@locally
-@pytest.mark.parametrize("workers", [None, 1])
-def test_local_jobs_end_with_their_driver_and_attach_runs_the_rest(place, scripts, stage, workers):
-    def alive(pid):
-        return os.path.exists(f"/proc/{pid}/cwd")
-
-    script = scripts.start(
-        f"""
-        stage = work.Stage({str(stage.path)!r})
-        def step(x):
-            (stage.path / f"pid-{{x}}").write_text(str(os.getpid()))
-            return stage.hold(x) if x else stage.count(x)
-        cluster.map(step, range(3), workers={workers}, max_running=1).result()
-        """,
-        place=place,
-    )
-    eventually(lambda: stage.runs(1))
-    assert place.cluster.runs()[0].state == State.running
-    pid = int((stage.path / "pid-1").read_text())
-    script.kill()
-    eventually(lambda: not alive(pid))
-    stage.open()
-    assert place.cluster.attach("step").result() == [0, 1, 2]
-    assert stage.counts(3) == [1, 2, 1]
 
 
 def test_a_forked_child_has_an_engine_of_its_own(place, scripts, stage):
@@ -243,12 +193,3 @@ async def test_a_slow_sbatch_does_not_hold_up_the_loop(cluster, wrap, tmp_path):
     assert not waiting.done()
     (tmp_path / "go").touch()
     assert await waiting == [9]
-
-
-@locally
-def test_one_run_serves_several_event_loops_and_threads(cluster):
-    async def collect():
-        return await asyncio.gather(run.result_async(), asyncio.to_thread(run.result), run.calls[1])
-
-    run = cluster.map(work.square, [2, 3])
-    assert asyncio.run(collect()) == asyncio.run(collect()) == [[4, 9], [4, 9], 9]

@@ -10,10 +10,12 @@ from datetime import timedelta
 
 import pytest
 import work
-from support import eventually, locally, on_slurm
+from support import eventually, on_slurm
 
 import slurmfun
 from slurmfun import State
+
+pytestmark = pytest.mark.quick
 
 
 def test_results_come_in_input_order(cluster):
@@ -205,17 +207,6 @@ async def test_keep_false_does_not_lose_what_a_loop_has_not_reached(cluster):
     assert next(iter(blocking)) == await anext(aiter(awaited)) == 0
     assert blocking.result() == await awaited == [0, 1, 2, 3, 4]
     eventually(lambda: cluster.runs() == [])
-
-
-@locally
-async def test_keep_false_does_not_lose_results_to_a_cancelled_wait(cluster):
-    run = cluster.map(abs, range(5), keep=False, workers=1).wait()
-    for steps in itertools.count():
-        waiting = asyncio.ensure_future(run)
-        await asyncio.sleep(steps / 5000)
-        if not waiting.cancel():
-            break
-    assert waiting.result() == [0, 1, 2, 3, 4]
 
 
 def test_delete_takes_only_a_run_that_has_ended(place, stage):

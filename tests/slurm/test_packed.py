@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
@@ -24,17 +24,6 @@ def test_many_calls_share_a_few_jobs_and_files(place):
     assert sorted(call.index for call in completed) == list(range(50_000))
     assert all(call.result() == call.index**2 for call in completed)
     assert run.calls[49_999].arguments() == (49_999,)
-
-
-@locally
-@pytest.mark.parametrize("chunksize", [7, 256, 300])
-def test_numbers_that_share_a_pickle_reach_their_own_calls(cluster, chunksize):
-    columns = range(-5, 595), [0.5, None, True, 2j, 1 << 70, 0] * 100
-    rows = list(zip(*columns, strict=True))
-    awkward = [0, 255, 256, 511, 512, 599]
-    run = cluster.map(lambda *row: 1 / 0 if row[0] + 5 in awkward else row, *columns, workers=1, chunksize=chunksize)
-    assert [call.arguments() for call in run.wait().failed] == [rows[index] for index in awkward]
-    assert repr(run.resubmit(fn=lambda *row: row, workers=None, chunksize=None).result()) == repr(rows)
 
 
 def test_each_call_has_its_own_exception_duration_and_output(cluster):
@@ -92,26 +81,6 @@ def test_a_dead_worker_costs_only_the_call_that_it_was_in(cluster, stage):
     assert (type(error), error.log_tail.startswith("in 3\n"), error.job) == (slurmfun.CrashError, True, run.jobs[0])
     assert stage.counts(20) == [1] * 20
     assert len(run.jobs) == 3
-
-
-@locally
-@pytest.mark.slow
-def test_workers_that_all_die_are_not_replaced_for_ever(cluster):
-    run = cluster.map(lambda x: work.die(), range(10_000), workers=2).wait()
-    assert (len(run.failed), len(run.jobs) < 110) == (10_000, True)
-    assert "100 workers died before any call had ended" in str(run.calls[4321].exception())
-
-
-@locally
-@pytest.mark.slow
-def test_the_time_limit_blames_only_a_call_that_had_the_job_to_itself(cluster, stage):
-    run = cluster.map(lambda seconds: time.sleep(stage.count(seconds)), [0, 60, 0], workers=1, chunksize=3, time="6s")
-    assert [type(item).__name__ for item in run.result(return_exceptions=True)] == [
-        "NoneType",
-        "TimeLimitError",
-        "NoneType",
-    ]
-    assert stage.counts(3) == [1, 2, 1]
 
 
 @on_login_node

@@ -1,4 +1,4 @@
-"""The README's code runs as it stands, and the manual's links lead somewhere."""
+"""The README's code runs as it stands."""
 
 import re
 
@@ -18,14 +18,3 @@ def test_the_readmes_code_runs(slurm, scripts, home):
     assert printed[0].startswith("0 ZeroDivisionError('division by zero') ZeroDivisionError")
     assert "[0.0, 1.0, 0.5]" in printed
     assert sorted(line.split()[0] for line in printed[-3:]) == ["0", "1", "2"]
-
-
-def test_every_link_leads_somewhere_and_the_readme_has_every_page():
-    pages = sorted((ROOT / "docs").glob("*.md"))
-    for page in [ROOT / "README.md", *pages]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-    assert [page.name for page in pages if f"docs/{page.name}" not in (ROOT / "README.md").read_text()] == []

@@ -1,12 +1,11 @@
 """Attaching after the driver has died, sharing a run between processes, and not doubling work."""
 
-import json
 import os
 import signal
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm, over_ssh
+from support import eventually, on_login_node, on_slurm, over_ssh
 
 import slurmfun
 from slurmfun import State
@@ -248,22 +247,6 @@ def test_a_driver_that_gives_up_lets_another_take_over(place):
     assert place.new_cluster().attach(run.id).resubmit(fn=abs).result() == [1]
 
 
-@locally
-def test_a_run_that_is_missing_damaged_or_newer_is_refused_clearly(place, caplog):
-    with pytest.raises(slurmfun.RunNotFoundError, match="'nothing'"):
-        place.cluster.attach("nothing")
-    good, newer = (place.cluster.map(abs, [1], name=name).wait() for name in ("good", "newer"))
-    manifest = newer.path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(slurmfun.SlurmfunError, match=r"format 2.*upgrade slurmfun"):
-        place.cluster.attach("newer")
-    assert [run.id for run in place.cluster.runs()] == [good.id]
-    assert "format 2" in caplog.text
-    manifest.write_text("{")
-    with pytest.raises(slurmfun.SlurmfunError, match="damaged"):
-        place.cluster.attach(newer.id)
-
-
 def test_only_the_owner_can_plant_a_pickle(place, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", "hunter2-hunter2")
     run = place.cluster.map(work.square, [2])
@@ -282,18 +265,6 @@ def test_only_the_owner_can_plant_a_pickle(place, monkeypatch):
         os.chown(root, 65534, -1)
         with pytest.raises(slurmfun.SlurmfunError, match="another user"):
             place.new_cluster().attach("square")
-
-
-@locally
-def test_after_an_upgrade_a_run_keeps_the_slurmfun_that_it_carried(place, stage, monkeypatch):
-    run = place.cluster.map(lambda x: (1 / (stage.enter() - 1), slurmfun.__file__), range(2)).wait()
-    [carried] = (place.workdir / ".packages").iterdir()
-    monkeypatch.setattr("slurmfun._store.package.name", lambda: "upgraded.zip")
-    assert run.resubmit([0]).calls[0].result()[1].startswith(str(carried))
-    carried.unlink()
-    with pytest.raises(slurmfun.SubmitError, match="is gone; resubmit with fn="):
-        run.resubmit().wait()
-    assert "upgraded.zip" in run.resubmit(fn=lambda x: slurmfun.__file__).result()[1]
 
 
 def test_a_run_deleted_by_hand_ends_the_wait(place, stage):

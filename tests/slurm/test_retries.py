@@ -1,11 +1,10 @@
 """Retrying by cause, and living with Slurm's own requeues."""
 
 import os
-import time
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import Retry, State
@@ -54,15 +53,6 @@ def test_memory_is_not_retried_without_more(cluster):
     policies = (2, Retry(2, mem=2, max_mem="100M"))
     for run in [cluster.map(work.hog, [400], mem="100M", retries=policy) for policy in policies]:
         assert (type(run.calls[0].exception()), len(run.jobs)) == (slurmfun.OutOfMemoryError, 1)
-
-
-@locally
-@pytest.mark.slow
-def test_time_grows_up_to_the_cap(cluster):
-    run = cluster.map(time.sleep, [1.5, 60], time="1s", retries=Retry(5, time=20, max_time="8s"))
-    fits, too_long = run.result(return_exceptions=True)
-    assert (fits, type(too_long), len(run.jobs)) == (None, slurmfun.TimeLimitError, 4)
-    assert "limit of 8s" in str(too_long)
 
 
 @on_login_node

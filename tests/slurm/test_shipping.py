@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import locally, over_ssh
+from support import over_ssh
 
 import slurmfun
 
@@ -137,17 +137,6 @@ def test_ship_false_sends_nothing(place, project):
     else:
         assert call.result() == 1
     assert not (place.workdir / call.run.id / "editions/0/code").exists()
-
-
-@locally
-def test_a_data_folder_does_not_go_by_accident(cluster, tmp_path):
-    (data := tmp_path / "data").mkdir()
-    with open(data / "scan.nii", "wb") as file:
-        file.truncate(51 << 20)
-    with pytest.raises(slurmfun.OptionError, match=r"50 MiB at .*scan\.nii"):
-        cluster.map(abs, [1], ship=[data])
-    with pytest.raises(slurmfun.OptionError, match="absent does not exist"):
-        cluster.map(abs, [1], ship=["absent"])
 
 
 def test_a_fix_is_never_silently_ignored(place, project):

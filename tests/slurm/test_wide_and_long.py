@@ -6,7 +6,7 @@ import time
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import Continue, State, current
@@ -94,21 +94,6 @@ def test_a_retry_carries_on_the_count_of_attempts_and_continuations(cluster, sta
     options = {"checkpoint": "10s", "max_continues": 1, "retries": slurmfun.Retry(1, on=ConnectionError)}
     assert isinstance(cluster.options(**options).submit(step).exception(), slurmfun.TimeLimitError)
     assert stage.counts(5) == [0, 1, 1, 1, 0]
-
-
-@locally
-@pytest.mark.slow
-def test_a_local_call_is_warned_before_its_time_limit(cluster):
-    def until_warned():
-        while current().attempt == 1:
-            if current().stopping:
-                raise Continue
-            time.sleep(0.05)
-        return current().stopping
-
-    call = cluster.options(time="30s", checkpoint="28s").submit(until_warned)
-    assert call.result() is False
-    assert call.attempts[0].slurm_state == "COMPLETED"
 
 
 @on_login_node
