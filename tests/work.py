@@ -62,7 +62,9 @@ class Stage:
 
     def wait(self, x=None):
         deadline = time.monotonic() + 240
-        while not (self.path / "open").exists() and self.path.exists() and time.monotonic() < deadline:
+        while not (self.path / "open").exists() and self.path.exists():
+            if time.monotonic() > deadline:  # To go on would pass a test that needs this call to be stopped.
+                raise RuntimeError("the stage was never opened")
             time.sleep(0.05)
         return x
 

@@ -44,8 +44,10 @@ def test_all_that_can_go_together_does(place, scripts, stage, workers):
     first = place.cluster.map(step, range(3), name="all", workers=workers, **options)
     first.calls[0].result()
     (stage.path / "one stored").touch()
-    with pytest.raises(ValueError, match=str(2 + ("checkpoint" in features))):
+    attempt = 2 + ("checkpoint" in features)
+    with pytest.raises(ValueError, match=str(attempt)) as raised:
         first.result()
+    assert raised.value.args == (attempt,)  # `match` also searches the note, which has ids full of digits.
     assert [call.state for call in first.calls] == [State.finished, State.cancelled, State.failed]
 
     stage.open()
@@ -56,12 +58,19 @@ def test_all_that_can_go_together_does(place, scripts, stage, workers):
     assert [call.by_rank() for call in run.calls] == [[(x, rank, mem[x]) for rank in ranks] for x in range(3)]
 
 
-@pytest.mark.parametrize("workers", [None, 2])
-def test_the_rest_is_refused_by_map_alone_or_in_any_pair(place, workers):
-    refused = refusals(place.kind, workers)
-    for left, right in itertools.product(refused, FEATURES):
-        with pytest.raises(slurmfun.OptionError, match=refused[left]):
-            place.cluster.map(abs, [1], workers=workers, **FEATURES[left] | FEATURES[right])
+@pytest.mark.parametrize(
+    ("place", "workers", "refused"),
+    [
+        (kind, workers, feature)
+        for kind, workers in itertools.product(["local", "slurm", "ssh"], [None, 2])
+        for feature in refusals(kind, workers)
+    ],
+    indirect=["place"],
+)
+def test_the_rest_is_refused_by_map_alone_or_in_any_pair(place, workers, refused):
+    for other in FEATURES.values():
+        with pytest.raises(slurmfun.OptionError, match=refusals(place.kind, workers)[refused]):
+            place.cluster.map(abs, [1], workers=workers, **FEATURES[refused] | other)
     assert place.cluster.runs() == []
 
 

@@ -19,6 +19,7 @@ def runs_in(place):
     return sorted(path.name for path in place.workdir.glob("[!.]*"))
 
 
+@pytest.mark.usefixtures("one_wave")
 def test_futures_of_different_functions_share_a_run_that_is_then_deleted(place, cluster):
     @dataclasses.dataclass
     class Point:
@@ -35,8 +36,11 @@ def test_futures_of_different_functions_share_a_run_that_is_then_deleted(place, 
             executor.submit(lambda point, *, by: Point(point.x + by), Point(1), by=4),
             executor.submit(later, 2),
         ]
+        last = executor.submit(lambda: (slurmfun.current().index, slurmfun.current().dir))
         assert set(futures.as_completed(submitted)) == futures.wait(submitted).done == set(submitted)
     assert [future.result() for future in submitted] == [9, Point(5), -2]
+    index, directory = last.result()
+    assert (index, directory.is_relative_to(place.workdir)) == (3, True)
     assert runs_in(place) == []
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(work.square, 1)

@@ -133,10 +133,10 @@ def test_a_job_that_a_cached_squeue_does_not_have_yet_is_not_given_up(cluster, s
 
 @on_login_node
 def test_an_old_accounting_row_under_the_same_id_is_not_taken(cluster, wrap):
-    old = "COMPLETED 0:0 1000 1000 2000 1000 16:40 9000000000 9000000000 1M 1M mem=9G 60 n9 old /old".replace(
-        " ", SEPARATOR
-    )
-    wrap("sacct", f'id=${{@: -1}}; [ $call = 1 ] && {{ echo "${{id#--jobs=}}{SEPARATOR}1{SEPARATOR}{old}"; exit; }}')
+    old = "1 COMPLETED 0:0 1000 1000 2000 1000 16:40 9000000000 9000000000 1M 1M mem=9G 60 n9 old /old"
+    # A job's row without its step's would be passed over, whatever its age.
+    rows = f"$id {old}\n$id.batch {old}".replace(" ", SEPARATOR)
+    wrap("sacct", f'id=${{@: -1}}; id=${{id#--jobs=}}; [ $call = 1 ] && {{ echo "{rows}"; exit; }}')
     call = cluster.submit(abs, 1)
     call.result()
     assert call.job.wait().stats.max_rss < 1 << 30

@@ -149,6 +149,7 @@ def test_a_job_that_can_never_start_gets_one_warning_with_the_reason(cluster, ca
     run = cluster.map(abs, range(3), qos="brief", time="1h")
     eventually(lambda: "can never start as submitted: QOSMaxWallDurationPerJobLimit" in caplog.text)
     assert (run.state, run.jobs[0].reason) == (State.queued, "QOSMaxWallDurationPerJobLimit")
+    assert cluster.map(abs, [1]).submitted().jobs[0].wait().state == State.finished  # Slurm has been asked again.
     assert caplog.text.count("can never start") == 1
 
 

@@ -54,12 +54,16 @@ def test_results_stream_in_while_the_job_runs(cluster, stage):
     assert list(results) == [5, 6, 7, 8, 9]
 
 
-def test_chunksize_sets_the_slices(cluster):
+def test_chunksize_sets_the_slices(cluster, stage):
     def job(x):
+        stage.enter()
+        while x == 0 and not stage.runs(30):  # One worker alone would keep any slices together.
+            time.sleep(0.05)
         time.sleep(0.02)
         return slurmfun.current().job_id
 
     jobs = cluster.map(job, range(100), workers=2, chunksize=30).result()
+    assert jobs[0] != jobs[30]
     assert all(len(set(jobs[start : start + 30])) == 1 for start in range(0, 100, 30))
 
 

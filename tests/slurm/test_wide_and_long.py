@@ -45,19 +45,25 @@ def test_launch_once_runs_the_call_once(cluster, stage):
 @pytest.mark.parametrize("failure", [ZeroDivisionError, slurmfun.CrashError, slurmfun.OutOfMemoryError])
 def test_one_failed_rank_stops_the_others_and_is_what_is_raised(cluster, stage, failure):
     def step():
-        if current().attempt == 1 and current().rank == 2:
-            return (
-                work.hog(500, 60)
-                if failure is slurmfun.OutOfMemoryError
-                else 1 / 0
-                if failure is ZeroDivisionError
-                else work.die()
-            )
-        return stage.wait() if current().rank and current().attempt == 1 else current().rank
+        rank = current().rank
+        if current().attempt > 1 or rank == 0:
+            return rank
+        if rank != 2:
+            stage.enter("waiting")
+            try:
+                return stage.wait()
+            finally:
+                stage.enter("was not stopped")
+        while stage.runs("waiting") < 2:
+            time.sleep(0.05)
+        if failure is slurmfun.OutOfMemoryError:
+            return work.hog(500, 60)
+        return 1 / 0 if failure is ZeroDivisionError else work.die()
 
     call = cluster.options(**TWO_NODES).submit(step)
     assert type(call.exception()) is failure
     assert call.job.wait().state == State.failed
+    assert (stage.runs("waiting"), stage.runs("was not stopped")) == (2, 0)
     assert call.run.resubmit().calls[0].by_rank() == [0, 1, 2, 3]
 
 
