@@ -110,9 +110,9 @@ def test_local_jobs_end_with_their_driver_and_attach_runs_the_rest(place, script
 def test_a_helper_that_dies_is_replaced(place, scripts):
     code = """
         cluster.submit(abs, 1).result()
-        for task in os.listdir("/proc/self/task"):
-            for helper in open(f"/proc/self/task/{task}/children").read().split():
-                os.kill(int(helper), 9)
+        tasks = os.listdir("/proc/self/task")
+        [helper] = [child for task in tasks for child in open(f"/proc/self/task/{task}/children").read().split()]
+        os.kill(int(helper), 9)
         assert cluster.submit(abs, -2).result() == 2
         print("survived")
     """

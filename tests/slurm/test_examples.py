@@ -37,7 +37,9 @@ def check_picture(path):
 
 
 def test_every_example_has_a_test():
-    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+    names = [path.stem for path in EXAMPLES.glob("*.py")]
+    assert "mandelbrot" in names
+    assert [name for name in names if f"test_{name}" not in globals()] == []
 
 
 def test_mandelbrot(sbatch_calls, tmp_path, home):

@@ -220,7 +220,7 @@ def test_stop_on_error_cancels_the_rest_and_raises_the_cause(cluster, stage, fai
             wait()
     assert [call.state for call in run.calls] == [State.cancelled, State.failed, State.cancelled, State.cancelled]
     assert "after call 1 failed" in str(run.calls[0].exception())
-    assert all(job.wait().state != State.finished for job in run.jobs[:2])
+    assert [job.wait().state != State.finished for job in run.jobs[:2]] == [True, True]
     stage.open()
     assert run.resubmit(fn=abs).result() == [0, 1, 2, 3]
 

@@ -120,7 +120,8 @@ def test_queries_go_to_the_cluster_that_took_the_job(cluster, wrap):
     eventually(lambda: run.jobs[0].reason == "JobHeldUser")
     run.cancel()
     assert run.jobs[0].wait().state == State.cancelled
-    assert all("--clusters=elsewhere" in call for call in wrap.calls("squeue")[-2:] + wrap.calls("scancel"))
+    for calls in (wrap.calls("squeue")[-2:], wrap.calls("scancel")):
+        assert {"--clusters=elsewhere" in call for call in calls} == {True}
 
 
 @on_login_node
@@ -307,6 +308,8 @@ def test_logs_that_are_missing_huge_or_not_text(cluster, caplog):
     assert huge.job.log(tail=1) == "the end\n"
     assert binary.job.log().startswith("caf\ufffd \x1b]0;title")
     assert (missing.log_tail, missing.job.log(), missing.job.log(tail=5)) == ("", "", "")
+    eventually(lambda: "]0;title" in caplog.text)
+    assert "]0;title" in "".join(binary.__notes__)
     assert "\x1b" not in caplog.text + "".join(binary.__notes__)
 
 

@@ -78,7 +78,7 @@ def test_calls_cancelled_one_by_one_share_a_few_scancels(place, wrap):
     for call in run.calls[1:]:
         call.cancel()
     eventually(lambda: place.slurm.queued(run) == [run.jobs[0].id])
-    assert len(wrap.calls("scancel")) < 25
+    assert 1 <= len(wrap.calls("scancel")) < 25
 
 
 @on_login_node

@@ -161,7 +161,7 @@ async def test_one_squeue_a_tick_serves_every_run(slurm, wrap):
     before = len(wrap.calls("squeue"))
     eventually(lambda: {run.jobs[0].reason for run in runs} == {"JobHeldUser"})
     assert len(wrap.calls("squeue")) <= before + 2
-    assert not any("--jobs" in call for call in wrap.calls("squeue"))
+    assert {"--jobs" in call for call in wrap.calls("squeue")} == {False}
     assert wrap.calls("sacct") == []
 
 

@@ -187,7 +187,7 @@ def test_max_running_caps_the_jobs(cluster, stage):
         return began, time.time()
 
     spans = sorted(cluster.map(overlap, range(3), max_running=1))
-    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+    assert [earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)] == [True, True]
 
 
 def test_keep_false_deletes_only_a_run_whose_results_were_all_fetched(place):

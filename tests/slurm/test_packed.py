@@ -19,7 +19,7 @@ def test_many_calls_share_a_few_jobs_and_files(place):
     assert run.result() == [x * x for x in range(50_000)]
     assert len(run.jobs) == 3
     own = [path for path in (place.workdir / run.id).rglob("*") if "/code/" not in str(path)]
-    assert len(own) < 250
+    assert 0 < len(own) < 250
     completed = list(run.as_completed())
     assert sorted(call.index for call in completed) == list(range(50_000))
     assert all(call.result() == call.index**2 for call in completed)
