@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import Place, RealSlurm, Scripts, Shell, Wrappers, control
+from support import PACKAGE, Place, RealSlurm, Scripts, Shell, Wrappers, control
 from terminal_support import Terminal, program
 from work import Stage
 
@@ -26,7 +26,7 @@ _hidden = []
 def _refuse_hidden_paths(event, arguments):
     """Over SSH the driver must get by without the cluster's disk, although here it is the same machine's."""
     looks = _hidden and event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(tuple(_hidden))
-    if looks and "/slurmfun/_" in sys._getframe(1).f_code.co_filename:
+    if looks and sys._getframe(1).f_code.co_filename.startswith(PACKAGE):
         raise AssertionError(f"the driver touched {arguments[0]}")
 
 

@@ -15,6 +15,7 @@ import pytest
 import slurmfun
 
 ROOT = Path(__file__).parent.parent
+PACKAGE = f"{Path(slurmfun.__file__).parent}/"
 SYSTEM_PATH = os.environ["PATH"]
 COMMAND = Path(sys.executable).with_name("slurmfun")
 

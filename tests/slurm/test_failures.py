@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 import threading
@@ -30,6 +31,7 @@ def test_an_exception_arrives_as_itself_with_its_story(place, caplog):
     for part in ("call 1 failed", job.id, str(log), "| working on 1", "| ValueError: odd: 1"):
         assert part in caplog.text
     assert "_worker" not in story
+    assert re.findall(r'File ".*/(.*)", line', str(raised.value.__cause__)) == ["work.py"]
     assert (call.index, call.state, run.state, job.state) == (1, State.failed, State.failed, State.failed)
     assert job.stats.exit_code != 0
     assert job.log(tail=1) == "ValueError: odd: 1\n"

@@ -207,7 +207,7 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
     code = f"""
         from slurmfun._engine.directory import RunDirectory
-        async def list_nothing(*_): pass
+        async def list_nothing(*_): stage.enter("listed")
         RunDirectory.find_journals = list_nothing
         stage = work.Stage({str(stage.path)!r})
         run = cluster.map(lambda x: work.die() if stage.count(x) == 2 else x, range(4), workers=1, chunksize=4)
@@ -215,6 +215,7 @@ def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(pl
     """
     assert scripts.run(code, place=place).stdout == "['int', 'int', 'CrashError', 'int']\n"
     assert stage.counts(4) == [1, 1, 1, 1]
+    assert stage.runs("listed")
 
 
 @on_login_node

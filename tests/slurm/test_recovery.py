@@ -162,12 +162,18 @@ def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeyp
 def test_two_drivers_at_once_are_harmless(place, scripts, stage):
     code = f"""
         from slurmfun._engine.driver import Driver
-        Driver.has_lease = property(lambda self: True, lambda self, value: None)  # As if the lease had failed.
         stage = work.Stage({str(stage.path)!r})
-        crash_once = lambda x: x if stage.enter() > 1 else work.die()
-        print(cluster.map(crash_once, range(6), name="job", if_exists="attach", retries=1, max_running=3).result())
+        has_lease = lambda self: stage.enter(f"drives-{{os.getpid()}}") > 0  # As if the lease had failed.
+        Driver.has_lease = property(has_lease, lambda self, value: None)
+        crash_once = lambda x: x if stage.wait(stage.enter()) > 1 else work.die()
+        run = cluster.map(crash_once, range(6), name="job", if_exists="attach", retries=1, max_running=3).submitted()
+        stage.enter("attached")
+        print(run.result())
     """
     drivers = [scripts.start(code, place=place) for _ in range(3)]
+    eventually(lambda: stage.runs("attached") == 3)
+    assert all(stage.runs(f"drives-{driver.pid}") for driver in drivers)
+    stage.open()
     assert [driver.communicate()[0] for driver in drivers] == ["[0, 1, 2, 3, 4, 5]\n"] * 3
     assert stage.counts(6) == [2] * 6
     assert len(place.cluster.runs()) == 1
