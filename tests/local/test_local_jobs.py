@@ -99,6 +99,7 @@ def test_local_jobs_end_with_their_driver_and_attach_runs_the_rest(place, script
     eventually(lambda: stage.runs(1))
     assert place.cluster.runs()[0].state == State.running
     pid = int((stage.path / "pid-1").read_text())
+    assert alive(pid)
     script.kill()
     eventually(lambda: not alive(pid))
     stage.open()

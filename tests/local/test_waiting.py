@@ -44,18 +44,23 @@ def test_one_run_serves_several_event_loops_and_threads(cluster):
 @locally
 def test_shutdown_still_waits_after_an_interrupted_one(place, scripts, stage):
     code = f"""
-        import signal, threading
+        import signal, threading, traceback
         stage, pool = work.Stage({str(stage.path)!r}), cluster.executor()
         future = pool.submit(stage.hold, 7)
+        def interrupt():
+            while not stage.runs(0):
+                time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
         try:
-            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Thread(target=interrupt).start()
             pool.shutdown()
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
+            print(traceback.extract_tb(error.__traceback__)[0].line, future.done())
             stage.open()
         pool.shutdown()
         print(future.result(timeout=0))
     """
-    assert scripts.run(code, place=place).stdout == "7\n"
+    assert scripts.run(code, place=place).stdout == "pool.shutdown() False\n7\n"
 
 
 @locally
@@ -67,4 +72,5 @@ async def test_keep_false_does_not_lose_results_to_a_cancelled_wait(cluster):
         await asyncio.sleep(steps / 5000)
         if not waiting.cancel():
             break
+    assert steps > 0, "no wait was cancelled"
     assert waiting.result() == [0, 1, 2, 3, 4]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import time
 
 import pytest
@@ -71,6 +72,7 @@ def test_a_command_that_hangs_meets_its_deadline(cluster, stage, wrap, monkeypat
         run.result()
     assert run.jobs[1].wait().state == State.cancelled
     assert stage.runs(0) == 1
+    eventually(lambda: len(wrap.calls(command)) > 1)  # The first has hung, and has been given up.
 
 
 @on_login_node
@@ -109,6 +111,7 @@ def test_banners_with_digits_are_passed_over(cluster, wrap):
     assert "SIGKILL" in str(run.calls[1].exception())
     assert run.calls[0].result() == 1
     assert run.jobs[1].wait().stats.max_rss > 1 << 20
+    assert all(wrap.calls(command) for command in ("sbatch", "squeue", "sacct"))
 
 
 @on_login_node
@@ -192,14 +195,19 @@ def test_map_works_from_inside_a_job(place):
 def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts, stage, tmp_path, workers):
     """The driver sees the run through a cache that remembers missing files, as an NFS client does."""
     place.workdir.mkdir()
-    timeouts = "attr_timeout=8,entry_timeout=8,negative_timeout=8"
+    timeouts = "attr_timeout=8,entry_timeout=8,negative_timeout=600"
     stale = mount("stale", "/usr/bin/bindfs", "-o", timeouts, place.workdir)
     scripts.run(f"cluster.map(work.Stage({str(stage.path)!r}).count, [7], workers={workers}, hold=True)", place=place)
     run = place.cluster.options(workdir=stale).attach("count")
     job = run.jobs[0]
-    assert not (run.path / f"journals/0/{job.id}.0.0").exists()
+    journal = f"{run.id}/journals/0/{job.id}.0.0"
+    assert not (stale / journal).exists()
     place.slurm("scontrol", "release", job.id)
     eventually(lambda: job.slurm_state == "COMPLETED")
+    with pytest.raises(TimeoutError):
+        run.wait(timeout=2)
+    assert ((place.workdir / journal).exists(), (stale / journal).exists()) == (True, False)
+    subprocess.run(["/usr/bin/mount", "--internal-only", "-o", "remount", stale], check=True)  # This empties the cache.
     assert (run.result(), stage.counts(1), len(run.jobs)) == ([7], [1], 1)
 
 

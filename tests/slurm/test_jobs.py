@@ -41,14 +41,18 @@ def test_a_script_gets_its_arguments_and_keeps_its_directives(place, script, tmp
 
 
 @on_slurm
-async def test_a_job_is_cancelled_from_its_id_file(place, script, tmp_path):
+async def test_a_job_is_cancelled_from_its_id_file(place, script, tmp_path, wrap):
     cluster = place.cluster.options(chdir=tmp_path)
     job = await cluster.sbatch(script("sleep 200"), job_id_file="id").submitted_async()
     Path("id").write_bytes(f" {job.id}\r\n\r\n".encode())
     place.new_cluster().job(Path("id")).cancel()
     assert (await job).state == State.cancelled
+    wrap("sbatch", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
     early = cluster.sbatch(script("sleep 200"))
+    if place.kind == "slurm":  # Wrappers do not reach across SSH.
+        eventually(lambda: wrap.calls("sbatch"))
     early.cancel()
+    (tmp_path / "go").touch()
     assert (await early).state == State.cancelled
     Path("empty").write_text("\n")
     for id, words in (
@@ -82,6 +86,7 @@ def test_scripts_and_ids_need_slurm(cluster, script):
 def test_a_script_whose_reply_is_lost_is_found(cluster, script, wrap):
     wrap("sbatch", '$real "$@" >/dev/null; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1')
     assert cluster.sbatch(script("echo once")).wait().log() == "once\n"
+    assert len(wrap.calls("sbatch")) == 1
 
 
 @on_slurm

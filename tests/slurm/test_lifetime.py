@@ -82,25 +82,35 @@ def test_calls_cancelled_one_by_one_share_a_few_scancels(place, wrap):
 
 
 @on_login_node
-async def test_an_iteration_outlasts_a_cancellation_that_is_taken_back(cluster, stage, wrap):
+async def test_an_iteration_outlasts_a_cancellation_that_is_taken_back(cluster, stage, wrap, tmp_path):
     async def collect():
-        return [item async for item in run]
+        return [item async for item in results]
 
-    wrap("scancel", "sleep 1")
-    run = await cluster.map(stage.hold, range(2)).submitted_async()
+    wrap("scancel", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
+    run = cluster.map(lambda x: x and stage.hold(x), range(3))
+    results = aiter(run)
+    assert await anext(results) == 0
     collecting = asyncio.ensure_future(collect())
-    await asyncio.sleep(0.1)
+    await asyncio.to_thread(eventually, lambda: stage.counts(3) == [0, 1, 1])
     run.cancel()
-    while not run.done():
-        await asyncio.sleep(0.01)
+    await asyncio.to_thread(eventually, lambda: run.done() and wrap.calls("scancel"))
+    assert (run.state, collecting.done()) == (State.cancelled, False)
     run.resubmit(fn=abs)
-    assert await collecting == [0, 1]
+    (tmp_path / "go").touch()
+    assert await collecting == [1, 2]
 
 
-def test_a_run_can_be_cancelled_and_resubmitted_before_it_is_even_stored(cluster, stage):
-    run = cluster.map(stage.count, range(2))
-    run.cancel()
-    assert run.resubmit().result() == [0, 1]
+def test_a_run_can_be_cancelled_and_resubmitted_before_it_is_even_stored(place, tmp_path):
+    """Storing takes only moments, so the race is run until it is won."""
+    for attempt in range(20):
+        stage = work.Stage(tmp_path / f"stage-{attempt}")
+        run = place.cluster.map(stage.count, range(2))
+        run.cancel()
+        run.resubmit()
+        if in_time := not (place.workdir / run.id).exists():
+            break
+    assert in_time
+    assert run.result() == [0, 1]
     assert stage.counts(2) == [1, 1]
 
 
@@ -157,10 +167,12 @@ def test_at_any_other_exit_the_jobs_are_sent_and_run_on(place, scripts, stage, e
 
 @on_login_node
 def test_ctrl_c_during_sbatch_still_leaves_no_job(place, scripts, stage, wrap, tmp_path):
-    wrap("sbatch", f"touch {tmp_path}/submitting; sleep 2")
+    wrap("sbatch", f"touch {tmp_path}/submitting; until [ -e {tmp_path}/go ]; do sleep 0.05; done")
     script = scripts.start(f"cluster.map(work.Stage({str(stage.path)!r}).hold, range(2)).result()", place=place)
     eventually((tmp_path / "submitting").exists)
     os.killpg(script.pid, signal.SIGINT)
+    assert any("its jobs are cancelled" in line for line in script.stderr)
+    (tmp_path / "go").touch()
     script.communicate()
     [run] = place.cluster.runs()
     assert (len(run.jobs), run.state, place.slurm.queued(run)) == (2, State.cancelled, [])

@@ -84,7 +84,9 @@ def test_runs_that_share_a_full_queue_ask_it_in_turn(own_slurm, wrap):
 
 def test_work_is_fed_in_under_an_association_limit_and_max_job_count(own_slurm):
     slurm = own_slurm("MaxJobCount=12", "MinJobAge=2")
-    assert slurmfun.map(work.square, range(16)).result() == [x * x for x in range(16)]
+    run = slurmfun.map(work.square, range(16))
+    assert run.result() == [x * x for x in range(16)]
+    assert max(arrays(run)) <= 12
     slurm("sacctmgr", "--immediate", "modify", "user", slurm.facts["ssh_user"], "set", "MaxSubmitJobs=2")
     eventually(lambda: "MaxSubmitJobs=2" in slurm("scontrol", "show", "assoc_mgr"))
     run = slurmfun.map(work.square, range(4))

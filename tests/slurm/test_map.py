@@ -18,9 +18,11 @@ from slurmfun import State
 pytestmark = pytest.mark.quick
 
 
-def test_results_come_in_input_order(cluster):
+def test_results_come_in_input_order(cluster, stage):
     offset = 10
-    run = cluster.map(lambda x, y: (time.sleep(0.3 - x / 10), x * y + offset)[1], range(3), [4, 5, 6])
+    run = cluster.map(lambda x, y: (x or stage.wait(time.sleep(0.3)), x * y + offset)[1], range(3), [4, 5, 6])
+    assert ([call.result() for call in run.calls[1:]], run.calls[0].done()) == ([15, 22], False)
+    stage.open()
     assert list(run) == [10, 15, 22]
     assert run.result() == [10, 15, 22]
     assert (run.state, run.done(), len(run), list(run.failed), run.name) == (State.finished, True, 3, [], "lambda")

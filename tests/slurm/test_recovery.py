@@ -24,6 +24,7 @@ def start_driver(scripts, place, stage, call="hold", options="", then="run.resul
 def test_attach_adopts_live_jobs_after_kill_9(place, scripts, stage, options):
     driver = start_driver(scripts, place, stage, options=options)
     eventually(lambda: stage.counts(3) == [1, 1, 1])
+    assert driver.poll() is None
     driver.kill()
     run = place.cluster.attach("job")
     assert (run.state, len(run.jobs)) == (State.running, 3)
@@ -122,7 +123,7 @@ def test_a_second_process_watches_and_takes_over(place, scripts, stage, options)
     eventually(lambda: run.calls[1].job.state == State.cancelled)
     assert (place.workdir / run.id / "lease").read_text() == lease
     driver.kill()
-    driver.wait()
+    assert driver.wait() == -signal.SIGKILL
     stage.open()
     assert run.calls[0].result() == 0
     assert stage.counts(2) == [2, 1]
@@ -229,6 +230,7 @@ def test_a_failure_that_was_only_looked_at_can_be_resubmitted(place, scripts, st
     entries = os.listdir(run.path / "ledger")
     run.resubmit(fn=abs)
     eventually(lambda: os.listdir(run.path / "ledger") != entries)
+    eventually(lambda: slurm_answers or wrap.calls("squeue"))
     wrap("squeue")
     assert run.result() == [1]
 

@@ -311,10 +311,13 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
 
 def test_an_older_runs_mirror_does_not_stand_in_for_the_newest(proxy):
     with proxy.cluster().options(name="fits") as cluster:
-        cluster.map(abs, [1]).wait().stats()
+        older = cluster.map(abs, [1]).wait()
+        older.stats()
         time.sleep(1)  # Ids tell the time to the second.
-        cluster.map(abs, [2], hold=True).submitted()
+        newest = cluster.map(abs, [2], hold=True).submitted()
+    assert older.id.rpartition("-")[0] < newest.id.rpartition("-")[0]
     proxy.open = False
+    assert proxy.cluster().attach(older.id).result() == [1]
     with pytest.raises(slurmfun.ConnectError):
         proxy.cluster().attach("fits")
     proxy.open = True
@@ -324,10 +327,13 @@ def test_an_older_runs_mirror_does_not_stand_in_for_the_newest(proxy):
 def test_a_damaged_mirror_does_not_keep_results_from_the_user(place):
     with place.cluster as cluster:
         run = cluster.map(bytes, [1, 3 << 20]).wait()
+    assert [(run.path / name).exists() for name in ("mirrored.json", "ledger/000001.json")] == [True, True]
     (run.path / "ledger/000001.json").write_text("")
     assert place.new_cluster().attach(run.id).result() == [bytes(1), bytes(3 << 20)]
     run.stats()
+    journals = list(run.path.glob("journals/*/*"))
     shutil.rmtree(run.path, ignore_errors=True)
+    assert [journal.exists() for journal in journals] == [False, False]
     assert run.result() == [bytes(1), bytes(3 << 20)]
 
 
