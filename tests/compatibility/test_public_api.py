@@ -1,8 +1,6 @@
 """What programs are written against: the names, their signatures and types, and the installed package."""
 
-import dataclasses
-import enum
-import inspect
+import hashlib
 import os
 import shutil
 import subprocess
@@ -10,45 +8,25 @@ import sys
 from pathlib import Path
 
 import pytest
+from api_floor import breaches
 from support import ROOT
 
 import slurmfun
 
-PINNED = Path(__file__).with_name("public_api.txt")
-PROTOCOLS = {f"__{name}__" for name in ("init", "iter", "aiter", "await", "len", "enter", "exit", "aenter", "aexit")}
+RELEASED = Path(__file__).with_name("public_api.txt")
 
 
-def signature(function):
-    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
-    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(bare))
+def test_the_list_of_released_names_is_as_it_was_released():
+    """It is a floor, so it is never edited: not even to add a name."""
+    digest = hashlib.sha256(RELEASED.read_text().encode()).hexdigest()
+    assert digest == "a205776ab8fe4565a785af32e28f5e87a14265e911ba5347bfb20e69dd02d2b5"
 
 
-def describe(name, value):
-    if name == "Options":
-        yield from (f"Options.{option}" for option in sorted(value.__annotations__))
-    elif not isinstance(value, type):
-        yield f"{name} {signature(value)}"
-    elif issubclass(value, BaseException):
-        yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
-    elif issubclass(value, enum.Enum):
-        yield f"{name} = {', '.join(value)}"
-    elif dataclasses.is_dataclass(value):
-        yield f"{name} {signature(value)}"
-    else:
-        hidden = {"__init__"} if name != "Cluster" else set()  # Only slurmfun makes the other handles.
-        for member in sorted({*vars(value), *getattr(value, "__annotations__", ())} - hidden):
-            if not member.startswith("_") or member in PROTOCOLS:
-                found = getattr(value, member, None)
-                yield f"{name}.{member} {signature(found)}" if callable(found) else f"{name}.{member}"
-
-
-def public_api():
-    return [line for name in sorted(slurmfun.__all__) for line in describe(name, getattr(slurmfun, name))]
-
-
-def test_the_public_names_and_signatures_are_pinned():
-    """A released line may gain optional arguments, and new lines may be added. None may go."""
-    assert public_api() == PINNED.read_text().splitlines()
+def test_every_released_name_and_signature_still_works():
+    """Names and optional parameters may be added. Nothing may go, move, or change its default."""
+    found = {line: breaches(line, slurmfun) for line in RELEASED.read_text().splitlines()}
+    assert len(found) == 267
+    assert {line: complaints for line, complaints in found.items() if complaints} == {}
     with pytest.raises(AttributeError):
         slurmfun.mapp  # noqa: B018
 
