@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     )
     from slurmfun._api.job import Job
     from slurmfun._api.run import Run
+    from slurmfun._core.summary import JobStats, State
     from slurmfun._display.report import Report
-    from slurmfun._engine.logic.summary import JobStats, State
     from slurmfun._errors import (
         ConnectError,
         CrashError,
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
         TimeLimitError,
         WaitTimeoutError,
     )
+    from slurmfun._jobs.scheduler import Estimate
     from slurmfun._options import Options, Retry, from_drmaa
-    from slurmfun._schedulers.base import Estimate
     from slurmfun._worker.context import Context, Continue, current
 
 __all__ = [
@@ -106,14 +106,14 @@ _HOMES = {
     "Cluster": "_api.cluster",
     "Context": "_worker.context",
     "Continue": "_worker.context",
-    "Estimate": "_schedulers.base",
+    "Estimate": "_jobs.scheduler",
     "Job": "_api.job",
-    "JobStats": "_engine.logic.summary",
+    "JobStats": "_core.summary",
     "Options": "_options",
     "Report": "_display.report",
     "Retry": "_options",
     "Run": "_api.run",
-    "State": "_engine.logic.summary",
+    "State": "_core.summary",
     "current": "_worker.context",
     "from_drmaa": "_options",
 }

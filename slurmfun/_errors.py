@@ -1,11 +1,6 @@
 """Every error that slurmfun raises in its own name."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from slurmfun._api.job import Job
+from typing import Any
 
 
 class SlurmfunError(Exception):
@@ -62,9 +57,9 @@ class RemoteError(SlurmfunError):
 
 
 class JobError(SlurmfunError):
-    """A job ended without giving its call a result. `job` is None if the call never had one."""
+    """A job ended without giving its call a result. `job` is its `Job`, or None if the call never had one."""
 
-    def __init__(self, message: str, job: Job | None = None, log_tail: str = "") -> None:
+    def __init__(self, message: str, job: Any = None, log_tail: str = "") -> None:
         super().__init__(message)
         self.job = job
         self.log_tail = log_tail

@@ -14,8 +14,9 @@ from support import PACKAGE, Place, RealSlurm, Scripts, Shell, Wrappers, control
 from terminal_support import Terminal, program
 from work import Stage
 
-from slurmfun._engine import loop, requests, waits
-from slurmfun._engine.site import sites
+from slurmfun import _loop as loop
+from slurmfun._runs import requests, waits
+from slurmfun._runs.site import sites
 
 # A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from _private_cluster import PrivateCluster, wait_until
 
-from slurmfun._store import journal
+from slurmfun._format import journal
 from soaks import processes, work
 
 

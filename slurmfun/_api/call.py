@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
-from slurmfun._engine import fetching, waits
-from slurmfun._engine.fetching import Fetched
-from slurmfun._engine.jobs import RunJob
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.state import FINISHED, PENDING
-from slurmfun._engine.logic.summary import State
-from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.tracker import Tracker
+from slurmfun._core import summary
+from slurmfun._core.state import FINISHED, PENDING
+from slurmfun._core.summary import State
 from slurmfun._errors import SerializationError
-from slurmfun._store.ranges import Ranges
-from slurmfun._store.values import Arguments
+from slurmfun._format.ranges import Ranges
+from slurmfun._loop import block, bridge
+from slurmfun._program.values import Arguments
+from slurmfun._runs import fetching, waits
+from slurmfun._runs.fetching import Fetched
+from slurmfun._runs.jobs import RunJob
+from slurmfun._runs.tracker import Tracker
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run

@@ -16,12 +16,13 @@ from types import CodeType
 from typing import Any
 
 from slurmfun._api.parcels import Opener
-from slurmfun._engine.launch import Files
 from slurmfun._errors import OptionError, SerializationError
-from slurmfun._store import arguments, package, snapshot, values
-from slurmfun._store.events import Edition
-from slurmfun._store.layout import Layout
-from slurmfun._store.packing import Sender, can_pickle, first_unpicklable, pack_classes
+from slurmfun._format import arguments
+from slurmfun._format.events import Edition
+from slurmfun._format.layout import Layout
+from slurmfun._program import modules, package, values
+from slurmfun._program.packing import Sender, can_pickle, first_unpicklable, pack_classes
+from slurmfun._runs.creation import Files
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -145,11 +146,11 @@ def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, file
 
 def with_code(edition: Edition, code: Iterable[CodeType], files: Files, id: int, *, own_python: bool) -> Edition:
     """Add today's modules."""
-    path = snapshot.import_path(same_interpreter=own_python) if edition.shared_disk else []
+    path = modules.import_path(same_interpreter=own_python) if edition.shared_disk else []
     taken = (
-        snapshot.Snapshot()
+        modules.Snapshot()
         if edition.ship is False
-        else snapshot.take(code, edition.ship, snapshot.roots(edition.sources))
+        else modules.take(code, edition.ship, modules.roots(edition.sources))
     )
     if taken.files:
         files[_LAYOUT.origins(id)] = json.dumps(taken.origins).encode()

@@ -8,19 +8,19 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import capture, outside, starting
+from slurmfun._api import capture, external_jobs, starting
 from slurmfun._api.call import Call
 from slurmfun._api.job import Job
 from slurmfun._api.place import Place
 from slurmfun._api.run import Run
-from slurmfun._engine import leaving
-from slurmfun._engine.catalog import Catalog
-from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.site import Ssh
 from slurmfun._errors import OptionError
+from slurmfun._jobs.scheduler import Estimate
+from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
-from slurmfun._schedulers.base import Estimate
-from slurmfun._store.values import Arguments
+from slurmfun._program.values import Arguments
+from slurmfun._runs import shutdown
+from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.site import Ssh
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -126,12 +126,12 @@ class Cluster:
     ) -> Job:
         """Submit an ordinary batch script with these arguments. Options win over its own #SBATCH lines."""
         layer = self._with(options)
-        outside.check_for_script(normalize(options))
-        return outside.sbatch(self._place.catalog(layer), os.fspath(script), args, job_id_file, layer)
+        external_jobs.check_for_script(normalize(options))
+        return external_jobs.sbatch(self._place.catalog(layer), os.fspath(script), args, job_id_file, layer)
 
     def job(self, id: str | int | Path) -> Job:
         """Any Slurm job, task or array, by its id or by the path of a file that holds it."""
-        return outside.job(self._place.catalog(self._defaults).site, id, self._defaults)
+        return external_jobs.job(self._place.catalog(self._defaults).site, id, self._defaults)
 
     def wait_for_jobs(self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False) -> list[Job]:
         """Wait until all have ended. With `stop_on_error`, the first failure cancels the rest and is raised."""
@@ -171,13 +171,13 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         """Send what is waiting to be sent, and hang up unless a run is still being followed."""
-        block(leaving.hang_up(self._place.site(self._defaults)))
+        block(shutdown.hang_up(self._place.site(self._defaults)))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await bridge(leaving.hang_up(self._place.site(self._defaults)))
+        await bridge(shutdown.hang_up(self._place.site(self._defaults)))
 
     def __getstate__(self) -> dict[str, Any]:
         """In a job, a Cluster means the Slurm that the job runs on."""
@@ -217,15 +217,15 @@ class Cluster:
     async def _runs(self, catalog: Catalog) -> list[Run[Any]]:
         return [Run(tracker, self._defaults) for tracker in await catalog.all()]
 
-    def _waiting(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> outside.Waiting:
+    def _waiting(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> external_jobs.Waiting:
         listed = [jobs_or_ids] if isinstance(jobs_or_ids, str | int | Path | Job) else jobs_or_ids
         site = self._place.catalog(self._defaults).site
-        jobs = [item if isinstance(item, Job) else outside.job(site, item, self._defaults) for item in listed]
-        return outside.Waiting(site, jobs, self._defaults.get("progress"))
+        jobs = [item if isinstance(item, Job) else external_jobs.job(site, item, self._defaults) for item in listed]
+        return external_jobs.Waiting(site, jobs, self._defaults.get("progress"))
 
     def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
         layers = [(options, self._with(options)) for options in alternatives]
         if not layers:
             raise OptionError("earliest needs at least one alternative")
         sites = [self._place.catalog(layer, to_run=True).site for _, layer in layers]
-        return outside.earliest(sites[0], layers)
+        return external_jobs.earliest(sites[0], layers)

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from slurmfun._api.call import Call
-from slurmfun._engine import waits
-from slurmfun._engine.logic.state import PENDING, RunState
-from slurmfun._engine.loop import block, bridge
-from slurmfun._engine.tracker import Tracker
+from slurmfun._core.state import PENDING, RunState
+from slurmfun._loop import block, bridge
+from slurmfun._runs import waits
+from slurmfun._runs.tracker import Tracker
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from slurmfun._api import capture, starting
 from slurmfun._api.future import CallFuture
 from slurmfun._api.parcels import Constant, Packing, Parcel, call_each
-from slurmfun._engine import leaving, waits
-from slurmfun._engine.loop import INTERRUPT_SECONDS, block, engine_loop
 from slurmfun._errors import OptionError, SerializationError, SlurmfunError
+from slurmfun._loop import INTERRUPT_SECONDS, block, engine_loop
+from slurmfun._runs import shutdown, waits
 
 if TYPE_CHECKING:
     from slurmfun._api.cluster import Cluster
@@ -190,7 +190,7 @@ def _finish_at_exit() -> None:
         return {executor for thread, executor in _busy.copy().items() if thread.is_alive()}
 
     with contextlib.suppress(KeyboardInterrupt):
-        while not leaving.ended_by_ctrl_c() and (executors := busy()):
+        while not shutdown.ended_by_ctrl_c() and (executors := busy()):
             executors.pop()._join()
     for executor in busy():
         executor.abort()

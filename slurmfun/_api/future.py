@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import TypeVar
 
 from slurmfun._api.call import Call
-from slurmfun._engine.logic.summary import State
+from slurmfun._core.summary import State
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from collections.abc import Generator
 from datetime import datetime, timedelta
 from typing import Any, Self
 
-from slurmfun._engine.jobs import JobSource, OtherJob
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.summary import JobStats, State
-from slurmfun._engine.loop import block, bridge
+from slurmfun._core import summary
+from slurmfun._core.summary import JobStats, State
 from slurmfun._errors import OptionError
+from slurmfun._format.status import JobStatus
+from slurmfun._loop import block, bridge
 from slurmfun._options import parse_duration
-from slurmfun._store.status import JobStatus
+from slurmfun._runs.jobs import JobSource, OtherJob
 
 Timeout = float | timedelta | str | None
 

@@ -11,8 +11,8 @@ from types import CodeType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._store.packing import Sender, first_unpicklable
-from slurmfun._store.values import load_function
+from slurmfun._program.packing import Sender, first_unpicklable
+from slurmfun._program.values import load_function
 
 Parcel = tuple[bytes, bytes]  # A pickled function, and its pickled arguments.
 Row = tuple[bytes | int, bytes]  # The same, with a shared function as its number.

@@ -9,12 +9,12 @@ import shutil
 import threading
 
 from slurmfun._api.settings import default_python
-from slurmfun._engine.catalog import Catalog
-from slurmfun._engine.loop import engine_loop
-from slurmfun._engine.site import DEFAULT_WORKDIR, Site, Ssh, site_here, site_over_ssh
 from slurmfun._errors import OptionError
 from slurmfun._log import logger
+from slurmfun._loop import engine_loop
 from slurmfun._options import Layer
+from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.site import DEFAULT_WORKDIR, Site, Ssh, site_here, site_over_ssh
 
 _FALLBACK_JOBS = 4
 _MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")

@@ -12,17 +12,18 @@ from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
-from slurmfun._engine import waits
-from slurmfun._engine.fetching import Fetched
-from slurmfun._engine.jobs import RunJob
-from slurmfun._engine.logic.model import JobState, Raised, Stored, Verdict
-from slurmfun._engine.logic.state import PENDING
-from slurmfun._engine.loop import block
-from slurmfun._engine.notices import quote_log
-from slurmfun._engine.tracker import Tracker
+from slurmfun._core.model import JobState, Raised, Stored, Verdict
+from slurmfun._core.state import PENDING
+from slurmfun._format import journal
+from slurmfun._format.events import Cause, Fault
 from slurmfun._log import plural, printable
-from slurmfun._store import journal, rebuilding, values
-from slurmfun._store.events import Cause, Fault
+from slurmfun._loop import block
+from slurmfun._program import rebuilding, values
+from slurmfun._runs import waits
+from slurmfun._runs.fetching import Fetched
+from slurmfun._runs.jobs import RunJob
+from slurmfun._runs.notices import quote_log
+from slurmfun._runs.tracker import Tracker
 
 _CACHE_BYTES = 1 << 18
 

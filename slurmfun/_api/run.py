@@ -14,20 +14,20 @@ from slurmfun._api.call import Call, Calls
 from slurmfun._api.completion import AsCompleted, Breather
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded, Results
+from slurmfun._core import summary
+from slurmfun._core.model import Verdict
+from slurmfun._core.state import FINISHED, PENDING
+from slurmfun._core.summary import State
 from slurmfun._display.progress import RunProgress, Showing
-from slurmfun._engine import fetching, requests, waits
-from slurmfun._engine.fetching import Fetched
-from slurmfun._engine.jobs import RunJob
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.model import Verdict
-from slurmfun._engine.logic.state import FINISHED, PENDING
-from slurmfun._engine.logic.summary import State
-from slurmfun._engine.loop import block, bridge, soon
-from slurmfun._engine.tracker import Tracker
 from slurmfun._errors import OptionError, SubmitError
+from slurmfun._format.ranges import Ranges
 from slurmfun._log import printable
+from slurmfun._loop import block, bridge, soon
 from slurmfun._options import Layer, Options, normalize
-from slurmfun._store.ranges import Ranges
+from slurmfun._runs import fetching, requests, waits
+from slurmfun._runs.fetching import Fetched
+from slurmfun._runs.jobs import RunJob
+from slurmfun._runs.tracker import Tracker
 
 if TYPE_CHECKING:
     from slurmfun._display.report import Report

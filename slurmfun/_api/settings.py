@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurmfun._errors import OptionError
+from slurmfun._format.events import Edition
+from slurmfun._format.ranges import Ranges
 from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize
-from slurmfun._store.events import Edition
-from slurmfun._store.ranges import Ranges
 
 MAX_SLICES = 1_000_000
 

@@ -11,21 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 from slurmfun._api import capture, settings
-from slurmfun._engine import launch, requests
-from slurmfun._engine.catalog import Catalog, new_id
-from slurmfun._engine.logic import decide
-from slurmfun._engine.logic.model import Lane
-from slurmfun._engine.logic.state import FINISHED, RunState
-from slurmfun._engine.loop import soon
-from slurmfun._engine.tracker import Request, Tracker
+from slurmfun._core import decide
+from slurmfun._core.model import Lane
+from slurmfun._core.state import FINISHED, RunState
 from slurmfun._errors import OptionError
+from slurmfun._format.events import Edition, Event, Requested
+from slurmfun._format.layout import FORMAT, Manifest
+from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger, plural
+from slurmfun._loop import soon
 from slurmfun._options import OWN_OPTIONS, Layer, Options, merge, resources_of
-from slurmfun._store import snapshot
-from slurmfun._store.events import Edition, Event, Requested
-from slurmfun._store.layout import FORMAT, Manifest
-from slurmfun._store.packing import Sender
-from slurmfun._store.ranges import Ranges
+from slurmfun._program import modules
+from slurmfun._program.packing import Sender
+from slurmfun._runs import creation, requests
+from slurmfun._runs.catalog import Catalog, new_id
+from slurmfun._runs.tracker import Request, Tracker
 
 _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
 
@@ -83,8 +83,10 @@ def start(
     openings = [decide.opening(batch) for batch in tracker.state.batches]
     tracker.state.apply(openings)
     tracker.state.entries, tracker.view.diverged, tracker.stored, tracker.own = 1, False, False, True
-    draft = launch.Draft(files, [*entry, *openings], options.get("if_exists", "error") if "name" in options else "new")
-    soon(tracker.start, lambda: launch.create(tracker, catalog, draft))
+    draft = creation.Draft(
+        files, [*entry, *openings], options.get("if_exists", "error") if "name" in options else "new"
+    )
+    soon(tracker.start, lambda: creation.create(tracker, catalog, draft))
     return tracker, sender.classes
 
 
@@ -106,7 +108,7 @@ def resubmit(
     for lane in lanes:
         settings.check(edition, merge(lane.resources, resources), count, local=tracker.site.is_local)
 
-    files: launch.Files = {}
+    files: creation.Files = {}
     sender, id = Sender(), capture.new_files_id()
     if fn is not None:
         edition = capture.with_function(edition, fn, sender, files, id)
@@ -114,8 +116,8 @@ def resubmit(
         stored, own_python = edition.sources, edition.python == settings.default_python(remote=remote)
         edition = replace(edition, shared_disk=not remote)
         edition = capture.with_code(edition, sender.code, files, id, own_python=own_python)
-        missing = snapshot.roots(stored).keys() - snapshot.roots(edition.sources).keys()
-        if fn is None and edition.ship is not False and len(missing) == len(snapshot.roots(stored)) > 0:
+        missing = modules.roots(stored).keys() - modules.roots(edition.sources).keys()
+        if fn is None and edition.ship is not False and len(missing) == len(modules.roots(stored)) > 0:
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(missing))}')
     if calls and (finished := sum(state.status.count(FINISHED, span.start, span.stop) for span in calls.spans())):
         logger.warning(
@@ -146,7 +148,7 @@ def _wants_todays_code(edition: Edition, code: str | None, *, corrected: bool, n
         if (choice := str(code).strip().lower()) not in ("current", "original"):
             raise OptionError(f'code must be "current" or "original", not {code!r}')
         return choice == "current"
-    if not corrected and needed and (changed := snapshot.changed(edition.sources)):
+    if not corrected and needed and (changed := modules.changed(edition.sources)):
         raise OptionError(
             f"{', '.join(changed[:5])} changed after this run was submitted. "
             'Say code="current" to run what is there now, or code="original" to run what was submitted.'

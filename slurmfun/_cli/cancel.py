@@ -10,13 +10,13 @@ from slurmfun._api.run import Run
 from slurmfun._cli.arguments import Host, ProfileName, Workdir, cluster_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
-from slurmfun._engine import waits
-from slurmfun._engine.logic.state import CANCELLED
-from slurmfun._engine.logic.summary import State
-from slurmfun._engine.loop import block
+from slurmfun._core.state import CANCELLED
+from slurmfun._core.summary import State
 from slurmfun._errors import ConnectError
+from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._log import plural
-from slurmfun._schedulers.base import RefusedError
+from slurmfun._loop import block
+from slurmfun._runs import waits
 
 _PATIENCE_SECONDS = 30
 _NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"

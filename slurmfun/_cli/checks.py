@@ -12,14 +12,14 @@ from typing import Literal
 
 from slurmfun._api import settings
 from slurmfun._api.cluster import Cluster
-from slurmfun._engine import launch
-from slurmfun._engine.loop import block
-from slurmfun._engine.site import Site
 from slurmfun._errors import ConnectError, SetupError, SlurmfunError, SubmitError, WaitTimeoutError
+from slurmfun._format.events import Edition
+from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
+from slurmfun._jobs.slurm.scheduler import Slurm
+from slurmfun._loop import block
 from slurmfun._options import Layer
-from slurmfun._schedulers.base import AccountingOffError, UnavailableError
-from slurmfun._schedulers.slurm.scheduler import Slurm
-from slurmfun._store.events import Edition
+from slurmfun._runs import creation
+from slurmfun._runs.site import Site
 
 _OLDEST_SLURM = (20, 11)
 _FIND_SLURM = "Put Slurm's commands on PATH (`module load slurm`), or name a login node with --host."
@@ -116,7 +116,7 @@ async def _python(site: Site, options: Layer) -> Finding:
     edition = Edition("", version, settings.default_python(remote=remote), "~", shared_disk=not remote)
     edition = settings.apply(edition, options, remote=remote)
     try:
-        await launch.check_python(site, edition)
+        await creation.check_python(site, edition)
     except SetupError as error:
         advice = f"Give --python or --setup to reach a Python {version}, and put what works in the profile."
         return Finding("Python", "failed", str(error).partition("Name another")[0].strip(), advice)

@@ -13,11 +13,11 @@ from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_fo
 from slurmfun._cli.looking import ask_about_jobs, is_driven
 from slurmfun._cli.ls import entries_of, listing
 from slurmfun._cli.output import Exit, say, say_json, tell
-from slurmfun._engine.loop import block
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
+from slurmfun._loop import block
 from slurmfun._options import format_size, parse_duration
-from slurmfun._transport import files
+from slurmfun._site import files
 
 
 def clean(

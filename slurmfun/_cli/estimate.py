@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from slurmfun._cli import arguments
 from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_for, given
 from slurmfun._cli.output import Exit, say, say_json
+from slurmfun._jobs.scheduler import Estimate
 from slurmfun._log import plural
 from slurmfun._options import format_duration
-from slurmfun._schedulers.base import Estimate
 
 _NOW_SECONDS = 5
 

@@ -12,17 +12,17 @@ from slurmfun._api.run import Run
 from slurmfun._cli.arguments import Host, ProfileName, RunName, Workdir, cluster_for
 from slurmfun._cli.looking import keep_looking, look
 from slurmfun._cli.output import Exit, tell, write
+from slurmfun._core import summary
+from slurmfun._core.model import JobState
+from slurmfun._core.state import CANCELLED, FAILED, RunState
 from slurmfun._display.failures import job_of
-from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.model import JobState
-from slurmfun._engine.logic.state import CANCELLED, FAILED, RunState
-from slurmfun._engine.loop import block
-from slurmfun._engine.requests import failures
 from slurmfun._errors import OptionError
+from slurmfun._format.logs import tail as last_lines
 from slurmfun._log import plural, printable
-from slurmfun._store.logs import tail as last_lines
-from slurmfun._transport import files
+from slurmfun._loop import block
+from slurmfun._runs.directory import RunDirectory
+from slurmfun._runs.requests import failures
+from slurmfun._site import files
 
 _CHUNK_BYTES = 1 << 18
 _LOGS_PER_REQUEST = 50

@@ -9,11 +9,11 @@ from typing import Any
 
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.run import Run
-from slurmfun._engine.logic import summary
-from slurmfun._engine.looking import observe
-from slurmfun._engine.loop import block
-from slurmfun._engine.monitor import SLOWEST
-from slurmfun._transport import files
+from slurmfun._core import summary
+from slurmfun._jobs.monitor import SLOWEST
+from slurmfun._loop import block
+from slurmfun._runs.looking import observe
+from slurmfun._site import files
 
 _FIRST_PAUSE, _BACK_OFF = 1.0, 1.2
 

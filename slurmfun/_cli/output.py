@@ -10,8 +10,8 @@ from datetime import datetime
 
 from rich.text import Text
 
+from slurmfun._core.summary import State
 from slurmfun._display.terminal import console_on
-from slurmfun._engine.logic.summary import State
 from slurmfun._log import printable
 
 

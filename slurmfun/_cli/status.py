@@ -13,12 +13,12 @@ from typer import Option
 from slurmfun._cli.arguments import Host, Json, ProfileName, RunName, Workdir, cluster_for
 from slurmfun._cli.looking import Look, facts, keep_looking, look
 from slurmfun._cli.output import Exit, say, say_json
+from slurmfun._core import dispatch
 from slurmfun._display import terminal, wording
 from slurmfun._display.failures import failure_groups
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import progress_of
 from slurmfun._display.tables import one_line
-from slurmfun._engine.logic import dispatch
 from slurmfun._log import plural
 
 _MOST_CAUSES = 20

@@ -11,8 +11,8 @@ from typer import Argument, Option
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.job import Job
 from slurmfun._api.run import Run
-from slurmfun._engine.loop import block
 from slurmfun._errors import OptionError, RunNotFoundError
+from slurmfun._loop import block
 
 Names = Annotated[
     list[str] | None,

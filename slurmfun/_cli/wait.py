@@ -16,7 +16,7 @@ from slurmfun._cli.looking import Look
 from slurmfun._cli.output import Exit, say
 from slurmfun._cli.status import describe
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
-from slurmfun._engine.logic.summary import State
+from slurmfun._core.summary import State
 from slurmfun._options import parse_duration
 
 

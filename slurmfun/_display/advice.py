@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
+from slurmfun._core.model import Verdict
+from slurmfun._core.state import RunState
+from slurmfun._core.summary import State
 from slurmfun._display.failures import job_of
 from slurmfun._display.usage import JobRow
-from slurmfun._engine.logic.model import Verdict
-from slurmfun._engine.logic.state import RunState
-from slurmfun._engine.logic.summary import State
-from slurmfun._engine.requests import failures
+from slurmfun._format.events import Cause
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size
-from slurmfun._store.events import Cause
+from slurmfun._runs.requests import failures
 
 _SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
 _AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.

@@ -1,6 +1,6 @@
 """The colour of each state, in a notebook and in a plot."""
 
-from slurmfun._engine.logic.summary import State
+from slurmfun._core.summary import State
 
 COLOURS = {
     State.finished: "#2e9e5b",

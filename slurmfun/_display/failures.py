@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from slurmfun._engine.logic.model import JobState, Raised, Verdict
-from slurmfun._engine.logic.state import RunState
-from slurmfun._engine.requests import failures
-from slurmfun._store.ranges import Ranges
+from slurmfun._core.model import JobState, Raised, Verdict
+from slurmfun._core.state import RunState
+from slurmfun._format.ranges import Ranges
+from slurmfun._runs.requests import failures
 
 _CALLS_NAMED = 5
 

@@ -7,14 +7,14 @@ import weakref
 from html import escape
 from typing import Any
 
+from slurmfun._core.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.colours import COLOURS
 from slurmfun._display.failures import failure_groups
 from slurmfun._display.progress import Subject, progress_of
 from slurmfun._display.tables import Table, html_block
-from slurmfun._engine.logic.summary import Progress
-from slurmfun._engine.tracker import Tracker
 from slurmfun._log import plural, printable
+from slurmfun._runs.tracker import Tracker
 
 _MOST_CAUSES = 10
 

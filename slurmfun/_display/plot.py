@@ -11,10 +11,10 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from slurmfun._core.summary import State
 from slurmfun._display.colours import COLOURS
 from slurmfun._display.usage import JobRow
-from slurmfun._engine.logic.summary import State
-from slurmfun._store.events import Cause
+from slurmfun._format.events import Cause
 
 _WAITING = "#d5d8dc"
 _CAUSES: dict[str, str] = {

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from slurmfun._engine import waits
-from slurmfun._engine.groups import Group
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.summary import JobStats, Progress
-from slurmfun._engine.tracker import Tracker
+from slurmfun._core import summary
+from slurmfun._core.summary import JobStats, Progress
+from slurmfun._runs import waits
+from slurmfun._runs.groups import Group
+from slurmfun._runs.tracker import Tracker
 
 
 class Subject(abc.ABC):

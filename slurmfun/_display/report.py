@@ -13,9 +13,9 @@ from collections.abc import Callable
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from slurmfun._core.state import RunState
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, html_block, one_line
-from slurmfun._engine.logic.state import RunState
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size

@@ -10,11 +10,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from slurmfun._core.summary import Progress, State
 from slurmfun._display import wording
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import Subject
 from slurmfun._display.tables import one_line
-from slurmfun._engine.logic.summary import Progress, State
 
 STYLES = {
     State.queued: "dim",

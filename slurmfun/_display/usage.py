@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from slurmfun._engine.logic import summary
-from slurmfun._engine.logic.model import JobState
-from slurmfun._engine.logic.state import RunState
-from slurmfun._engine.logic.summary import State
-from slurmfun._store.status import UNKNOWN
+from slurmfun._core import summary
+from slurmfun._core.model import JobState
+from slurmfun._core.state import RunState
+from slurmfun._core.summary import State
+from slurmfun._format.status import UNKNOWN
 
 _SHORTEST_FOR_CPU_USE = 1.0  # Python's start-up is in a worker's CPU time, and not in its elapsed time.
 

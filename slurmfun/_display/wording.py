@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-from slurmfun._engine.logic.summary import JobStats, Progress, State
+from slurmfun._core.summary import JobStats, Progress, State
 from slurmfun._options import format_duration, format_size
 
 ENDED = (State.finished, State.failed, State.cancelled, State.unknown)

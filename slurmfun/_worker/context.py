@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from slurmfun._errors import SlurmfunError
-from slurmfun._store.layout import Layout
+from slurmfun._format.layout import Layout
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -7,8 +7,8 @@ import os
 import time
 import traceback
 
-from slurmfun._store import logs
-from slurmfun._store.packing import Packer
+from slurmfun._format import logs
+from slurmfun._program.packing import Packer
 from slurmfun._worker.recorder import say
 
 RAISED_LINE = "slurmfun: the call above raised an exception"

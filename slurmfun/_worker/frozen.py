@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from slurmfun._store.layout import Assignment, Layout
+from slurmfun._format.layout import Assignment, Layout
 
 
 def set_up_imports(layout: Layout, assignment: Assignment) -> None:

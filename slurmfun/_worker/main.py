@@ -16,8 +16,9 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
-from slurmfun._store import arguments, claims, journal, values
-from slurmfun._store.layout import EXIT_BROKEN, EXIT_RAISED, Assignment, Layout
+from slurmfun._format import arguments, claims, journal
+from slurmfun._format.layout import EXIT_BROKEN, EXIT_RAISED, Assignment, Layout
+from slurmfun._program import values
 from slurmfun._worker import context, frozen, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
 from slurmfun._worker.recorder import Recorder, give_up, say
@@ -26,7 +27,7 @@ from slurmfun._worker.slices import Claimer, Slice
 if TYPE_CHECKING:
     import asyncio
 
-    from slurmfun._store.packing import Packer
+    from slurmfun._program.packing import Packer
 
 _CHECK_SKIPS_EVERY = 1.0
 _LINGER_SECONDS = 120
@@ -98,7 +99,7 @@ class Worker:
 
     @functools.cached_property
     def _packer(self) -> Packer:
-        from slurmfun._store.packing import Packer
+        from slurmfun._program.packing import Packer
 
         return Packer(values.received)
 

@@ -11,8 +11,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from slurmfun._store import journal
-from slurmfun._store.layout import EXIT_CANNOT_STORE
+from slurmfun._format import journal
+from slurmfun._format.layout import EXIT_CANNOT_STORE
 
 _TOO_SHORT_TO_PRINT = 1e-6  # Seconds. For such a call, looking at the log would cost more than the call.
 

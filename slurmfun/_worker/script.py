@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from shlex import quote
 
-from slurmfun._store.events import Edition
-from slurmfun._store.layout import EXIT_BROKEN, Layout
+from slurmfun._format.events import Edition
+from slurmfun._format.layout import EXIT_BROKEN, Layout
 from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
 
 WARNING_SIGNAL = "USR1"

@@ -9,9 +9,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import islice
 
-from slurmfun._store import claims, journal
-from slurmfun._store.layout import Assignment, BatchFile, Layout
-from slurmfun._store.ranges import Ranges
+from slurmfun._format import claims, journal
+from slurmfun._format.layout import Assignment, BatchFile, Layout
+from slurmfun._format.ranges import Ranges
 
 
 class Slice:

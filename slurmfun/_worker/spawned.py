@@ -9,7 +9,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 
-from slurmfun._store import values
+from slurmfun._program import values
 
 _VARIABLE = "SLURMFUN_FUNCTION"
 

@@ -9,19 +9,19 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from slurmfun._engine import looking, sending
-from slurmfun._engine.directory import RunDirectory
-from slurmfun._engine.logic import decide, verdicts
-from slurmfun._engine.logic.model import Answer
-from slurmfun._engine.logic.plan import Circumstances
-from slurmfun._engine.logic.state import RunState
-from slurmfun._engine.view import View
-from slurmfun._schedulers.base import Refusal, RefusedError
-from slurmfun._store import claims, journal
-from slurmfun._store.events import Requested
-from slurmfun._store.layout import EXIT_RAISED
-from slurmfun._store.ranges import Ranges
-from slurmfun._store.status import JobStatus
+from slurmfun._core import decide, verdicts
+from slurmfun._core.model import Answer
+from slurmfun._core.plan import Circumstances
+from slurmfun._core.state import RunState
+from slurmfun._format import claims, journal
+from slurmfun._format.events import Requested
+from slurmfun._format.layout import EXIT_RAISED
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import JobStatus
+from slurmfun._jobs.scheduler import Refusal, RefusedError
+from slurmfun._runs import looking, sending
+from slurmfun._runs.directory import RunDirectory
+from slurmfun._runs.view import View
 from slurmfun._worker.slices import Claimer
 
 

@@ -11,10 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import World
 
 from slurmfun import Retry
-from slurmfun._engine import requests
-from slurmfun._engine.logic.state import FINISHED, PENDING
-from slurmfun._store.events import Edition
-from slurmfun._store.ranges import Ranges
+from slurmfun._core.state import FINISHED, PENDING
+from slurmfun._format.events import Edition
+from slurmfun._format.ranges import Ranges
+from slurmfun._runs import requests
 
 CALLS = 6
 DEATHS = ["FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "CANCELLED"]

@@ -11,7 +11,7 @@ from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
-from slurmfun._schedulers.slurm.parsers import SEPARATOR
+from slurmfun._jobs.slurm.parsers import SEPARATOR
 
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
 
@@ -214,7 +214,7 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 @on_login_node
 def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
     code = f"""
-        from slurmfun._engine.directory import RunDirectory
+        from slurmfun._runs.directory import RunDirectory
         async def list_nothing(*_): stage.enter("listed")
         RunDirectory.find_journals = list_nothing
         stage = work.Stage({str(stage.path)!r})

@@ -16,8 +16,8 @@ from support import eventually, over_ssh
 
 import slurmfun
 from slurmfun import State
-from slurmfun._engine import loop
-from slurmfun._transport import link
+from slurmfun import _loop as loop
+from slurmfun._site import link
 
 
 @pytest.fixture

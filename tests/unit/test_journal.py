@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmfun._store import journal
+from slurmfun._format import journal
 
 # Stretches of one size take a faster way through the reader. 5 and 261 differ only in their second byte.
 stretches = st.lists(st.tuples(st.sampled_from([0, 5, 6, 261]), st.integers(1, 6)), min_size=1, max_size=5)

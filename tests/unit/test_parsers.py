@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from slurmfun._engine.logic.diagnosis import diagnose
-from slurmfun._schedulers.base import Listing, Refusal, RefusedError, UnavailableError
-from slurmfun._schedulers.slurm import estimates, parsers, replies
-from slurmfun._store.events import Cause
-from slurmfun._store.status import UNKNOWN, JobStatus
-from slurmfun._transport.link import Output
+from slurmfun._core.diagnosis import diagnose
+from slurmfun._format.events import Cause
+from slurmfun._format.status import UNKNOWN, JobStatus
+from slurmfun._jobs.scheduler import Listing, Refusal, RefusedError, UnavailableError
+from slurmfun._jobs.slurm import estimates, parsers, replies
+from slurmfun._site.link import Output
 
 
 @pytest.fixture(params=["22.05", "26.05"])

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmfun._store.ranges import Ranges
+from slurmfun._format.ranges import Ranges
 
 small_sets = st.sets(st.integers(0, 30))
 

@@ -1,0 +1,95 @@
+"""Why a job ended without a record. Its state, its steps, its journal and its log are weighed together."""
+
+from __future__ import annotations
+
+import re
+import signal
+import sys
+
+from slurmfun._format.events import Cause
+from slurmfun._format.layout import EXIT_BROKEN, EXIT_CANNOT_STORE, EXIT_RAISED
+from slurmfun._format.status import UNKNOWN, JobStatus
+from slurmfun._options import format_duration, format_size
+
+_OUT_OF_MEMORY = re.compile(
+    r"error: .*(oom[-_]kill event|[Ee]xceeded (job |virtual )?memory limit|task \d+: Out Of Memory)"
+)
+_NOTICE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+( DUE TO [A-Z ]+?)?( DUE to SIGNAL .*?)?(,.*)? \*\*\*")
+_NOTICE_STATES = {
+    "": "CANCELLED",
+    " DUE TO TIME LIMIT": "TIMEOUT",
+    " DUE TO PREEMPTION": "PREEMPTED",
+    " DUE TO NODE FAILURE": "NODE_FAIL",
+}
+_SAME_ON_MACOS = {1, 2, 3, 4, 5, 6, 8, 9, 11, 13, 14, 15, 24, 25}
+_CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
+
+
+def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, broken: str = "") -> tuple[Cause, str]:
+    """The cause, and words that follow "job 123". `began` says whether the function was reached."""
+    log, state = log_tail or "", status.state
+    if state == UNKNOWN and (notices := _NOTICE.findall(log)):
+        state = _NOTICE_STATES.get(notices[-1][0], UNKNOWN)
+    on_node = f" on {status.nodes}" if status.nodes else ""
+    if state in ("TIMEOUT", "DEADLINE"):
+        limit = f" of {format_duration(status.time_limit)}" if status.time_limit else ""
+        return (
+            Cause.TIME_LIMIT,
+            "missed its deadline" if state == "DEADLINE" else f"reached its time limit{limit}",
+        )
+    if state in ("NODE_FAIL", "BOOT_FAIL"):
+        return Cause.NODE_FAILURE, f"lost its node{on_node.replace(' on', ',')}"
+    if state == "PREEMPTED":
+        return Cause.PREEMPTED, f"was preempted{on_node}"
+    if ran_out_of_memory(status) or _OUT_OF_MEMORY.search(log):
+        given = f" (it had {format_size(status.mem << 20)})" if status.mem else ""
+        return Cause.OUT_OF_MEMORY, f"ran out of memory{given}"
+    if state == "CANCELLED":
+        return Cause.CANCELLED_OUTSIDE, "was cancelled from outside slurmfun"
+    if state == UNKNOWN and log_tail is None and not began:
+        return Cause.CANCELLED_OUTSIDE, "left the queue without a trace of having run"
+    if broken:
+        return Cause.SETUP, f"could not load the function: {broken}"
+    if status.exit_code == EXIT_CANNOT_STORE:
+        words = "could not write to the run directory; is its disk full, or its quota used up?"
+        return Cause.CRASH if began else Cause.SETUP, words
+    if not began and (log_tail is None or status.signal == _CANNOT_OPEN_LOG):
+        facts = ", ".join(filter(None, [status.state, status.reason]))
+        return (
+            Cause.SETUP,
+            f"ended ({facts}) before it had a log; can the nodes see, and write to, the work directory?",
+        )
+    if not began and (status.exit_code == EXIT_BROKEN or not (_signal(status) or owes_a_record(status))):
+        last_words = log.strip().rpartition("\n")[2].removeprefix("slurmfun: ")
+        return Cause.SETUP, f"{how_it_ended(status)} before the function started" + (last_words and f": {last_words}")
+    if state == UNKNOWN:
+        return Cause.CRASH, "ended without a result, and Slurm no longer knows how"
+    if owes_a_record(status):
+        return Cause.CRASH, f"{how_it_ended(status)} but no result appeared; did the call use os._exit?"
+    return Cause.CRASH, f"{how_it_ended(status)}{on_node}"
+
+
+def ran_out_of_memory(status: JobStatus) -> bool:
+    return status.state == "OUT_OF_MEMORY" or status.step_out_of_memory
+
+
+def owes_a_record(status: JobStatus) -> bool:
+    """Whether the worker may have ended of its own accord, with a journal that we cannot see yet."""
+    return status.state in ("COMPLETED", UNKNOWN) or (status.state, status.exit_code) == (
+        "FAILED",
+        EXIT_RAISED,
+    )
+
+
+def how_it_ended(status: JobStatus) -> str:
+    if number := _signal(status):
+        known = number in list(signal.Signals) and (sys.platform == "linux" or number in _SAME_ON_MACOS)
+        name = signal.Signals(number).name if known else "a signal"
+        return f"was killed by {name} (signal {number})"
+    return "ended" if status.exit_code is None else f"exited with code {status.exit_code}"
+
+
+def _signal(status: JobStatus) -> int | None:
+    """A shell or srun between Slurm and the worker turns signal N into exit code 128 + N."""
+    code = status.exit_code or 0
+    return status.signal or (code - 128 if 128 < code < 160 else None)

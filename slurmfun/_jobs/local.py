@@ -1,0 +1,173 @@
+"""The local scheduler: the same batch scripts, as child processes of the helper."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from slurmfun._errors import ConnectError
+from slurmfun._format.status import JobStatus
+from slurmfun._jobs.scheduler import Estimate, Listing, Refusal, RefusedError, Request, array_of
+from slurmfun._options import Options, Resources
+from slurmfun._site import processes
+from slurmfun._site.link import Link
+from slurmfun._worker.script import WARNING_SIGNAL
+
+_KILL_WAIT = 5
+
+
+@dataclass
+class _Array:
+    request: Request
+    cpus: int
+    mem: int
+    throttle: int | None
+    jobs: dict[str, JobStatus]
+    waiting: deque[str]
+    running: set[str] = field(default_factory=set)
+
+
+class Local:
+    name = "local"
+    shortest_interval = 0.0
+    array_limit: int | None = None
+
+    def __init__(self, link: Link, on_change: Callable[[], None], max_jobs: int | None) -> None:
+        self._link, self._on_change = link, on_change
+        self._cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._mem = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        self._max_jobs = max_jobs or self._cpus
+        self._arrays: dict[str, _Array] = {}
+        self._fates: dict[str, str] = {}  # Why a running job is being stopped.
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def submit(self, request: Request) -> tuple[str, str]:
+        if reason := self._misfit(request.resources):
+            raise RefusedError(Refusal.FINAL, reason)
+        array = str(random.SystemRandom().randrange(10**8, 10**9))
+        cpus, mem = self._needs(request.resources)
+        limit = int(request.resources.get("time", 0)) or None
+        pending = JobStatus(reason="Resources", submitted=time.time(), time_limit=limit, mem=mem or None, cpus=cpus)
+        jobs = {f"{array}_{task}": pending for task in range(request.tasks or 1)}
+        self._arrays[array] = _Array(request, cpus, mem, request.throttle, jobs, deque(jobs))
+        self._start_what_fits()
+        return array, ""
+
+    async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:
+        return {id: Listing(script=array.request.script, jobs=dict(array.jobs)) for id, array in self._arrays.items()}
+
+    async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
+        return {}
+
+    async def forgets_after(self, cluster: str) -> float:
+        return 0
+
+    async def cancel(self, cluster: str, jobs: Sequence[str]) -> None:
+        doomed = set(jobs)
+        for id in {array_of(job) for job in jobs} & self._arrays.keys():
+            array = self._arrays[id]
+            for job in [job for job in array.jobs if id in doomed or job in doomed]:
+                if job in array.running:
+                    self._stop(job, "CANCELLED")
+                elif not array.jobs[job].over:
+                    array.jobs[job] = replace(array.jobs[job], state="CANCELLED", reason="", accounted=True)
+            array.waiting = deque(job for job in array.waiting if not array.jobs[job].over)
+            self._forget_if_over(id)
+        self._on_change()
+
+    async def throttle(self, cluster: str, array: str, running: int) -> None:
+        if array in self._arrays:
+            self._arrays[array].throttle = running
+            self._start_what_fits()
+
+    async def estimate(self, resources: Resources, options: Options) -> Estimate:
+        if reason := self._misfit(resources):
+            return Estimate(False, options, reason=reason)
+        return Estimate(True, options, datetime.now().astimezone(), self._needs(resources)[0], os.uname().nodename)
+
+    def _needs(self, resources: Resources) -> tuple[int, int]:
+        cpus = int(resources.get("cpus_per_task", 1))
+        return cpus, int(resources.get("mem", int(resources.get("mem_per_cpu", 0)) * cpus))
+
+    def _misfit(self, resources: Resources) -> str | None:
+        cpus, mem = self._needs(resources)
+        if cpus > self._cpus:
+            return f"a job needs {cpus} CPUs, and this machine has {self._cpus}"
+        return f"a job needs {mem}M of memory, and this machine has {self._mem}M" if mem > self._mem else None
+
+    def _start_what_fits(self) -> None:
+        for id, array in self._arrays.items():
+            while array.waiting and len(array.running) < (array.throttle or self._max_jobs) and self._fits(array):
+                job = array.waiting.popleft()
+                array.running.add(job)
+                array.jobs[job] = replace(
+                    array.jobs[job],
+                    state="RUNNING",
+                    reason="",
+                    started=time.time(),
+                    nodes=os.uname().nodename,
+                )
+                self._keep(self._run(id, array, job))
+        self._on_change()
+
+    def _fits(self, candidate: _Array) -> bool:
+        jobs = [candidate, *(array for array in self._arrays.values() for _ in array.running)]
+        cpus, mem = sum(job.cpus for job in jobs), sum(job.mem for job in jobs)
+        return len(jobs) <= self._max_jobs and cpus <= self._cpus and mem <= self._mem
+
+    async def _run(self, id: str, array: _Array, job: str) -> None:
+        request, loop, timers = array.request, asyncio.get_running_loop(), []
+        environment = {
+            name: value for name, value in (request.environment or {}).items() if name != "SLURM_RESTART_COUNT"
+        }
+        argv, log = ["/bin/bash", request.script, job], f"{request.logs}/{job}.log"
+        code, reason = None, ""
+        try:
+            await self._link.call(processes.start_job, job, argv, environment, log)
+            if job in self._fates:
+                self._signal(job, "TERM")
+            if limit := array.jobs[job].time_limit:
+                timers.append(loop.call_later(limit, self._stop, job, "TIMEOUT"))
+                if request.warn_before:
+                    timers.append(loop.call_later(limit - request.warn_before, self._signal, job, WARNING_SIGNAL))
+            code = await self._link.call(processes.wait_for_job, job)
+        except (OSError, ConnectError, RuntimeError) as error:
+            reason = str(error)
+        for timer in timers:
+            timer.cancel()
+        array.running.remove(job)
+        array.jobs[job] = replace(
+            array.jobs[job],
+            state=self._fates.pop(job, "COMPLETED" if code == 0 else "FAILED"),
+            reason=reason,
+            ended=time.time(),
+            exit_code=code if code is not None and code >= 0 else None,
+            signal=-code if code is not None and code < 0 else None,
+            accounted=True,
+        )
+        self._forget_if_over(id)
+        self._start_what_fits()
+
+    def _forget_if_over(self, id: str) -> None:
+        if not self._arrays[id].waiting and not self._arrays[id].running:
+            asyncio.get_running_loop().call_later(60, self._arrays.pop, id, None)
+
+    def _stop(self, job: str, fate: str) -> None:
+        if job not in self._fates:
+            self._fates[job] = fate
+            self._signal(job, "TERM")
+            asyncio.get_running_loop().call_later(_KILL_WAIT, self._signal, job, "KILL")
+
+    def _signal(self, job: str, name: str) -> None:
+        self._keep(self._link.call(processes.signal_job, job, name, name != WARNING_SIGNAL))
+
+    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)

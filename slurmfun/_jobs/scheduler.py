@@ -1,0 +1,112 @@
+"""What the engine asks of a scheduler."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Protocol
+
+from slurmfun._format.status import JobStatus
+
+if TYPE_CHECKING:
+    from slurmfun._options import Options, Resources
+
+
+class UnavailableError(Exception):
+    """The scheduler did not answer. That says nothing about any job."""
+
+
+class AccountingOffError(Exception):
+    """The site keeps no accounting."""
+
+
+class Refusal(enum.Enum):
+    FINAL = enum.auto()  # No job, and there never will be.
+    FULL = enum.auto()  # No job: a limit on queued jobs has been reached.
+    CLOSED = enum.auto()  # No job: the partition takes none for now.
+    TOO_LARGE = enum.auto()  # No job; `array_limit` has been lowered.
+    LOST = enum.auto()  # The reply was lost, so a job may exist.
+    STRANGE = enum.auto()  # Not Slurm's words: final, unless a job turns out to exist.
+
+
+class RefusedError(Exception):
+    def __init__(self, kind: Refusal, words: str) -> None:
+        super().__init__(words)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Request:
+    script: str
+    resources: Resources
+    cwd: str
+    environment: Mapping[str, str] | None  # None: that of a login on the cluster.
+    arguments: Sequence[str] = ()
+    tasks: int | None = None  # None: not an array.
+    throttle: int | None = None
+    logs: str | None = None  # A directory for JOB.log. None leaves the output to the script.
+    warn_before: int | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One array, or one plain job, as the scheduler lists it."""
+
+    name: str = ""
+    script: str = ""
+    log_pattern: str = ""
+    cwd: str = ""
+    user: str = ""
+    jobs: dict[str, JobStatus] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Whether, when and where a job would run."""
+
+    __module__ = "slurmfun"
+
+    runnable: bool
+    options: Options
+    start: datetime | None = None
+    cpus: int | None = None
+    nodes: str | None = None
+    partition: str | None = None
+    preempts: tuple[str, ...] = ()
+    reason: str | None = None
+
+
+class Scheduler(Protocol):
+    """`cluster` is "" for the default one. Any method may raise UnavailableError."""
+
+    name: str
+    shortest_interval: float  # Seconds between two calls of `queue`, however many people ask.
+    array_limit: int | None  # The most tasks in one array, once known; 0 where there are no arrays.
+
+    async def submit(self, request: Request) -> tuple[str, str]:
+        """Give the array's id and its cluster, or raise RefusedError."""
+
+    async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:
+        """The user's jobs, and the arrays in `others` whoever owns them, by array id."""
+
+    async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
+        """The complete records of those of these jobs that have one, by array id."""
+
+    async def forgets_after(self, cluster: str) -> float:
+        """For how many seconds, at least, `queue` goes on listing a job that has ended."""
+
+    async def cancel(self, cluster: str, jobs: Sequence[str]) -> None: ...
+
+    async def throttle(self, cluster: str, array: str, running: int) -> None: ...
+
+    async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
+
+
+def first_cluster(resources: Resources) -> str:
+    return str(resources.get("clusters", "")).partition(",")[0]
+
+
+def array_of(job: str) -> str:
+    return job.partition("_")[0]

@@ -1,0 +1,199 @@
+"""Reading what squeue, sacct and scontrol print, from Slurm 20.11 on.
+
+Site wrappers print banners, and names may hold anything, so every row is framed by separators of
+our own and whatever does not fit the frame is passed over. Times arrive as epoch seconds.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from slurmfun._format.status import ENDED, JobStatus, Usage, merge_usage
+from slurmfun._jobs.scheduler import Listing, array_of
+from slurmfun._options import parse_slurm_time
+
+SEPARATOR = "|\x1f"  # With a control character, which no name or path has.
+
+QUEUE_FORMAT = (
+    "ArrayJobID,ArrayTaskID,JobID,State,RestartCnt,exit_code,SubmitTime,StartTime,EndTime,TimeLimit,"
+    "tres-alloc,NodeList,Reason,Name,Command,StdOut,WorkDir,UserName,"
+).replace(",", f":0{SEPARATOR},")[:-1]
+ACCOUNT_FORMAT = (
+    "JobID,JobIDRaw,State,ExitCode,Submit,Start,End,ElapsedRaw,TotalCPU,MaxRSS,MaxVMSize,MaxDiskRead,"
+    "MaxDiskWrite,AllocTRES,TimelimitRaw,NodeList,JobName,WorkDir"
+)
+
+_ROW_START = re.compile(rf"^(\d+){re.escape(SEPARATOR)}(\d+|N/A){re.escape(SEPARATOR)}", re.MULTILINE)
+_ACCOUNT_ID = re.compile(r"(\d+)(?:_(\d+)|_\[([\d,:%-]+)\]|\+\d+)?(\.\S+)?")
+_SIZE = re.compile(r"([\d.]+)([KMGTP]?)")
+
+
+def parse_queue(text: str) -> dict[str, Listing]:
+    listings: dict[str, Listing] = {}
+    pieces = _ROW_START.split(text)
+    for array, task, rest in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+        status, about = _parse_queue_row(rest)
+        if array not in listings:
+            listings[array] = Listing(*about, jobs={})
+        listings[array].jobs[array if task == "N/A" else f"{array}_{task}"] = status
+    return listings
+
+
+@functools.lru_cache(maxsize=2048)  # An array's pending tasks share all but their index.
+def _parse_queue_row(row: str) -> tuple[JobStatus, tuple[str, str, str, str, str]]:
+    raw_id, state, restarts, code, submit, start, end, limit, tres, nodes, reason, *about = row.split(SEPARATOR)
+    name, script, log, cwd, user = about[-6:-1] if len(about) > 5 else [""] * 5
+    ended = state in ENDED
+    ran = bool(nodes) or state != "CANCELLED"
+    exit_code, signal = _exit(code) if ended and ran else (None, None)
+    mem, cpus = _allocation(tres)
+    status = JobStatus(
+        state=state,
+        reason="" if reason == "None" else reason,
+        nodes=nodes,
+        raw_id=raw_id,
+        restarts=_integer(restarts) or 0,
+        submitted=_integer(submit),
+        started=_integer(start) if ran else None,
+        ended=_integer(end) if ended else None,
+        exit_code=exit_code,
+        signal=signal,
+        time_limit=parse_slurm_time(limit),
+        mem=mem,
+        cpus=cpus,
+    )
+    return status, (name, script, log, cwd, user)
+
+
+def parse_account(text: str) -> dict[str, Listing]:
+    """The jobs whose own row and steps have all ended, with their usage merged over the steps."""
+    listings: dict[str, Listing] = {}
+    steps: dict[str, list[JobStatus]] = {}
+    width = ACCOUNT_FORMAT.count(",") + 1
+    for fields in (line.split(SEPARATOR) for line in text.split("\n")):
+        # A newline in a name cuts the row short, but only after the figures.
+        if len(fields) < width - 1 or not (match := _ACCOUNT_ID.fullmatch(fields[0])):
+            continue
+        array, task, tasks, step = match.groups()
+        status = _parse_account_row(fields)
+        for job in [f"{array}_{index}" for index in _indices(task or tasks)] if task or tasks else [array]:
+            if step:
+                steps.setdefault(job, []).append(status)
+            else:
+                about = Listing(name=fields[width - 2], cwd=fields[-1])
+                listings.setdefault(array, about).jobs[job] = status
+                steps[job] = []  # Steps before this row belong to an older job of the same id.
+    for job, its_steps in steps.items():
+        jobs = listings.get(array_of(job), Listing()).jobs
+        status = jobs.pop(job, JobStatus())
+        if status.over and all(step.over for step in its_steps):
+            jobs[job] = replace(
+                status,
+                usage=merge_usage(status.usage, *(step.usage for step in its_steps)),
+                step_out_of_memory=any(step.state == "OUT_OF_MEMORY" for step in its_steps),
+                accounted=bool(its_steps) or not status.started,  # Steps reach the database separately.
+            )
+    return listings
+
+
+def _parse_account_row(fields: list[str]) -> JobStatus:
+    _, raw_id, state, code, submit, start, end, elapsed, cpu, rss, vm, read, written, tres, limit, nodes = fields[:16]
+    ran = nodes != "None assigned"
+    exit_code, signal = _exit(code) if ran else (None, None)
+    mem, cpus = _allocation(tres)
+    usage: Usage = {
+        "elapsed": _integer(elapsed) or None,
+        "cpu_time": _cpu_seconds(cpu) or None,
+        # A job that ended between two samples shows 0, which means "not measured".
+        "max_rss": _bytes(rss) or None,
+        "max_vmsize": _bytes(vm) or None,
+        "disk_read": _bytes(read) if _bytes(rss) else None,
+        "disk_write": _bytes(written) if _bytes(rss) else None,
+    }
+    return JobStatus(
+        state=state.partition(" ")[0],
+        nodes=nodes if ran else "",
+        raw_id=raw_id,
+        submitted=_integer(submit),
+        started=_integer(start) if ran else None,
+        ended=_integer(end),
+        exit_code=exit_code,
+        signal=signal,
+        time_limit=(_integer(limit) or 0) * 60 or None,
+        mem=mem,
+        cpus=cpus,
+        usage=usage,
+    )
+
+
+def parse_config(text: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= (.*)$", text, re.MULTILINE))
+
+
+def expand_log_pattern(listing: Listing, job: str) -> str:
+    """Where a job that slurmfun did not lay out writes its output."""
+    status = listing.jobs[job]
+    array, _, task = job.partition("_")
+    pattern = listing.log_pattern
+    # For an array, squeue may give the default name of a plain job.
+    if pattern in ("", "(null)") or (task and re.search(r"/slurm-[\d_]+\.out$", pattern)):
+        pattern = f"slurm-{job}.out"
+    raw_id = status.raw_id or array
+    first_node = re.sub(r"\[(\d+).*", r"\1", status.nodes).partition(",")[0]
+    words = {
+        "A": array,
+        "a": task or "4294967294",
+        "j": raw_id,
+        "J": raw_id,
+        "N": first_node,
+        "n": "0",
+        "t": "0",
+    }
+    words |= {"s": "batch", "u": listing.user, "x": listing.name, "%": "%"}
+
+    def substitute(match: re.Match[str]) -> str:
+        word = words.get(match[2], match[0])
+        return word.zfill(int(match[1] or 0)) if word.isdigit() else word
+
+    return os.path.join(listing.cwd, re.sub(r"%(\d*)(.)", substitute, pattern))
+
+
+def _indices(text: str) -> Iterator[int]:
+    """The tasks in `0-2,8-14:2%4`."""
+    for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", text.partition("%")[0]):
+        yield from range(int(first), int(last or first) + 1, int(step or 1))
+
+
+def _exit(text: str) -> tuple[int | None, int | None]:
+    """Exit code and signal, from `code:signal` or from the wait status that older squeues print."""
+    code, colon, signal = text.partition(":")
+    status = _integer(code)
+    if status is None or status >> 16:
+        return None, None
+    status, number = (status, int(signal)) if colon else (status >> 8, status & 0x7F)
+    return (None, number) if number else (status, None)
+
+
+def _allocation(tres: str) -> tuple[int | None, int | None]:
+    """MiB on each node, and CPUs in all."""
+    amounts = {name: amount for name, _, amount in (item.partition("=") for item in tres.split(","))}
+    mem = _bytes(amounts.get("mem", ""))
+    return mem and (mem >> 20) // (_integer(amounts.get("node", "")) or 1), _integer(amounts.get("cpu", ""))
+
+
+def _cpu_seconds(text: str) -> float:
+    whole, _, fraction = text.partition(".")
+    return (parse_slurm_time(whole) or 0) + float(f"0.{fraction or 0}")
+
+
+def _bytes(text: str) -> int | None:
+    match = _SIZE.fullmatch(text)
+    return int(float(match[1]) * 1024 ** " KMGTP".index(match[2] or " ")) if match else None
+
+
+def _integer(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None

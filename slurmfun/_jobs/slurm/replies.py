@@ -1,0 +1,75 @@
+"""What sbatch's answers and squeue's pending reasons mean."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from slurmfun._jobs.scheduler import Refusal, RefusedError, UnavailableError
+from slurmfun._site.link import Output
+from slurmfun._site.processes import NOT_FOUND
+
+# On a full queue sbatch says this, then retries for two minutes. A smaller array may fit at once.
+SLEEPING = "retrying"
+PER_USER_LIMIT = re.compile(r"QOSMaxSubmitJobPerUserLimit|AssocMaxSubmitJobLimit")
+
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
+_NOT_NOW = re.compile(
+    r"\(connect failure\)|Requested nodes are busy|standby mode|Rate limit exceeded|System submissions disabled"
+    r"|I/O error writing script|Job creation temporarily disabled"
+)
+# The first match decides.
+_REFUSALS = [
+    (
+        Refusal.FULL,
+        r"MaxSubmitJob|GrpSubmitJobs|MaxJobCount|Resource temporarily unavailable|Unable to create job record"
+        r"|sleeping and retrying",
+    ),
+    (Refusal.CLOSED, r"inactive or drain"),
+    (Refusal.TOO_LARGE, r"Invalid job array specification"),
+    (
+        Refusal.LOST,
+        r"Socket timed out|Zero Bytes were|\((receive|send) failure\)|missing socket|Connection (timed out|reset)",
+    ),
+    (Refusal.FINAL, r"Batch job submission failed|sbatch: (fatal|unrecognized|invalid option)|Invalid --"),
+]
+
+_NEVER = re.compile(
+    r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|MaxMemPerLimit|Invalid(Account|QOS)"
+    r"|(Account|QOS)NotAllowed|ReservationInvalid|QOSMin|^(QOS|Assoc)Max(?!Submit).*Per(Job|Node)|not in group"
+)
+_HELD = re.compile(r"JobHeld|JobHold|BadConstraints|ReservationDeleted|held|special exit|was deleted")
+_INDEFINITE = re.compile(r"Partition(Down|Inactive)|ReqNodeNotAvail|QOSUsageThreshold|Grp.*(Minutes|Wall)")
+
+
+def read_sbatch(output: Output) -> tuple[str, str]:
+    """The new job's id and cluster. Raises RefusedError, or UnavailableError if it is safe to ask again."""
+    ids = set(_JOB_ID.findall(output.out))
+    if output.code == 0 and len(ids) == 1:
+        [(job, cluster)] = ids
+        return job, cluster
+    words = output.err.strip() or output.out.strip() or f"sbatch gave no job id (exit code {output.code})"
+    if output.code == 0:
+        raise RefusedError(Refusal.STRANGE, words)
+    # Slurm's own lines, if there are any, so that a banner cannot be taken for a verdict.
+    verdict = "\n".join(re.findall(r"^sbatch: .*", output.err, re.MULTILINE)) or output.err
+    if _NOT_NOW.search(verdict):
+        raise UnavailableError(words)
+    for kind, pattern in _REFUSALS:
+        if re.search(pattern, verdict):
+            raise RefusedError(kind, words)
+    if output.code is None or output.code < 0:
+        raise RefusedError(Refusal.LOST, "sbatch did not answer in time")
+    raise RefusedError(Refusal.FINAL if output.code == NOT_FOUND else Refusal.STRANGE, words)
+
+
+@functools.lru_cache(maxsize=256)
+def outlook(reason: str) -> str | None:
+    """Why waiting alone may not start a job that is pending for this reason."""
+    if _NEVER.search(reason):
+        return "can never start as submitted"
+    if _HELD.search(reason):
+        return "is held, and will not start until it is released"
+    if _INDEFINITE.search(reason):
+        return "may wait indefinitely"
+    return None

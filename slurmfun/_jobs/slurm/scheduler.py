@@ -1,0 +1,227 @@
+"""The Slurm scheduler: which command does what."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from slurmfun._format.ranges import Ranges
+from slurmfun._jobs.scheduler import (
+    AccountingOffError,
+    Estimate,
+    Listing,
+    Refusal,
+    RefusedError,
+    Request,
+    UnavailableError,
+    first_cluster,
+)
+from slurmfun._jobs.slurm import estimates, parsers, replies
+from slurmfun._jobs.slurm.commands import Commands, complaint
+from slurmfun._options import Options, Resources, to_flags
+from slurmfun._site.link import Link
+from slurmfun._worker.script import WARNING_SIGNAL
+
+_CONFIG_LIFETIME = 600
+_NOW_SECONDS = 5
+_LIMITED_BY = ("clusters", "account", "qos", "partition")
+_LONGEST_PAUSE = 15
+
+
+@dataclass
+class _Turnstile:
+    """Submissions that share a limit go one at a time, so that a full queue is not asked by each run in turn."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    opens_at: float = 0
+    pause: float = 0
+
+
+class Slurm:
+    name = "slurm"
+    shortest_interval = 0.5
+
+    def __init__(self, link: Link) -> None:
+        self.commands = Commands(link)
+        self.array_limit: int | None = None
+        self._link = link
+        self._turnstiles: dict[tuple[object, ...], _Turnstile] = {}
+        self._had_jobs_at: dict[str, float] = {}
+        self._configs: dict[str, tuple[float, dict[str, str]]] = {}
+
+    async def submit(self, request: Request) -> tuple[str, str]:
+        argv = [
+            "--parsable",
+            *to_flags(await self._settle_preference(request.resources)),
+            *_own_flags(request),
+        ]
+        argv += [request.script, *request.arguments]
+        turnstile = self._turnstiles.setdefault(tuple(map(request.resources.get, _LIMITED_BY)), _Turnstile())
+        async with turnstile.lock:
+            await asyncio.sleep(turnstile.opens_at - time.monotonic())
+            try:
+                accepted = await self._sbatch(argv, request)
+            except RefusedError as refusal:
+                accepted = await self._reconsider(refusal, argv, request, turnstile)
+            turnstile.pause = 0
+            return accepted
+
+    async def _reconsider(
+        self, refusal: RefusedError, argv: list[str], request: Request, turnstile: _Turnstile
+    ) -> tuple[str, str]:
+        """Learn from a refusal, and raise it; unless it may be worse than it looks, which asking again will tell."""
+        cluster, tasks = first_cluster(request.resources), request.tasks or 1
+        if refusal.kind is Refusal.TOO_LARGE:
+            if request.tasks is None:  # The script's own array.
+                raise RefusedError(Refusal.FINAL, str(refusal))
+            await self._lower_array_limit(cluster, tasks)
+        if refusal.kind is not Refusal.FULL or tasks > 1:
+            raise refusal
+        turnstile.pause = min(_LONGEST_PAUSE, 1 + 1.5 * turnstile.pause)
+        turnstile.opens_at = time.monotonic() + turnstile.pause
+        if not replies.PER_USER_LIMIT.search(str(refusal)) or await self._has_jobs(cluster):
+            raise refusal
+        # Nothing of the user's is in the way now. If one job is still too many, it always will be.
+        try:
+            return await self._sbatch(argv, request)
+        except RefusedError as again:
+            if again.kind is not Refusal.FULL or await self._has_jobs(cluster):
+                raise
+            raise RefusedError(Refusal.FINAL, str(again)) from None
+
+    async def _sbatch(self, argv: list[str], request: Request) -> tuple[str, str]:
+        output = await self.commands.sbatch(argv, request.environment, request.cwd, replies.SLEEPING)
+        return replies.read_sbatch(output)
+
+    async def _has_jobs(self, cluster: str) -> bool:
+        """A recent yes is good enough, since it only means waiting."""
+        if time.monotonic() > self._had_jobs_at.get(cluster, -math.inf) + _LONGEST_PAUSE:
+            await self.queue(cluster)
+        return cluster in self._had_jobs_at
+
+    async def _lower_array_limit(self, cluster: str, refused: int) -> None:
+        config = await self.config(cluster, fresh=True)
+        limits = [
+            config["MaxArraySize"],
+            *re.findall(r"max_array_tasks=(\d+)", config["SchedulerParameters"]),
+        ]
+        limit = min(map(int, limits))
+        self.array_limit = limit if limit < refused else refused // 2  # A site plugin may have its own.
+
+    async def _settle_preference(self, resources: Resources) -> Resources:
+        """`exclusive="prefer"` takes whole nodes only if they would start now."""
+        if resources.get("exclusive") != "prefer":
+            return resources
+        whole = resources | {"exclusive": True}
+        start = (await estimates.ask(self.commands, whole, {})).start
+        if start and start.timestamp() < (await self._link.connect()).now() + _NOW_SECONDS:
+            return whole
+        return {name: value for name, value in resources.items() if name != "exclusive"}
+
+    async def estimate(self, resources: Resources, options: Options) -> Estimate:
+        return await estimates.ask(self.commands, await self._settle_preference(resources), options)
+
+    async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:
+        base = [
+            "squeue",
+            *await self._at(cluster),
+            "--all",
+            "--noheader",
+            "--array",
+            f"--Format={parsers.QUEUE_FORMAT}",
+        ]
+        listings = await self._list(*base, "--me", "--states=all")
+        # Before 22.05, `--states=all` leaves out live jobs in some rare states.
+        if int((await self.config(cluster))["SLURM_VERSION"].partition(".")[0]) < 22:
+            for array, live in (await self._list(*base, "--me")).items():
+                listings.setdefault(array, live).jobs.update(live.jobs)
+        self._had_jobs_at.pop(cluster, None)
+        if any(not status.over for listing in listings.values() for status in listing.jobs.values()):
+            self._had_jobs_at[cluster] = time.monotonic()
+        if missing := sorted(set(others) - listings.keys()):
+            listings |= await self._list(*base, "--states=all", f"--jobs={','.join(missing)}")
+        return listings
+
+    async def _list(self, *argv: str) -> dict[str, Listing]:
+        output = await self.commands.attempt(*argv)
+        if "Invalid job id specified" in output.err:
+            return {}
+        # A wrapper may lose the exit code, and an empty answer would end every job.
+        if output.code or (
+            re.search(r"^(squeue: error|slurm_load_\w+ error)", output.err, re.MULTILINE) and not output.out
+        ):
+            raise UnavailableError(complaint(output))
+        try:
+            return parsers.parse_queue(output.out)
+        except ValueError:
+            raise UnavailableError("squeue's answer was cut short") from None
+
+    async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
+        output = await self.commands.attempt(
+            *("sacct", *await self._at(cluster), "--noheader", "--parsable2", "--noconvert"),
+            *(
+                f"--delimiter={parsers.SEPARATOR}",
+                f"--format={parsers.ACCOUNT_FORMAT}",
+                f"--jobs={','.join(jobs)}",
+            ),
+        )
+        if "accounting storage is disabled" in output.err:
+            raise AccountingOffError
+        if output.code or "DBD_GET_JOBS_COND failure" in output.err:
+            raise UnavailableError(complaint(output))
+        return parsers.parse_account(output.out)
+
+    async def forgets_after(self, cluster: str) -> float:
+        return float((await self.config(cluster))["MinJobAge"].partition(" ")[0])
+
+    async def cancel(self, cluster: str, jobs: Sequence[str]) -> None:
+        output = await self.commands.attempt("scancel", *await self._at(cluster), *_compact(jobs))
+        if output.code and not re.search("already complet|Invalid job id", output.err):
+            if "permission denied" in output.err.lower():
+                raise RefusedError(Refusal.FINAL, complaint(output))
+            raise UnavailableError(complaint(output))
+
+    async def throttle(self, cluster: str, array: str, running: int) -> None:
+        # It complains of the tasks that have ended, and updates the others.
+        await self.commands.attempt(
+            "scontrol", *await self._at(cluster), "update", f"JobId={array}", f"ArrayTaskThrottle={running}"
+        )
+
+    async def config(self, cluster: str, *, fresh: bool = False) -> dict[str, str]:
+        read_at, config = self._configs.get(cluster, (0, {}))
+        if fresh or not config or time.monotonic() > read_at + _CONFIG_LIFETIME:
+            output = await self.commands.attempt("scontrol", *await self._at(cluster), "show", "config")
+            # Some sites keep scontrol from their users. The defaults then err on the careful side.
+            config = {"ClusterName": "", "MaxArraySize": "1001", "MinJobAge": "0", "SchedulerParameters": ""}
+            config |= {"SLURM_VERSION": "20.11"} | parsers.parse_config(output.out)
+            self._configs[cluster] = time.monotonic(), config
+        return config
+
+    async def _at(self, cluster: str) -> list[str]:
+        """Naming a cluster needs slurmdbd, so the default one goes unnamed."""
+        return [f"--clusters={cluster}"] if cluster and cluster != (await self.config(""))["ClusterName"] else []
+
+
+def _own_flags(request: Request) -> list[str]:
+    flags = []
+    if request.tasks:
+        flags.append(f"--array=0-{request.tasks - 1}" + (f"%{request.throttle}" if request.throttle else ""))
+    if request.logs:
+        log = request.logs.replace("%", "%%") + ("/%A_%a.log" if request.tasks else "/%j.log")
+        flags += [f"--output={log}", f"--error={log}", "--open-mode=append", "--ignore-pbs"]
+    if request.warn_before:
+        flags += [f"--signal=B:{WARNING_SIGNAL}@{request.warn_before}", "--requeue"]
+    return flags
+
+
+def _compact(jobs: Sequence[str]) -> list[str]:
+    """`7_1 7_2 7_3` as `7_[1-3]`, which is one request to the controller instead of three."""
+    tasks: dict[str, Ranges] = {}
+    for array, _, task in (job.partition("_") for job in jobs if "_" in job):
+        tasks.setdefault(array, Ranges()).add(int(task), int(task) + 1)
+    spans = {array: ",".join(f"{span[0]}-{span[-1]}" for span in its.spans()) for array, its in tasks.items()}
+    return [job for job in jobs if "_" not in job] + [f"{array}_[{text}]" for array, text in spans.items()]

@@ -1,0 +1,1 @@
+"""The user's function, values and modules: how they are pickled, stored and loaded."""

@@ -1,0 +1,69 @@
+"""The archive that carries slurmfun and cloudpickle to the jobs.
+
+One archive serves every run in a work directory, and is named by its content. So the cluster needs
+neither installed, and an upgrade cannot break a job that is already queued.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import io
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+
+_CARRIED = {"slurmfun": "", "cloudpickle": "", "tenacity": "spares/"}
+# Only what a worker imports is worth compiling.
+_COMPILED = (
+    "cloudpickle/",
+    *(f"slurmfun/{name}" for name in ("__init__", "_errors", "_format", "_program", "_worker")),
+)
+_UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+
+CARRIED_PACKAGES = frozenset(_CARRIED)
+
+
+def python_version() -> str:
+    return "{}.{}".format(*sys.version_info)
+
+
+@functools.cache
+def name() -> str:
+    digest = hashlib.sha256(marshal.dumps(_sources(), 2)).hexdigest()[:16]
+    return f"slurmfun-{python_version()}-{digest}.zip"
+
+
+def build() -> bytes:
+    import zipfile
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, source in _sources().items():
+            archive.writestr(path, source, zipfile.ZIP_DEFLATED, compresslevel=1)
+            if path.startswith(_COMPILED):
+                code = compile(source, path, "exec", dont_inherit=True)
+                archive.writestr(f"{path}c", _UNCHECKED_PYC + marshal.dumps(code))
+    return buffer.getvalue()
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    if inside := getattr(__spec__.loader, "archive", None):  # A map from within a job.
+        import zipfile
+
+        with zipfile.ZipFile(inside) as archive:
+            return {path: archive.read(path) for path in archive.namelist() if path.endswith(".py")}
+    return dict(sorted(source for package, prefix in _CARRIED.items() for source in _read(package, prefix)))
+
+
+def _read(package: str, prefix: str) -> Iterator[tuple[str, bytes]]:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin  # noqa: PT018
+    top = os.path.dirname(spec.origin)
+    for directory, _, names in os.walk(top):
+        for path in (f"{directory}/{name}" for name in names if name.endswith(".py")):
+            with open(path, "rb") as file:
+                yield f"{prefix}{package}{path.removeprefix(top)}", file.read()

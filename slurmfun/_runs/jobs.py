@@ -1,0 +1,246 @@
+"""What a Job handle stands on: a job of a run, or any other Slurm job or array, known by its id."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+from dataclasses import replace
+
+from slurmfun._core import summary
+from slurmfun._core.model import JobState
+from slurmfun._core.state import PENDING
+from slurmfun._core.summary import State
+from slurmfun._errors import WaitTimeoutError
+from slurmfun._format import logs
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage
+from slurmfun._jobs.scheduler import array_of
+from slurmfun._jobs.slurm.parsers import expand_log_pattern
+from slurmfun._jobs.watch import Watch
+from slurmfun._loop import soon
+from slurmfun._runs import requests, waits
+from slurmfun._runs.site import Site, near_link
+from slurmfun._runs.tracker import Tracker
+from slurmfun._site import files
+from slurmfun._site.link import Link
+
+
+class JobSource(abc.ABC):
+    """The plain methods only read, and may run on any thread, as may `cancel`."""
+
+    site: Site
+    cluster = ""
+
+    @property
+    @abc.abstractmethod
+    def id(self) -> str: ...
+
+    @abc.abstractmethod
+    def statuses(self) -> dict[str, JobStatus]:
+        """One for each task. Empty until anything is known."""
+
+    @abc.abstractmethod
+    def log_path(self, job: str) -> str: ...
+
+    @abc.abstractmethod
+    def follow(self, *, eager: bool) -> None:
+        """Make sure that it is being watched, or raise why it cannot be."""
+
+    @abc.abstractmethod
+    def cancel(self) -> None: ...
+
+    def state(self) -> State:
+        return summary.group_state(map(summary.status_state, self.statuses().values()))
+
+    def usage(self) -> Usage:
+        return merge_usage(*(status.usage for status in self.statuses().values()))
+
+    def representative(self) -> tuple[str, JobStatus]:
+        """Of an array, the first task that is in the state of the whole."""
+        statuses = sorted(self.statuses().items(), key=lambda item: (len(item[0]), item[0]))
+        state = self.state()
+        matching = (item for item in statuses if summary.status_state(item[1]) is state)
+        return next(matching, statuses[0] if statuses else (self.id, JobStatus(UNKNOWN)))
+
+    def ended(self) -> bool:
+        """A job that has left the queue has not ended until accounting has had its say."""
+        statuses = self.statuses().values()
+        return bool(statuses) and all(
+            status.over and (status.accounted or status.state != UNKNOWN) for status in statuses
+        )
+
+    def accounted(self) -> bool:
+        return all(status.accounted for status in self.statuses().values())
+
+    async def wait(self, timeout: float | None) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                while not self.ended():
+                    self.follow(eager=True)
+                    await self.site.changes.next()
+        except TimeoutError:
+            raise WaitTimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on") from None
+        if not self.accounted():
+            self.follow(eager=True)
+            await self.site.changes.until(self.accounted, waits.ACCOUNTING_SECONDS)
+
+    async def log(self, lines: int | None, job: str | None = None) -> str:
+        link, path = await self._locate_log(job)
+        if lines is None:
+            return (await link.call(files.read, path) or b"").decode(errors="replace")
+        return await link.call(logs.tail, path, lines) or ""
+
+    async def _locate_log(self, job: str | None) -> tuple[Link, str]:
+        return self.site.link, self.log_path(job or self.representative()[0])
+
+    def _scancel(self) -> None:
+        self.site.errands.start(self.site.cancel(self.cluster, [self.id]))
+
+
+class RunJob(JobSource):
+    def __init__(self, tracker: Tracker, number: int) -> None:
+        self._tracker, self.number = tracker, number
+        self._as_first_seen = waits.latest(tracker).state.jobs[number]
+        self.site, self.cluster = tracker.site, self._job.submission.cluster
+
+    @property
+    def _job(self) -> JobState:
+        """A look knows a job by its receipt, which may be before the ledger has it."""
+        return waits.latest(self._tracker).state.jobs.get(self.number, self._as_first_seen)
+
+    @property
+    def id(self) -> str:
+        return self._job.id
+
+    def statuses(self) -> dict[str, JobStatus]:
+        return {self.id: self._job.status}
+
+    def state(self) -> State:
+        will_hear = waits.latest(self._tracker).running and not self._job.status.over
+        return summary.job_state(self._job) if will_hear else summary.last_known_state(self._job)
+
+    def usage(self) -> Usage:
+        return summary.job_usage(self._job)
+
+    def accounted(self) -> bool:
+        return super().accounted() or not waits.latest(self._tracker).running
+
+    def log_path(self, job: str) -> str:
+        return waits.latest(self._tracker).view.directory.log(self._job)
+
+    async def _locate_log(self, job: str | None) -> tuple[Link, str]:
+        view = waits.latest(self._tracker).view
+        return (near_link(), view.offline.log(self._job)) if view.offline else await super()._locate_log(job)
+
+    def follow(self, *, eager: bool) -> None:
+        tracker = waits.latest(self._tracker)
+        tracker.check_process()
+        tracker.raise_error()
+        if not tracker.running and not self.ended():
+            tracker.start()
+        if eager and (watch := tracker.view.watches.get(self._job.submission)):
+            watch.eager = True
+
+    def cancel(self) -> None:
+        job, tracker = self._job, waits.latest(self._tracker)
+        call, state = job.call, tracker.state
+        if (
+            call is not None
+            and state.status[call] == PENDING
+            and summary.call_attempts(state, call)[-1:] in ([], [job])
+        ):
+            tracker.ask(requests.cancel(Ranges.of([call])))
+        elif not job.status.over:
+            soon(self._scancel)
+
+
+class OtherJob(JobSource):
+    """A job that no run accounts for. Its id may come later, from sbatch."""
+
+    def __init__(self, site: Site, cluster: str, interval: float | None) -> None:
+        self.site, self.cluster, self._interval = site, cluster, interval
+        self.error: BaseException | None = None
+        self._id = ""
+        self._watch: Watch | None = None
+        self._ours = self._cancel_wanted = self._lapsed = False
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def identify(self, id: str, *, submitted: float | None = None) -> None:
+        self._id, self._ours = id, submitted is not None
+        self._watch = Watch(
+            array_of(id),
+            self.cluster,
+            {id: JobStatus()},
+            self._changed,
+            submitted=submitted or 0,
+            discover="_" not in id,
+            interval=self._interval,
+        )
+        soon(self._begin)
+
+    def _begin(self) -> None:
+        assert self._watch
+        self.site.monitor.add(self._watch, 1 if self._ours else 0.05)
+        if self._cancel_wanted:
+            self._scancel()
+        self.site.changes.announce()
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.site.changes.announce()
+
+    def _changed(self) -> None:
+        assert self._watch
+        self._watch.changed.clear()
+        self.error = self._watch.error
+        if self.error or (self.ended() and self.accounted()):
+            self.site.monitor.remove(self._watch)
+        self.site.changes.announce()
+
+    def statuses(self) -> dict[str, JobStatus]:
+        if self._watch is None or not (self._watch.checked or self._ours):
+            return {}
+        return dict(self._watch.statuses)
+
+    def state(self) -> State:
+        if self.statuses():
+            return super().state()
+        return State.unknown if self._watch else State.failed if self.error else State.queued
+
+    def log_path(self, job: str) -> str:
+        assert self._watch
+        return expand_log_pattern(replace(self._watch.listing, jobs={job: self._watch.statuses[job]}), job)
+
+    async def log(self, lines: int | None, job: str | None = None) -> str:
+        await self.until_submitted()
+        assert self._watch
+        if not self._watch.checked:
+            await self.site.monitor.next_queue(self.cluster)
+        return await super().log(lines, job) if self._watch.listing.cwd else ""
+
+    async def until_submitted(self) -> None:
+        await self.site.changes.until(lambda: self._watch or self.error)
+        self.follow(eager=False)
+
+    def follow(self, *, eager: bool) -> None:
+        if error := self.error:
+            if self._watch:  # The next wait tries again.
+                self.error = self._watch.error = None
+                self._lapsed = True
+            raise error
+        if self._lapsed:
+            self._lapsed = False
+            self._begin()
+        if self._watch:
+            self._watch.eager |= eager
+
+    def cancel(self) -> None:
+        soon(self._cancel_now_or_later)
+
+    def _cancel_now_or_later(self) -> None:
+        self._cancel_wanted = self._watch is None
+        if self._watch:
+            self._scancel()
