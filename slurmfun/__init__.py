@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     )
     from slurmfun._api.job import Job
     from slurmfun._api.run import Run
-    from slurmfun._core.summary import JobStats, State
+    from slurmfun._core.outcomes import State
+    from slurmfun._core.summary import JobStats
     from slurmfun._display.report import Report
     from slurmfun._errors import (
         ConnectError,
@@ -110,10 +111,11 @@ _HOMES = {
     "Job": "_api.job",
     "JobStats": "_core.summary",
     "Options": "_options",
+    "RemoteTraceback": "_errors",  # It is not public, but pickle must find it.
     "Report": "_display.report",
     "Retry": "_options",
     "Run": "_api.run",
-    "State": "_core.summary",
+    "State": "_core.outcomes",
     "current": "_worker.context",
     "from_drmaa": "_options",
 }
@@ -121,7 +123,7 @@ _HOMES = {
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in __all__ and name not in _HOMES:
             raise AttributeError(f"module 'slurmfun' has no attribute {name!r}")
         home = _HOMES.get(name, "_errors" if name.endswith("Error") else "_api.default")
         globals()[name] = value = getattr(__import__(f"slurmfun.{home}", fromlist=[name]), name)

@@ -56,6 +56,12 @@ class RemoteError(SlurmfunError):
         return f"{self.type_name}: {self.text}" if self.text else self.type_name
 
 
+class RemoteTraceback(Exception):
+    """The cause of a call's exception, which shows where in the job it was raised."""
+
+    __module__ = "slurmfun"
+
+
 class JobError(SlurmfunError):
     """A job ended without giving its call a result. `job` is its `Job`, or None if the call never had one."""
 

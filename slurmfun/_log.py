@@ -1,11 +1,12 @@
 """The library's logger, and text that is safe to show on a terminal."""
 
-from __future__ import annotations
-
 import logging
 import re
+import textwrap
 
 logger = logging.getLogger("slurmfun")
+
+FAILURES_IN_FULL = 10  # This many failures are logged, and then one line for all the others.
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,16 +18,21 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _defuse(record: logging.LogRecord) -> bool:
+def _make_printable(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), None
     return True
 
 
-logger.addFilter(_defuse)
+logger.addFilter(_make_printable)
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quote_log(path: str, tail: str) -> str:
+    lines = f", which ends:\n{textwrap.indent(tail.rstrip(), '  | ', lambda _: True)}" if tail.strip() else ""
+    return f"Its log is {path}{lines}"
 
 
 class Outage:

@@ -1,4 +1,4 @@
-"""The engine's thread, and the ways for other threads and event loops to use it."""
+"""slurmfun's own thread and event loop, and the ways for other threads and event loops to use it."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ _inherited: list[object] = []
 _waiting_on: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, int] = weakref.WeakKeyDictionary()
 
 
-def engine_loop() -> asyncio.AbstractEventLoop:
-    """This process's engine. It keeps watching between notebook cells, and still runs in atexit."""
+def background_loop() -> asyncio.AbstractEventLoop:
+    """One loop serves the whole process. It keeps watching between notebook cells, and still runs in atexit."""
     global _loop
     with _starting:
         if _loop is None:
             # Not epoll or kqueue, whose state a forked child would share.
             _loop = asyncio.SelectorEventLoop(selectors.PollSelector())
             _loop.set_default_executor(_Threads())
-            threading.Thread(target=_loop.run_forever, name="slurmfun-engine", daemon=True).start()
+            threading.Thread(target=_loop.run_forever, name="slurmfun-loop", daemon=True).start()
         return _loop
 
 
@@ -49,16 +49,16 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def soon(function: Callable[..., object], *args: object) -> None:
-    # An empty context, or the engine's tasks would keep the caller's variables alive.
-    engine_loop().call_soon_threadsafe(function, *args, context=contextvars.Context())
+    # An empty context, or our tasks would keep the caller's variables alive.
+    background_loop().call_soon_threadsafe(function, *args, context=contextvars.Context())
 
 
 def block(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for the engine on this thread. An interrupt ends the wait."""
-    if threading.current_thread().name == "slurmfun-engine":
+    """Run a coroutine on our loop, and wait for it on this thread. An interrupt ends the wait."""
+    if threading.current_thread().name == "slurmfun-loop":
         work.close()
         raise SlurmfunError("a log handler cannot wait for slurmfun: it runs on the thread that would answer")
-    # Not a concurrent Future: an interrupt could leave its lock held, and the engine waiting for that.
+    # Not a concurrent Future: an interrupt could leave its lock held, and our loop waiting for that.
     started: list[asyncio.Task[T]] = []
     ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
 
@@ -79,8 +79,8 @@ def block(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def bridge(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for the engine from the application's event loop."""
-    future = asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, engine_loop()))
+    """Run a coroutine on our loop, and wait for it on the application's."""
+    future = asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, background_loop()))
     if (loop := future.get_loop()) not in _waiting_on:
         loop.call_later(INTERRUPT_SECONDS, _keep_waking, loop)
     _waiting_on[loop] = _waiting_on.get(loop, 0) + 1
@@ -127,7 +127,7 @@ class _Threads(concurrent.futures.ThreadPoolExecutor):
 
 
 class Changes:
-    """Lets coroutines on the engine wait until something has become true."""
+    """Lets coroutines on our loop wait until something has become true."""
 
     def __init__(self) -> None:
         self._changed = asyncio.Event()

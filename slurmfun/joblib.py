@@ -4,19 +4,17 @@ with joblib.parallel_config(backend="slurmfun", mem="4G"):
     search.fit(X, y)
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from joblib.parallel import ParallelBackendBase, register_parallel_backend
 
-from slurmfun._api.capture import MAX_JOBS
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.default import default_cluster
 from slurmfun._api.executor import ClusterExecutor
 from slurmfun._errors import OptionError
+from slurmfun._program.capture import MAX_JOBS
 
 __all__ = ["SlurmfunBackend"]
 
@@ -35,7 +33,7 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
             raise OptionError(f"cluster must be a slurmfun.Cluster, not {cluster!r}; sbatch's option is clusters=")
         cluster = (cluster or default_cluster()).options(**options)
         self._cluster = cluster.options(name=cluster._defaults.get("name", "joblib"))
-        self._executor = ClusterExecutor(self._cluster)
+        self._executor = ClusterExecutor(cluster._destination, self._cluster._defaults)
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         """Libraries split their data into this many tasks. With 1, joblib runs them in this process."""
@@ -50,7 +48,7 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         cluster = self._cluster
         if n_jobs is not None and n_jobs > 0:
             cluster = cluster.options(max_running=min(n_jobs, cluster._defaults.get("max_running", n_jobs)))
-        self._executor = ClusterExecutor(cluster)
+        self._executor = ClusterExecutor(cluster._destination, cluster._defaults)
         if parallel is not None:
             # joblib would hand over a task each time that one ends, and each would cost an sbatch.
             parallel.pre_dispatch = MAX_JOBS

@@ -15,8 +15,10 @@ from terminal_support import Terminal, program
 from work import Stage
 
 from slurmfun import _loop as loop
-from slurmfun._runs import requests, waits
-from slurmfun._runs.site import sites
+from slurmfun._core.requests import Cancel
+from slurmfun._jobs.site import sites
+from slurmfun._runs.reference import RunRef
+from slurmfun._runs.supervisor import busy
 
 # A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -68,13 +70,13 @@ def home(tmp_path, monkeypatch):
 
 def stop_all_runs():
     async def stop():
+        supervisors = list(busy)
+        for supervisor in supervisors:
+            supervisor.ask(Cancel())
+        await asyncio.gather(*(RunRef(supervisor).settle() for supervisor in supervisors))
+        await asyncio.gather(*(supervisor.stop() for supervisor in supervisors))
         for site in list(sites):
-            trackers = list(site.active)
-            for tracker in trackers:
-                tracker.ask(requests.cancel())
-            await asyncio.gather(*map(waits.settle, trackers))
-            await asyncio.gather(*(tracker.stop() for tracker in trackers))
-            site.errands.cancel()
+            site.background_tasks.cancel()
             site.monitor._watches.clear()
             if site.host:
                 site.link.close()

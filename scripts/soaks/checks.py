@@ -52,7 +52,8 @@ def _stored_tokens(directory: Path) -> dict[int, list[str]]:
     for path in directory.glob("runs/*/journals/*/*"):
         data, offset = path.read_bytes(), 0
         while (found := journal.scan(str(path), offset)) and found[0]:
-            for kind, first, start, offset, *_ in found[0]:
-                for index, payload in enumerate(journal.payloads(data[start:offset]) * (kind == journal.VALUE), first):
+            for kind, first, start, offset, _, seconds, _ in found[0]:
+                indices = range(first, first + len(seconds) // 4 * (kind == journal.VALUE))
+                for index, payload in zip(indices, journal.payloads(data[start:offset], indices), strict=True):
                     tokens[index].append(pickle.loads(payload)[1])
     return tokens

@@ -46,7 +46,7 @@ def connect(cluster: slurmfun.Cluster) -> None:
 
 
 def stray_threads() -> list[str]:
-    return [thread.name for thread in threading.enumerate() if thread.name not in ("MainThread", "slurmfun-engine")]
+    return [thread.name for thread in threading.enumerate() if thread.name not in ("MainThread", "slurmfun-loop")]
 
 
 if __name__ == "__main__":

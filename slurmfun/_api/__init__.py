@@ -1,1 +1,1 @@
-"""The handles that users hold. They ask the engine, and unpickle on the caller's side."""
+"""The handles that users hold. They ask a run's supervisor, and unpickle on the caller's thread."""

@@ -9,17 +9,15 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
-from slurmfun._core import summary
-from slurmfun._core.state import FINISHED, PENDING
-from slurmfun._core.summary import State
+from slurmfun._core.outcomes import Returned, State
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import SerializationError
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, bridge
 from slurmfun._program.values import Arguments
-from slurmfun._runs import fetching, waits
+from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.jobs import RunJob
-from slurmfun._runs.tracker import Tracker
+from slurmfun._runs.run_job import RunJob
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run
@@ -46,14 +44,13 @@ class Call(Generic[T]):
 
     @property
     def state(self) -> State:
-        tracker = self._run._tracker
-        return State.failed if tracker.stillborn else summary.call_state(tracker.state, self._index)
+        return State.failed if self._run._ref.never_stored else self._run._ref.snapshot.call_state(self._index)
 
     @property
     def attempts(self) -> list[Job]:
         """The jobs that have carried the call, oldest first."""
-        tracker = self._run._tracker
-        return [Job(RunJob(tracker, job.number)) for job in summary.call_attempts(tracker.state, self._index)]
+        supervisor = self._run._ref.supervisor
+        return [Job(RunJob(supervisor, job)) for job in supervisor.snapshot.jobs_of(self._index)]
 
     @property
     def job(self) -> Job | None:
@@ -63,41 +60,34 @@ class Call(Generic[T]):
     @property
     def elapsed(self) -> timedelta | None:
         """How long the function took to return or raise."""
-        state = self._run._tracker.state
-        took = state.elapsed[self._index]
-        return None if took < 0 or state.status[self._index] == PENDING else timedelta(seconds=took)
+        durations = self._run._ref.snapshot.durations(range(self._index, self._index + 1))
+        return next((timedelta(seconds=took) for _, took in durations), None)
 
     def done(self) -> bool:
-        return self._run._has_come_about(self._ended)
+        return self._run._is_past(self._ended)
 
     def result(self, timeout: Timeout = None) -> T:
         """Wait for the call, and return its value or raise its error."""
-        loaded = self._run._results.load_cached(self._index) or self._load(timeout, ranks=False)
-        value: T = loaded.values()[0]
-        self._run._hand_over(range(self._index, self._index + 1))
-        return value
+        values: list[T] = (self._cached() or self._load(timeout)).values()
+        self._run._cleanup.hand_over(self._index, values, wait=True)
+        return values[0]
 
     async def result_async(self, timeout: Timeout = None) -> T:
-        loaded = self._run._results.load_cached(self._index) or await self._load_async(timeout, ranks=False)
-        value: T = loaded.values()[0]
-        self._run._hand_over(range(self._index, self._index + 1), wait=False)
-        return value
+        values: list[T] = (self._cached() or await self._load_async(timeout)).values()
+        self._run._cleanup.hand_over(self._index, values, wait=False)
+        return values[0]
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.result_async().__await__()
 
     def exception(self, timeout: Timeout = None) -> BaseException | None:
         """Wait for the call, and return its error, if it has one."""
-        if self._run._tracker.state.status[self._index] == FINISHED:
+        if self.state is State.finished:
             return None
-        with self._run._showing(self._ended):
-            fetched = block(self._fetch_failure(seconds(timeout)))
-        return next(iter(self._run._results.load(fetched).items), None)
+        return next(iter(self._load(timeout, values=False).items), None)
 
     async def exception_async(self, timeout: Timeout = None) -> BaseException | None:
-        async with self._run._showing(self._ended):
-            fetched = await bridge(self._fetch_failure(seconds(timeout)))
-        return next(iter((await asyncio.to_thread(self._run._results.load, fetched)).items), None)
+        return next(iter((await self._load_async(timeout, values=False)).items), None)
 
     def by_rank(self) -> list[T]:
         """With `launch="srun"`, the value of every rank."""
@@ -116,37 +106,48 @@ class Call(Generic[T]):
     def cancel(self) -> None:
         self._run._cancel(Ranges.of([self._index]))
 
-    def _ended(self, tracker: Tracker) -> bool:
-        return tracker.state.status[self._index] != PENDING
+    def _ended(self, snapshot: Snapshot) -> bool:
+        if self._index >= snapshot.size:  # `if_exists="attach"` has found a shorter run.
+            raise IndexError(f"run {snapshot.id} has no call {self._index}")
+        return snapshot.outcomes[self._index] is not None
 
-    def _load(self, timeout: Timeout, *, ranks: bool) -> Loaded:
+    def _cached(self) -> Loaded | None:
+        undelivered = self._run._cleanup.undelivered(range(self._index, self._index + 1))
+        return undelivered or self._run._results.load_cached(self._index)
+
+    def _load(self, timeout: Timeout, **what: bool) -> Loaded:
         with self._run._showing(self._ended):
-            fetched = block(self._fetch(seconds(timeout), ranks=ranks))
+            fetched = block(self._fetch(seconds(timeout), **what))
         return self._run._results.load(fetched)
 
-    async def _load_async(self, timeout: Timeout, *, ranks: bool) -> Loaded:
+    async def _load_async(self, timeout: Timeout, **what: bool) -> Loaded:
         async with self._run._showing(self._ended):
-            fetched = await bridge(self._fetch(seconds(timeout), ranks=ranks))
+            fetched = await bridge(self._fetch(seconds(timeout), **what))
         return await asyncio.to_thread(self._run._results.load, fetched)
 
-    async def _fetch(self, timeout: float | None, *, ranks: bool) -> list[Fetched]:
-        view, index = (await waits.until(self._run._tracker, self._ended, timeout)).view, self._index
-        return await (fetching.ranks(view, index) if ranks else fetching.outcomes(view, index, index + 1))
+    async def _fetch(self, timeout: float | None, *, values: bool = True, ranks: bool = False) -> list[Fetched]:
+        ref, call, deadline = self._run._ref, range(self._index, self._index + 1), fetching.deadline_in(timeout)
+        if self.state is not State.finished:
+            await ref.catch_up()
+        fetched: list[Fetched] = []
+        while not fetched:  # A resubmission may take the call up again between the wait and the fetch.
+            outcome = (await ref.until(self._ended, timeout)).outcomes[self._index]
+            if isinstance(outcome, Returned) and not values:
+                break
+            for rank in range(len(outcome.ranks) if ranks and isinstance(outcome, Returned) else 1):
+                fetched += await fetching.outcomes(ref, call, deadline, rank)
+        return fetched
 
-    async def _fetch_failure(self, timeout: float | None) -> list[Fetched]:
-        view, index = (await waits.until(self._run._tracker, self._ended, timeout)).view, self._index
-        return [] if view.state.status[index] == FINISHED else await fetching.outcomes(view, index, index + 1)
+    async def _fetch_arguments(self) -> bytes | memoryview:
+        await self._run._ref.until(lambda snapshot: True)
+        return await fetching.argument_pickle(self._run._ref, self._index)
 
-    async def _fetch_arguments(self) -> bytes:
-        stored = await waits.until(self._run._tracker, lambda tracker: True)
-        return await fetching.argument_pickle(stored.view, self._index)
-
-    def _load_arguments(self, data: bytes) -> Arguments:
+    def _load_arguments(self, data: bytes | memoryview) -> Arguments:
         try:
             args = self._run._results.unpickle(data)
         except Exception as error:
             raise SerializationError(f"the arguments of call {self._index} cannot be loaded here: {error}") from error
-        if (sharing := self._run._tracker.state.manifest["calls_per_pickle"]) > 1:
+        if (sharing := self._run._ref.snapshot.manifest["calls_per_pickle"]) > 1:
             args = args[self._index % sharing]
         return args if isinstance(args, Arguments) else Arguments.of(args, {})
 
@@ -181,7 +182,8 @@ class Calls(Sequence[Call[T]]):
         return Call(self._run, self._indices[position])
 
     def __iter__(self) -> Iterator[Call[T]]:
-        return (Call(self._run, index) for index in self._indices)
+        with self._run._cleanup.postponed():
+            yield from (Call(self._run, index) for index in self._indices)
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -8,19 +8,24 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import capture, external_jobs, starting
+from slurmfun._api import external_jobs
 from slurmfun._api.call import Call
+from slurmfun._api.destination import Destination
 from slurmfun._api.job import Job
-from slurmfun._api.place import Place
 from slurmfun._api.run import Run
+from slurmfun._display.progress import GroupProgress, Showing
 from slurmfun._errors import OptionError
+from slurmfun._jobs.groups import Group
 from slurmfun._jobs.scheduler import Estimate
+from slurmfun._jobs.site import Ssh
+from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
+from slurmfun._program import capture
 from slurmfun._program.values import Arguments
-from slurmfun._runs import shutdown
+from slurmfun._runs import creation, shutdown
 from slurmfun._runs.catalog import Catalog
-from slurmfun._runs.site import Ssh
+from slurmfun._runs.reference import RunRef
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -36,14 +41,14 @@ class Cluster:
     __module__ = "slurmfun"
 
     def __init__(self, host: str | None = None, *, ssh: Ssh = None, **options: Unpack[Options]) -> None:
-        self._place = Place(host, ssh)
+        self._destination = Destination(host, ssh)
         self._defaults = merge(normalize(options))
 
     @classmethod
     def local(cls, **options: Unpack[Options]) -> Self:
         """Processes on this machine, as many as its cores and memory allow for the `cpus` and `mem` of each."""
         cluster = cls(**options)
-        cluster._place = Place(None, None, local=True)
+        cluster._destination = Destination(None, None, local=True)
         return cluster
 
     @classmethod
@@ -54,7 +59,9 @@ class Cluster:
     @classmethod
     def _of(cls, profile: Profile) -> Self:
         cluster = cls()
-        cluster._place = Place(profile.host, profile.ssh, local=profile.local, may_fall_back=profile.name is None)
+        cluster._destination = Destination(
+            profile.host, profile.ssh, local=profile.local, may_fall_back=profile.name is None
+        )
         cluster._defaults = merge(profile.options)
         return cluster
 
@@ -99,7 +106,7 @@ class Cluster:
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         """One call. Every keyword goes to `fn`; resources come from `options(...)`."""
-        starting.check_keywords(fn, kwargs)
+        capture.check_keywords(fn, kwargs)
         return self._start(fn, iter([Arguments.of(args, kwargs) if kwargs else args]), self._defaults).calls[0]
 
     def attach(self, name: str) -> Run[Any]:
@@ -111,10 +118,10 @@ class Cluster:
 
     def runs(self) -> list[Run[Any]]:
         """The runs in the work directory, oldest first. This only looks; waiting on one drives it."""
-        return block(self._runs(self._place.catalog(self._defaults)))
+        return block(self._runs(self._destination.catalog(self._defaults)))
 
     async def runs_async(self) -> list[Run[Any]]:
-        return await bridge(self._runs(self._place.catalog(self._defaults)))
+        return await bridge(self._runs(self._destination.catalog(self._defaults)))
 
     def sbatch(
         self,
@@ -127,24 +134,26 @@ class Cluster:
         """Submit an ordinary batch script with these arguments. Options win over its own #SBATCH lines."""
         layer = self._with(options)
         external_jobs.check_for_script(normalize(options))
-        return external_jobs.sbatch(self._place.catalog(layer), os.fspath(script), args, job_id_file, layer)
+        return external_jobs.sbatch(self._destination.catalog(layer), os.fspath(script), args, job_id_file, layer)
 
     def job(self, id: str | int | Path) -> Job:
         """Any Slurm job, task or array, by its id or by the path of a file that holds it."""
-        return external_jobs.job(self._place.catalog(self._defaults).site, id, self._defaults)
+        return external_jobs.job(self._destination.catalog(self._defaults).site, id, self._defaults)
 
     def wait_for_jobs(self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False) -> list[Job]:
         """Wait until all have ended. With `stop_on_error`, the first failure cancels the rest and is raised."""
-        waiting = self._waiting(jobs_or_ids)
-        with waiting.showing():
-            return waiting.conclude(block(waiting.group.wait(stop_on_error=stop_on_error)))
+        jobs, group, showing = self._group(jobs_or_ids)
+        with showing:
+            external_jobs.raise_failure(block(group.wait(stop_on_error=stop_on_error)))
+        return jobs
 
     async def wait_for_jobs_async(
         self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False
     ) -> list[Job]:
-        waiting = self._waiting(jobs_or_ids)
-        async with waiting.showing():
-            return waiting.conclude(await bridge(waiting.group.wait(stop_on_error=stop_on_error)))
+        jobs, group, showing = self._group(jobs_or_ids)
+        async with showing:
+            external_jobs.raise_failure(await bridge(group.wait(stop_on_error=stop_on_error)))
+        return jobs
 
     def estimate(self, **options: Unpack[Options]) -> Estimate:
         """Ask Slurm whether such a job would run, when and where. Nothing is submitted."""
@@ -161,30 +170,30 @@ class Cluster:
         return await bridge(self._earliest(alternatives))
 
     def executor(self, **options: Unpack[Options]) -> Executor:
-        """A `concurrent.futures.Executor`. Submissions that come close together go out as one run."""
+        """A `concurrent.futures.Executor`. Submissions that come close together share one sbatch."""
         from slurmfun._api.executor import ClusterExecutor
 
-        return ClusterExecutor(self.options(**options))
+        return ClusterExecutor(self._destination, self._with(options))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         """Send what is waiting to be sent, and hang up unless a run is still being followed."""
-        block(shutdown.hang_up(self._place.site(self._defaults)))
+        block(shutdown.hang_up(self._destination.site(self._defaults)))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await bridge(shutdown.hang_up(self._place.site(self._defaults)))
+        await bridge(shutdown.hang_up(self._destination.site(self._defaults)))
 
     def __getstate__(self) -> dict[str, Any]:
         """In a job, a Cluster means the Slurm that the job runs on."""
-        return {"_defaults": self._defaults, "local": self._place.local}
+        return {"_defaults": self._defaults, "local": self._destination.local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._place, self._defaults = Place(None, None, local=state["local"]), state["_defaults"]
+        self._destination, self._defaults = Destination(None, None, local=state["local"]), state["_defaults"]
 
     def __copy__(self) -> Self:
         cluster = object.__new__(type(self))
@@ -192,40 +201,47 @@ class Cluster:
         return cluster
 
     def __repr__(self) -> str:
-        return f"<Cluster {self._place.host or ('of local processes' if self._place.local else 'on this machine')}>"
+        here = "of local processes" if self._destination.local else "on this machine"
+        return f"<Cluster {self._destination.host or here}>"
 
     def _with(self, options: Mapping[str, object]) -> Layer:
         return merge(self._defaults, normalize(options))
 
     def _start(self, fn: Callable[..., Any], rows: capture.Rows, layer: Layer, calls_per_pickle: int = 1) -> Run[Any]:
-        catalog = self._place.catalog(layer, to_run=True)
-        tracker, classes = starting.start(catalog, fn, rows, layer, calls_per_pickle)
-        run: Run[Any] = Run(tracker, layer, created=True)
-        run._results.classes.append(classes)
-        return run
+        catalog = self._destination.catalog(layer, to_run=True)
+        ref, classes = creation.start_map(catalog, fn, rows, layer, calls_per_pickle)
+        return Run(ref, layer, classes=classes, keep=layer.get("keep", True))
 
     def _open(self, name: str, *, drive: bool) -> Later[Run[Any]]:
         if not isinstance(name, str) or not name.strip():
             raise OptionError(f"a run's name or id is text, not {name!r}")
-        catalog = self._place.catalog(self._defaults)
+        catalog = self._destination.catalog(self._defaults)
 
         async def opened() -> Run[Any]:
-            return Run(await catalog.open(name.strip(), drive=drive), self._defaults)
+            supervisor = await catalog.open(name.strip(), drive=drive)
+            if drive and self._destination.local and not supervisor.site.is_local and not supervisor.snapshot.done:
+                logger.warning("run %s was started on Slurm, so the rest of it runs there", supervisor.snapshot.id)
+            return Run(RunRef(supervisor), self._defaults, opened_with=self._scheduler(catalog))
 
         return opened()
 
     async def _runs(self, catalog: Catalog) -> list[Run[Any]]:
-        return [Run(tracker, self._defaults) for tracker in await catalog.all()]
+        return [Run(RunRef(each), self._defaults, opened_with=self._scheduler(catalog)) for each in await catalog.all()]
 
-    def _waiting(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> external_jobs.Waiting:
+    def _scheduler(self, catalog: Catalog) -> str | None:
+        """Where the user expects work to go. Falling back on local processes was not their choice."""
+        return catalog.site.scheduler.name if self._destination.local or not catalog.site.is_local else None
+
+    def _group(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> tuple[list[Job], Group, Showing]:
         listed = [jobs_or_ids] if isinstance(jobs_or_ids, str | int | Path | Job) else jobs_or_ids
-        site = self._place.catalog(self._defaults).site
+        site = self._destination.catalog(self._defaults).site
         jobs = [item if isinstance(item, Job) else external_jobs.job(site, item, self._defaults) for item in listed]
-        return external_jobs.Waiting(site, jobs, self._defaults.get("progress"))
+        group = Group(site, [job._source for job in jobs])
+        return jobs, group, Showing(GroupProgress(group, self._defaults.get("progress")) if jobs else None)
 
     def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
         layers = [(options, self._with(options)) for options in alternatives]
         if not layers:
             raise OptionError("earliest needs at least one alternative")
-        sites = [self._place.catalog(layer, to_run=True).site for _, layer in layers]
+        sites = [self._destination.catalog(layer, to_run=True).site for _, layer in layers]
         return external_jobs.earliest(sites[0], layers)

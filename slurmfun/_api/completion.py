@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from slurmfun._api.call import Call
-from slurmfun._core.state import PENDING, RunState
+from slurmfun._core.snapshot import Snapshot
+from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, bridge
-from slurmfun._runs import waits
-from slurmfun._runs.tracker import Tracker
+from slurmfun._runs.reference import RunRef
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run
 
 T = TypeVar("T")
 
-_AT_ONCE = 1000
+PAUSE_EVERY = 100  # Items that are already there need no waiting, so without a pause a loop would starve other tasks.
 
 
 class AsCompleted(Generic[T]):
@@ -27,60 +28,46 @@ class AsCompleted(Generic[T]):
         self._run = run
 
     def __iter__(self) -> Iterator[Call[T]]:
-        cursor = _Cursor(self._run)
-        with self._run._showing():
-            while indices := block(cursor.advance()):
-                yield from (Call(self._run, index) for index in indices)
+        endings = Endings(self._run._ref)
+        with self._run._showing(), self._run._cleanup.postponed():
+            while block(endings.wait()):
+                yield from (Call(self._run, index) for index in endings.take())
 
     async def __aiter__(self) -> AsyncIterator[Call[T]]:
-        cursor, breather = _Cursor(self._run), Breather()
+        endings = Endings(self._run._ref)
         async with self._run._showing():
-            while indices := await bridge(cursor.advance()):
-                for index in indices:
-                    yield Call(self._run, index)
-                    if breather.due():
-                        await asyncio.sleep(0)
+            with self._run._cleanup.postponed():
+                while await bridge(endings.wait()):
+                    for count, index in enumerate(endings.take(), 1):
+                        yield Call(self._run, index)
+                        if count % PAUSE_EVERY == 0:
+                            await asyncio.sleep(0)
 
 
-class Breather:
-    """Items that are already there need no waiting, so without a pause a long loop would starve other tasks."""
+class Endings:
+    """Keeps track of which calls have been given out."""
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, ref: RunRef) -> None:
+        self._ref = ref
+        self._seen: Snapshot | None = None
+        self._queue: deque[range] = deque()
+        self._given = Ranges()
 
-    def due(self) -> bool:
-        self._count += 1
-        return self._count % 100 == 0
+    async def wait(self, timeout: float | None = None) -> bool:
+        """Until more calls have ended. False if there will be no more."""
+        if self._seen is None:
+            await self._ref.catch_up()
+        snapshot = await self._ref.until(lambda snapshot: snapshot.done or snapshot.endings_since(self._seen), timeout)
+        self._queue += snapshot.endings_since(self._seen)
+        self._seen = snapshot
+        return bool(self._queue)
 
-
-class _Cursor:
-    def __init__(self, run: Run[T]) -> None:
-        self._run = run
-        self._state: RunState | None = None
-        self._given = bytearray()
-        self._position = self._offset = 0
-
-    async def advance(self) -> list[int]:
-        """The next calls to have ended; none once all have been given."""
-        if self._run._tracker.deleted and self._given and all(self._given):
-            return []  # With keep=False, fetching the last result has deleted the run.
-        while True:
-            state = (await waits.until(self._run._tracker, self._has_more)).state
-            if state is not self._state:  # The run has been read afresh, perhaps in another order.
-                self._state, self._position, self._offset = state, 0, 0
-                self._given = self._given or bytearray(len(state.status))
-            indices: list[int] = []
-            while self._position < len(state.endings) and len(indices) < _AT_ONCE:
-                calls = state.endings[self._position][self._offset :]
-                for index in calls[:_AT_ONCE]:
-                    if not self._given[index] and state.status[index] != PENDING:
-                        self._given[index] = True
-                        indices.append(index)
-                whole = len(calls) <= _AT_ONCE
-                self._position, self._offset = self._position + whole, 0 if whole else self._offset + _AT_ONCE
-            if indices or state.done:
-                return indices
-
-    def _has_more(self, tracker: Tracker) -> bool:
-        state = tracker.state
-        return state.done or state is not self._state or self._position < len(state.endings)
+    def take(self) -> Iterator[int]:
+        """A call that has been resubmitted since it ended is left for its next ending."""
+        while self._queue:
+            calls = self._queue.popleft()
+            for span, outcome in self._ref.snapshot.outcomes.spans(calls):
+                if outcome:
+                    new = Ranges([span.start, span.stop]) - self._given.within(span.start, span.stop)
+                    self._given |= new
+                    yield from new

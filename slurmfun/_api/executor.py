@@ -1,26 +1,29 @@
-"""An Executor. Submissions that come close together form a wave, and each wave goes out as one run."""
+"""An Executor. It gathers the submissions that come close together, and adds them to one run that grows.
 
-from __future__ import annotations
+While any future is pending it has two threads. One sends calls and unpickles results. The other runs callbacks, so
+that a callback can wait for another future.
+"""
 
-import atexit
 import contextlib
 import itertools
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from slurmfun._api import capture, starting
+from slurmfun._api.destination import Destination
+from slurmfun._api.executor_run import ExecutorRun, Submitted
 from slurmfun._api.future import CallFuture
-from slurmfun._api.parcels import Constant, Packing, Parcel, call_each
-from slurmfun._errors import OptionError, SerializationError, SlurmfunError
-from slurmfun._loop import INTERRUPT_SECONDS, block, engine_loop
-from slurmfun._runs import shutdown, waits
-
-if TYPE_CHECKING:
-    from slurmfun._api.cluster import Cluster
-    from slurmfun._api.run import Run
+from slurmfun._errors import OptionError, SerializationError
+from slurmfun._log import logger
+from slurmfun._loop import INTERRUPT_SECONDS, background_loop
+from slurmfun._options import Layer
+from slurmfun._program import capture
+from slurmfun._program.executor_payloads import Constant, PayloadPickler, call_each
+from slurmfun._runs import shutdown
+from slurmfun._runs.creation import name_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -33,30 +36,39 @@ _REFUSED = {
     "if_exists": "it always starts new runs",
 }
 
+_busy: dict[threading.Thread, tuple["ClusterExecutor", threading.Event]] = {}  # The event is set when the thread ends.
+
 
 class ClusterExecutor(Executor):
-    def __init__(self, cluster: Cluster) -> None:
-        options = cluster._defaults
+    def __init__(self, destination: Destination, options: Layer) -> None:
         for name, advice in _REFUSED.items():
             if options.get(name, False) is not False:
                 raise OptionError(f"an executor cannot have {name}: {advice}. {name}=None unsets a default.")
-        self._cluster = cluster.options(keep=options.get("keep", False), progress=options.get("progress", False))
-        self._name: str | None = options.get("name")
-        self._one_run_at_a_time = "max_running" in options or "workers" in options  # These limit a single run.
-        self._lock = threading.Lock()
-        self._gathering: _Wave | None = None
-        self._waves: dict[threading.Thread, _Wave] = {}
-        self._shut_down = False
+        self._destination = destination
+        self._options = {"keep": False, "progress": False} | options
+        self._lock = threading.RLock()
+        self._pickler = PayloadPickler()
+        self._gathered: list[Submitted] = []
+        self._first_at = self._send_at = 0.0
+        self._runs: list[ExecutorRun] = []  # Only the last can take more calls. The others are being finished.
+        self._is_working = False
+        self._is_shut_down = False
+        self._local = threading.local()  # On our own threads, `callbacks` is their queue.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        starting.check_keywords(fn, kwargs)
-        future: CallFuture[T] = CallFuture()
+        capture.check_keywords(fn, kwargs)
+        future: CallFuture[T] = CallFuture(self._run_callback)
         with self._lock:
-            if self._shut_down:
+            if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._gathering is None or len(self._gathering.futures) == capture.MAX_JOBS:
-                self._gathering = self._new_wave(self._name or starting.name_of(fn))
-            self._gathering.add(future, fn, args, kwargs)
+            try:
+                self._gathered.append(Submitted(future, self._pickler.pack(fn, args, kwargs), name_of(fn)))
+            except SerializationError as error:
+                future.fail(error)
+                return future
+            self._first_at = self._first_at if len(self._gathered) > 1 else time.monotonic()
+            self._send_at = min(self._first_at + _LONGEST_GATHERING, time.monotonic() + _QUIET_SECONDS)
+            self._start_threads()
         return future
 
     def map(
@@ -79,10 +91,11 @@ class ClusterExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
-            self._shut_down = True
-        if cancel_futures:
-            for future in self._futures():
-                future.cancel()
+            self._is_shut_down = True
+            if self._runs:  # A run that is kept has yet to be closed.
+                self._start_threads()
+        for future in self._futures() if cancel_futures else ():
+            future.cancel()
         if wait:
             self._join()
 
@@ -96,101 +109,107 @@ class ClusterExecutor(Executor):
         self.shutdown(wait=kind is not KeyboardInterrupt)  # Ctrl-C must not wait for hours of jobs.
 
     def _futures(self) -> list[CallFuture[Any]]:
-        """Latest first, so that cancelling one makes no room for the next to start."""
-        return [future for wave in self._waves.copy().values() for future in wave.futures][::-1]
+        """The latest come first, so that cancelling one makes no room for the next to start."""
+        with self._lock:
+            sent = [future for run in self._runs for future in run.futures.copy().values()]
+            return [*sent, *(submitted.future for submitted in self._gathered)][::-1]
 
     def _join(self) -> None:
-        if threading.current_thread() not in self._waves:  # A future's callback would wait for itself.
-            for thread, wave in self._waves.copy().items():
-                # Not `join`, which in Python 3.11 takes the thread for dead once it has been interrupted.
-                while thread.is_alive() and not wave.delivered.wait(INTERRUPT_SECONDS):
-                    pass
+        # `Thread.join` will not do, since Python 3.11 takes the thread for dead once that has been interrupted.
+        for thread, (executor, ended) in _busy.copy().items():
+            is_awaited = executor is self and not hasattr(
+                self._local, "callbacks"
+            )  # A callback cannot wait for itself.
+            while is_awaited and thread.is_alive() and not ended.wait(INTERRUPT_SECONDS):
+                pass
 
-    def _new_wave(self, name: str) -> _Wave:
-        engine_loop()  # Now, since from Python 3.12 on no thread can start while the interpreter exits.
-        wave = _Wave(name)
-        earlier = list(self._waves) if self._one_run_at_a_time else []
-        thread = threading.Thread(target=self._carry, args=(wave, earlier), name="slurmfun-executor", daemon=True)
-        thread.start()
-        self._waves[thread] = wave
-        _busy[thread] = self
-        return wave
+    def _start_threads(self) -> None:
+        """They are all started now, since from Python 3.12 on no thread can start while the interpreter exits."""
+        if not self._is_working:
+            background_loop()
+            shutdown.prepare_child_process()
+            callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+            for work in (self._run_callbacks, self._send_and_deliver):
+                thread = threading.Thread(target=work, args=[callbacks], name="slurmfun-executor", daemon=True)
+                _busy[thread] = self, threading.Event()
+                thread.start()
+            self._is_working = True
 
-    def _carry(self, wave: _Wave, earlier: list[threading.Thread]) -> None:
-        """A wave's own thread, on which its results are unpickled and its callbacks run."""
-        try:
-            while earlier:
-                earlier.pop().join()
-            self._close(wave)
-            if started := wave.start(self._cluster):
-                self._deliver(*started)
-        except BaseException as error:  # Whatever it is, no future may be left waiting.
-            for future in wave.futures:
-                future.fail(error)
-        finally:
-            del self._waves[threading.current_thread()], _busy[threading.current_thread()]
-            wave.delivered.set()
+    def _run_callback(self, callback: Callable[[], object]) -> None:
+        if getattr(self._local, "callbacks", None):
+            self._local.callbacks.put(callback)
+        else:
+            callback()
 
-    def _close(self, wave: _Wave) -> None:
-        while True:
+    def _run_callbacks(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+        self._local.callbacks = None
+        while callback := callbacks.get():
+            try:
+                callback()
+            except BaseException:
+                logger.exception("a future's callback has failed")
+        _busy.pop(threading.current_thread())[1].set()
+
+    def _send_and_deliver(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+        self._local.callbacks = callbacks
+        finished: list[ExecutorRun] = []
+        while self._is_working_still():
+            self._send_gathered()
+            pause = min(INTERRUPT_SECONDS, self._send_at - time.monotonic()) if self._can_send() else INTERRUPT_SECONDS
+            if not (busy := [run for run in self._runs if run.futures]) and self._gathered:
+                time.sleep(max(0, pause))
+            for run in busy:
+                run.deliver(max(0, pause) if run is busy[-1] else 0)
+            for run in [run for run in self._runs if not run.futures and self._is_finished_with(run)]:
+                self._runs.remove(run)
+                finished = [*(each for each in finished if not each.is_tidy()), run.finish()]
+        for run in finished:
+            run.wait_until_tidy()
+        callbacks.put(None)
+        _busy.pop(threading.current_thread())[1].set()
+
+    def _is_working_still(self) -> bool:
+        with self._lock:
+            has_runs = any(run.futures or self._is_finished_with(run) for run in self._runs)
+            self._is_working = bool(self._gathered) or has_runs
+            return self._is_working
+
+    def _is_finished_with(self, run: ExecutorRun) -> bool:
+        """A run that is not kept goes whenever the executor falls idle, so that it takes no disk."""
+        return not run.takes_more or (not self._gathered and (self._is_shut_down or not self._options["keep"]))
+
+    def _can_send(self) -> bool:
+        # `workers` and `max_running` limit a single run, so the next one must wait for it.
+        is_limited = "max_running" in self._options or "workers" in self._options
+        return bool(self._gathered) and not (is_limited and self._runs and not self._runs[-1].takes_more)
+
+    def _send_gathered(self) -> None:
+        with self._lock:
+            if not self._can_send() or time.monotonic() < self._send_at:
+                return
+            self._gathered = [submitted for submitted in self._gathered if not submitted.future.cancelled()]
+            if self._gathered and not (self._runs and self._runs[-1].takes_more):
+                self._runs.append(ExecutorRun(self._destination, self._options, self._gathered[0].name))
+            room = self._runs[-1].room if self._gathered else 0
+            group, self._gathered, self._pickler = self._gathered[:room], self._gathered[room:], PayloadPickler()
+            if group:
+                self._runs[-1].expect(group)
+        if group and (unsent := self._runs[-1].send(group)):
             with self._lock:
-                if (pause := wave.closes_at - time.monotonic()) <= 0:
-                    self._gathering = None if self._gathering is wave else self._gathering
-                    return
-            time.sleep(pause)
-
-    def _deliver(self, run: Run[Any], futures: list[CallFuture[Any]]) -> None:
-        for future, call in zip(futures, run.calls, strict=True):
-            future.follow(call)
-        for call in run.as_completed():
-            futures[call.index].collect(call)
-        block(waits.settle(run._tracker))
-        only_cancelled = all(future.cancelled() or not future.exception() for future in futures)
-        if only_cancelled and not self._cluster._defaults["keep"]:  # Nothing in it is worth a look.
-            with contextlib.suppress(SlurmfunError):
-                run.delete()
+                self._gathered[:0] = unsent
 
 
-class _Wave:
-    """Submissions that are gathered for a moment, and then go out together."""
-
-    def __init__(self, name: str) -> None:
-        self.futures: list[CallFuture[Any]] = []
-        self.delivered = threading.Event()
-        self.closes_at = self._deadline = time.monotonic() + _LONGEST_GATHERING
-        self._name, self._packing = name, Packing()
-        self._parcels: list[Parcel] = []
-
-    def add(self, future: CallFuture[T], fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        try:
-            self._parcels.append(self._packing.pack(fn, args, kwargs))
-            self.futures.append(future)
-        except SerializationError as error:
-            future.fail(error)
-        self.closes_at = min(self._deadline, time.monotonic() + _QUIET_SECONDS)
-
-    def start(self, cluster: Cluster) -> tuple[Run[Any], list[CallFuture[Any]]] | None:
-        """The run and the future of each of its calls, unless all have been cancelled."""
-        wanted = [at for at, future in enumerate(self.futures) if not future.cancelled()]
-        opener, rows = self._packing.as_map([self._parcels[at] for at in wanted])
-        self._packing, self._parcels = Packing(), []  # The run may last for days.
-        if not wanted:
-            return None
-        return cluster.starmap(opener, rows, name=self._name, if_exists="new"), [self.futures[at] for at in wanted]
-
-
-_busy: dict[threading.Thread, ClusterExecutor] = {}
-
-
-@atexit.register  # After the engine's own handler, and so run before it.
-def _finish_at_exit() -> None:
-    """As with any Executor, the program waits for its futures; Ctrl-C cancels them instead."""
+def _finish_at_exit(interrupted: bool) -> None:
+    """As with any Executor, the program waits for its futures. Ctrl-C cancels them instead."""
 
     def busy() -> set[ClusterExecutor]:
-        return {executor for thread, executor in _busy.copy().items() if thread.is_alive()}
+        return {executor for thread, (executor, _) in _busy.copy().items() if thread.is_alive()}
 
     with contextlib.suppress(KeyboardInterrupt):
-        while not shutdown.ended_by_ctrl_c() and (executors := busy()):
+        while not interrupted and (executors := busy()):
             executors.pop()._join()
     for executor in busy():
         executor.abort()
+
+
+shutdown.before_exit.append(_finish_at_exit)

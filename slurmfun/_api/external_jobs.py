@@ -1,7 +1,5 @@
 """What is not a function: batch scripts, jobs known by their ids, and estimates."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
@@ -10,19 +8,16 @@ from pathlib import Path
 
 from slurmfun._api.job import Job
 from slurmfun._api.results import error_for
-from slurmfun._display.progress import GroupProgress, Showing
 from slurmfun._errors import ConnectError, OptionError
-from slurmfun._jobs.scheduler import Estimate, Request, UnavailableError, first_cluster
-from slurmfun._log import printable
+from slurmfun._jobs import scripts
+from slurmfun._jobs.external import ExternalJob
+from slurmfun._jobs.groups import FailedJob
+from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, first_cluster
+from slurmfun._jobs.site import Site
+from slurmfun._log import printable, quote_log
 from slurmfun._loop import soon
 from slurmfun._options import OWN_OPTIONS, Layer, Options, resources_of
-from slurmfun._runs import scripts
 from slurmfun._runs.catalog import Catalog
-from slurmfun._runs.groups import Casualty, Group
-from slurmfun._runs.jobs import OtherJob
-from slurmfun._runs.notices import quote_log
-from slurmfun._runs.sending import with_far_paths
-from slurmfun._runs.site import Site
 from slurmfun._site.retry import persist
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
@@ -49,11 +44,11 @@ def sbatch(
         raise OptionError("sbatch takes the path of a script, and arguments without NUL characters")
     resources = ({"job_name": options["name"]} if "name" in options else {}) | resources_of(options)
     script = os.path.abspath(script) if os.path.exists(script) else script
-    request = Request(script, resources, "~" if site.host else os.getcwd(), catalog.environment, words)
-    source = OtherJob(site, "", options.get("poll_interval"))
+    request = JobRequest(script, resources, "~" if site.host else os.getcwd(), catalog.environment, words)
+    source = ExternalJob(site, "", options.get("poll_interval"))
     id_path = None if id_file is None else Path(id_file).expanduser().absolute()
     work = scripts.submit(source, request, catalog.workdir, options.get("env", {}), id_path)
-    soon(site.errands.start, work)
+    soon(site.background_tasks.start, work)
     return Job(source)
 
 
@@ -65,12 +60,8 @@ def job(site: Site, id: str | int | Path, options: Layer) -> Job:
         raise OptionError(f"{text[:80]!r} is not a job id such as 123 or 123_4{where}")
     if max(map(int, match[1].split("_"))) > _LARGEST_ID:  # squeue would refuse the whole query, for every job.
         raise OptionError(f"{text!r} is too large for a job id")
-    key = match[2] or first_cluster(resources_of(options)), match[1]
-    source = site.other_jobs.get(key)
-    if source is None or source.ended():  # Handles of a live job share one watch.
-        source = site.other_jobs[key] = OtherJob(site, key[0], options.get("poll_interval"))
-        source.identify(match[1])
-    return Job(source)
+    cluster = match[2] or first_cluster(resources_of(options))
+    return Job(ExternalJob.with_id(site, cluster, match[1], options.get("poll_interval")))
 
 
 def _read_id_file(path: Path) -> str:
@@ -89,21 +80,10 @@ def _slurm(site: Site, what: str) -> Site:
     return site
 
 
-class Waiting:
-    """One call of `wait_for_jobs`."""
-
-    def __init__(self, site: Site, jobs: list[Job], progress: bool | None) -> None:
-        self._jobs, self._mode = jobs, progress
-        self.group = Group(site, [job._source for job in jobs])
-
-    def showing(self) -> Showing:
-        return Showing(GroupProgress(self.group, self._mode) if self._jobs else None)
-
-    def conclude(self, casualty: Casualty | None) -> list[Job]:
-        if casualty is None:
-            return self._jobs
-        error = error_for(casualty.fault, Job(casualty.source))
-        error.add_note(printable(quote_log(casualty.log_path, casualty.fault.log_tail)))
+def raise_failure(failed: FailedJob | None) -> None:
+    if failed:
+        error = error_for(failed.failure, Job(failed.source))
+        error.add_note(printable(quote_log(failed.log_path, failed.failure.log_tail)))
         raise error
 
 
@@ -118,7 +98,7 @@ async def earliest(site: Site, alternatives: list[tuple[Options, Layer]]) -> Est
 
 
 async def _estimate(site: Site, options: Options, layer: Layer) -> Estimate:
-    resources = await with_far_paths(site, resources_of(layer))
+    resources = await site.with_full_paths(resources_of(layer))
     try:
         return await persist(
             lambda: site.scheduler.estimate(resources, options),

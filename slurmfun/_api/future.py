@@ -1,14 +1,13 @@
 """A `concurrent.futures.Future` that stands for a call."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import TypeVar
 
 from slurmfun._api.call import Call
-from slurmfun._core.summary import State
+from slurmfun._core.outcomes import State
 
 T = TypeVar("T")
 
@@ -16,10 +15,14 @@ T = TypeVar("T")
 class CallFuture(Future[T]):
     """To its base class it is pending until it is done; whether it runs is asked of the call."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_callback: Callable[[Callable[[], object]], None]) -> None:
         super().__init__()
+        self._run_callback = run_callback
         self._call: Call[T] | None = None
-        self._announcement = threading.Lock()
+        self._notifying = threading.Lock()
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(lambda future: self._run_callback(lambda: fn(future)))
 
     def running(self) -> bool:
         call = self._call
@@ -32,7 +35,7 @@ class CallFuture(Future[T]):
         """Cancel, even if the call has started."""
         if not super().cancel():
             return False
-        if self._announcement.acquire(blocking=False):
+        if self._notifying.acquire(blocking=False):
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`; twice is an error.
             if call := self._call:
                 call.cancel()

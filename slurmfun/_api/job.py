@@ -1,18 +1,17 @@
 """The handle of one Slurm job, array task or whole array."""
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from datetime import datetime, timedelta
 from typing import Any, Self
 
 from slurmfun._core import summary
-from slurmfun._core.summary import JobStats, State
+from slurmfun._core.outcomes import State
+from slurmfun._core.summary import JobStats
 from slurmfun._errors import OptionError
 from slurmfun._format.status import JobStatus
+from slurmfun._jobs.external import ExternalJob, JobSource
 from slurmfun._loop import block, bridge
 from slurmfun._options import parse_duration
-from slurmfun._runs.jobs import JobSource, OtherJob
 
 Timeout = float | timedelta | str | None
 
@@ -55,7 +54,7 @@ class Job:
     @property
     def expected_start(self) -> datetime | None:
         """When Slurm expects a pending job to start, if it has an opinion."""
-        return summary.moment(self._status.started) if self.state is State.queued else None
+        return summary.local_time(self._status.started) if self.state is State.queued else None
 
     @property
     def stats(self) -> JobStats:
@@ -74,7 +73,7 @@ class Job:
         return await bridge(self._submitted())
 
     async def _submitted(self) -> Self:
-        if isinstance(self._source, OtherJob):
+        if isinstance(self._source, ExternalJob):
             await self._source.until_submitted()
         return self
 
@@ -101,14 +100,10 @@ class Job:
         self._source.cancel()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Job) and (self is other or (bool(self._source.id) and self._key == other._key))
+        return isinstance(other, Job) and self._source.identity == other._source.identity
 
     def __hash__(self) -> int:
-        return hash(self.id)
-
-    @property
-    def _key(self) -> tuple[object, ...]:
-        return self._source.site.host, self._source.id
+        return hash(self._source.identity)
 
     def __repr__(self) -> str:
         return f"<Job {self._source.id or '(being submitted)'} {self.state}>"

@@ -1,31 +1,28 @@
-"""Turning the bytes that the engine has fetched into results and exceptions, on the caller's side."""
+"""Turning the bytes that have been fetched into results and exceptions, on the caller's thread."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import json
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
-from slurmfun._core.model import JobState, Raised, Stored, Verdict
-from slurmfun._core.state import PENDING
+from slurmfun._core.outcomes import Aborted, Raised, Returned
+from slurmfun._core.snapshot import JobSnapshot
 from slurmfun._format import journal
-from slurmfun._format.events import Cause, Fault
-from slurmfun._log import plural, printable
+from slurmfun._format.events import Cause, Failure
+from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
 from slurmfun._program import rebuilding, values
-from slurmfun._runs import waits
+from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.jobs import RunJob
-from slurmfun._runs.notices import quote_log
-from slurmfun._runs.tracker import Tracker
-
-_CACHE_BYTES = 1 << 18
+from slurmfun._runs.reference import RunRef, attach_hint
+from slurmfun._runs.run_job import RunJob
 
 _ERRORS: dict[Cause, type[errors.JobError]] = {
     Cause.OUT_OF_MEMORY: errors.OutOfMemoryError,
@@ -37,12 +34,6 @@ _ERRORS: dict[Cause, type[errors.JobError]] = {
     Cause.CANCELLED_OUTSIDE: errors.JobCancelledError,
     Cause.CANCELLED: errors.JobCancelledError,
 }
-
-
-class RemoteTraceback(Exception):
-    """The cause of a call's exception: where it was raised, in the job."""
-
-    __module__ = "slurmfun"
 
 
 @dataclass
@@ -67,69 +58,58 @@ class Loaded:
         return self.items
 
 
-def error_for(fault: Fault, job: Job | None) -> errors.SlurmfunError:
-    if fault.cause is Cause.REFUSED:
-        return errors.SubmitError(printable(fault.message))
-    return _ERRORS[fault.cause](printable(fault.message), job, fault.log_tail)
+def error_for(failure: Failure, job: Job | None) -> errors.SlurmfunError:
+    if failure.cause is Cause.REFUSED:
+        return errors.SubmitError(printable(failure.message))
+    return _ERRORS[failure.cause](printable(failure.message), job, failure.log_tail)
 
 
-def _load_small(payload: bytes | memoryview | None) -> Any:
-    if payload is None:
-        raise pickle.UnpicklingError("its record is damaged")
-    return pickle.loads(payload)
-
-
-def _load_large(path: str, stored: Stored) -> Any:
-    """Straight from the file, so that the value is in memory once and not twice."""
-    with open(path, "rb") as file:
-        return pickle.load(file) if journal.seek_payload(file, stored.start, stored.stop) else _load_small(None)
+def _load_large(file: str, start: int) -> Any:
+    """It is read straight from the file, so that the value is in memory once and not twice."""
+    with open(file, "rb") as stream:
+        stream.seek(start + journal.PAYLOAD_AT)
+        return pickle.load(stream)
 
 
 class Results:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self.classes: list[object] = []  # Kept alive for as long as results may name them.
-        self._cached: tuple[Stored, Sequence[bytes | memoryview]] | None = None
+    def __init__(self, ref: RunRef, classes: object) -> None:
+        self._ref = ref
+        self._classes = [classes]
+        self._neighbours: Fetched | None = None
 
-    @property
-    def tracker(self) -> Tracker:
-        return waits.latest(self._tracker)
+    def keep_alive(self, classes: object) -> None:
+        """Results name their classes by keys, which hold only for as long as something refers to the classes."""
+        self._classes.append(classes)
 
     def load(self, fetched: list[Fetched]) -> Loaded:
         loaded = Loaded()
         for item in fetched:
-            if isinstance(item.outcome, Stored) and item.path:
-                self._load_one(item.calls.start, functools.partial(_load_large, item.path, item.outcome), loaded)
-            elif isinstance(item.outcome, Stored):
-                self._load_values(item.outcome, item.calls, self._payloads(item.outcome, item.data), loaded)
+            if not isinstance(item.outcome, Returned):
+                loaded.fail(self._load_error(item.calls.start, item.outcome, item))
+            elif item.file and item.location:
+                self._load_one(item.calls.start, functools.partial(_load_large, item.file, item.location.start), loaded)
             else:
-                loaded.fail(self._load_error(item.calls.start, item.outcome, item.data))
+                self._neighbours = item if len(item.covers) > 1 else self._neighbours
+                self._load_values(item, loaded)
         return loaded
 
     def load_cached(self, index: int) -> Loaded | None:
-        """Neighbours share a read, which makes `call.result()` in a loop over short calls cheap."""
-        if (cached := self._cached) is None or self.tracker.state.outcome(index) is not cached[0]:
+        """Neighbours share a read, which makes `call.result()` cheap in a loop over short calls."""
+        item = self._neighbours
+        if item is None or self._ref.snapshot.outcomes[index] is not item.outcome:
             return None
-        self._load_values(cached[0], range(index, index + 1), cached[1], loaded := Loaded())
+        if not (payload := item.payloads[index - item.covers.start]):
+            return None
+        self._load_one(index, functools.partial(pickle.loads, payload), loaded := Loaded())
         return loaded
 
-    def _payloads(self, stored: Stored, data: bytes) -> Sequence[bytes | memoryview]:
-        payloads = journal.payloads(data)
-        if len(data) <= _CACHE_BYTES and len(payloads) > 1:
-            self._cached = stored, payloads
-        return payloads
-
-    def _load_values(
-        self, stored: Stored, calls: range, payloads: Sequence[bytes | memoryview], loaded: Loaded
-    ) -> None:
-        wanted = payloads[calls.start - stored.calls.start : calls.stop - stored.calls.start]
-        if len(wanted) == len(calls) > 1:
-            try:
-                return loaded.items.extend(list(map(pickle.loads, wanted)))
-            except Exception:
-                pass  # Find out which, one at a time.
-        for index, payload in itertools.zip_longest(calls, wanted):
-            self._load_one(index, functools.partial(_load_small, payload), loaded)
+    def _load_values(self, item: Fetched, loaded: Loaded) -> None:
+        payloads: Any = item.own_payloads()
+        if len(payloads) > 1:
+            with contextlib.suppress(Exception):  # Then they are loaded one at a time, to find out which has failed.
+                return loaded.items.extend(list(map(pickle.loads, payloads)))
+        for index, payload in zip(item.calls, payloads, strict=True):
+            self._load_one(index, functools.partial(pickle.loads, payload), loaded)
         return None
 
     def _load_one(self, index: int, load: Callable[[], Any], loaded: Loaded) -> None:
@@ -143,51 +123,45 @@ class Results:
             error.__cause__ = cause
             loaded.fail(error)
 
-    def unpickle(self, data: bytes) -> Any:
+    def unpickle(self, data: bytes | memoryview) -> Any:
         return self._with_classes(lambda: pickle.loads(data))
 
     def _with_classes(self, load: Callable[[], Any]) -> Any:
         try:
             return load()
         except values.UnknownClassError:
-            state, view = self.tracker.state, self.tracker.view
-            ids = {edition.function: None for edition in state.editions if edition.classes}
-            stored = block(view.read([(view.directory.layout.classes(id), 0, None) for id in ids]))
-            self.classes += map(values.load_classes, stored)
+            self.keep_alive(list(map(values.load_classes, block(fetching.stored_classes(self._ref)))))
         return load()
 
-    def _load_error(self, index: int, outcome: Raised | Verdict, data: bytes) -> BaseException:
-        if isinstance(outcome, Verdict):
-            fault, state = outcome.fault, self.tracker.state
-            job = (
-                state.jobs[fault.job] if fault.job is not None else next(reversed(state.attempts.get(index, ())), None)
-            )
-            error: BaseException = error_for(fault, Job(RunJob(self.tracker, job.number)) if job else None)
-            error.add_note(self._note(index, job if fault.job is not None else None, fault.log_tail))
+    def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
+        supervisor = self._ref.supervisor
+        snapshot = supervisor.snapshot
+        job = None if outcome.job is None else snapshot.jobs[outcome.job]
+        if isinstance(outcome, Aborted):
+            last = job or next((snapshot.jobs[number] for number in snapshot.attempts.get(index, ())[::-1]), None)
+            error: BaseException = error_for(outcome.failure, last and Job(RunJob(supervisor, last)))
+            error.add_note(self._note(index, job, outcome.failure.log_tail))
             return error
         details, pickled = {"text": outcome.text, "traceback": "", "log_tail": ""}, b""
-        for payload in journal.payloads(data):
+        for payload in filter(None, item.payloads):
             _, line, pickled = bytes(payload).split(b"\n", 2)
             details = json.loads(line)
-        note = self._note(index, outcome.worker.job, details["log_tail"])
-        cause = RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
-        try:
-            error = self.unpickle(pickled)
-        except Exception:
-            error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
-        rebuilding.fill(error, {"__notes__": [*vars(error).get("__notes__", ()), note], "__cause__": cause})
+        error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
+        with contextlib.suppress(Exception):
+            # Raised here as itself, a timeout of a wait inside the call would pass for one of our own wait.
+            error = error if isinstance(own := self.unpickle(pickled), errors.WaitTimeoutError) else own
+        notes = [*vars(error).get("__notes__", ()), self._note(index, job, details["log_tail"])]
+        cause = errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
+        rebuilding.fill(error, {"__notes__": notes, "__cause__": cause})
         return error
 
-    def _note(self, index: int, job: JobState | None, log_tail: str) -> str:
-        tracker = self.tracker
-        lines = [
-            f"This is call {index} of run {tracker.state.manifest['id']}" + (f", in job {job.id}." if job else ".")
-        ]
+    def _note(self, index: int, job: JobSnapshot | None, log_tail: str) -> str:
+        supervisor = self._ref.supervisor
+        lines = [f"This is call {index} of run {supervisor.snapshot.id}" + (f", in job {job.id}." if job else ".")]
         if job:
-            lines.append(quote_log(tracker.view.directory.log(job), log_tail))
-        if going := tracker.state.counts[PENDING]:
-            lines.append(f"Still under way: {plural(going, 'call')}.")
-        lines.append(
-            f"With run = {tracker.attach_hint}, run.resubmit() runs what failed again, and run.cancel() stops the rest."
-        )
+            lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
+        if pending := supervisor.snapshot.outcomes.pending:
+            lines.append(f"Still under way: {plural(pending, 'call')}.")
+        attach = attach_hint(supervisor)
+        lines.append(f"With run = {attach}, run.resubmit() runs what failed again, and run.cancel() stops the rest.")
         return printable("\n".join(lines))

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import threading
+import contextlib
 from array import array
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import starting
 from slurmfun._api.call import Call, Calls
-from slurmfun._api.completion import AsCompleted, Breather
+from slurmfun._api.cleanup import Cleanup
+from slurmfun._api.completion import PAUSE_EVERY, AsCompleted
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded, Results
 from slurmfun._core import summary
-from slurmfun._core.model import Verdict
-from slurmfun._core.state import FINISHED, PENDING
-from slurmfun._core.summary import State
+from slurmfun._core.outcomes import Aborted, State
+from slurmfun._core.requests import Cancel, Resubmit
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._display.progress import RunProgress, Showing
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import printable
-from slurmfun._loop import block, bridge, soon
+from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, normalize
-from slurmfun._runs import fetching, requests, waits
+from slurmfun._runs import fetching, resubmission
 from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.jobs import RunJob
-from slurmfun._runs.tracker import Tracker
+from slurmfun._runs.reference import Condition, RunRef
+from slurmfun._runs.run_job import RunJob
 
 if TYPE_CHECKING:
     from slurmfun._display.report import Report
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _is_done(tracker: Tracker) -> bool:
-    return tracker.state.done
+def _is_done(snapshot: Snapshot) -> bool:
+    return snapshot.done
 
 
 class Run(Generic[T]):
@@ -44,38 +44,36 @@ class Run(Generic[T]):
 
     __module__ = "slurmfun"
 
-    def __init__(self, tracker: Tracker, options: Layer, *, created: bool = False) -> None:
-        self._results = Results(tracker)
-        self._progress = RunProgress(tracker, options.get("progress"))
-        self._creator = tracker if created and not options.get("keep", True) else None
-        self._handed_over, self._handing_over = Ranges(), threading.Lock()
-
-    @property
-    def _tracker(self) -> Tracker:
-        return self._results.tracker
+    def __init__(
+        self, ref: RunRef, options: Layer, *, classes: object = None, keep: bool = True, opened_with: str | None = None
+    ) -> None:
+        self._ref = ref
+        self._results = Results(ref, classes)
+        self._progress = RunProgress(ref, options.get("progress"))
+        ref.supervisor.notices.set_quiet(options.get("progress") is False)
+        self._cleanup = Cleanup(ref, keep=keep)
+        self._opened_with = opened_with  # The scheduler of the Cluster that opened it, which may not be the run's.
 
     @property
     def id(self) -> str:
-        return self._tracker.state.manifest["id"]
+        return self._ref.snapshot.id
 
     @property
     def name(self) -> str:
-        return self._tracker.state.manifest["name"]
+        return self._ref.snapshot.manifest["name"]
 
     @property
     def path(self) -> Path:
         """The run directory or, over SSH, its mirror on this machine."""
-        view = self._tracker.view
-        return Path(view.mirror.root if view.mirror else view.directory.root)
+        return Path(self._ref.supervisor.storage.local.root)
 
     @property
     def state(self) -> State:
-        tracker = self._tracker
-        if tracker.stillborn:
-            return State.failed
-        states = [state for state, count in summary.call_counts(tracker.state).items() if count]
-        resubmitting = any(request.edition for request in list(tracker.requests)) and states != [State.finished]
-        return summary.group_state(states + [State.queued] * (resubmitting and bool(states)))
+        resubmitting = any(isinstance(request, Resubmit) for request in list(self._ref.supervisor.requests))
+        snapshot = self._ref.snapshot
+        states = [state for state, count in snapshot.counts.items() if count]
+        states += [State.queued] if resubmitting and not snapshot.outcomes.all_returned else []
+        return State.failed if self._ref.never_stored else summary.group_state(states)
 
     @property
     def calls(self) -> Sequence[Call[T]]:
@@ -84,19 +82,18 @@ class Run(Generic[T]):
     @property
     def failed(self) -> Sequence[Call[T]]:
         """Every call that has ended without a result, cancelled ones too."""
-        tracker = self._tracker
-        return self.calls if tracker.stillborn else Calls(self, array("I", requests.failed_calls(tracker.state)))
+        return self.calls if self._ref.never_stored else Calls(self, array("I", self._ref.snapshot.failed))
 
     @property
     def jobs(self) -> list[Job]:
-        tracker = self._tracker
-        return [Job(RunJob(tracker, number)) for number in list(tracker.state.jobs)]
+        supervisor = self._ref.supervisor
+        return [Job(RunJob(supervisor, job)) for job in supervisor.snapshot.jobs.values()]
 
     def done(self) -> bool:
-        return self._has_come_about(_is_done)
+        return self._is_past(_is_done)
 
     def __len__(self) -> int:
-        return len(self._tracker.state.status)
+        return self._ref.snapshot.size
 
     def __bool__(self) -> bool:
         return True
@@ -109,19 +106,19 @@ class Run(Generic[T]):
         return await bridge(self._submitted())
 
     async def _submitted(self) -> Self:
-        if refusal := (await waits.until_submitted(self._tracker)).state.refusal:
+        if refusal := (await self._ref.until_submitted()).refusal:
             raise SubmitError(printable(refusal.message))
         return self
 
     def wait(self, timeout: Timeout = None) -> Self:
         """Wait until every call has ended. No call's error is raised."""
         with self._showing():
-            block(waits.until_done(self._tracker, seconds(timeout)))
+            block(self._ref.until_done(seconds(timeout)))
         return self
 
     async def wait_async(self, timeout: Timeout = None) -> Self:
         async with self._showing():
-            await bridge(waits.until_done(self._tracker, seconds(timeout)))
+            await bridge(self._ref.until_done(seconds(timeout)))
         return self
 
     @overload
@@ -130,12 +127,14 @@ class Run(Generic[T]):
     def result(self, timeout: Timeout = None, *, return_exceptions: bool) -> list[T | BaseException]: ...
     def result(self, timeout: Timeout = None, *, return_exceptions: bool = False) -> list[Any]:
         """Wait until every call has ended; then return all results, or raise the first failure."""
-        self.wait(timeout)
-        if not return_exceptions and (failure := self._first_failure()):
-            failure.result()
-        whole = Loaded()
-        for _, loaded in self._chunks():
-            whole.extend(loaded)
+        if (whole := self._cleanup.undelivered(range(len(self)))) is None:
+            whole, deadline = Loaded(), fetching.deadline_in(seconds(timeout))
+            with self._cleanup.postponed():
+                self.wait(timeout)
+                if not return_exceptions and (failure := self._first_failure()):
+                    failure.result()
+                while len(whole.items) < len(self) and (fetched := block(self._fetch(len(whole.items), deadline))):
+                    whole.extend(self._results.load(fetched))
         return self._deliver(whole, return_exceptions, wait=True)
 
     @overload
@@ -143,41 +142,46 @@ class Run(Generic[T]):
     @overload
     async def result_async(self, timeout: Timeout = None, *, return_exceptions: bool) -> list[T | BaseException]: ...
     async def result_async(self, timeout: Timeout = None, *, return_exceptions: bool = False) -> list[Any]:
-        await self.wait_async(timeout)
-        if not return_exceptions and (failure := self._first_failure()):
-            await failure
-        whole = Loaded()
-        async for _, loaded in self._chunks_async():
-            whole.extend(loaded)
+        whole, deadline = Loaded(), fetching.deadline_in(seconds(timeout))
+        with self._cleanup.postponed():
+            await self.wait_async(timeout)
+            if not return_exceptions and (failure := self._first_failure()):
+                await failure
+            while len(whole.items) < len(self) and (fetched := await bridge(self._fetch(len(whole.items), deadline))):
+                whole.extend(await asyncio.to_thread(self._results.load, fetched))
         return self._deliver(whole, return_exceptions, wait=False)
 
     def __await__(self) -> Generator[Any, None, list[T]]:
         return self.result_async().__await__()
 
     def __iter__(self) -> Iterator[T]:
-        with self._showing():
-            for start, loaded in self._chunks():
-                good = min(loaded.failures, default=len(loaded.items))
-                yield from loaded.items[: max(0, good - 1)]
-                if good:
-                    self._hand_over(range(start, start + good))
-                    yield loaded.items[good - 1]
+        start = 0
+        with self._showing(), contextlib.ExitStack() as reading:
+            reading.enter_context(self._cleanup.postponed())
+            while start == 0 or start < len(self):
+                loaded = self._cleanup.undelivered(range(start, len(self))) or self._results.load(
+                    block(self._fetch(start))
+                )
+                yield from self._hand_out(start, loaded, reading, wait=True)
                 if loaded.failures:
-                    raise self._culprit(start + good).exception() or loaded.items[good]
+                    raise self._cause_of(start + loaded.failures[0]).exception() or loaded.items[loaded.failures[0]]
+                start += len(loaded.items) or 1
 
     async def __aiter__(self) -> AsyncIterator[T]:
-        breather = Breather()
-        async with self._showing():
-            async for start, loaded in self._chunks_async():
-                good = min(loaded.failures, default=len(loaded.items))
-                for count, item in enumerate(loaded.items[:good], 1):
-                    if breather.due():
-                        await asyncio.sleep(0)
-                    if count == good:
-                        self._hand_over(range(start, start + good), wait=False)
+        start = 0
+        async with self._showing(), contextlib.AsyncExitStack() as stack:
+            reading = stack.enter_context(contextlib.ExitStack())
+            reading.enter_context(self._cleanup.postponed())
+            while start == 0 or start < len(self):
+                loaded = await asyncio.to_thread(self._results.load, await bridge(self._fetch(start)))
+                for count, item in enumerate(self._hand_out(start, loaded, reading, wait=False), 1):
                     yield item
+                    if count % PAUSE_EVERY == 0:
+                        await asyncio.sleep(0)
                 if loaded.failures:
-                    raise await self._culprit(start + good).exception_async() or loaded.items[good]
+                    cause = await self._cause_of(start + loaded.failures[0]).exception_async()
+                    raise cause or loaded.items[loaded.failures[0]]
+                start += len(loaded.items) or 1
 
     def as_completed(self) -> AsCompleted[T]:
         """The calls as they end, for `for` and `async for`."""
@@ -197,7 +201,8 @@ class Run(Generic[T]):
         `code` must say which to run.
         """
         layer = normalize(overrides)
-        self._results.classes.append(starting.resubmit(self._tracker, self._indices(calls), fn, code, layer))
+        resubmission.check_scheduler(self._ref.snapshot, self._opened_with)
+        self._results.keep_alive(resubmission.resubmit(self._ref, self._indices(calls), fn, code, layer))
         self._progress.mode = layer.get("progress", self._progress.mode)
         return self
 
@@ -207,122 +212,102 @@ class Run(Generic[T]):
 
     def detach(self) -> Self:
         """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left."""
-        self._tracker.detached = True
+        self._ref.detach()
         return self
 
     def delete(self) -> None:
         """Remove a run that has ended, with its results and logs."""
-        block(waits.delete(self._tracker))
+        block(self._ref.delete())
 
     async def delete_async(self) -> None:
-        await bridge(waits.delete(self._tracker))
+        await bridge(self._ref.delete())
 
     def stats(self) -> Report:
         """What the jobs asked for and used. Waits a bounded time for accounting."""
-        return _report(block(waits.until_accounted(self._tracker)))
+        return _report(block(self._ref.until_accounted()))
 
     async def stats_async(self) -> Report:
-        return await asyncio.to_thread(_report, await bridge(waits.until_accounted(self._tracker)))
+        return await asyncio.to_thread(_report, await bridge(self._ref.until_accounted()))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._tracker.detached:
+        if not self._ref.supervisor.detached:
             self.cancel()
-            block(waits.settle(self._tracker))
+            block(self._ref.settle())
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if not self._tracker.detached:
+        if not self._ref.supervisor.detached:
             self.cancel()
-            await bridge(waits.settle(self._tracker))
+            await bridge(self._ref.settle())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Run cannot be sent to a job; pass its result(), or its id for attach")
 
     def __repr__(self) -> str:
-        counts = summary.call_counts(self._tracker.state)
+        if self._ref.never_stored:
+            return f"<Run {self.id} failed: {printable(str(self._ref.supervisor.error))}>"
+        counts = self._ref.snapshot.counts
         return f"<Run {self.id} {self.state}{''.join(f', {n:,} {state}' for state, n in counts.items() if n)}>"
 
     def _repr_html_(self) -> str:
         from slurmfun._display.notebook import run_table
 
-        return run_table(self._tracker, self.state)
+        return run_table(self._ref, self.state)
 
     def _cancel(self, calls: Ranges | None) -> None:
-        """Even if all seem to have ended: another process may have resubmitted some, or left before its scancel."""
-        tracker = self._tracker
-        if tracker.state.counts[FINISHED] < len(self) and not tracker.stillborn and not tracker.deleted:
-            tracker.ask(requests.cancel(calls, tracker.state if tracker.view.diverged else None))
+        """Even if all seem to have ended, another process may have resubmitted some, or left before its scancel."""
+        if not self._ref.snapshot.final and not self._ref.is_gone:
+            self._ref.ask(Cancel(calls))
 
-    def _has_come_about(self, condition: Callable[[Tracker], bool]) -> bool:
-        tracker = self._tracker
-        return tracker.stillborn or tracker.deleted or waits.holds(tracker, condition)
+    def _is_past(self, condition: Condition) -> bool:
+        """Whether a wait for this would end at once."""
+        return self._ref.is_gone or self._ref.holds(condition)
 
-    def _showing(self, until: Callable[[Tracker], bool] = _is_done) -> Showing:
-        return Showing(None if self._has_come_about(until) else self._progress)
+    def _showing(self, until: Condition = _is_done) -> Showing:
+        return Showing(None if self._is_past(until) else self._progress)
 
-    def _chunks(self) -> Iterator[tuple[int, Loaded]]:
-        position = 0
-        while not 0 < position == len(self) and (fetched := block(self._fetch(position))):
-            loaded = self._results.load(fetched)
-            del fetched
-            yield position, loaded
-            position += len(loaded.items)
-
-    async def _chunks_async(self) -> AsyncIterator[tuple[int, Loaded]]:
-        position = 0
-        while not 0 < position == len(self) and (fetched := await bridge(self._fetch(position))):
-            loaded = await asyncio.to_thread(self._results.load, fetched)
-            del fetched
-            yield position, loaded
-            position += len(loaded.items)
-
-    async def _fetch(self, position: int) -> list[Fetched]:
-        def has_ended(tracker: Tracker) -> bool:
-            return position >= len(tracker.state.status) or tracker.state.status[position] != PENDING
-
+    async def _fetch(self, start: int, deadline: float | None = None) -> list[Fetched]:
+        """The outcomes of the next few calls, once the first of them has ended."""
         fetched: list[Fetched] = []
-        # A resubmission may take the call up again between the wait and the fetch.
-        while not fetched:
-            tracker = await waits.until(self._tracker, has_ended)
-            if not len(self):
+        if start == 0:
+            await self._ref.catch_up()
+        while not fetched:  # A resubmission may take the call up again between the wait and the fetch.
+            snapshot = await self._ref.until(lambda snapshot: start >= snapshot.size or snapshot.outcomes[start])
+            if start >= snapshot.size:
                 break
-            if tracker.state.done and tracker.state.counts[FINISHED] < len(self):
-                await waits.settle(tracker)
-            fetched = await fetching.outcomes(tracker.view, position, len(self))
+            if snapshot.done and not snapshot.outcomes.all_returned:
+                await self._ref.settle()
+            fetched = await fetching.outcomes(self._ref, range(start, snapshot.size), deadline)
         return fetched
+
+    def _hand_out(self, start: int, loaded: Loaded, reading: contextlib.ExitStack, *, wait: bool) -> Iterator[T]:
+        """The values up to the first failure. They count as delivered before the last, as a loop may stop there."""
+        values = loaded.items[: loaded.failures[0]] if loaded.failures else loaded.items
+        yield from values[:-1]
+        if start + len(values) == len(self):
+            reading.close()
+        self._cleanup.hand_over(start, values, wait=wait)
+        yield from values[-1:]
 
     def _deliver(self, whole: Loaded, return_exceptions: bool, *, wait: bool) -> list[Any]:
         if not whole.failures:
-            self._hand_over(range(len(whole.items)), wait=wait)
+            self._cleanup.hand_over(0, whole.items, wait=wait)
         return whole.items if return_exceptions else whole.values()
 
-    def _hand_over(self, calls: range, *, wait: bool = True) -> None:
-        """With keep=False, the last results take the run with them. So nothing may come between this and the caller."""
-        if self._creator is not self._tracker:
-            return
-        with self._handing_over:
-            self._handed_over.add(calls.start, calls.stop)
-            spent = self._handed_over.edges == [0, len(self)]
-        if spent and wait:
-            block(waits.discard(self._tracker))
-        elif spent:
-            soon(self._tracker.site.errands.start, waits.discard(self._tracker))
-
     def _first_failure(self) -> Call[T] | None:
-        failed = requests.failed_calls(self._tracker.state)
-        return self._culprit(failed.edges[0]) if failed else None
+        failed = self._ref.snapshot.failed
+        return self._cause_of(failed.edges[0]) if failed else None
 
-    def _culprit(self, index: int) -> Call[T]:
-        """A call that stop_on_error cancelled stands for the failure that caused it."""
-        state = self._tracker.state
-        outcome = state.outcome(index)
-        because = outcome.fault.because if isinstance(outcome, Verdict) else None
-        return Call(self, because if because is not None and because in requests.failed_calls(state) else index)
+    def _cause_of(self, index: int) -> Call[T]:
+        """A call that stop_on_error has cancelled stands for the failure that caused it."""
+        snapshot = self._ref.snapshot
+        because = outcome.failure.because if isinstance(outcome := snapshot.outcomes[index], Aborted) else None
+        return Call(self, because if because is not None and because in snapshot.failed else index)
 
     def _indices(self, calls: Iterable[Call[T] | int] | Call[T] | None) -> Ranges | None:
         if calls is None:
@@ -340,7 +325,7 @@ class Run(Generic[T]):
         return Ranges.of(sorted(indices))
 
 
-def _report(tracker: Tracker) -> Report:
+def _report(snapshot: Snapshot) -> Report:
     from slurmfun._display.report import Report
 
-    return Report(tracker.state)
+    return Report(snapshot)

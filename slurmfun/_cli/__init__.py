@@ -1,8 +1,6 @@
 """The `slurmfun` command."""
 
-from __future__ import annotations
-
-import functools
+import inspect
 import logging
 import re
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from slurmfun._cli import cancel, clean, doctor, estimate, logs, ls, resubmit, stats, status, wait
+from slurmfun._cli.arguments import inspector_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger
@@ -42,16 +41,17 @@ class _Messages(logging.Handler):
         tell(self._latest)
 
     def fail(self, error: Exception) -> None:
-        """The engine logs some errors as well as raising them, and once is enough."""
+        """The library logs some errors as well as raising them, and once is enough."""
         if str(error) not in self._latest:
             tell(re.sub(r'\bcode="(current|original)"', r"--code \1", str(error)))
 
 
-def _with_exit_code(command: Callable[..., Exit], messages: _Messages) -> Callable[..., Any]:
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+def _as_command(command: Callable[..., Exit], messages: _Messages) -> Callable[..., Any]:
+    """Its first parameter becomes the flags that choose a cluster, and its errors become an exit code."""
+
+    def run(host: str | None, profile: str | None, workdir: str | None, **arguments: Any) -> None:
         try:
-            code = command(**arguments)
+            code = command(inspector_for(host, profile, workdir), **arguments)
         except KeyboardInterrupt:  # Left to end the process, it would cancel the jobs that were submitted.
             code = Exit.INTERRUPTED
         except BrokenPipeError:
@@ -61,6 +61,10 @@ def _with_exit_code(command: Callable[..., Exit], messages: _Messages) -> Callab
             code = Exit.ERROR
         raise typer.Exit(int(code))
 
+    own, shared = (list(inspect.signature(each).parameters.values()) for each in (command, inspector_for))
+    vars(run)["__signature__"] = inspect.Signature(own[1:] + shared)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own[1:] + shared}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
     return run
 
 
@@ -88,5 +92,5 @@ def main() -> None:
     app.callback()(_global_flags)
     logger.addHandler(messages := _Messages())
     for command in _COMMANDS:
-        app.command()(_with_exit_code(command, messages))
+        app.command()(_as_command(command, messages))
     app()

@@ -1,13 +1,11 @@
 """The arguments that several commands share, and the cluster that they name."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from slurmfun._api.cluster import Cluster
+from slurmfun._api.inspection import Inspector
 from slurmfun._options import Profile, load_profile
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, or a name for the newest run of that name.")]
@@ -34,9 +32,10 @@ def given(**options: object) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def cluster_for(host: str | None, profile: str | None, workdir: str | None) -> Cluster:
+def inspector_for(host: Host = None, profile: ProfileName = None, workdir: Workdir = None) -> Inspector:
+    """Every command has these three flags."""
     chosen = load_profile(profile)
     if host is not None and host != chosen.host:
         # The default profile describes some other cluster; one that is named is meant for this host.
         chosen = replace(chosen, host=host, local=False) if profile else Profile(host=host)
-    return Cluster._of(chosen).options(**given(workdir=workdir))
+    return Inspector.of(chosen, **given(workdir=workdir))

@@ -1,35 +1,28 @@
 """slurmfun clean"""
 
-from __future__ import annotations
-
 import sys
 import time
 from typing import Annotated, Any
 
 from typer import Option
 
-from slurmfun._api.run import Run
-from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_for
-from slurmfun._cli.looking import ask_about_jobs, is_driven
+from slurmfun._api.inspection import InspectedRun, Inspector
+from slurmfun._cli.arguments import Json
 from slurmfun._cli.ls import entries_of, listing
 from slurmfun._cli.output import Exit, say, say_json, tell
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
-from slurmfun._loop import block
 from slurmfun._options import format_size, parse_duration
-from slurmfun._site import files
 
 
 def clean(
+    inspector: Inspector,
     older_than: Annotated[
         str, Option("--older-than", metavar="DURATION", help="How long ago a run must have ended, such as 30d.")
     ],
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and delete nothing.")] = False,
     json: Json = False,
-    host: Host = None,
-    profile: ProfileName = None,
-    workdir: Workdir = None,
 ) -> Exit:
     """Delete old runs, with their results and logs.
 
@@ -38,44 +31,44 @@ def clean(
     if older_than.strip().isdecimal() and int(older_than):
         raise OptionError(f"--older-than {older_than} has no unit: write {older_than.strip()}d for days")
     age = parse_duration(older_than, "--older-than")
-    cluster = cluster_for(host, profile, workdir)
-    runs = [run for run in cluster.runs() if _ended_before(run, age)]
-    entries = entries_of(runs)
-    if entries and not json:
-        say(listing(entries))
-    if entries and not dry_run:
+    runs = [run for run in inspector.runs() if _ended_before(run, age)]
+    entries, leftovers = entries_of(runs), inspector.leftovers(age)
+    if not json:
+        for text in [listing(entries)] * bool(entries) + [f"{path} was left by a killed process" for path in leftovers]:
+            say(text)
+    if (entries or leftovers) and not dry_run:
         if not yes:
-            if not _confirm(_amount(entries)):
+            if not _confirm(_amount(entries, leftovers)):
                 tell("nothing was deleted")
                 return Exit.FAILED
             # One of them may have been resubmitted while the question was open.
-            agreed = {run.id for run in runs}
-            runs = [run for run in cluster.runs() if run.id in agreed and _ended_before(run, age)]
+            agreed = {each.run.id for each in runs}
+            runs = [each for each in inspector.runs() if each.run.id in agreed and _ended_before(each, age)]
             entries = entries_of(runs)
-        for run in runs:
-            run.delete()
+        for each in runs:
+            each.run.delete()
+        for path in leftovers:
+            inspector.remove_leftover(path)
     if json:
         say_json(entries)
     else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {_amount(entries)}.")
+        say(f"{'Would delete' if dry_run else 'Deleted'} {_amount(entries, leftovers)}.")
     return Exit.OK
 
 
-def _ended_before(run: Run[Any], age: float) -> bool:
-    state, directory = run._tracker.state, run._tracker.view.directory
-    if not run.done() or time.time() - state.manifest["created"] < age or is_driven(run):
+def _ended_before(inspected: InspectedRun, age: float) -> bool:
+    is_new = time.time() - inspected.snapshot.manifest["created"] < age
+    if is_new or not inspected.run.done() or inspected.is_driven() or inspected.seconds_since_change() < age:
         return False
-    journals = [directory.journal(worker) for job in state.jobs.values() for worker in job.workers]
-    ages = block(directory.link.each(files.age, [(path,) for path in (directory.layout.ledger, *journals)]))
-    if any(seconds is not None and seconds < age for seconds in ages):
-        return False
-    if not all(job.closed() for job in state.live_jobs()):
-        ask_about_jobs(run)  # A cancelled call's job may have survived.
-    return all(job.closed() or job.status.over for job in state.live_jobs())
+    if not all(job.closed for job in inspected.snapshot.live_jobs):
+        inspected.ask_about_jobs()  # A cancelled call's job may have survived.
+    return all(job.closed or job.status.over for job in inspected.snapshot.live_jobs)
 
 
-def _amount(entries: list[dict[str, Any]]) -> str:
-    return f"{plural(len(entries), 'run')} ({format_size(sum(entry['size'] for entry in entries))})"
+def _amount(entries: list[dict[str, Any]], leftovers: dict[str, int]) -> str:
+    size = sum(entry["size"] for entry in entries) + sum(leftovers.values())
+    also = f" and {plural(len(leftovers), 'leftover folder')}" if leftovers else ""
+    return f"{plural(len(entries), 'run')}{also} ({format_size(size)})"
 
 
 def _confirm(amount: str) -> bool:

@@ -1,19 +1,22 @@
 """slurmfun doctor"""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
+import itertools
 import logging
+import socket
 import textwrap
+from collections.abc import Iterator
 from typing import Annotated
 
 from rich.text import Text
 from typer import Option
 
+from slurmfun._api.inspection import Finding, Inspector
 from slurmfun._cli import arguments
-from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_for, given
-from slurmfun._cli.checks import Finding, examine
+from slurmfun._cli.arguments import Json, given
 from slurmfun._cli.output import Exit, say, say_json
+from slurmfun._errors import SlurmfunError, SubmitError, WaitTimeoutError
 from slurmfun._log import logger, printable
 from slurmfun._options import parse_duration
 
@@ -21,6 +24,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
 def doctor(
+    inspector: Inspector,
     partition: arguments.Partition = None,
     account: arguments.Account = None,
     qos: arguments.Qos = None,
@@ -29,22 +33,43 @@ def doctor(
     setup: arguments.Setup = None,
     timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="How long to wait for the test job.")] = "2m",
     json: Json = False,
-    host: Host = None,
-    profile: ProfileName = None,
-    workdir: Workdir = None,
 ) -> Exit:
     """Check that a cluster is ready, with one tiny job."""
     patience = parse_duration(timeout, "--timeout")
     options = given(partition=partition, account=account, qos=qos, sbatch=sbatch, python=python, setup=setup)
     logger.setLevel(logging.CRITICAL)  # The findings say it all.
     findings = []
-    for finding in examine(cluster_for(host, profile, workdir).options(**options), patience):
+    inspector = Inspector(inspector.cluster.options(**options))
+    for finding in itertools.chain(inspector.check_site(), _test_job(inspector, patience)):
         findings.append(finding)
         if not json:
             say(_in_words(finding))
+        if finding.result == "failed":
+            break
     if json:
         say_json(list(map(dataclasses.asdict, findings)))
     return Exit.FAILED if any(finding.result == "failed" for finding in findings) else Exit.OK
+
+
+def _test_job(inspector: Inspector, patience: float) -> Iterator[Finding]:
+    tiny = inspector.cluster.options(name="slurmfun-doctor", if_exists="new", time="2m", keep=True, progress=False)
+    call = tiny.options(retries=None, checkpoint=None, max_continues=None).submit(socket.gethostname)
+    try:
+        with call.run:
+            detail, advice = f"ran on {call.result(patience)}, which reads and writes {inspector.workdir}", None
+    except WaitTimeoutError:
+        detail = f"it had not ended after {patience:g} s, and was cancelled"
+        advice = "Give a longer --timeout, or a less busy --partition."
+    except SubmitError as error:
+        detail = str(error)
+        advice = "Give a --workdir that you can write to, and the --partition, --account or --qos that the site needs."
+    except SlurmfunError as error:
+        detail = str(error)
+        advice = "Give a --workdir on a file system that the nodes share, and a --python or --setup that works there."
+    finally:
+        with contextlib.suppress(SlurmfunError):  # It may never have been stored.
+            call.run.delete()
+    yield Finding("test job", "failed" if advice else "ok", detail, advice)
 
 
 def _in_words(finding: Finding) -> Text:

@@ -1,12 +1,11 @@
 """slurmfun estimate"""
 
-from __future__ import annotations
-
 import dataclasses
 from datetime import UTC, datetime
 
+from slurmfun._api.inspection import Inspector
 from slurmfun._cli import arguments
-from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_for, given
+from slurmfun._cli.arguments import Json, given
 from slurmfun._cli.output import Exit, say, say_json
 from slurmfun._jobs.scheduler import Estimate
 from slurmfun._log import plural
@@ -16,6 +15,7 @@ _NOW_SECONDS = 5
 
 
 def estimate(
+    inspector: Inspector,
     mem: arguments.Mem = None,
     time: arguments.Time = None,
     cpus: arguments.Cpus = None,
@@ -25,13 +25,10 @@ def estimate(
     qos: arguments.Qos = None,
     sbatch: arguments.Sbatch = None,
     json: Json = False,
-    host: Host = None,
-    profile: ProfileName = None,
-    workdir: Workdir = None,
 ) -> Exit:
     """Ask whether a job would run, when and where."""
     options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
-    answer = cluster_for(host, profile, workdir).estimate(**options, **given(sbatch=sbatch))
+    answer = inspector.cluster.estimate(**options, **given(sbatch=sbatch))
     if json:
         say_json(dataclasses.asdict(answer))
     else:

@@ -1,35 +1,39 @@
 """slurmfun ls"""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rich.text import Text
 
-from slurmfun._api.run import Run
-from slurmfun._cli.arguments import Host, Json, ProfileName, Workdir, cluster_for
-from slurmfun._cli.looking import facts, size_on_disk
+from slurmfun._api.inspection import InspectedRun, Inspector
+from slurmfun._cli.arguments import Json
 from slurmfun._cli.output import Exit, say, say_json, tell
+from slurmfun._core.summary import local_time
 from slurmfun._display.tables import Table
 from slurmfun._display.terminal import STYLES
 from slurmfun._options import format_size
 
 
-def ls(json: Json = False, host: Host = None, profile: ProfileName = None, workdir: Workdir = None) -> Exit:
+def ls(inspector: Inspector, json: Json = False) -> Exit:
     """List the runs, oldest first."""
-    cluster = cluster_for(host, profile, workdir)
-    entries = entries_of(cluster.runs())
+    entries = entries_of(inspector.runs())
     if json:
         say_json(entries)
     elif entries:
         say(listing(entries))
     else:
-        tell(f"there are no runs in {cluster._place.catalog(cluster._defaults).workdir}")
+        tell(f"there are no runs in {inspector.workdir}")
     return Exit.OK
 
 
-def entries_of(runs: list[Run[Any]]) -> list[dict[str, Any]]:
-    return [facts(run) | {"size": size_on_disk(run)} for run in runs]
+def facts(inspected: InspectedRun) -> dict[str, Any]:
+    """What `--json` says of every run."""
+    run, snapshot = inspected.run, inspected.snapshot
+    about = {"id": run.id, "name": run.name, "state": run.state, "created": local_time(snapshot.manifest["created"])}
+    return about | {"path": inspected.path, "calls": len(run), "counts": snapshot.counts}
+
+
+def entries_of(runs: list[InspectedRun]) -> list[dict[str, Any]]:
+    return [facts(run) | {"size": run.size_on_disk()} for run in runs]
 
 
 def listing(entries: list[dict[str, Any]]) -> Text:

@@ -1,13 +1,12 @@
 """slurmfun resubmit"""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from typer import Option
 
+from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli import arguments
-from slurmfun._cli.arguments import Host, ProfileName, RunName, Workdir, cluster_for, given
+from slurmfun._cli.arguments import RunName, given
 from slurmfun._cli.output import Exit, say
 from slurmfun._cli.wait import wait_for
 from slurmfun._log import plural
@@ -15,6 +14,7 @@ from slurmfun._options import normalize
 
 
 def resubmit(
+    inspector: Inspector,
     name: RunName,
     mem: arguments.Mem = None,
     time: arguments.Time = None,
@@ -32,9 +32,6 @@ def resubmit(
         str | None, Option("--code", metavar="current|original", help="Which modules to run, if they have changed.")
     ] = None,
     wait: Annotated[bool, Option("--wait", help="Drive the run to its end, and exit as wait does.")] = False,
-    host: Host = None,
-    profile: ProfileName = None,
-    workdir: Workdir = None,
 ) -> Exit:
     """Run a run's failed calls again.
 
@@ -43,14 +40,13 @@ def resubmit(
     options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
     options |= given(sbatch=sbatch, python=python, setup=setup, workers=workers, retries=retries)
     normalize(options)  # Attaching drives the run, which a mistyped command should not.
-    cluster = cluster_for(host, profile, workdir)
-    run = cluster.attach(name)
+    run = inspector.cluster.attach(name)
     if count := len(run.failed):
         run.resubmit(**options, **given(code=code)).detach().submitted()
         say(f"{run.id}: resubmitted {plural(count, 'call')}")
     else:
         say(f"{run.id}: no call has failed, so there is nothing to resubmit")
     # Local jobs would end with this process.
-    if wait or (run._tracker.site.is_local and not run.done()) or (count and run.done()):
-        return wait_for(cluster, [run], [])
+    if wait or (InspectedRun(run).is_local and not run.done()) or (count and run.done()):
+        return wait_for(inspector, [run], [])
     return Exit.OK

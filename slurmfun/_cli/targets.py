@@ -1,18 +1,14 @@
 """Telling runs from jobs, for the commands that take both."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from slurmfun._api.cluster import Cluster
+from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._api.job import Job
-from slurmfun._api.run import Run
 from slurmfun._errors import OptionError, RunNotFoundError
-from slurmfun._loop import block
 
 Names = Annotated[
     list[str] | None,
@@ -25,19 +21,19 @@ _JOB_ID = re.compile(r"\d+(_\d+)?(;\S+)?")
 
 
 def resolve(
-    cluster: Cluster, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
-) -> tuple[list[Run[Any]], list[Job]]:
-    """This only looks, so a slip in the last name leaves the first untouched."""
+    inspector: Inspector, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
+) -> tuple[list[InspectedRun], list[Job]]:
+    """This only inspects, so a slip in the last name leaves the first untouched."""
     if not (names or job_ids or id_files):
         raise OptionError("name a run or a job id, or give --job-id-file; `slurmfun ls` lists the runs")
-    runs: dict[str, Run[Any]] = {}
+    runs: dict[str, InspectedRun] = {}
     ids: list[str | Path] = [*(job_ids or ()), *(id_files or ())]
     for name in names or ():
         try:
-            run = block(cluster._open(name, drive=False))
-            runs[run.id] = run
+            inspected = inspector.open(name)
+            runs[inspected.run.id] = inspected
         except RunNotFoundError:
             if not _JOB_ID.fullmatch(name.strip()):
                 raise
             ids.append(name)
-    return list(runs.values()), list(dict.fromkeys(map(cluster.job, ids)))
+    return list(runs.values()), list(dict.fromkeys(map(inspector.cluster.job, ids)))

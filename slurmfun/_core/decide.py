@@ -1,191 +1,222 @@
-"""What to do next, as a pure function of a run's state and the latest observations.
+"""What to do next, as a pure function of a run's state.
 
-The driver calls `decide` only after it has read the journals, and reads them again after any
-fence. So a job that is over here has had its last records read, if they can be seen at all.
+A driver reads the journals after it has heard from the scheduler, and again after it has put up a fence, and only
+then decides. So a job that is over here has had its last records read, if they can be seen at all.
 
-Each step below sees the state as it is. Once a step has events, the round ends: they are stored
-and applied, and the next round starts from there.
+The steps in `decide` are tried in order, and the first that has events ends the round. Those are stored and applied,
+and the next round starts from there.
 """
 
-from __future__ import annotations
+import sys
+from collections.abc import Iterable
 
-from slurmfun._core import dispatch, verdicts
-from slurmfun._core.model import Batch, Submission
-from slurmfun._core.plan import Circumstances, Fence, Plan
+from slurmfun._core.actions import Action, CancelJobs, FenceSlices, Plan, Submit, Throttle, WriteBatches
+from slurmfun._core.dispatch import Context, Dispatch, dead_starts
+from slurmfun._core.job_per_call import JobPerCall
+from slurmfun._core.model import Batch, Job, Pool, Submission
+from slurmfun._core.shared_workers import SharedWorkers
 from slurmfun._core.state import RunState
-from slurmfun._format.events import Accepted, Cause, Dismissed, Failed, Fault, Opened, Withdrawn
+from slurmfun._format import events
+from slurmfun._format.events import Cause, Failure
 from slurmfun._format.ranges import Ranges
-from slurmfun._jobs.scheduler import Refusal, RefusedError
+from slurmfun._format.status import Refusal
 
-_KILL_AGAIN_AFTER = 30
-# A refusal this soon after the first sbatch undoes it. A later one must not cost days of work.
-_FIRST_WAVE_SECONDS = 60
-
-
-def decide(state: RunState, at: Circumstances) -> Plan:
-    plan = Plan()
-    for step in (
-        _take_answers,
-        _stop_on_error,
-        _judge,
-        _retry_exceptions,
-        _open_batches,
-        _manage_workers,
-        _submit,
-    ):
-        step(state, plan, at)
-        if plan.events:
-            return plan
-    plan.send = [
-        submission for submission in state.unconfirmed.values() if not submission.asking and not submission.answer
-    ]
-    plan.throttle = [
-        submission for submission in state.live.values() if submission.throttle != submission.throttle_sent
-    ]
-    tidy_up(state, plan, at.now)
-    return plan
+_CANCEL_AGAIN_AFTER = 30
+_UNDO_SECONDS = (
+    60  # A refusal this soon after a map's first sbatch cancels it all. Later, that could cost days of work.
+)
+_RECORDS_IN_AN_ENTRY = 1000
 
 
-def tidy_up(state: RunState, plan: Plan, now: float) -> None:
-    """Carry out cancellations. A process that cancels does this even if another drives the run."""
-    plan.publish = sorted(state.unpublished, key=lambda batch: batch.id)
-    plan.kill = [
-        job
-        for job in state.doomed
-        if not job.status.over and (job.killed_at is None or now > job.killed_at + _KILL_AGAIN_AFTER)
-    ]
+def decide(state: RunState, context: Context) -> list[Action]:
+    """For the driver that has the lease."""
+    round = _Round(state, context)
+    steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
+    if not state.missing_journals:  # Otherwise calls that have a result could be run again.
+        steps += [round.judge_jobs, round.retry_exceptions, round.open_batches, round.manage_jobs, round.submit]
+    for step in (*steps, round.dismiss_jobs):
+        step()
+        if round.plan.events:
+            return round.plan.actions()
+    return [*round.plan.actions(), *round.carry_out_ledger(submit=True)]
 
 
-def cancellations(state: RunState, calls: Ranges | None, fault: Fault) -> list[Failed]:
-    """Events that end these calls, or all, if they have not ended."""
-    events = []
-    for batch in state.active.values():
-        pending = Ranges(batch.outstanding.edges)
-        pending |= batch.to_retry
-        if doomed := pending if calls is None else pending & calls:
-            events.append(Failed(batch.id, doomed, fault))
-    return events
+def finish_cancelling(state: RunState, context: Context) -> list[Action]:
+    """For a process that has cancelled calls. It sees that through, even though another has the lease."""
+    (round := _Round(state, context)).dismiss_jobs()
+    return round.plan.actions() or round.carry_out_ledger(submit=False)
 
 
-def _take_answers(state: RunState, plan: Plan, at: Circumstances) -> None:
-    for submission in state.unconfirmed.values():
-        if (answer := submission.answer) is None:
-            continue
-        if answer.array:
-            plan.events.append(Accepted(submission.id, answer.array, answer.cluster))
-            continue
-        plan.events.append(Withdrawn(submission.id))
-        if answer.refusal and answer.refusal.kind in (Refusal.FINAL, Refusal.STRANGE, Refusal.CLOSED):
-            plan.events += _refuse(state, submission, answer.refusal, at)
+def judge_only(state: RunState, context: Context) -> list[Action]:
+    """For a process that only inspects the run. It leaves out whatever would change the run directory."""
+    (round := _Round(state, context)).judge_jobs()
+    return [action for action in round.plan.actions() if not isinstance(action, FenceSlices)]
 
 
-def _refuse(state: RunState, submission: Submission, refusal: RefusedError, at: Circumstances) -> list[Failed]:
-    lane, own, words = submission.lane, submission.request.batch, str(refusal)
-    if lane.has_live_workers():
-        return []  # The workers that there are go on. Another is asked for later.
-    batches = lane.busy() if own is None else [state.batches[own]]
-    if lane.edition is state.edition and not any(batch.request.reason for batch in batches):
-        started = state.first_submitted
-        if started is None or at.date < started + _FIRST_WAVE_SECONDS:
-            events = cancellations(state, None, Fault(Cause.REFUSED, words))
-            return [event for event in events if state.batches[event.batch].lane.edition is lane.edition]
-    if refusal.kind is Refusal.CLOSED:
-        return []  # A run that is under way outlasts the site's maintenance.
-    events = []
+def should_record(state: RunState) -> bool:
+    """Where results lie goes into the ledger with the next entry. This says whether it needs an entry of its own."""
+    return bool(state.unrecorded) and (state.done or sum(map(len, state.unrecorded.values())) >= _RECORDS_IN_AN_ENTRY)
+
+
+def cancellations(batches: Iterable[Batch], calls: Ranges | None, failure: Failure) -> list[events.Event]:
+    """Events that end these calls of these batches, or all of them."""
+    ending: list[events.Event] = []
     for batch in batches:
-        message = f"a retry after {batch.request.reason} was refused: {words}" if batch.request.reason else words
-        calls = batch.outstanding - (batch.sent - submission.request.calls)
-        events.append(Failed(batch.id, calls, Fault(Cause.REFUSED, message)))
-    return events
+        pending = Ranges(batch.pending.edges)
+        pending |= batch.to_retry
+        if chosen := pending if calls is None else pending & calls:
+            ending.append(events.Failed(batch.id, chosen, failure))
+    return ending
 
 
-def _stop_on_error(state: RunState, plan: Plan, at: Circumstances) -> None:
-    if state.edition.stop_on_error and (index := state.first_failure) is not None:
-        fault = Fault(Cause.CANCELLED, f"cancelled by stop_on_error after call {index} failed", because=index)
-        plan.events += cancellations(state, None, fault)
+def openings(state: RunState) -> list[events.Event]:
+    """Events that open the batches which need not wait for any other."""
+    (round := _Round(state, Context(0))).open_batches()
+    return round.plan.events
 
 
-def _judge(state: RunState, plan: Plan, at: Circumstances) -> None:
-    verdicts.judge_jobs(state, plan, at.now)
+def count_unsent(state: RunState) -> int:
+    """How many calls would not run if the driver left now."""
+    round, batches = _Round(state, Context(0)), state.calls.active.values()
+    unconfirmed = sum(len(submission.request.calls) for submission in state.unconfirmed.values())
+    return unconfirmed + sum(
+        len(each.to_retry) + len(round.dispatch(each.pool).without_a_job(each)) for each in batches
+    )
 
 
-def _retry_exceptions(state: RunState, plan: Plan, at: Circumstances) -> None:
-    for batch in state.active.values():
-        if not batch.to_retry:
-            continue
-        request = batch.request
-        again = {"reason": "an exception", "retries": request.retries + 1}
-        if batch.lane.packed:
-            plan.request(batch, batch.to_retry, None, attempt=request.attempt + 1, **again)
-            continue
-        for index in batch.to_retry:
-            job = state.attempts[index][-1]  # It may have been requeued.
-            attempt = request.attempt + 1 + max((worker.restart for worker in job.workers), default=0)
-            continues = request.continues + len(job.counted_starts())
-            plan.request(batch, Ranges.of([index]), None, attempt=attempt, continues=continues, **again)
+class _Round:
+    def __init__(self, state: RunState, context: Context) -> None:
+        self.state, self.context, self.plan = state, context, Plan()
 
+    def dispatch(self, pool: Pool) -> Dispatch:
+        return (SharedWorkers if pool.policy.workers else JobPerCall)(self.state, pool, self.plan, self.context)
 
-def _open_batches(state: RunState, plan: Plan, at: Circumstances) -> None:
-    for batch in state.active.values():
-        if batch.opened:
-            continue
-        fences = [fence for id in batch.request.after for fence in _fences(state, state.batches[id], batch.outstanding)]
-        plan.fences += fences
-        if not fences:
-            plan.events.append(opening(batch))
+    def take_replies(self) -> None:
+        for submission in self.state.unconfirmed.values():
+            if (reply := submission.reply) and reply.array:
+                self.plan.events.append(events.Accepted(submission.id, reply.array, reply.cluster))
+            elif reply:
+                self.plan.events.append(events.Withdrawn(submission.id))
+                if reply.refusal in (Refusal.FINAL, Refusal.STRANGE, Refusal.CLOSED):
+                    self._refuse(submission, reply.words, temporary=reply.refusal is Refusal.CLOSED)
 
+    def _refuse(self, submission: Submission, words: str, *, temporary: bool) -> None:
+        state, pool, request = self.state, submission.pool, submission.request
+        if request.batch is None and pool.live:
+            return  # The workers that there are go on, and another is asked for later.
+        batches = pool.busy() if request.batch is None else [state.batches[request.batch]]
+        if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
+            temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
+        elif pool.generation == state.generation and not any(batch.request.reason for batch in batches):
+            began = self.context.date if state.first_submitted is None else state.first_submitted
+            if self.context.date < began + _UNDO_SECONDS:
+                latest = (batch for batch in state.calls.active.values() if batch.pool.generation == state.generation)
+                self.plan.events += cancellations(latest, None, Failure(Cause.REFUSED, words))
+                return
+        for batch in () if temporary else batches:  # A run that is under way outlasts the site's maintenance.
+            message = f"a retry after {batch.request.reason} was refused: {words}" if batch.request.reason else words
+            calls = batch.pending - (batch.sent - request.calls)
+            self.plan.events.append(events.Failed(batch.id, calls, Failure(Cause.REFUSED, message)))
 
-def opening(batch: Batch) -> Opened:
-    edition, calls = batch.lane.edition, Ranges(batch.outstanding.edges)
-    slices = dispatch.cut_slices(calls, edition.workers, edition.chunksize) if edition.workers else []
-    return Opened(batch.id, calls, slices)
+    def stop_on_error(self) -> None:
+        if self.state.policy.stop_on_error and (index := self.state.first_failure) is not None:
+            failure = Failure(Cause.CANCELLED, f"cancelled by stop_on_error after call {index} failed", because=index)
+            self.plan.events += cancellations(self.state.calls.active.values(), None, failure)
 
+    def give_up_writing(self) -> None:
+        """No job can be submitted while the run directory cannot be written. After `fs_timeout`, say so."""
+        since, error = self.state.write_error or (self.context.now, "")
+        if self.context.now > since + self.state.policy.fs_timeout:
+            failure = Failure(Cause.REFUSED, f"cannot write to the run directory: {error}")
+            for batch in self.state.calls.active.values():
+                self.plan.events += cancellations([batch], self.dispatch(batch.pool).without_a_job(batch), failure)
 
-def _fences(state: RunState, earlier: Batch, calls: Ranges) -> list[Fence]:
-    """What must be fenced before no job of an earlier batch can run any of these calls."""
-    at_large = (calls & (earlier.calls if earlier.lane.packed else earlier.sent)) - earlier.passed
-    slices = [first for first in earlier.slices_with(at_large) if first not in earlier.fenced]
-    if not slices:
-        return []
-    if earlier.lane.packed:
-        dead = verdicts.dead_starts(earlier.lane.jobs.values())
-    else:
-        dead = verdicts.dead_starts(job for index in slices for job in state.attempts.get(index, ()))
-    # A slice with other calls still to run is left for a worker, who will skip ours.
-    alone = [first for first in slices if not earlier.outstanding.within(*earlier.bounds(first))]
-    shared = sorted(set(slices).difference(alone))
-    return [Fence(earlier, group, dead, group is alone) for group in (alone, shared) if group]
+    def judge_jobs(self) -> None:
+        state, add = self.state, self.plan.events.append
+        # A fence may have left calls without a worker, so a pool with fences is judged even if no job has ended.
+        by_pool: dict[Pool, list[Job]] = {batch.pool: [] for batch in state.calls.ready.values() if batch.fenced}
+        for job in sorted(state.to_judge, key=lambda job: job.number):
+            status, pool = job.status, job.submission.pool
+            if job.ended is None:
+                if self.dispatch(pool).matters(job):
+                    by_pool.setdefault(pool, []).append(job)
+                elif status.over:
+                    add(events.Ended(job.number, status))
+            elif not status.over or status.restarts > job.ended.restarts:
+                add(events.Requeued(job.number))
+            elif status.accounted and not job.ended.accounted:
+                add(events.Ended(job.number, status))
+            elif (batch := state.batch_of(job)) and job.call is not None and job not in state.missing_journals:
+                words = f"job {job.id} has ended, but the journal with its result is missing or damaged"
+                add(events.Failed(batch.id, Ranges.of([job.call]), Failure(Cause.CRASH, words, job.number)))
+        for pool, jobs in by_pool.items():
+            self.dispatch(pool).judge(jobs)
 
+    def retry_exceptions(self) -> None:
+        for batch in self.state.calls.to_retry.values():
+            self.dispatch(batch.pool).retry_exceptions(batch)
 
-def _manage_workers(state: RunState, plan: Plan, at: Circumstances) -> None:
-    dismiss_workers(state, plan)
-    served = {submission.lane for submission in (*state.live.values(), *state.unconfirmed.values())}
-    for lane in {batch.lane: None for batch in state.active.values()}:
-        if lane.last_loss and lane not in served:
-            for batch in lane.busy():
-                calls = Ranges(batch.outstanding.edges)
-                verdicts.retry_or_fail(state, plan, batch, calls, lane.last_loss, new_lane=True)
+    def open_batches(self) -> None:
+        for batch in self.state.calls.waiting.values():
+            fences = [self._fence(self.state.batches[id], batch.pending) for id in batch.request.after]
+            self.plan.other_actions += filter(None, fences)
+            if not any(fences):
+                calls = Ranges(batch.pending.edges)
+                self.plan.events.append(events.Opened(batch.id, calls, self.dispatch(batch.pool).cut_slices(calls)))
 
+    def _fence(self, earlier: Batch, calls: Ranges) -> FenceSlices | None:
+        """What must still be fenced before no job of an earlier batch can run any of these calls."""
+        calls, jobs = self.dispatch(earlier.pool).within_reach(earlier, calls)
+        if not (slices := [first for first in earlier.slices_with(calls) if first not in earlier.fenced]):
+            return None
+        # An unclaimed slice that has other calls to run is left for a worker, who will skip ours.
+        shared = {first for first in slices if earlier.pending.within(*earlier.bounds(first))}
+        groups = [(earlier, sorted(set(slices) - shared), True), (earlier, sorted(shared), False)]
+        return FenceSlices(groups, dead_starts(jobs))
 
-def dismiss_workers(state: RunState, plan: Plan) -> None:
-    """Stop the workers that are in a cancelled call, and those that are queued for work that is done."""
-    needless = []
-    for submission in state.live.values():
-        lane = submission.lane
-        if not lane.packed:
-            continue
-        idle = not any(batch.outstanding or batch.to_retry for batch in lane.batches)
-        for job in submission.jobs.values():
-            if job.dismissed or job.status.over:
-                continue
-            current = job.current_call()
-            leaving = job.closed() or any(worker.batch for worker in job.last_start())
-            if (current and current[1] in current[0].skips) or (idle and not leaving):
-                needless.append(job.number)
-    if needless:
-        plan.events.append(Dismissed(needless))
+    def manage_jobs(self) -> None:
+        for pool in {batch.pool: None for batch in self.state.calls.ready.values() if batch.pool.last_failure}:
+            self.dispatch(pool).manage_jobs()
 
+    def dismiss_jobs(self) -> None:
+        for pool in {each.pool: None for each in self.state.live.values() if each.request.batch is None}:
+            self.dispatch(pool).dismiss_jobs()
 
-def _submit(state: RunState, plan: Plan, at: Circumstances) -> None:
-    if not state.unconfirmed:
-        dispatch.submit_next(state, plan, at)
+    def submit(self) -> None:
+        """There is one submission at a time, because its reply may change what the next should be."""
+        state, limit = self.state, self.context.array_limit
+        if state.unconfirmed or not self.context.may_submit:
+            return
+        room = state.submit_limit.room(len(state.live_jobs), self.context.now)
+        room = room if limit is None else min(room, limit or 1)
+        free = sys.maxsize
+        if cap := state.policy.max_running:
+            free = cap - sum(min(each.throttle or each.live, each.live) for each in state.live.values())
+        for pool in self._pools_in_turn() if room > 0 and free > 0 else ():
+            self.dispatch(pool).submit(room, free)
+            if self.plan.events:
+                return
+        for submission in state.live.values() if cap else ():
+            if submission.throttle and (more := min(free, submission.live - submission.throttle)) > 0:
+                self.plan.events.append(events.Throttled(submission.id, submission.throttle + more))
+                free -= more
+
+    def _pools_in_turn(self) -> Iterable[Pool]:
+        """Workers come first, and among them retries, so that one with more memory replaces the worker that died."""
+        batches = self.state.calls.ready.values()
+        turns = {batch.pool: (not batch.request.reason, batch.pool.id) for batch in batches if batch.slices}
+        return [*sorted(turns, key=turns.__getitem__), *(batch.pool for batch in batches if not batch.slices)]
+
+    def carry_out_ledger(self, *, submit: bool) -> list[Action]:
+        """The actions that follow from what the ledger already says."""
+        state, again_before = self.state, self.context.now - _CANCEL_AGAIN_AFTER
+        actions: list[Action] = []
+        due = (job for job in state.to_cancel if job.cancelled_at is None or job.cancelled_at < again_before)
+        if jobs := [job for job in due if not job.status.over]:
+            actions.append(CancelJobs(jobs))
+        if state.to_write:
+            actions.append(WriteBatches(sorted(state.to_write, key=lambda batch: batch.id)))
+        if submit:
+            actions += [Throttle(each) for each in state.live.values() if each.throttle != each.throttle_sent]
+            actions += [Submit(each) for each in state.unconfirmed.values() if not each.reply]
+        return actions

@@ -1,7 +1,5 @@
 """Why a job ended without a record. Its state, its steps, its journal and its log are weighed together."""
 
-from __future__ import annotations
-
 import re
 import signal
 import sys
@@ -25,7 +23,7 @@ _SAME_ON_MACOS = {1, 2, 3, 4, 5, 6, 8, 9, 11, 13, 14, 15, 24, 25}
 _CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
 
 
-def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, broken: str = "") -> tuple[Cause, str]:
+def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, load_error: str = "") -> tuple[Cause, str]:
     """The cause, and words that follow "job 123". `began` says whether the function was reached."""
     log, state = log_tail or "", status.state
     if state == UNKNOWN and (notices := _NOTICE.findall(log)):
@@ -48,8 +46,8 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, bro
         return Cause.CANCELLED_OUTSIDE, "was cancelled from outside slurmfun"
     if state == UNKNOWN and log_tail is None and not began:
         return Cause.CANCELLED_OUTSIDE, "left the queue without a trace of having run"
-    if broken:
-        return Cause.SETUP, f"could not load the function: {broken}"
+    if load_error:
+        return Cause.SETUP, f"could not load the function: {load_error}"
     if status.exit_code == EXIT_CANNOT_STORE:
         words = "could not write to the run directory; is its disk full, or its quota used up?"
         return Cause.CRASH if began else Cause.SETUP, words
@@ -59,12 +57,12 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, bro
             Cause.SETUP,
             f"ended ({facts}) before it had a log; can the nodes see, and write to, the work directory?",
         )
-    if not began and (status.exit_code == EXIT_BROKEN or not (_signal(status) or owes_a_record(status))):
+    if not began and (status.exit_code == EXIT_BROKEN or not (_signal(status) or may_have_left_records(status))):
         last_words = log.strip().rpartition("\n")[2].removeprefix("slurmfun: ")
         return Cause.SETUP, f"{how_it_ended(status)} before the function started" + (last_words and f": {last_words}")
     if state == UNKNOWN:
         return Cause.CRASH, "ended without a result, and Slurm no longer knows how"
-    if owes_a_record(status):
+    if may_have_left_records(status):
         return Cause.CRASH, f"{how_it_ended(status)} but no result appeared; did the call use os._exit?"
     return Cause.CRASH, f"{how_it_ended(status)}{on_node}"
 
@@ -73,12 +71,13 @@ def ran_out_of_memory(status: JobStatus) -> bool:
     return status.state == "OUT_OF_MEMORY" or status.step_out_of_memory
 
 
-def owes_a_record(status: JobStatus) -> bool:
-    """Whether the worker may have ended of its own accord, with a journal that we cannot see yet."""
-    return status.state in ("COMPLETED", UNKNOWN) or (status.state, status.exit_code) == (
-        "FAILED",
-        EXIT_RAISED,
-    )
+def exited_by_itself(status: JobStatus) -> bool:
+    """Whether the job's exit code says that its journal is complete."""
+    return status.state == "COMPLETED" or (status.state, status.exit_code) == ("FAILED", EXIT_RAISED)
+
+
+def may_have_left_records(status: JobStatus) -> bool:
+    return exited_by_itself(status) or status.state == UNKNOWN
 
 
 def how_it_ended(status: JobStatus) -> str:

@@ -1,96 +1,127 @@
-"""Which jobs to submit next, within the array size, the submit limits, `max_running` and `workers`."""
+"""The interface between `decide` and the two ways of giving calls to jobs, and what the two have in common."""
 
-from __future__ import annotations
-
+import abc
 import sys
-from itertools import islice
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from slurmfun._core.model import Lane, Submission
-from slurmfun._core.plan import Circumstances, Plan
+from slurmfun._core import retries
+from slurmfun._core.actions import Plan
+from slurmfun._core.diagnosis import diagnose, may_have_left_records
+from slurmfun._core.model import Batch, Job, Pool
 from slurmfun._core.state import RunState
-from slurmfun._format.events import Submitted, Throttled
+from slurmfun._format.events import Failed, Failure, Submitted
+from slurmfun._format.layout import RAISED_LINE
 from slurmfun._format.ranges import Ranges
-from slurmfun._options import Resources
+from slurmfun._format.status import UNKNOWN
 
-_SLICES_PER_WORKER = 32
-
-
-def cut_slices(calls: Ranges, workers: int, chunksize: int | None) -> list[int]:
-    """The first call of each slice.
-
-    Nothing is known yet of how long calls take. Slices start small in case the longest calls come
-    first, grow so that claiming costs little, and shrink again so that workers finish together.
-    """
-    total = len(calls)
-    largest = max(1, total // (workers * _SLICES_PER_WORKER))
-    firsts: list[int] = []
-    position = offset = 0
-    for span in calls.spans():
-        while position < offset + len(span):
-            firsts.append(span[position - offset])
-            position += chunksize or max(1, min(largest, position // workers, (total - position) // (2 * workers)))
-        offset += len(span)
-    return firsts
+_STEP_ROWS_SECONDS = 2
 
 
-def resources_for(state: RunState, lane: Lane) -> Resources:
-    """A gate that one job has passed does not stop a retry: Slurm may even have forgotten the dependency."""
-    started = {submission.lane for submission in state.submissions if submission.journals}
-    passed = {(gate, other.resources.get(gate)) for other in started for gate in ("dependency", "begin", "hold")}
-    return {"job_name": state.manifest["name"]} | dict(item for item in lane.resources.items() if item not in passed)
+@dataclass(frozen=True)
+class Context:
+    """All that a decision may depend on, besides the run's state."""
+
+    now: float  # On this process's monotonic clock.
+    date: float = 0  # On the cluster's clock.
+    array_limit: int | None = None  # The most tasks in one array, once known. It is 0 where there are no arrays.
+    wait_for_steps: bool = True  # Whether there is time to let accounting explain a job's death.
+    may_submit: bool = True  # It is False once a write to the run directory has failed.
 
 
-def unsent(state: RunState) -> int:
-    """How many calls would not run if the driver left now."""
-    served = {submission.lane for submission in state.live.values()}
-    total = sum(len(submission.request.calls) for submission in state.unconfirmed.values())
-    for batch in state.active.values():
-        total += len(batch.to_retry)
-        if not (batch.lane.packed and batch.opened and batch.lane in served):
-            total += len(batch.outstanding - batch.sent)
-    return total
+class Dispatch(abc.ABC):
+    """Decides for one pool. It only reads the state, and adds what it decides to the plan."""
+
+    def __init__(self, state: RunState, pool: Pool, plan: Plan, context: Context) -> None:
+        self.state, self.pool, self.plan, self.context = state, pool, plan, context
+
+    @abc.abstractmethod
+    def cut_slices(self, calls: Ranges) -> list[int]:
+        """The first call of each slice of a new batch."""
+
+    @abc.abstractmethod
+    def submit(self, room: int, free: int) -> None:
+        """Ask for jobs, if the ready calls need any. The queue has `room` for so many, and `free` more may run."""
+
+    @abc.abstractmethod
+    def matters(self, job: Job) -> bool:
+        """Whether the end of this job can mean anything for a call."""
+
+    @abc.abstractmethod
+    def judge(self, jobs: list[Job]) -> None:
+        """Decide what becomes of the calls of these jobs, which matter, and have ended or been requeued."""
+
+    @abc.abstractmethod
+    def retry_exceptions(self, batch: Batch) -> None: ...
+
+    @abc.abstractmethod
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+        """Those of these calls that jobs of the batch may still run, and the jobs that may hold them."""
+
+    @abc.abstractmethod
+    def without_a_job(self, batch: Batch) -> Ranges:
+        """The calls of the batch that will not run unless a driver submits more."""
+
+    def manage_jobs(self) -> None:  # noqa: B027
+        """Decide whatever else the pool's jobs need."""
+
+    def dismiss_jobs(self) -> None:  # noqa: B027
+        """Stop the jobs that are no longer needed, other than those of single calls that have been cancelled."""
+
+    def add_submission(self, batch: int | None, calls: Ranges, tasks: Ranges, throttle: int | None) -> None:
+        as_array, date = self.context.array_limit != 0, self.context.date
+        self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, date))
+
+    def died_with_its_driver(self, job: Job) -> bool:
+        return self.state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN
+
+    def has_waited_for_files(self, job: Job, extra: float = 0) -> bool:
+        """Whether what the job wrote has had `fs_timeout` to become visible. Local jobs share our view of the disk."""
+        timeout = 0 if self.state.manifest["scheduler"] == "local" else self.pool.policy.fs_timeout
+        return self.context.now > (job.over_at or 0) + extra + timeout
+
+    def all_is_known(self, job: Job) -> bool:
+        """Whether a job that is over can be judged, or something more may yet be learned about it."""
+        if self.died_with_its_driver(job):
+            return True
+        if not job.log_read:
+            self.plan.logs_to_read.append(job)
+            return False
+        if job.status.state == UNKNOWN and not job.status.accounted:
+            return self.has_waited_for_files(job, job.status.forgotten_for or 0)
+        # A step's row in accounting may be all that tells running out of memory from any other SIGKILL.
+        unexplained = job.status.state == "FAILED" and not job.status.accounted and self.context.wait_for_steps
+        if unexplained and self.context.now < (job.over_at or 0) + _STEP_ROWS_SECONDS:
+            return False
+        expects_records = may_have_left_records(job.status) or RAISED_LINE in (job.log_tail or "")
+        return not expects_records or job.closed() or self.has_waited_for_files(job)
+
+    def retry_or_fail(self, batch: Batch, calls: Ranges, failure: Failure, **changes: Any) -> None:
+        assert failure.job is not None
+        resources = retries.resources_for_retry(batch, failure.cause, self.state.jobs[failure.job].status)
+        if resources is None:
+            self.plan.events.append(Failed(batch.id, calls, failure))
+        else:
+            changes = {"attempt": batch.request.attempt + 1, "reason": str(failure.cause)} | changes
+            self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
 
 
-def submit_next(state: RunState, plan: Plan, at: Circumstances) -> None:
-    """At most one submission: its answer may change what the next should be."""
-    room = min(state.pace.room(state.queued, at.now), sys.maxsize if at.array_limit is None else at.array_limit or 1)
-    batches = [batch for batch in state.active.values() if batch.opened]
-    waiting = [(batch, batch.outstanding - batch.sent) for batch in batches if not batch.lane.packed]
-    waiting = [(batch, calls) for batch, calls in waiting if calls]
-    cap = state.edition.max_running
-    free = sys.maxsize if cap is None else cap - sum(map(_running_share, state.live.values()))
-
-    def submit(lane: Lane, batch: int | None, calls: Ranges, tasks: int, throttle: int | None) -> None:
-        plan.events.append(Submitted(lane.id, batch, calls, tasks, throttle, at.array_limit != 0, at.date))
-
-    if room > 0 and free > 0:
-        # Newest first: a retry with more memory takes the place of the worker that died.
-        for lane in sorted({batch.lane for batch in batches if batch.lane.packed}, key=lambda lane: -lane.id):
-            if (wanted := _workers_wanted(state, lane)) > 0:
-                return submit(lane, None, Ranges(), min(wanted, room, free), None)
-        for batch, calls in waiting:
-            part, total = calls.first(room), sum(len(calls) for _, calls in waiting)
-            # Each part gets its share of the cap now, so that all of them go on without a driver.
-            share = free if state.pace.limited else max(1, free * len(part) // total)
-            return submit(batch.lane, batch.id, part, len(part), None if cap is None else min(share, len(part)))
-    for submission in state.live.values():
-        if submission.throttle and (more := min(free, submission.unjudged - submission.throttle)) > 0:
-            plan.events.append(Throttled(submission.id, submission.throttle + more))
-            free -= more
-    return None
+def failure_of(job: Job, *, began: bool = False) -> Failure:
+    journals = job.last_start()
+    began = began or any(journal.batch for journal in journals)
+    load_error = next(filter(None, (journal.load_error for journal in journals)), "")
+    cause, words = diagnose(job.status, job.log_tail, began=began, load_error=load_error)
+    return Failure(cause, f"job {job.id} {words}", job.number, job.log_tail or "")
 
 
-def _running_share(submission: Submission) -> int:
-    return min(submission.throttle or sys.maxsize, submission.unjudged)
-
-
-def _workers_wanted(state: RunState, lane: Lane) -> int:
-    workers = lane.edition.workers or 0
-    peers = [job for job in state.live_jobs() if job.submission.lane.edition is lane.edition]
-    own = [job for job in peers if job.submission.lane is lane and not job.dismissed]
-    unclaimed = (
-        first for batch in lane.busy() for first in batch.slices_with(batch.outstanding) if first not in batch.begun
-    )
-    idle = sum(job.current_call() is None for job in own)
-    needed = len(list(islice(unclaimed, workers))) - idle
-    return min(workers - len(peers), max(min(workers - len(own), needed) - lane.lost, bool(lane.busy()) and not own))
+def dead_starts(jobs: Iterable[Job], being_judged: Iterable[Job] = ()) -> dict[str, int]:
+    """For each job, the last of its starts that can write no more."""
+    dead, being_judged = {}, set(being_judged)
+    for job in jobs:
+        status = job.status
+        if status.over and (job.ended or job in being_judged):
+            dead[job.id] = sys.maxsize if status.forgotten else status.restarts
+        elif status.restarts and status.state != "COMPLETING":
+            dead[job.id] = status.restarts - 1
+    return dead

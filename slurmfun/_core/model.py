@@ -1,9 +1,4 @@
-"""The parts of a run's state. `state.py` says how they change.
-
-A *batch* is calls that go out together, with the same settings and the same history. A *lane*
-holds the batches that one kind of job can run. A *slice*, named by its first call, is what a
-worker claims: one call, or with `workers=` many. A *submission* is one sbatch.
-"""
+"""The parts of a run's state. Only `state.py` and `records.py` change them."""
 
 from __future__ import annotations
 
@@ -12,197 +7,167 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from slurmfun._format.events import Cause, Edition, Fault, Requested, Submitted
+from slurmfun._core.outcomes import Location
+from slurmfun._format.events import Cause, Failure, Requested, Submitted
+from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.status import JobStatus, Usage
-from slurmfun._jobs.scheduler import RefusedError
+from slurmfun._format.settings import Policy, Settings
+from slurmfun._format.status import JobStatus, SbatchReply, Usage
 from slurmfun._options import Resources
 
 _PENDING = JobStatus()
 
 
 @dataclass(eq=False)
-class Lane:
+class Pool:
+    """The batches that have the same settings and resources, so that one kind of job can run them all."""
+
     id: int
-    edition: Edition
+    settings: Settings
+    generation: int  # How many resubmissions the run had had when these settings were stored.
     resources: Resources
-    batches: list[Batch] = field(default_factory=list)
-    jobs: dict[str, JobState] = field(default_factory=dict)  # By id; with `workers=` only.
-    lost: int = 0  # Workers that ended in a way that a replacement would repeat.
-    last_loss: Fault | None = None  # Set while the worker that ended last was one of those.
+    active: dict[int, Batch] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
+    deaths: int = 0
+    calls_run: int = 0
+    irreplaceable: int = 0  # How many workers have ended in a way that another would repeat.
+    last_failure: Failure | None = None  # It is set while the worker that ended last was one of those.
 
     @property
-    def packed(self) -> bool:
-        return self.edition.workers is not None
-
-    def has_live_workers(self) -> bool:
-        return any(job.recorded is None for job in self.jobs.values())
+    def policy(self) -> Policy:
+        return self.settings.policy
 
     def busy(self) -> list[Batch]:
-        return [batch for batch in self.batches if batch.opened and batch.outstanding]
+        """The batches that have work for a job."""
+        return [batch for batch in self.active.values() if batch.opened and batch.pending]
 
 
 @dataclass(eq=False)
 class Batch:
+    """Calls that go out together, and that have had the same attempts so far."""
+
     id: int
-    lane: Lane
+    pool: Pool
     request: Requested
-    outstanding: Ranges = field(default_factory=Ranges)  # Calls whose fate is still this batch's.
-    to_retry: Ranges = field(default_factory=Ranges)  # Raised something that `Retry.on` names.
-    opened: bool = False
-    calls: Ranges = field(default_factory=Ranges)  # What workers were told to run.
-    slices: list[int] = field(default_factory=list)
-    sent: Ranges = field(default_factory=Ranges)  # Calls that have a job of their own.
-    skips: Ranges = field(default_factory=Ranges)  # Calls that workers should no longer run.
-    passed: Ranges = field(default_factory=Ranges)  # Calls that a worker has raised in, or skipped.
-    begun: set[int] = field(default_factory=set)
-    fenced: dict[int, str] = field(default_factory=dict)  # Slice: the last worker that held it.
+    opened: bool = False  # Until then its calls wait, because a job of an earlier batch may still run them.
+    pending: Ranges = field(default_factory=Ranges)  # The calls that have not ended, and not moved to a later batch.
+    ready: Ranges = field(default_factory=Ranges)  # Those of them that may run, and have no job of their own.
+    to_retry: Ranges = field(default_factory=Ranges)  # The calls that raised something that `Retry.on` names.
+    calls: Ranges = field(default_factory=Ranges)  # The calls that it had when it was opened.
+    slices: list[int] = field(default_factory=list)  # The first call of each. Empty if each call has a job.
+    sent: Ranges = field(default_factory=Ranges)  # The calls that have had a job of their own.
+    skips: Ranges = field(default_factory=Ranges)  # The calls that its jobs should no longer run.
+    passed: Ranges = field(default_factory=Ranges)  # The calls that its jobs are done with, and that have no result.
+    begun: set[int] = field(default_factory=set)  # The slices that a journal shows to be claimed.
+    fenced: dict[int, str] = field(default_factory=dict)  # For each fenced slice, who held it last.
 
     def bounds(self, first: int) -> tuple[int, int]:
-        if not self.lane.packed:
+        """The calls of the slice that starts at `first` lie between these two."""
+        if not self.slices:
             return first, first + 1
         following = bisect_right(self.slices, first)
         return first, self.slices[following] if following < len(self.slices) else sys.maxsize
 
     def slices_with(self, calls: Ranges) -> Iterator[int]:
-        if not self.lane.packed:
+        if not self.slices:
             yield from calls
-            return
         position = 0
-        for span in calls.spans():
+        for span in calls.spans() if self.slices else ():
             start = max(position, bisect_right(self.slices, span.start) - 1)
             position = bisect_right(self.slices, span[-1])
             yield from self.slices[start:position]
 
 
-@dataclass(frozen=True)
-class Answer:
-    """Which array a submission turned out to have, or why it has none."""
-
-    array: str = ""
-    cluster: str = ""
-    refusal: RefusedError | None = None
-    fresh: bool = False  # sbatch gave the id just now.
-
-
 @dataclass(eq=False)
 class Submission:
+    """One run of sbatch, and the array that it made."""
+
     id: int
     request: Submitted
-    lane: Lane
+    pool: Pool
     first_job: int
     throttle: int | None
+    throttle_sent: int | None
+    reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
     array: str = ""
     cluster: str = ""
-    jobs: dict[str, JobState] = field(default_factory=dict)  # By id.
-    unjudged: int = 0
-    journals: dict[str, Worker] = field(default_factory=dict)
-    # What this process alone knows.
-    listed: int = 0  # How many names the directory of journals had.
-    asking: bool = False
-    inherited: bool = False  # Its own driver is gone, so its array must be looked for.
-    answer: Answer | None = None
-    throttle_sent: int | None = None
+    jobs: dict[str, Job] = field(default_factory=dict)
+    live: int = 0  # How many of the jobs have no end in the ledger.
+    journals: dict[str, Journal] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
-class JobState:
+class Job:
     number: int
     id: str
     submission: Submission
-    call: int | None  # None for a worker that claims slices.
-    status: JobStatus = _PENDING
-    recorded: JobStatus | None = None  # The ledger's word that it is over, and judged.
+    call: int | None  # None for a worker, which claims slices.
+    status: JobStatus = _PENDING  # The latest that is known.
+    ended: JobStatus | None = None  # What the ledger says of its end.
     cause: Cause | None = None  # Why it left work undone.
     dismissed: bool = False
-    workers: list[Worker] = field(default_factory=list)
-    # What this process alone knows.
-    over_at: float = 0
-    inspected: bool = False
-    log_tail: str | None = None  # None: there is no log.
-    swept: int = -1  # The slices of its starts up to this one have been fenced.
-    killed_at: float | None = None
+    journals: list[Journal] = field(default_factory=list)
+    # The rest is known only to this process.
+    over_at: float | None = None  # When its latest start was first seen to be over.
+    claims: list[tuple[int, Batch, int]] = field(default_factory=list)  # The starts and slices that fences have shown.
+    log_read: bool = False
+    log_tail: str | None = None  # None if there is no log.
+    fenced_through: int = -1  # The slices of its starts up to this one have been fenced.
+    cancelled_at: float | None = None
 
-    def last_start(self) -> list[Worker]:
-        """The workers, one for each rank, of its latest start."""
-        seen = max((worker.restart for worker in self.workers), default=0)
-        return [worker for worker in self.workers if worker.restart == max(seen, self.status.restarts)]
+    @property
+    def log(self) -> str:
+        return RELATIVE.log(self.submission.id, self.id)
+
+    def last_start(self) -> list[Journal]:
+        """The journals, one for each rank, of its latest start. A job starts again each time that it is requeued."""
+        latest = max([self.status.restarts, *(journal.restart for journal in self.journals)])
+        return [journal for journal in self.journals if journal.restart == latest]
 
     def counted_starts(self) -> set[int]:
-        """Those that raised a `Continue` which counts against max_continues."""
-        return {worker.restart for worker in self.workers if worker.continued}
+        """The starts that raised a `Continue` which counts against `max_continues`."""
+        return {journal.restart for journal in self.journals if journal.continued}
 
     def closed(self) -> bool:
-        workers = self.last_start()
-        return bool(workers) and len(workers) == workers[0].size and all(worker.closed for worker in workers)
+        """Whether every rank has written its last record."""
+        journals = self.last_start()
+        return bool(journals) and len(journals) == journals[0].ranks and all(journal.closed for journal in journals)
 
     def current_call(self) -> tuple[Batch, int] | None:
-        """The call that a live worker is in."""
-        if self.status.over:
-            return None
-        return next(filter(None, (worker.current_call() for worker in self.last_start())), None)
+        """The call that it is in, or that it was in when it was stopped."""
+        return next(filter(None, (journal.current_call() for journal in self.last_start())), None)
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
-    """One journal, and what it has said so far."""
+class Journal:
+    """What one rank of one start of a job has written so far."""
 
-    job: JobState
+    job: Job
     name: str
     restart: int
     rank: int
-    size: int = 1
-    offset: int = 0
+    ranks: int = 1
+    offset: int = 0  # How much of it has been read.
     log_offset: int = 0
     batch: Batch | None = None
     slice: int = 0
     next_call: int = 0
     calls_run: int = 0
-    seconds: float = 0  # Spent in the function.
-    value: Stored | None = None  # Of one rank, until all have theirs.
-    continued: bool | None = None  # Raised Continue: whether that counts against max_continues.
-    broken: str = ""
+    seconds: float = 0  # The time spent in the function.
+    value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
+    continued: bool | None = None  # If it raised `Continue`, whether that counts against `max_continues`.
+    load_error: str = ""
     failed: bool = False
     usage: Usage = field(default_factory=dict)
     closed: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"{RELATIVE.journals(self.job.submission.id)}/{self.name}"
 
     def current_call(self) -> tuple[Batch, int] | None:
         if self.batch is None or self.closed:
             return None
         ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
         return (self.batch, ahead.edges[0]) if ahead else None
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """The results of consecutive calls, at these bytes of a journal."""
-
-    worker: Worker
-    start: int
-    stop: int
-    calls: range
-    ranks: tuple[Stored, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Raised:
-    """A call's own exception, at these bytes of a journal."""
-
-    worker: Worker
-    start: int
-    stop: int
-    batch: Batch
-    type_name: str
-    text: str
-    where: str
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    """A driver's finding that calls have ended with no record."""
-
-    batch: Batch
-    fault: Fault
-
-
-Outcome = Stored | Raised | Verdict

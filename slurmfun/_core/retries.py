@@ -1,7 +1,5 @@
 """Whether a failed call goes again, and with how much more."""
 
-from __future__ import annotations
-
 import math
 
 from slurmfun._core.model import Batch
@@ -9,7 +7,7 @@ from slurmfun._format.events import Cause
 from slurmfun._format.status import JobStatus
 from slurmfun._options import Resources, RetryPolicy
 
-_BAD_LUCK = {Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.CRASH}
+_MAY_NOT_RECUR = {Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.CRASH}
 
 
 def covers_exception(batch: Batch, types: list[str]) -> bool:
@@ -19,7 +17,7 @@ def covers_exception(batch: Batch, types: list[str]) -> bool:
 
 def resources_for_retry(batch: Batch, cause: Cause, given: JobStatus) -> Resources | None:
     """What to ask for next time, or None if the failure is final."""
-    policy, resources = _policy(batch), batch.lane.resources
+    policy, resources = _policy(batch), batch.pool.resources
     if policy is None:
         return None
     if cause is Cause.OUT_OF_MEMORY:
@@ -32,11 +30,11 @@ def resources_for_retry(batch: Batch, cause: Cause, given: JobStatus) -> Resourc
         # Slurm rounds a limit up to minutes, and growth within the same minute would be none.
         now = max(int(resources.get("time", 0)), given.time_limit or 0)
         return _grow(resources, "time", now, policy["time"], policy["max_time"])
-    return resources if cause in _BAD_LUCK else None
+    return resources if cause in _MAY_NOT_RECUR else None
 
 
 def _policy(batch: Batch) -> RetryPolicy | None:
-    policy = batch.lane.edition.retries
+    policy = batch.pool.policy.retries
     return policy if policy and batch.request.retries < policy["times"] else None
 
 

@@ -1,297 +1,423 @@
-"""A run's state, folded from its ledger and its journals.
+"""A run's state, built from the events in its ledger and from what this process observes.
 
-The rules it keeps:
-
-- A call that has not ended is in exactly one batch: in its `outstanding`, or its `to_retry`.
-- A stored result wins over everything, whenever it is seen, and nothing undoes it.
-- The ledger and the journals may be read in any interleaving; a process that starts afresh reads
-  the whole ledger first, and must arrive at the same place.
-- What is kept for each call is nine bytes in three arrays. Everything else is kept by range.
+The ledger and the journals may be read in any interleaving, and every process must arrive at the same outcomes. The
+sets and dicts of things that need attention are kept up to date here, so that the cost of a decision depends on what
+is active and not on the run's history.
 """
 
-from __future__ import annotations
-
 import json
-from array import array
 from collections.abc import Iterable
 
-from slurmfun._core.model import (
-    Answer,
-    Batch,
-    JobState,
-    Lane,
-    Outcome,
-    Submission,
-    Verdict,
-)
-from slurmfun._core.pace import Pace
-from slurmfun._format import events
-from slurmfun._format.events import Cause, Edition, Event, Fault
+from slurmfun._core import actions, observations, records
+from slurmfun._core.calls import Calls
+from slurmfun._core.diagnosis import exited_by_itself
+from slurmfun._core.model import Batch, Job, Journal, Pool, Submission
+from slurmfun._core.outcomes import Aborted, Raised, Returned
+from slurmfun._core.retries import covers_exception
+from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.submit_limit import SubmitLimit
+from slurmfun._format import claims, events
+from slurmfun._format.events import Cause, Event, Failure, Record
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.status import JobStatus
-from slurmfun._jobs.scheduler import Refusal
+from slurmfun._format.settings import Policy, Settings
+from slurmfun._format.status import JobStatus, Refusal, SbatchReply
 
-PENDING, FINISHED, FAILED, CANCELLED = range(4)
+START_CONDITIONS = ("dependency", "begin", "hold")
 
 
 class RunState:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        size = manifest["calls"]
-        self.status = bytearray(size)
-        self.elapsed = array("f", [-1]) * size
-        self._outcome_of = array("I", [0]) * size
-        self._outcomes: list[Outcome | None] = [None]
-        self.counts = [size, 0, 0, 0]
-        self.endings: list[range] = []  # In the order in which they were seen.
-        self.entries = 0
-
-        self.editions: list[Edition] = []
+        self.records_results = manifest["format"] > 1  # In format 1, only the journals say which calls have returned.
+        self.closed = False
+        self.calls = Calls()
+        self.settings: list[Settings] = []
         self.batches: list[Batch] = []
-        self.lanes: list[Lane] = []
+        self.pools: list[Pool] = []
         self.submissions: list[Submission] = []
-        self.jobs: dict[int, JobState] = {}
-        self.attempts: dict[int, list[JobState]] = {}
-        self._lane_for: dict[tuple[int, str], Lane] = {}
+        self.jobs: dict[int, Job] = {}
+        self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
+        self.generation = -1  # How many times the run has been resubmitted.
+        self._generation_of: list[int] = []  # For each of the settings.
+        self._pool_for: dict[tuple[int, str], Pool] = {}
         self._next_job = 0
+        self._journals_closed = 0
 
-        # Since the latest edition.
+        # These start afresh at each resubmission.
         self.first_failure: int | None = None
         self.first_submitted: float | None = None
-        self.refusal: Fault | None = None
+        self.refusal: Failure | None = None
+        self.submit_limit = SubmitLimit()
 
-        # What needs looking at, so that a tick costs by what is going on and not by the run's size.
-        self.active: dict[int, Batch] = {}
-        self.unpublished: set[Batch] = set()
-        self.unconfirmed: dict[int, Submission] = {}
+        # These need attention.
+        self.unconfirmed: dict[int, Submission] = {}  # It is not known whether they have an array.
         self.live: dict[int, Submission] = {}
-        self.changed: set[JobState] = set()
-        self.doomed: set[JobState] = set()
-        self.to_reread: set[Submission] = set()
-        self.pace = Pace()
+        self.live_jobs: dict[int, Job] = {}  # The ledger does not have their end.
+        self.to_judge: set[Job] = set()  # They have ended or been requeued, and that may still call for a decision.
+        self.to_cancel: set[Job] = set()
+        self.to_write: set[Batch] = set()
+        self.unrecorded: dict[Journal, list[Record]] = {}  # What has been read, but is not in the ledger yet.
+        self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
+        self.missing_journals: set[Job] = set()
+        self.write_error: tuple[float, str] | None = None  # Since when the run directory cannot be written, and why.
+
+        self.has_changed = True  # Since the last snapshot.
+        self._read_in_order = self.records_results
+        self._changed_jobs: dict[Job, None] = {}
+        self._job_snapshots: dict[int, JobSnapshot] = {}
 
     @property
-    def edition(self) -> Edition:
-        return self.editions[-1]
+    def policy(self) -> Policy:
+        return self.settings[-1].policy
 
     @property
     def done(self) -> bool:
-        return self.counts[PENDING] == 0
+        return not self.calls.outcomes.pending
 
-    @property
-    def queued(self) -> int:
-        return sum(submission.unjudged for submission in self.live.values())
+    def batch_of(self, job: Job) -> Batch | None:
+        """The batch in which the job's own call has not ended, if there is one."""
+        batch = self.batches[job.submission.request.batch or 0]
+        return batch if job.call is not None and job.call in batch.pending else None
 
-    def outcome(self, index: int) -> Outcome | None:
-        return None if self.status[index] == PENDING else self._outcomes[self._outcome_of[index]]
+    def ended_jobs_to_read(self) -> set[Job]:
+        """The jobs whose journals may still have news, although the ledger has their end."""
+        knows_all = self.records_results and self.calls.outcomes.all_returned
+        return set() if knows_all else {job for job in self.to_judge if job.ended and not job.closed()}
 
-    def same_outcome_until(self, start: int, stop: int) -> int:
-        first = self._outcome_of[start]
-        return next((index for index in range(start, stop) if self._outcome_of[index] != first), stop)
-
-    def live_jobs(self) -> list[JobState]:
-        """The jobs that have not been judged. Safe to call from any thread."""
-        live = list(self.live.values())
-        return [job for submission in live for job in list(submission.jobs.values()) if job.recorded is None]
-
-    def observe(self, job: JobState, status: JobStatus, now: float) -> None:
-        ended = job.recorded
-        if ended and not ended.forgotten and not status.over and status.restarts <= ended.restarts:
-            return  # Older than what another driver has recorded.
-        if status.over and (not job.status.over or status.restarts > job.status.restarts):
-            job.over_at, job.inspected = now - (status.forgotten_for or 0), False
-        job.status = status
-        self.changed.add(job)
-
-    def answer(self, submission: Submission, answer: Answer, now: float) -> None:
-        submission.answer = answer
-        total = self.queued + submission.request.tasks
-        if answer.array:
-            self.pace.accepted(total)
-        elif answer.refusal and (
-            answer.refusal.kind in (Refusal.FULL, Refusal.CLOSED) or submission.lane.has_live_workers()
-        ):
-            self.pace.refused(self.queued, total, now)
+    def snapshot(self) -> Snapshot:
+        self._job_snapshots.update((job.number, JobSnapshot.of(job)) for job in self._changed_jobs)
+        self._changed_jobs.clear()
+        self.has_changed = False
+        return Snapshot(
+            manifest=self.manifest,
+            settings=tuple(self.settings),
+            generation=self.generation,
+            closed=self.closed,
+            outcomes=self.calls.outcomes.copy(),
+            endings=tuple(self.calls.endings),
+            attempts=self.calls.attempts.copy(),
+            jobs=self._job_snapshots.copy(),
+            live=tuple(self.live_jobs),
+            resources=tuple(batch.pool.resources for batch in self.batches),
+            active=tuple(self.calls.active),
+            journals_closed=self._journals_closed,
+            first_submitted=self.first_submitted,
+            refusal=self.refusal,
+        )
 
     def apply(self, entry: Iterable[Event]) -> None:
+        """Take in the events of one entry of the ledger."""
+        self.has_changed = True
         for event in entry:
             match event:
-                case events.Edition():
-                    self.editions.append(event)
+                case events.Configured(settings):
+                    self.generation += 1
                     self.first_failure = self.first_submitted = self.refusal = None
-                    self.pace = Pace()
+                    self.submit_limit = SubmitLimit()
+                    self._add_settings(settings)
+                case events.Added(count, new_settings):
+                    self.calls.outcomes.grow(count)
+                    if new_settings:
+                        self._add_settings(new_settings)
+                case events.Closed():
+                    self.closed = True
                 case events.Requested():
-                    self._request(event)
-                case events.Opened():
-                    batch = self.batches[event.batch]
-                    batch.opened, batch.calls, batch.slices = True, event.calls, event.slices
-                    self.unpublished.add(batch)
+                    self._add_batch(event)
+                case events.Opened(batch, calls, slices):
+                    self.calls.open(self.batches[batch], calls, slices)
+                    self.to_write.add(self.batches[batch])
                 case events.Submitted():
-                    self._submit(event)
+                    self._add_submission(event)
                 case events.Accepted():
-                    self._accept(event)
-                case events.Withdrawn():
-                    request = self.unconfirmed.pop(event.submission).request
+                    self._add_jobs(event)
+                case events.Withdrawn(submission):
+                    request = self.unconfirmed.pop(submission).request
                     if request.batch is not None:
-                        self.batches[request.batch].sent -= request.calls
-                case events.Throttled():
-                    self.submissions[event.submission].throttle = event.throttle
-                case events.Dismissed():
-                    self._dismiss(self.jobs[number] for number in event.jobs)
+                        self.calls.unsend(self.batches[request.batch], request.calls)
+                case events.Throttled(submission, throttle):
+                    self.submissions[submission].throttle = throttle
+                case events.Dismissed(jobs):
+                    self._dismiss(jobs)
                 case events.Ended():
-                    self._end_job(event)
-                case events.Revived():
-                    self._revive(self.jobs[event.job])
-                case events.Failed():
-                    self._fail(event)
+                    self._end_job(self.jobs[event.job], event)
+                case events.Requeued(job):
+                    self._requeue(self.jobs[job])
+                case events.Failed(batch, calls, failure):
+                    self._fail(self.batches[batch], calls, failure)
+                case events.Recorded(job, name, recorded):
+                    self._take_recorded(self.jobs[job].submission, name, recorded)
+                case events.Lost(calls, failure):
+                    self._lose(calls, failure)
 
-    def _request(self, event: events.Requested) -> None:
-        key = event.edition, json.dumps(event.resources, sort_keys=True)
-        if event.new_lane or key not in self._lane_for:
-            self._lane_for[key] = Lane(len(self.lanes), self.editions[event.edition], event.resources)
-            self.lanes.append(self._lane_for[key])
-        batch = Batch(len(self.batches), self._lane_for[key], event)
-        self.batches.append(batch)
-        batch.lane.batches.append(batch)
+    def observe(self, observation: observations.Observation, now: float) -> None:
+        """Take in something that this process has seen, at this time on its monotonic clock."""
+        match observation:
+            case observations.JobSeen(job, status):
+                self._see_job(job, status, now)
+            case observations.JournalFound(submission, name):
+                self._add_journal(submission, name)
+            case observations.RecordsRead(journal, read):
+                if (new := self._take_records(journal, read)) and self.records_results:
+                    self.unrecorded.setdefault(journal, []).extend(new)
+            case observations.JournalsRead():
+                self._review_jobs(now)
+            case observations.LogRead(job, tail):
+                job.log_read, job.log_tail = True, tail
+            case observations.SlicesFenced(batch, holders):
+                batch.fenced |= holders
+                # Whatever a job wrote before it was fenced must be read before its calls go out again.
+                for first, (id, restart) in ((at, claims.parse_start(name)) for at, name in holders.items() if name):
+                    self.to_judge.add(job := batch.pool.jobs[id])
+                    job.claims.append((restart, batch, first))
+            case observations.SbatchReplied(id, reply) if id in self.unconfirmed:
+                self._take_reply(self.unconfirmed[id], reply, now)
+            case observations.WritesTried(error):
+                self.write_error = (self.write_error[0] if self.write_error else now, error) if error else None
+            case observations.Done(actions.WriteBatches(batches)):
+                self.to_write.difference_update(batches)
+            case observations.Done(actions.Throttle(submission)):
+                submission.throttle_sent = submission.throttle
+            case observations.Done(actions.CancelJobs(jobs)):
+                for job in jobs:
+                    job.cancelled_at = now
+            case observations.Done(actions.FenceSlices(dead=dead, because_of=jobs)):
+                for job in jobs:
+                    job.fenced_through = dead[job.id]
+        self.has_changed |= bool(self._changed_jobs)
+
+    # Batches and submissions
+
+    def _add_settings(self, settings: Settings) -> None:
+        self.settings.append(settings)
+        self._generation_of.append(self.generation)
+
+    def pool_for(self, settings: int, resources: object) -> Pool | None:
+        return self._pool_for.get((settings, json.dumps(resources, sort_keys=True)))
+
+    def _add_batch(self, event: events.Requested) -> None:
+        if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
+            settings, generation = self.settings[event.settings], self._generation_of[event.settings]
+            self.pools.append(pool := Pool(len(self.pools), settings, generation, event.resources))
+            self._pool_for[event.settings, json.dumps(event.resources, sort_keys=True)] = pool
+        self.batches.append(batch := Batch(len(self.batches), pool, event))
         for earlier in event.after:
-            self.release(self.batches[earlier], event.calls)
-        self._reopen(batch, event.calls)
+            self.calls.take(self.batches[earlier], event.calls)
+        self.calls.put(batch, event.calls)
 
-    def _reopen(self, batch: Batch, calls: Ranges) -> None:
-        for span in calls.spans():
-            for unfinished in self.unfinished(span):
-                self.mark(unfinished, PENDING, None)
-                batch.outstanding.add(unfinished.start, unfinished.stop)
-                self.active[batch.id] = batch
-
-    def _submit(self, event: events.Submitted) -> None:
-        submission = Submission(len(self.submissions), event, self.lanes[event.lane], self._next_job, event.throttle)
-        submission.throttle_sent = event.throttle
-        self._next_job += event.tasks
-        self.submissions.append(submission)
-        self.unconfirmed[submission.id] = submission
+    def _add_submission(self, event: events.Submitted) -> None:
+        id, pool = len(self.submissions), self.pools[event.pool]
+        self.unconfirmed[id] = Submission(id, event, pool, self._next_job, event.throttle, event.throttle)
+        self.submissions.append(self.unconfirmed[id])
+        self._next_job += len(event.tasks)
         if event.batch is not None:
-            self.batches[event.batch].sent |= event.calls
+            self.calls.send(self.batches[event.batch], event.calls)
 
-    def _accept(self, event: events.Accepted) -> None:
+    def _take_reply(self, submission: Submission, reply: SbatchReply, now: float) -> None:
+        submission.reply = reply
+        queued, request = len(self.live_jobs), submission.request
+        has_other_workers = request.batch is None and bool(submission.pool.live)
+        if reply.array:
+            self.submit_limit.accepted(queued + len(request.tasks))
+        elif reply.refusal and (reply.refusal in (Refusal.FULL, Refusal.CLOSED) or has_other_workers):
+            self.submit_limit.refused(queued, queued + len(request.tasks), now)
+
+    # Jobs
+
+    def _add_jobs(self, event: events.Accepted) -> None:
         submission = self.unconfirmed.pop(event.submission)
         request, calls = submission.request, iter(submission.request.calls)
         submission.array, submission.cluster = event.array, event.cluster
-        submission.unjudged = request.tasks
-        for task in range(request.tasks):
+        for number, task in enumerate(request.tasks, submission.first_job):
             id = f"{event.array}_{task}" if request.as_array else event.array
-            job = JobState(submission.first_job + task, id, submission, next(calls, None))
-            self.jobs[job.number] = submission.jobs[id] = job
-            if job.call is None:
-                submission.lane.jobs[id] = job
-            else:
-                self.note_attempt(job.call, job)
-        self.live[submission.id] = submission
-        self.to_reread.add(submission)
-        if self.first_submitted is None and submission.lane.edition is self.edition:
+            job = Job(number, id, submission, next(calls, None))
+            self.jobs[number] = submission.jobs[id] = submission.pool.jobs[id] = job
+            self._mark_live(job)
+            if job.call is not None:
+                self.calls.note_attempt(job.call, job)
+        if self.first_submitted is None and submission.pool.generation == self.generation:
             self.first_submitted = request.time
-        if request.batch is not None:
-            batch = self.batches[request.batch]
-            self._dismiss_jobs_of(batch, request.calls & batch.skips)
+        if request.batch is not None:  # Some of its calls may have been cancelled while sbatch ran.
+            self._dismiss_jobs_of(batch := self.batches[request.batch], request.calls & batch.skips)
 
-    def _end_job(self, event: events.Ended) -> None:
-        job = self.jobs[event.job]
-        submission, lane = job.submission, job.submission.lane
-        if job.recorded is None:
-            submission.unjudged -= 1
-            if not submission.unjudged:
+    def _mark_live(self, job: Job) -> None:
+        job.submission.live += 1
+        self.live[job.submission.id] = job.submission
+        self.live_jobs[job.number] = job.submission.pool.live[job.id] = job
+        self._changed_jobs[job] = None
+
+    def _see_job(self, job: Job, status: JobStatus, now: float) -> None:
+        if job.ended and not job.ended.forgotten and not status.over and status.restarts <= job.ended.restarts:
+            return  # This is older than what another driver has put in the ledger.
+        if status.over > job.status.over or status.restarts > job.status.restarts:
+            job.over_at, job.log_read = now - (status.forgotten_for or 0), False
+        job.status = status
+        self._changed_jobs[job] = None
+        if status.over or status.restarts or job.ended:
+            self.to_judge.add(job)
+
+    def _end_job(self, job: Job, event: events.Ended) -> None:
+        submission, pool = job.submission, job.submission.pool
+        if job.ended is None:
+            del self.live_jobs[job.number], pool.live[job.id]
+            submission.live -= 1
+            if not submission.live:
                 del self.live[submission.id]
             if not job.dismissed:
-                lane.lost += event.lost
-                lane.last_loss = event.fault if event.lost else None
-            job.cause = event.fault.cause if event.fault else None
+                pool.irreplaceable += event.irreplaceable
+                pool.last_failure = event.failure if event.irreplaceable else None
+            job.cause = event.failure.cause if event.failure else None
+            pool.deaths += job.cause is not None
             if event.blamed is not None:
-                self.note_attempt(event.blamed, job)
-            self.to_reread.add(submission)  # A watcher may hear of the end before it has read to it.
-        job.status = job.recorded = event.status
-        self.changed.discard(job)
-        self.doomed.discard(job)
+                self.calls.note_attempt(event.blamed, job)
+        job.status = job.ended = event.status
+        self._changed_jobs[job] = None
+        self.to_judge.add(job)  # Its journal may not have been read to the end.
+        self.to_cancel.discard(job)
 
-    def _revive(self, job: JobState) -> None:
-        submission = job.submission
-        if job.status == job.recorded:  # Heard from the ledger, not seen for ourselves.
+    def _requeue(self, job: Job) -> None:
+        if job.status == job.ended:  # This process has not seen the requeue for itself.
             job.status = JobStatus(restarts=job.status.restarts + 1)
-        job.recorded = job.cause = None
-        submission.unjudged += 1
-        self.live[submission.id] = submission
-        self.to_reread.add(submission)
+        job.ended = job.cause = None
+        self._mark_live(job)
         if job.dismissed:
-            self.doomed.add(job)
+            self.to_cancel.add(job)
         elif job.call is not None:
-            outcome = self.outcome(job.call)
-            if isinstance(outcome, Verdict) and outcome.fault.job == job.number:
-                self._reopen(outcome.batch, Ranges.of([job.call]))
+            outcome = self.calls.outcomes[job.call]
+            if isinstance(outcome, Aborted) and outcome.job == job.number:
+                self.calls.put(self.batches[outcome.batch], Ranges.of([job.call]))
 
-    def _fail(self, event: events.Failed) -> None:
-        batch, fault = self.batches[event.batch], event.fault
-        calls = self.release(batch, event.calls)
-        status = CANCELLED if fault.cause in (Cause.CANCELLED, Cause.CANCELLED_OUTSIDE) else FAILED
-        verdict = Verdict(batch, fault)
-        for span in calls.spans():
-            self.mark(span, status, verdict)
-        if fault.cause in (Cause.CANCELLED, Cause.REFUSED):
-            self.call_off(batch, calls)
-        if fault.cause is Cause.REFUSED and not batch.request.reason and batch.lane.edition is self.edition:
-            self.refusal = fault
-        if calls and fault.cause is not Cause.CANCELLED:
-            self.note_failure(batch, calls.edges[0])
+    def _review_jobs(self, now: float) -> None:
+        """Stop looking at the jobs that can call for no more decisions."""
+        self._read_in_order = True
+        self.lost.clear()
+        for job in self.to_judge:
+            job.over_at = now if job.over_at is None else job.over_at
+        self.missing_journals = {job for job in self.to_judge if self._lacks_its_journal(job, now)}
+        self.to_judge = {job for job in self.to_judge if job in self.missing_journals or self._needs_judging(job)}
 
-    def release(self, batch: Batch, calls: Ranges) -> Ranges:
-        """Take calls out of a batch, and give those that were in it."""
-        released = batch.outstanding & calls
-        released |= batch.to_retry & calls
-        batch.outstanding -= released
-        batch.to_retry -= released
-        if not batch.outstanding and not batch.to_retry:
-            self.active.pop(batch.id, None)
-        return released
+    def _needs_judging(self, job: Job) -> bool:
+        status, ended = job.status, job.ended
+        if ended is None:
+            return status.over or status.restarts > 0
+        has_news = not status.over or status.restarts > ended.restarts or status.accounted > ended.accounted
+        return has_news or self.batch_of(job) is not None
 
-    def call_off(self, batch: Batch, calls: Ranges) -> None:
-        """Tell the batch's workers to leave these calls, and stop the jobs that have nothing else."""
-        if calls and batch.opened:
-            batch.skips |= calls
-            self.unpublished.add(batch)
-            self._dismiss_jobs_of(batch, calls & batch.sent)
+    def _lacks_its_journal(self, job: Job, now: float) -> bool:
+        """Whether there is a sign that the job has stored results which we cannot see yet."""
+        pool = job.submission.pool
+        if self.manifest["scheduler"] == "local" or now > (job.over_at or 0) + pool.policy.fs_timeout:
+            return False
+        starts = {journal.restart for journal in job.journals}
+        if any(restart not in starts or first not in batch.begun for restart, batch, first in job.claims):
+            return True
+        if self.records_results or not job.ended:
+            return False
+        if job.call is not None or not pool.active:
+            return self.batch_of(job) is not None
+        if job.cause is None:
+            return exited_by_itself(job.ended) and not job.closed()
+        return not job.journals and job.cause not in (Cause.SETUP, Cause.CANCELLED_OUTSIDE)
 
     def _dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
-        jobs = (job for index in calls for job in self.attempts.get(index, ()))
-        self._dismiss(job for job in jobs if job.submission.request.batch == batch.id)
+        numbers = (number for index in calls for number in self.calls.attempts.get(index, ()))
+        self._dismiss(number for number in numbers if self.jobs[number].submission.request.batch == batch.id)
 
-    def _dismiss(self, jobs: Iterable[JobState]) -> None:
-        for job in jobs:
-            if job.recorded is None:
-                job.dismissed = True
-                self.doomed.add(job)
+    def _dismiss(self, numbers: Iterable[int]) -> None:
+        for job in filter(None, map(self.live_jobs.get, numbers)):
+            job.dismissed = True
+            self.to_cancel.add(job)
+            self._changed_jobs[job] = None
 
-    def mark(self, calls: range, status: int, outcome: Outcome | None) -> None:
-        if outcome is not None and self._outcomes[-1] is not outcome:
-            self._outcomes.append(outcome)
-        before = [self.status.count(old, calls.start, calls.stop) for old in range(len(self.counts))]
-        # Other threads read the counts, then the status, then the outcome: write in the other order.
-        if outcome is not None:
-            self._outcome_of[calls.start : calls.stop] = array("I", [len(self._outcomes) - 1]) * len(calls)
-        self.status[calls.start : calls.stop] = bytes([status]) * len(calls)
-        before[status] -= len(calls)
-        self.counts = [count - gone for count, gone in zip(self.counts, before, strict=True)]
-        if status != PENDING:
-            self.endings.append(calls)
+    # Journals
 
-    def unfinished(self, calls: range) -> list[range]:
-        if self.status.find(FINISHED, calls.start, calls.stop) < 0:
-            return [calls]
-        return list(Ranges.of(index for index in calls if self.status[index] != FINISHED).spans())
+    def _add_journal(self, submission: Submission, name: str) -> None:
+        if name not in submission.journals and (journal := records.new_journal(submission, name)):
+            submission.journals[name] = journal
+            journal.job.journals.append(journal)
+            self._changed_jobs[journal.job] = None
+            self.conditions_met.update((name, submission.pool.resources.get(name)) for name in START_CONDITIONS)
 
-    def note_attempt(self, index: int, job: JobState) -> None:
-        jobs = self.attempts.setdefault(index, [])
-        if job not in jobs:
-            jobs.append(job)
+    def _take_recorded(self, submission: Submission, name: str, recorded: list[Record]) -> None:
+        self._add_journal(submission, name)
+        journal = submission.journals[name]
+        self._take_records(journal, recorded)
+        if rest := [record for record in self.unrecorded.pop(journal, ()) if record.stop > recorded[-1].stop]:
+            self.unrecorded[journal] = rest
 
-    def note_failure(self, batch: Batch, index: int) -> None:
-        if self.first_failure is None and batch.lane.edition is self.edition:
+    def _take_records(self, journal: Journal, read: list[Record]) -> list[Record]:
+        """Give those that were new. Values may be seen again, in the ledger or after they were lost."""
+        new = []
+        self._changed_jobs[journal.job] = None
+        for record in read:
+            if record.stop > journal.offset:
+                if not records.follow(journal, record, self.batches):
+                    break
+                new.append(record)
+                self._journals_closed += journal.closed
+            elif not (journal in self.lost and records.is_value(record)):
+                continue
+            match records.outcome_of(journal, record):
+                case Returned() as returned:
+                    self._return(returned)
+                case Raised() as raised:
+                    self._raise(record.first, raised, records.exception_types(record))
+        return new
+
+    # Outcomes
+
+    def _return(self, returned: Returned) -> None:
+        for span in self.calls.without_result(Ranges([returned.calls.start, returned.calls.stop])):
+            self.calls.end(span, returned)
+            calls = Ranges([span.start, span.stop])
+            # A result that comes late may find its call in a later batch, on the way to being run again.
+            if late := calls - self.calls.take(self.batches[returned.batch], calls):
+                for other in list(self.calls.active.values()):
+                    self._skip(other, self.calls.take(other, late))
+
+    def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
+        batch, earlier = self.batches[raised.batch], self.calls.outcomes[index]
+        self.calls.note_attempt(index, self.jobs[raised.job])
+        # The exception says more than the death of its job, which may have been seen first.
+        explains = isinstance(earlier, Aborted) and (earlier.job, earlier.batch) == (raised.job, raised.batch)
+        if index in batch.pending and covers_exception(batch, types):
+            self.calls.mark_for_retry(batch, index)
+        elif index in batch.pending or explains:
+            self.calls.take(batch, Ranges.of([index]))
+            self.calls.end(range(index, index + 1), raised)
+            self._note_failure(batch, index)
+
+    def _fail(self, batch: Batch, calls: Ranges, failure: Failure) -> None:
+        calls, aborted = self.calls.take(batch, calls), Aborted(batch.id, failure)
+        for span in calls.spans():
+            self.calls.end(span, aborted)
+        if failure.cause in (Cause.CANCELLED, Cause.REFUSED):
+            self._skip(batch, calls)
+        if failure.cause is Cause.REFUSED and not batch.request.reason and batch.pool.generation == self.generation:
+            self.refusal = failure
+        if calls and failure.cause is not Cause.CANCELLED:
+            self._note_failure(batch, calls.edges[0])
+
+    def _lose(self, calls: Ranges, failure: Failure) -> None:
+        for span, outcome in self.calls.outcomes.among(calls):
+            if isinstance(outcome, Returned):
+                batch, job = self.batches[outcome.batch], self.jobs[outcome.job]
+                self.calls.end(span, Aborted(batch.id, failure))
+                self.calls.note_attempt(span.start, job)
+                if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
+                    batch.passed.add(span.start, span.stop)
+                for journal in job.journals:
+                    if journal.path == outcome.ranks[0].path:
+                        self.lost[journal] = min(outcome.ranks[0].start, self.lost.get(journal, journal.offset))
+
+    def _skip(self, batch: Batch, calls: Ranges) -> None:
+        """Tell the batch's workers to leave these calls out, and stop the jobs that have no other call."""
+        if calls and batch.opened:
+            batch.skips |= calls
+            self.to_write.add(batch)
+            self._dismiss_jobs_of(batch, calls & batch.sent)
+
+    def _note_failure(self, batch: Batch, index: int) -> None:
+        # While a run of format 1 is being opened, failures from before its last resubmission look like new ones.
+        if self.first_failure is None and (self._read_in_order or batch.pool.generation == self.generation):
             self.first_failure = index

@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from slurmfun._core.model import Verdict
-from slurmfun._core.state import RunState
-from slurmfun._core.summary import State
-from slurmfun._display.failures import job_of
+from slurmfun._core.outcomes import Aborted, State
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._display.usage import JobRow
 from slurmfun._format.events import Cause
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size
-from slurmfun._runs.requests import failures
 
 _SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
 _AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.
@@ -21,16 +18,16 @@ _LEAST_MIB = 100
 _CPU_NOISE = 0.2
 
 
-def advise(state: RunState, rows: list[JobRow]) -> list[str]:
+def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     # A kill that a retry has made up for says less than the retry's own figures.
-    verdicts = (outcome for _, outcome in failures(state) if isinstance(outcome, Verdict))
-    killed = {job.id: verdict.fault.cause for verdict in verdicts if (job := job_of(state, verdict))}
+    failures = (outcome.failure for _, outcome in snapshot.outcomes.failures() if isinstance(outcome, Aborted))
+    killed = {snapshot.jobs[failure.job].id: failure.cause for failure in failures if failure.job is not None}
     # Jobs that all failed early say nothing about what the work needs.
     worked = any(row.state == State.finished or row.calls_run > 1 for row in rows)
     measured = rows if worked else []
-    ranks = max((worker.size for job in list(state.jobs.values()) for worker in job.workers), default=1)
+    ranks = max((job.ranks for job in snapshot.jobs.values()), default=1)
     advice = list(_memory(measured, [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY], ranks))
-    if not state.edition.checkpoint:  # Such jobs are meant to reach their limit.
+    if not snapshot.settings[-1].policy.checkpoint:  # Such jobs are meant to reach their limit.
         advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
     return [*advice, *_cpus(measured, ranks)]
 

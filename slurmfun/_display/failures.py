@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from slurmfun._core.model import JobState, Raised, Verdict
-from slurmfun._core.state import RunState
+from slurmfun._core.outcomes import Raised
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._format.ranges import Ranges
-from slurmfun._runs.requests import failures
 
 _CALLS_NAMED = 5
 
@@ -26,20 +25,14 @@ class FailureGroup:
         return ", ".join(map(str, self.first_calls())) + (", ..." if len(self.calls) > _CALLS_NAMED else "")
 
 
-def job_of(state: RunState, outcome: Raised | Verdict) -> JobState | None:
-    if isinstance(outcome, Raised):
-        return outcome.worker.job
-    return None if outcome.fault.job is None else state.jobs[outcome.fault.job]
-
-
-def failure_groups(state: RunState) -> list[FailureGroup]:
+def failure_groups(snapshot: Snapshot) -> list[FailureGroup]:
     """The commonest first."""
     groups: dict[str, FailureGroup] = {}
-    for calls, outcome in failures(state):
+    for calls, outcome in snapshot.outcomes.failures():
         if isinstance(outcome, Raised):
             cause, example = outcome.type_name + (outcome.where and f" at {outcome.where}"), outcome.text
         else:
-            cause, example = str(outcome.fault.cause), outcome.fault.message
+            cause, example = str(outcome.failure.cause), outcome.failure.message
         if cause not in groups:
             groups[cause] = FailureGroup(cause, example, Ranges())
         groups[cause].calls.add(calls.start, calls.stop)

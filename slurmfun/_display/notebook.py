@@ -9,12 +9,12 @@ from typing import Any
 
 from slurmfun._core.summary import Progress
 from slurmfun._display import wording
-from slurmfun._display.colours import COLOURS
 from slurmfun._display.failures import failure_groups
 from slurmfun._display.progress import Subject, progress_of
 from slurmfun._display.tables import Table, html_block
+from slurmfun._display.wording import COLOURS
 from slurmfun._log import plural, printable
-from slurmfun._runs.tracker import Tracker
+from slurmfun._runs.reference import RunRef
 
 _MOST_CAUSES = 10
 
@@ -61,15 +61,15 @@ class Notebook:
 canvas = Notebook()
 
 
-def run_table(tracker: Tracker, state: str) -> str:
+def run_table(ref: RunRef, state: str) -> str:
     """A run's calls by state, and its failures by cause."""
-    run, progress = tracker.state, progress_of(tracker)
-    counts = {name: f"{count:,}" for name, count in progress.counts.items() if count}
-    row = [run.manifest["id"], state, f"{len(run.status):,}", *counts.values(), f"{len(run.jobs):,}"]
+    run, progress = ref.snapshot, progress_of(ref)
+    counts = {name: f"{count:,}" for name, count in progress.counts.items() if count and not ref.never_stored}
+    row = [run.id, state, f"{run.size:,}", *counts.values(), f"{len(run.jobs):,}"]
     html = Table(["run", "state", "calls", *counts, "jobs"], [row]).html()
     if groups := failure_groups(run):
         rows = [[f"{len(group.calls):,}", group.cause, group.example, group.some_calls()] for group in groups]
         html += Table(["count", "cause", "for example", "calls"], rows[:_MOST_CAUSES]).html()
     more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
-    notes = filter(None, [more, wording.remarks(progress), str(tracker.error or "")])
+    notes = filter(None, [more, wording.remarks(progress), str(ref.supervisor.error or "")])
     return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

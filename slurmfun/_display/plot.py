@@ -11,9 +11,9 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from slurmfun._core.summary import State
-from slurmfun._display.colours import COLOURS
+from slurmfun._core.outcomes import State
 from slurmfun._display.usage import JobRow
+from slurmfun._display.wording import COLOURS
 from slurmfun._format.events import Cause
 
 _WAITING = "#d5d8dc"

@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from slurmfun._core import summary
 from slurmfun._core.summary import JobStats, Progress
-from slurmfun._runs import waits
-from slurmfun._runs.groups import Group
-from slurmfun._runs.tracker import Tracker
+from slurmfun._jobs.groups import Group
+from slurmfun._runs.reference import RunRef
 
 
 class Subject(abc.ABC):
@@ -31,36 +30,26 @@ class Subject(abc.ABC):
         """Once it has ended: its jobs' statistics, and the seconds that its work would take in sequence."""
 
 
-def progress_of(tracker: Tracker) -> Progress:
-    state = tracker.state
-    waiting = summary.waiting(job.status for job in state.live_jobs() if not job.workers)
-    began = state.first_submitted or (time.time() if len(state.editions) > 1 else state.manifest["created"])
-    stale = tracker.site.monitor.outage.ongoing
-    return Progress(state.manifest["name"], summary.call_counts(state), began, *waiting, stale)
+def progress_of(ref: RunRef) -> Progress:
+    snapshot, stale = ref.snapshot, ref.supervisor.site.monitor.outage.ongoing
+    began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
+    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale)
 
 
 class RunProgress(Subject):
-    def __init__(self, tracker: Tracker, mode: bool | None) -> None:
+    def __init__(self, ref: RunRef, mode: bool | None) -> None:
         super().__init__(mode)
-        self._tracker = tracker
-        self._latest: tuple[object, Progress] | None = None
-        tracker.notices.quiet = mode is False
+        self._ref = ref
 
     def progress(self) -> Progress:
-        tracker = waits.latest(self._tracker)
-        version = tracker.state, tracker.news
-        if self._latest is None or self._latest[0] != version:
-            self._latest = version, progress_of(tracker)
-        return replace(self._latest[1], stale=tracker.site.monitor.outage.ongoing)
+        return progress_of(self._ref)
 
     def ending(self) -> tuple[Iterable[JobStats], float] | None:
-        tracker = waits.latest(self._tracker)
-        if not waits.holds(tracker, lambda tracker: tracker.state.done):
+        if not self._ref.holds(lambda snapshot: snapshot.done):
             return None
-        state = tracker.state
-        jobs = [job for job in list(state.jobs.values()) if job.submission.lane.edition is state.edition]
-        stats = [summary.stats_of(job.status, summary.job_usage(job)) for job in jobs]
-        return stats, sum(worker.seconds for job in jobs for worker in job.workers if not worker.rank)
+        snapshot = self._ref.snapshot
+        jobs = [job for job in snapshot.jobs.values() if job.generation == snapshot.generation]
+        return [summary.stats_of(job.status, job.usage) for job in jobs], sum(job.seconds for job in jobs)
 
 
 class GroupProgress(Subject):

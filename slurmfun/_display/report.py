@@ -13,7 +13,7 @@ from collections.abc import Callable
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from slurmfun._core.state import RunState
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, html_block, one_line
 from slurmfun._errors import OptionError
@@ -34,14 +34,12 @@ class Report:
 
     __module__ = "slurmfun"
 
-    def __init__(self, state: RunState) -> None:
-        self._id, self._name = state.manifest["id"], state.manifest["name"]
-        self._calls, self._done = len(state.status), state.done
-        self._jobs = usage.rows_of(state)
-        self._advice = advice.advise(state, self._jobs)
-        elapsed = state.elapsed[:]
-        slowest = heapq.nlargest(_SLOWEST, range(len(elapsed)), key=elapsed.__getitem__)
-        self._slowest = {index: elapsed[index] for index in slowest if elapsed[index] >= 0}
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._id, self._name = snapshot.id, snapshot.manifest["name"]
+        self._calls, self._done = snapshot.size, snapshot.done
+        self._jobs = usage.rows_of(snapshot)
+        self._advice = advice.advise(snapshot, self._jobs)
+        self._slowest = dict(heapq.nlargest(_SLOWEST, snapshot.durations(), key=lambda item: item[1]))
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each job, ready for `pandas.DataFrame`. Durations are seconds, and sizes are bytes."""

@@ -1,4 +1,4 @@
-"""The display's thread. Drawing, and importing rich, never hold up the engine or an event loop."""
+"""The display's thread. Drawing, and importing rich, never hold up an event loop."""
 
 from __future__ import annotations
 

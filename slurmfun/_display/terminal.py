@@ -10,7 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from slurmfun._core.summary import Progress, State
+from slurmfun._core.outcomes import State
+from slurmfun._core.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import Subject

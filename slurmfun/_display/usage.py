@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from slurmfun._core import summary
-from slurmfun._core.model import JobState
-from slurmfun._core.state import RunState
-from slurmfun._core.summary import State
+from slurmfun._core.outcomes import State
+from slurmfun._core.snapshot import JobSnapshot, Snapshot
 from slurmfun._format.status import UNKNOWN
 
 _SHORTEST_FOR_CPU_USE = 1.0  # Python's start-up is in a worker's CPU time, and not in its elapsed time.
@@ -44,13 +43,13 @@ class JobRow:
     signal: int | None
 
 
-def rows_of(state: RunState) -> list[JobRow]:
-    return [_row(state.manifest["name"], job) for job in list(state.jobs.values())]
+def rows_of(snapshot: Snapshot) -> list[JobRow]:
+    return [_row(snapshot.manifest["name"], job) for job in snapshot.jobs.values()]
 
 
-def _row(run: str, job: JobState) -> JobRow:
-    status, state = job.status, summary.last_known_state(job)
-    stats = summary.stats_of(status, summary.job_usage(job))
+def _row(run: str, job: JobSnapshot) -> JobRow:
+    status, state = job.status, job.last_known_state
+    stats = summary.stats_of(status, job.usage)
     elapsed, cpu_time = _seconds(stats.elapsed), _seconds(stats.cpu_time)
     mem = status.mem or _requested(job, "mem")
     heard_of = status.over or status.submitted is not None
@@ -58,14 +57,14 @@ def _row(run: str, job: JobState) -> JobRow:
         run=run,
         job=job.id,
         call=job.call,
-        calls_run=sum(worker.calls_run for worker in job.workers if not worker.rank),
+        calls_run=job.calls_run,
         state=state.value,
         slurm_state=status.state if heard_of and status.state != UNKNOWN else None,
         cause=job.cause.value if job.cause else None,
         nodes=status.nodes or None,
-        submitted=summary.moment(status.submitted or job.submission.request.time),
-        started=None if summary.status_state(status) is State.queued else summary.moment(status.started),
-        ended=summary.moment(status.ended),
+        submitted=summary.local_time(status.submitted or job.submitted),
+        started=None if summary.status_state(status) is State.queued else summary.local_time(status.started),
+        ended=summary.local_time(status.ended),
         queue_wait=_seconds(stats.queue_wait),
         elapsed=elapsed,
         time_limit=status.time_limit or _requested(job, "time"),
@@ -82,9 +81,9 @@ def _row(run: str, job: JobState) -> JobRow:
     )
 
 
-def _requested(job: JobState, option: str) -> int | None:
+def _requested(job: JobSnapshot, option: str) -> int | None:
     """Zero asks for all there is, which is not a figure."""
-    return int(job.submission.lane.resources.get(option, 0)) or None
+    return int(job.resources.get(option, 0)) or None
 
 
 def _seconds(duration: timedelta | None) -> float | None:

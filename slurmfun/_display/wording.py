@@ -1,4 +1,4 @@
-"""The words of the progress display, for a terminal and a notebook alike."""
+"""The words and colours of the progress display, wherever it is shown."""
 
 from __future__ import annotations
 
@@ -6,10 +6,19 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-from slurmfun._core.summary import JobStats, Progress, State
+from slurmfun._core.outcomes import State
+from slurmfun._core.summary import JobStats, Progress
 from slurmfun._options import format_duration, format_size
 
 ENDED = (State.finished, State.failed, State.cancelled, State.unknown)
+COLOURS = {
+    State.finished: "#2e9e5b",
+    State.failed: "#d64545",
+    State.cancelled: "#e0a030",
+    State.unknown: "#9b6bc4",
+    State.running: "#3b8bd6",
+    State.queued: "#9aa0a6",
+}
 
 
 def counts(progress: Progress) -> list[tuple[State, str]]:

@@ -1,6 +1,7 @@
 """A run's arguments: pickles, and an index of their offsets so that a job reads only its own.
 
-A pickle holds the tuple of one call. If `calls_per_pickle` is above 1, it holds a list of that many tuples.
+A pickle holds the tuple of one call. If `calls_per_pickle` is above 1, it holds a list of that many tuples. In an
+executor's run both files grow, and each pickle follows the offset of its call's function in the file of functions.
 """
 
 from __future__ import annotations
@@ -8,26 +9,33 @@ from __future__ import annotations
 import itertools
 import pickle
 import struct
-from array import array
 from collections.abc import Iterator
 from typing import Any
 
+from slurmfun._format import journal
 from slurmfun._format.layout import Layout
 
-OFFSET_BYTES = 8
-
-
-def new_index() -> array[int]:
-    return array("Q", [0])
+OFFSET = struct.Struct("<Q")
 
 
 def index_bounds(calls: range, calls_per_pickle: int) -> tuple[int, int]:
     """Where in the index the offsets of these calls' pickles, and of their end, are."""
-    return calls[0] // calls_per_pickle * OFFSET_BYTES, (calls[-1] // calls_per_pickle + 2) * OFFSET_BYTES
+    return calls[0] // calls_per_pickle * OFFSET.size, (calls[-1] // calls_per_pickle + 2) * OFFSET.size
 
 
 def parse_index(data: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(data) // OFFSET_BYTES}Q", data)
+    return struct.unpack(f"<{len(data) // OFFSET.size}Q", data)
+
+
+def split_function(data: bytes | memoryview) -> tuple[int, memoryview]:
+    """The offset of an executor's call's function, and the pickle of its arguments."""
+    return OFFSET.unpack_from(data)[0], memoryview(data)[OFFSET.size :]
+
+
+def refresh(layout: Layout) -> None:
+    """A node may have cached the sizes that these files had before an executor added to them."""
+    for path in (layout.argument_index, layout.arguments, layout.call_functions):
+        journal.refresh(path)
 
 
 def read(layout: Layout, calls: range, calls_per_pickle: int) -> Iterator[bytes | tuple[Any, ...]]:

@@ -1,25 +1,17 @@
-"""The ledger: what drivers have decided about a run, as numbered entries that never change.
+"""The events in a run's ledger. Settings, batches, pools, submissions and jobs are numbered as they appear."""
 
-An entry is created exclusively, so of two drivers that decide from the same state only one is
-heard. Editions, batches, lanes, submissions and jobs are numbered in order of appearance.
-"""
-
-from __future__ import annotations
-
-import dataclasses
 import enum
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import NamedTuple
 
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Settings
 from slurmfun._format.status import JobStatus
-from slurmfun._options import Resources, RetryPolicy
+from slurmfun._options import Resources
 
 
 class Cause(enum.StrEnum):
-    """Why a call ended without returning or raising."""
+    """Why a call ended without returning or raising. The values are stored."""
 
     OUT_OF_MEMORY = "out of memory"
     TIME_LIMIT = "time limit"
@@ -33,62 +25,68 @@ class Cause(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Fault:
+class Failure:
     cause: Cause
     message: str
     job: int | None = None
     log_tail: str = ""
-    because: int | None = None  # With stop_on_error: the call whose failure cancelled this one.
+    because: int | None = None  # With stop_on_error, the call whose failure cancelled this one.
+
+
+class Record(NamedTuple):
+    """What `journal.scan` says about one record, or about the values of several consecutive calls."""
+
+    kind: int
+    first: int  # The first call.
+    start: int  # The bytes of the journal.
+    stop: int
+    log_offset: int
+    seconds: bytes  # A float32 for each call.
+    note: bytes
+
+
+class Event:
+    """Something that a driver has decided, or has seen. Each entry of the ledger is a list of these."""
 
 
 @dataclass(frozen=True)
-class Edition:
-    """The function, code and settings of the map, or of one resubmission."""
+class Configured(Event):
+    """The settings of the map, or of a resubmission."""
 
-    package: str  # The archive that carries slurmfun.
-    python_version: str
-    python: str
-    cwd: str
-    shared_disk: bool
-    function: int = 0
-    classes: dict[str, list[str]] = field(default_factory=dict)  # Key: module and qualified name.
-    code: int | None = None
-    sources: dict[str, list[str]] = field(default_factory=dict)  # Relative path: origin and digest.
-    path: list[str] = field(default_factory=list)
-    # The rest are the options of the same names.
-    ship: list[str] | Literal[False] = field(default_factory=list)
-    setup: str = ""
-    env: dict[str, str] = field(default_factory=dict)
-    workers: int | None = None
-    chunksize: int | None = None
-    max_running: int | None = None
-    stop_on_error: bool = False
-    retries: RetryPolicy | None = None
-    launch: str | None = None
-    checkpoint: int | None = None
-    max_continues: int = 10
-    fs_timeout: float = 120
-    poll_interval: float | None = None
+    settings: Settings
 
 
 @dataclass(frozen=True)
-class Requested:
-    """A new batch: these calls are to run, once no job of the batches in `after` still can run them."""
+class Added(Event):
+    """The run has this many more calls. It has new settings if they need other modules or classes."""
+
+    count: int
+    settings: Settings | None = None
+
+
+@dataclass(frozen=True)
+class Closed(Event):
+    """No more calls will be added."""
+
+
+@dataclass(frozen=True)
+class Requested(Event):
+    """A new batch. Its calls wait until no job of the batches in `after` can still run them."""
 
     calls: Ranges
-    edition: int
+    settings: int
     resources: Resources
     attempt: int = 1
     retries: int = 0
     continues: int = 0
     after: list[int] = field(default_factory=list)
-    reason: str = ""  # What went wrong before, for a retry.
-    new_lane: bool = False
+    reason: str = ""  # For a retry, what went wrong before.
+    new_pool: bool = False
 
 
 @dataclass(frozen=True)
-class Opened:
-    """Workers may now run these calls of the batch."""
+class Opened(Event):
+    """These calls of the batch are ready, so jobs may run them."""
 
     batch: int
     calls: Ranges
@@ -96,93 +94,84 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Submitted:
-    """An sbatch that the entry's driver, and nobody else, is about to run."""
+class Submitted(Event):
+    """The driver that wrote this, and no other, is about to run sbatch."""
 
-    lane: int
-    batch: int | None  # None: workers that serve the whole lane.
+    pool: int
+    batch: int | None  # None for workers, which serve every batch of the pool.
     calls: Ranges
-    tasks: int
+    tasks: Ranges  # The array's indices. The nth of them runs the nth of the calls.
     throttle: int | None
     as_array: bool
     time: float
 
 
 @dataclass(frozen=True)
-class Accepted:
+class Accepted(Event):
     submission: int
     array: str
     cluster: str
 
 
 @dataclass(frozen=True)
-class Withdrawn:
+class Withdrawn(Event):
+    """The submission has made no array."""
+
     submission: int
 
 
 @dataclass(frozen=True)
-class Throttled:
+class Throttled(Event):
+    """The array's share of `max_running` has grown."""
+
     submission: int
     throttle: int
 
 
 @dataclass(frozen=True)
-class Dismissed:
-    """These workers are no longer needed, and are not to blame for how they end."""
+class Dismissed(Event):
+    """These workers are no longer needed, so it is not a failure when they are cancelled."""
 
     jobs: list[int]
 
 
 @dataclass(frozen=True)
-class Ended:
-    """A job is over, and what that means for its calls is in the same entry. Repeated to add accounting."""
+class Ended(Event):
+    """A job is over. What that means for its calls is in the same entry. It is repeated to add accounting."""
 
     job: int
     status: JobStatus
-    fault: Fault | None = None  # Why it left work undone, if it did.
+    failure: Failure | None = None  # Why it left work undone, if it did.
     blamed: int | None = None  # The call that a worker died in.
-    lost: bool = False  # A worker that is not to be replaced.
+    irreplaceable: bool = False  # Another worker would end in the same way, so none takes its place.
 
 
 @dataclass(frozen=True)
-class Revived:
+class Requeued(Event):
+    """Slurm has put a job that had ended back in the queue."""
+
     job: int
 
 
 @dataclass(frozen=True)
-class Failed:
+class Failed(Event):
     batch: int
     calls: Ranges
-    fault: Fault
+    failure: Failure
 
 
-Event = (
-    Edition | Requested | Opened | Submitted | Accepted | Withdrawn | Throttled | Dismissed | Ended | Revived | Failed
-)
+@dataclass(frozen=True)
+class Recorded(Event):
+    """The next records of a journal. They say where results lie, so that no later process need read it."""
 
-_KINDS = {kind.__name__: kind for kind in get_args(Event)}
-_READERS: dict[str, Any] = {
-    "calls": Ranges,
-    "status": lambda fields: JobStatus(**fields),
-    "fault": lambda fields: fields and Fault(**fields | {"cause": Cause(fields["cause"])}),
-}
+    job: int
+    journal: str
+    records: list[Record]
 
 
-def encode(events: Iterable[Event], driver: str) -> bytes:
-    """The driver's name makes its entry differ from another driver's identical decision."""
-    listed = [{"event": type(event).__name__, **_plain(event)} for event in events]
-    return json.dumps({"driver": driver, "events": listed}, default=_plain).encode()
+@dataclass(frozen=True)
+class Lost(Event):
+    """The results of these calls are no longer where they were recorded to be."""
 
-
-def decode(data: bytes) -> list[Event]:
-    events = []
-    for fields in json.loads(data)["events"]:
-        kind = _KINDS[fields.pop("event")]
-        events.append(kind(**fields | {name: _READERS[name](fields[name]) for name in _READERS.keys() & fields}))
-    return events
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Ranges):
-        return value.edges
-    return {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+    calls: Ranges
+    failure: Failure

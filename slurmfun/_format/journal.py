@@ -8,6 +8,7 @@ on a network file system that means "not yet".
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import os
@@ -19,6 +20,7 @@ from zlib import crc32
 VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT = range(1, 9)
 
 _HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
+PAYLOAD_AT = _HEADER.size
 _SECONDS_AT, _SIZE_AT = 5, 17
 _SIZE = struct.Struct(f"<{_SIZE_AT}xQ")
 _CRC = struct.Struct("<I")
@@ -45,19 +47,34 @@ def frame_parts(kind: int, index: int, seconds: float, log_offset: int, parts: S
     return [*pieces, _CRC.pack(checksum)]
 
 
-def payloads(data: bytes) -> Sequence[bytes | memoryview]:
-    """Of the intact records at the start of `data`."""
+def payloads(data: bytes, calls: range) -> Sequence[bytes | memoryview | None]:
+    """The payload of each of these calls, whose records `data` should be. It is None where a record is damaged."""
     bounds, head, tail = _bounds(data), _HEADER.size, _CRC.size
     source = memoryview(data) if len(bounds) == 2 else data  # A view spares a copy, but costs more than a small one.
-    return [source[start + head : end - tail] for start, end in zip(bounds, bounds[1:])]  # noqa: B905, RUF007
+    damaged, pairs = set(_damaged(data, bounds)), zip(bounds, bounds[1:])  # noqa: B905, RUF007
+    if not damaged and len(bounds) == len(calls) + 1 and _HEADER.unpack_from(data)[1] == calls.start:
+        return [source[start + head : end - tail] for start, end in pairs]
+    # After damage, the position of a record no longer says which call it is of.
+    intact = {
+        _HEADER.unpack_from(data, at)[1]: source[at + head : end - tail] for at, end in pairs if at not in damaged
+    }
+    return [intact.get(index) for index in calls]
+
+
+def refresh(path: str) -> None:
+    """Make a network file system forget the size that it has cached for a file, which may be a minute old.
+
+    A change of mode must go to the server, even if it changes nothing, and the reply brings the true size.
+    """
+    with contextlib.suppress(OSError):
+        os.chmod(path, os.stat(path).st_mode)
 
 
 def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], bool] | None:
     """Summarise the records from `offset` on, and say whether more may be waiting.
 
-    Each summary is `[kind, first call, start, end, log offset, seconds, note]`. Neighbouring values
-    share one, and `seconds` holds a float32 for each call. Without `verify`, a large record is
-    believed if it has its full length. None: the file cannot be seen yet.
+    Each summary has the fields of `events.Record`, and neighbouring values share one. Without `verify`, a large
+    record is believed if it has its full length. The answer is None if the file cannot be seen yet.
     """
     summaries: list[list[Any]] = []
     try:
@@ -77,17 +94,21 @@ def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], 
 
 
 def _bounds(data: bytes) -> list[int]:
-    """Where each intact record starts, and where the last ends. This loop runs for every call of a run."""
+    """Where each whole record starts, and where the last ends. This loop runs for every call of a run."""
     bounds, size_at, last = list(_evenly_spaced(data)), _SIZE.unpack_from, len(data) - _OVERHEAD
     end = bounds[-1]
     while end <= last:
         bounds.append(end := end + _OVERHEAD + size_at(data, end)[0])
     if end > len(data):
         bounds.pop()
+    return bounds
+
+
+def _damaged(data: bytes, bounds: list[int]) -> list[int]:
+    """Where each record with a wrong checksum starts."""
     if crc32(memoryview(data)[: bounds[-1]], _INTACT) == _INTACT:
-        return bounds
-    damaged = (at for at in range(1, len(bounds)) if crc32(data[bounds[at - 1] : bounds[at]], _INTACT) != _INTACT)
-    return bounds[: next(damaged)]
+        return []
+    return [start for at, start in enumerate(bounds[:-1]) if crc32(data[start : bounds[at + 1]], _INTACT) != _INTACT]
 
 
 def _evenly_spaced(data: bytes) -> range:
@@ -102,6 +123,8 @@ def _evenly_spaced(data: bytes) -> range:
 
 def _summarise(data: bytes, offset: int) -> list[list[Any]]:
     bounds, summaries, first = _bounds(data), [], 0
+    if damaged := _damaged(data, bounds):
+        del bounds[bounds.index(damaged[0]) + 1 :]
     for kind, group in itertools.groupby([data[start] for start in bounds[:-1]]):
         count = len(list(group))
         for stop in [first + count] if kind == VALUE else range(first + 1, first + count + 1):
@@ -119,21 +142,14 @@ def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: 
     end = offset + _OVERHEAD + size
     if end <= offset + len(head) or end > os.fstat(file.fileno()).st_size:
         return []
-    if verify and not _is_intact(file, offset, end):
+    if verify and not is_intact(file, offset, end):
         return []
     return [
         [kind, index, offset, end, log_offset, head[_SECONDS_AT : _SECONDS_AT + 4], _note(kind, head, 0, len(head))]
     ]
 
 
-def seek_payload(file: io.BufferedReader, start: int, end: int) -> bool:
-    """Go to the payload of a large record, so that it is read without a copy. False if it is damaged."""
-    intact = _is_intact(file, start, end)
-    file.seek(start + _HEADER.size)
-    return intact
-
-
-def _is_intact(file: io.BufferedReader, start: int, end: int) -> bool:
+def is_intact(file: io.BufferedReader, start: int, end: int) -> bool:
     file.seek(start)
     checksum = _INTACT
     while chunk := file.read(min(1 << 20, end - file.tell())):

@@ -1,15 +1,23 @@
-"""Where each file of a run lives, and what the files that workers read contain."""
+"""Where each file of a run lives, and what the files that workers read contain.
+
+The names of folders and JSON keys are part of the format, so a few are older than the words that the code uses:
+a pool is stored as a "lane", and a program as an "edition".
+"""
 
 from __future__ import annotations
 
 from typing import TypedDict
 
-FORMAT = 1
+FORMAT = 2
 
-# How a worker exits, besides 0. After 0 or EXIT_RAISED its journal is complete, seen yet or not.
+# How a worker exits, besides 0. After 0 or EXIT_RAISED its journal is complete, whether or not it can be seen yet.
 EXIT_RAISED = 81
 EXIT_BROKEN = 82
 EXIT_CANNOT_STORE = 83
+# Under srun the exit code may be that of another rank, so a rank whose call has raised also logs this line.
+RAISED_LINE = "slurmfun: the call above raised an exception"
+
+Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
 
 class Manifest(TypedDict):
@@ -17,36 +25,38 @@ class Manifest(TypedDict):
     id: str
     name: str
     created: float
-    calls: int
-    calls_per_pickle: int  # Of arguments.
+    calls: int  # How many it had when it was created.
+    calls_per_pickle: int  # How many calls share one pickle of arguments.
     scheduler: str
+    executor: bool  # If so, the run grows, and each call's arguments name its own function.
 
 
 class Assignment(TypedDict):
-    """What the jobs of one submission are to do."""
+    """What the jobs of one submission are to do. Workers of earlier releases read it too."""
 
     lane: int
-    batch: int | None  # None: claim slices from every batch of the lane.
-    calls: list[int]  # Range edges. Task n of the array runs the nth of these calls.
+    batch: int | None  # None means that they claim slices from every batch of the pool.
+    calls: list[int]  # The edges of ranges. Task n of the array runs the nth of these calls.
     calls_per_pickle: int
-    function: int
+    executor: bool
+    function: int | None  # None means that each call runs its own.
     code: int | None
     path: list[str]
     shared_disk: bool
     ranked: bool
-    max_continues: int | None  # None: not a checkpointing run.
+    max_continues: int | None  # None unless the run has `checkpoint=`.
     fs_timeout: float
 
 
 class BatchFile(TypedDict):
-    calls: list[int]  # Range edges.
-    slices: list[int]  # The first call of each slice; empty when each call has a job.
+    calls: list[int]  # The edges of ranges.
+    slices: list[int]  # The first call of each slice. It is empty when each call has a job.
     attempt: int
     continues: int
 
 
 class Layout:
-    """Paths are plain strings: they may belong to another machine."""
+    """Paths are plain strings, because they may belong to another machine."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -54,6 +64,8 @@ class Layout:
         self.manifest = f"{root}/manifest.json"
         self.arguments = f"{root}/arguments"
         self.argument_index = f"{root}/arguments.index"
+        self.call_functions = f"{root}/functions"
+        self.programs = f"{root}/editions"
         self.ledger = f"{root}/ledger"
         self.lease = f"{root}/lease"
         self.mirrored = f"{root}/mirrored.json"
@@ -61,26 +73,26 @@ class Layout:
     def entry(self, number: int) -> str:
         return f"{self.ledger}/{number:06}.json"
 
-    def function(self, edition: int) -> str:
-        return f"{self.root}/editions/{edition}/function"
+    def function(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/function"
 
-    def classes(self, edition: int) -> str:
-        return f"{self.root}/editions/{edition}/classes"
+    def classes(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/classes"
 
-    def code(self, edition: int) -> str:
-        return f"{self.root}/editions/{edition}/code"
+    def code(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/code"
 
-    def origins(self, edition: int) -> str:
-        return f"{self.root}/editions/{edition}/origins.json"
+    def origins(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/origins.json"
 
-    def lane(self, lane: int) -> str:
-        return f"{self.root}/lanes/{lane}"
+    def pool(self, pool: int) -> str:
+        return f"{self.root}/lanes/{pool}"
 
-    def batch(self, lane: int, batch: int) -> str:
-        return f"{self.lane(lane)}/{batch}.json"
+    def batch(self, pool: int, batch: int) -> str:
+        return f"{self.pool(pool)}/{batch}.json"
 
-    def skips(self, lane: int, batch: int) -> str:
-        return f"{self.lane(lane)}/{batch}.skip"
+    def skips(self, pool: int, batch: int) -> str:
+        return f"{self.pool(pool)}/{batch}.skip"
 
     def claims(self, batch: int) -> str:
         return f"{self.root}/claims/{batch}"
@@ -91,7 +103,7 @@ class Layout:
     def assignment(self, submission: int) -> str:
         return f"{self.root}/submissions/{submission}.json"
 
-    def receipt(self, submission: int) -> str:
+    def submission_claim(self, submission: int) -> str:
         return f"{self.root}/submissions/{submission}.job"
 
     def journals(self, submission: int) -> str:
@@ -111,3 +123,6 @@ class Layout:
 
     def call_dir(self, index: int) -> str:
         return f"{self.root}/calls/{index}"
+
+
+RELATIVE = Layout("")  # Its paths are added to the root of a run, or to that of its mirror.

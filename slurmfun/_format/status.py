@@ -1,7 +1,6 @@
-"""What a scheduler says about one job, in Slurm's words whichever scheduler it is."""
+"""What a scheduler says about a job or a submission, in Slurm's words whichever scheduler it is."""
 
-from __future__ import annotations
-
+import enum
 from dataclasses import dataclass, field
 
 UNKNOWN = "UNKNOWN"
@@ -53,6 +52,26 @@ class JobStatus:
     @property
     def over(self) -> bool:
         return self.state in ENDED or self.forgotten
+
+
+class Refusal(enum.Enum):
+    FINAL = enum.auto()  # There is no job, and there never will be.
+    FULL = enum.auto()  # There is no job, because a limit on queued jobs has been reached.
+    CLOSED = enum.auto()  # There is no job, because the partition takes none for now.
+    TOO_LARGE = enum.auto()  # There is no job, and the scheduler's `array_limit` has been lowered.
+    LOST = enum.auto()  # The reply was lost, so a job may exist.
+    STRANGE = enum.auto()  # These are not Slurm's words. They are final, unless a job turns out to exist.
+
+
+@dataclass(frozen=True)
+class SbatchReply:
+    """Which array a submission turned out to have, or why it has none."""
+
+    array: str = ""
+    cluster: str = ""
+    just_now: bool = False  # Whether the id came from sbatch itself, so that the array was in the queue a moment ago.
+    refusal: Refusal | None = None
+    words: str = ""
 
 
 def merge_usage(*usages: Usage) -> Usage:

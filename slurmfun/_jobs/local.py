@@ -13,8 +13,8 @@ from datetime import datetime
 from typing import Any
 
 from slurmfun._errors import ConnectError
-from slurmfun._format.status import JobStatus
-from slurmfun._jobs.scheduler import Estimate, Listing, Refusal, RefusedError, Request, array_of
+from slurmfun._format.status import JobStatus, Refusal
+from slurmfun._jobs.scheduler import Estimate, JobRequest, Listing, RefusedError, array_of
 from slurmfun._options import Options, Resources
 from slurmfun._site import processes
 from slurmfun._site.link import Link
@@ -25,7 +25,7 @@ _KILL_WAIT = 5
 
 @dataclass
 class _Array:
-    request: Request
+    request: JobRequest
     cpus: int
     mem: int
     throttle: int | None
@@ -45,17 +45,17 @@ class Local:
         self._mem = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
         self._max_jobs = max_jobs or self._cpus
         self._arrays: dict[str, _Array] = {}
-        self._fates: dict[str, str] = {}  # Why a running job is being stopped.
+        self._stopping: dict[str, str] = {}  # For each job that is being stopped, the state that it will end in.
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def submit(self, request: Request) -> tuple[str, str]:
+    async def submit(self, request: JobRequest) -> tuple[str, str]:
         if reason := self._misfit(request.resources):
             raise RefusedError(Refusal.FINAL, reason)
         array = str(random.SystemRandom().randrange(10**8, 10**9))
         cpus, mem = self._needs(request.resources)
         limit = int(request.resources.get("time", 0)) or None
         pending = JobStatus(reason="Resources", submitted=time.time(), time_limit=limit, mem=mem or None, cpus=cpus)
-        jobs = {f"{array}_{task}": pending for task in range(request.tasks or 1)}
+        jobs = {f"{array}_{task}": pending for task in request.tasks or [0]}
         self._arrays[array] = _Array(request, cpus, mem, request.throttle, jobs, deque(jobs))
         self._start_what_fits()
         return array, ""
@@ -131,7 +131,7 @@ class Local:
         code, reason = None, ""
         try:
             await self._link.call(processes.start_job, job, argv, environment, log)
-            if job in self._fates:
+            if job in self._stopping:
                 self._signal(job, "TERM")
             if limit := array.jobs[job].time_limit:
                 timers.append(loop.call_later(limit, self._stop, job, "TIMEOUT"))
@@ -145,7 +145,7 @@ class Local:
         array.running.remove(job)
         array.jobs[job] = replace(
             array.jobs[job],
-            state=self._fates.pop(job, "COMPLETED" if code == 0 else "FAILED"),
+            state=self._stopping.pop(job, "COMPLETED" if code == 0 else "FAILED"),
             reason=reason,
             ended=time.time(),
             exit_code=code if code is not None and code >= 0 else None,
@@ -159,9 +159,9 @@ class Local:
         if not self._arrays[id].waiting and not self._arrays[id].running:
             asyncio.get_running_loop().call_later(60, self._arrays.pop, id, None)
 
-    def _stop(self, job: str, fate: str) -> None:
-        if job not in self._fates:
-            self._fates[job] = fate
+    def _stop(self, job: str, state: str) -> None:
+        if job not in self._stopping:
+            self._stopping[job] = state
             self._signal(job, "TERM")
             asyncio.get_running_loop().call_later(_KILL_WAIT, self._signal, job, "KILL")
 

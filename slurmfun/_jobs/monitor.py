@@ -18,10 +18,11 @@ from slurmfun._site.channel import UnreachableError
 
 FASTEST, SLOWEST, _BACK_OFF = 1.0, 30.0, 1.5
 _JOBS_PER_SECOND = 300  # A long queue costs more to list, so it is listed less often from the start.
+ACCOUNTING_SECONDS = 15  # How long a user is kept waiting for statistics.
 _ACCOUNTING_BATCH = 500
 _OUTAGE_SECONDS = 600  # How long the database may be down before we do without it.
 
-_Asker = asyncio.Future[dict[str, Listing] | None]
+_Waiter = asyncio.Future[dict[str, Listing] | None]
 
 
 class Monitor:
@@ -31,7 +32,7 @@ class Monitor:
         self._accounting_outage = Outage("Slurm's accounting is not answering; statistics may be incomplete")
         self._accounting = True
         self._watches: set[Watch] = set()
-        self._askers: list[tuple[str, _Asker]] = []
+        self._waiters: list[tuple[str, _Waiter]] = []
         self._task: asyncio.Task[None] | None = None
         self._hurried = asyncio.Event()
         self._interval = FASTEST
@@ -58,13 +59,13 @@ class Monitor:
 
     async def next_queue(self, cluster: str = "", within: float = 0) -> dict[str, Listing] | None:
         """The answer to the next tick's query, after the watches have had it. None if it fails."""
-        future: _Asker = asyncio.Future()
-        self._askers.append((cluster, future))
+        future: _Waiter = asyncio.Future()
+        self._waiters.append((cluster, future))
         self.ask_within(within)
         return await future
 
     async def _run(self) -> None:
-        while self._watches or self._askers:
+        while self._watches or self._waiters:
             self._hurried.clear()
             if (delay := self._due - time.monotonic()) > 0:
                 await nap(self._hurried, delay)
@@ -73,14 +74,14 @@ class Monitor:
             usual = max(self._interval, min(SLOWEST, sum(len(w.statuses) for w in self._watches) / _JOBS_PER_SECOND))
             pause = min((watch.interval or usual for watch in self._watches), default=usual)
             self._last_tick, self._due = time.monotonic(), float("inf")
-            watches, askers, self._askers = list(self._watches), self._askers, []
-            for cluster in {watch.cluster for watch in watches} | {cluster for cluster, _ in askers}:
-                futures = [future for wanted, future in askers if wanted == cluster]
+            watches, waiters, self._waiters = list(self._watches), self._waiters, []
+            for cluster in {watch.cluster for watch in watches} | {cluster for cluster, _ in waiters}:
+                futures = [future for wanted, future in waiters if wanted == cluster]
                 await self._tick(cluster, [watch for watch in watches if watch.cluster == cluster], futures)
             self._due = min(self._due, time.monotonic() + pause)
         self._task = None
 
-    async def _tick(self, cluster: str, watches: list[Watch], askers: list[_Asker]) -> None:
+    async def _tick(self, cluster: str, watches: list[Watch], waiters: list[_Waiter]) -> None:
         queue = None
         try:
             others = [watch.array for watch in watches if watch.identity is None]
@@ -100,13 +101,13 @@ class Monitor:
                 logger.exception("the monitor failed")
             for watch in watches:
                 watch.error = error
-            for future in (future for future in askers if not future.done()):
+            for future in (future for future in waiters if not future.done()):
                 future.set_exception(error)
         for watch in watches:
             watch.checked |= queue is not None
             if watch.changed or watch.error:
                 watch.on_change()
-        for future in (future for future in askers if not future.done()):
+        for future in (future for future in waiters if not future.done()):
             future.set_result(queue)
 
     async def _account(self, cluster: str, watches: list[Watch]) -> None:

@@ -1,14 +1,14 @@
-"""What the engine asks of a scheduler."""
+"""What slurmfun asks of a scheduler."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Protocol
 
-from slurmfun._format.status import JobStatus
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import JobStatus, Refusal
 
 if TYPE_CHECKING:
     from slurmfun._options import Options, Resources
@@ -22,15 +22,6 @@ class AccountingOffError(Exception):
     """The site keeps no accounting."""
 
 
-class Refusal(enum.Enum):
-    FINAL = enum.auto()  # No job, and there never will be.
-    FULL = enum.auto()  # No job: a limit on queued jobs has been reached.
-    CLOSED = enum.auto()  # No job: the partition takes none for now.
-    TOO_LARGE = enum.auto()  # No job; `array_limit` has been lowered.
-    LOST = enum.auto()  # The reply was lost, so a job may exist.
-    STRANGE = enum.auto()  # Not Slurm's words: final, unless a job turns out to exist.
-
-
 class RefusedError(Exception):
     def __init__(self, kind: Refusal, words: str) -> None:
         super().__init__(words)
@@ -38,13 +29,13 @@ class RefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     script: str
     resources: Resources
     cwd: str
     environment: Mapping[str, str] | None  # None: that of a login on the cluster.
     arguments: Sequence[str] = ()
-    tasks: int | None = None  # None: not an array.
+    tasks: Ranges | None = None  # The indices of an array, or None for a plain job.
     throttle: int | None = None
     logs: str | None = None  # A directory for JOB.log. None leaves the output to the script.
     warn_before: int | None = None
@@ -85,7 +76,7 @@ class Scheduler(Protocol):
     shortest_interval: float  # Seconds between two calls of `queue`, however many people ask.
     array_limit: int | None  # The most tasks in one array, once known; 0 where there are no arrays.
 
-    async def submit(self, request: Request) -> tuple[str, str]:
+    async def submit(self, request: JobRequest) -> tuple[str, str]:
         """Give the array's id and its cluster, or raise RefusedError."""
 
     async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:

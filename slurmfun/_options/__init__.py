@@ -7,6 +7,7 @@ from slurmfun._options.profiles import Profile, load_profile
 from slurmfun._options.resources import Resources, resources_of, to_flags
 from slurmfun._options.retry import Retry, RetryPolicy
 from slurmfun._options.units import format_duration, format_size, parse_duration, parse_size, parse_slurm_time
+from slurmfun._options.values import with_env
 
 __all__ = [
     "OWN_OPTIONS",
@@ -27,4 +28,5 @@ __all__ = [
     "parse_slurm_time",
     "resources_of",
     "to_flags",
+    "with_env",
 ]

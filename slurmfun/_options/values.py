@@ -212,6 +212,18 @@ def command(value: object, option: str) -> str:
     return line(" ".join(quoted), option)
 
 
+def with_env(command: str) -> str:
+    """The `python` option as a command that `exec` and `srun` take, even if it starts with VARIABLE=value.
+
+    `env` takes every word with an equals sign for a variable, so it starts a path that has one through a shell.
+    """
+    words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", command)
+    program = next((word for word in words if not re.match(r"""['"]?(\w+=|-)""", word)), "")
+    if "=" in program:
+        command = command.replace(program, f"""/bin/sh -c 'exec "$@"' sh {program}""", 1)
+    return f"env {command}"
+
+
 def shell_lines(value: object, option: str) -> str:
     script = "\n".join(verbatim(item, option).rstrip("\r\n") for item in _items(value))
     return re.sub(r"\r\n?", "\n", script).strip("\n")

@@ -32,7 +32,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 @dataclass
-class Snapshot:
+class SourceFiles:
     files: dict[str, bytes] = field(default_factory=dict)  # By path relative to the import root.
     origins: dict[str, str] = field(default_factory=dict)
     size: int = 0
@@ -54,31 +54,31 @@ class Snapshot:
         return self.files[relative]
 
 
-def take(code: Iterable[CodeType], extra: Iterable[str], also_in: dict[str, str] | None = None) -> Snapshot:
+def collect(code: Iterable[CodeType], extra: Iterable[str], also_in: dict[str, str] | None = None) -> SourceFiles:
     """`also_in` gives top-level names to take too, each with a directory to try if it is not importable."""
-    snapshot, also_in = Snapshot(), also_in or {}
+    found, also_in = SourceFiles(), also_in or {}
     wanted = {name for name in list(sys.modules) if "." not in name} | also_in.keys()
     wanted.update(name for function in code for name in _imported_by(function))
     for path in extra:
         if path.isidentifier() and not os.path.exists(path) and _find(path):  # A module, even an installed one.
             path = _location(path)
         for relative, origin in _extra_files(os.path.abspath(os.path.expanduser(path))):
-            source = snapshot.add(relative, origin)
+            source = found.add(relative, origin)
             wanted.update(_imported_in(source) if relative.endswith(".py") else ())
     seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
     while fresh := wanted - seen:
         seen |= fresh
         for name in sorted(fresh):
             for relative, origin in _module_files(name, also_in.get(name)):
-                wanted.update(_imported_in(snapshot.add(relative, origin)))
-    if any(b"metadata" in source for source in snapshot.files.values()):  # A package may look up its own version.
-        for path in _editable_metadata(list(snapshot.origins.values())):
-            snapshot.add("/".join(path.split("/")[-2:]), path)
-    return snapshot
+                wanted.update(_imported_in(found.add(relative, origin)))
+    if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
+        for path in _editable_metadata(list(found.origins.values())):
+            found.add("/".join(path.split("/")[-2:]), path)
+    return found
 
 
 def roots(sources: dict[str, list[str]]) -> dict[str, str]:
-    """Each top-level name in a stored snapshot, with the directory that it was imported from."""
+    """Each top-level name in the stored modules, with the directory that it was imported from."""
     return {
         path.partition("/")[0].removesuffix(".py"): origin.removesuffix(path)
         for path, (origin, _) in sources.items()
@@ -87,7 +87,7 @@ def roots(sources: dict[str, list[str]]) -> dict[str, str]:
 
 
 def changed(sources: dict[str, list[str]]) -> list[str]:
-    """The files of a stored snapshot that now read differently on this machine."""
+    """The files of the stored modules that now read differently on this machine."""
     today = {path: origin for path, (origin, _) in sources.items() if os.path.isfile(origin)}
     today |= {path: origin for name, root in roots(sources).items() for path, origin in _module_files(name, root)}
     different = []

@@ -13,6 +13,7 @@ import io
 import marshal
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 
 _CARRIED = {"slurmfun": "", "cloudpickle": "", "tenacity": "spares/"}
@@ -46,7 +47,9 @@ def build() -> bytes:
             if path.startswith(_COMPILED):
                 code = compile(source, path, "exec", dont_inherit=True)
                 archive.writestr(f"{path}c", _UNCHECKED_PYC + marshal.dumps(code))
-    return buffer.getvalue()
+        archive.comment = bytes(8)
+    data = buffer.getvalue()[:-8]
+    return data + b"%08x" % zlib.crc32(data)  # By this, an archive that has been damaged is known and replaced.
 
 
 @functools.cache

@@ -52,11 +52,11 @@ def key_for(cls: type) -> str:
 
 
 def find_class(key: str, module: str, qualname: str) -> type | None:
-    """The class that was sent under a key, or else its namesake, as in a script that is run again."""
-    return _classes.get(key) or namesake(module, qualname)
+    """The class that was sent under a key, or else the one with its name, as in a script that is run again."""
+    return _classes.get(key) or class_named(module, qualname)
 
 
-def namesake(module: str, qualname: str) -> type | None:
+def class_named(module: str, qualname: str) -> type | None:
     found: object = sys.modules.get(module)
     for name in qualname.split("."):
         found = getattr(found, name, None)

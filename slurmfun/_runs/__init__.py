@@ -1,1 +1,1 @@
-"""The loop thread, the monitor, and the pure decisions that drive a run."""
+"""Supervisors, which keep a run's state up to date and carry out what the core decides, and the ways to use them."""

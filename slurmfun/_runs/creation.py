@@ -1,158 +1,201 @@
-"""Storing a new run, or a new edition of one, on the cluster."""
+"""From a function, its input and its options to a run that is being stored.
 
-from __future__ import annotations
+`start_map` works on the caller's thread, since pickling runs the user's code. The storing happens in the background.
+"""
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import json
-import re
-from collections.abc import Awaitable
-from dataclasses import dataclass
-from shlex import quote
+import time
+from collections.abc import Callable
+from typing import Any
 
-from slurmfun._errors import RunExistsError, SetupError, SubmitError
+from slurmfun._core.requests import Cancel
+from slurmfun._errors import OptionError, RunExistsError, SlurmfunError, SubmitError
 from slurmfun._format import events
-from slurmfun._format.events import Edition, Event
-from slurmfun._format.layout import Layout
+from slurmfun._format.layout import FORMAT, RELATIVE, Files, Manifest
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
-from slurmfun._program import package
-from slurmfun._runs.catalog import Catalog, prefix_for
+from slurmfun._loop import soon
+from slurmfun._options import Layer, Resources, resources_of
+from slurmfun._program import capture
+from slurmfun._program.packing import Sender
+from slurmfun._runs import inspection, settings, upload
+from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
-from slurmfun._runs.site import Site
-from slurmfun._runs.tracker import Tracker
-from slurmfun._runs.view import View
-from slurmfun._site import files
-from slurmfun._site.channel import UnreachableError
-from slurmfun._site.retry import persist
+from slurmfun._runs.phases import Phase
+from slurmfun._runs.reference import RunRef, attach_hint
+from slurmfun._runs.supervisor import Supervisor, busy
+from slurmfun._site import files as file_operations
+from slurmfun._site.link import despite_outages
 
-Files = dict[str, bytes | bytearray]  # By their paths in `Layout("")`.
-
-_NAMESAKES_CHECKED = 10
-_SETUP_SECONDS = 300
+_SAME_NAME_CHECKED = 10
 
 
-@dataclass
-class Draft:
-    """A run as `map` has captured it."""
+def start_map(
+    catalog: Catalog, fn: Callable[..., Any], rows: capture.Rows, options: Layer, calls_per_pickle: int
+) -> tuple[RunRef, object]:
+    """Also gives what must stay alive for results to find their classes."""
+    site = catalog.site
+    environment, policy = settings.for_new_run(options, remote=bool(site.host))
+    resources, per_call = resources_of(options), options.get("per_call")
+    if per_call is not None and policy.workers:
+        raise OptionError("per_call needs a job for each call, so it cannot go with workers=; map each kind apart")
+    if per_call is None:
+        settings.check(policy, resources, 0, local=site.is_local)
+    if options.get("if_exists", "new") != "new" and "name" not in options:
+        raise OptionError("if_exists has no meaning without name=")
 
-    files: Files
-    first_entry: list[Event]
-    if_exists: str
+    if not site.host:
+        soon(site.warm_up)
+    sender, groups = Sender(), settings.PerCall(resources)
+    if callable(per_call):
+        rows = groups.add_each(rows, per_call)
+    if calls_per_pickle > 1:
+        files, count = capture.pack_numbers(rows, calls_per_pickle)
+    else:
+        files, count = capture.pack_arguments(rows, sender, packed=bool(policy.workers))
+    for overrides in () if per_call is None or callable(per_call) else per_call:
+        groups.add(overrides)
+    if per_call is not None and groups.count != count:
+        raise OptionError(f"per_call has {groups.count} entries for {count} calls")
+    batches = groups.batches() if per_call is not None else [(resources, Ranges([0, count]))] if count else []
+    for its_resources, _ in batches:
+        settings.check(policy, its_resources, count, local=site.is_local)
+    function = capture.store_function(fn, sender, files, 0)
+    same_python = "python" not in options
+    modules = capture.store_modules(
+        sender.code, environment, files, 0, shared_disk=not site.host, same_python=same_python
+    )
+    first = Settings(Program(function, modules), environment, policy)
+    if_exists = options.get("if_exists", "error") if "name" in options else "new"
+    return start_run(
+        catalog, options.get("name", name_of(fn)), first, batches, files, calls_per_pickle, if_exists
+    ), sender.classes
 
 
-async def create(tracker: Tracker, catalog: Catalog, draft: Draft) -> None:
-    site, manifest = tracker.site, tracker.state.manifest
-    workdir = await site.far_path(catalog.workdir)
-    tracker.view.move_to(f"{workdir}/{manifest['id']}")
-    staging = RunDirectory(site.link, f"{workdir}/.draft-{manifest['id']}")
-    layout = Layout("")
-    draft.files[layout.manifest] = json.dumps(manifest).encode()
-    draft.files[layout.entry(0)] = events.encode(draft.first_entry, "")
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"
+
+
+def start_run(
+    catalog: Catalog,
+    name: str,
+    first: Settings,
+    batches: list[tuple[Resources, Ranges]],
+    files: Files,
+    calls_per_pickle: int = 1,
+    if_exists: str = "new",
+) -> RunRef:
+    """A map's run is closed at once. An executor's stays open for more calls."""
+    manifest = Manifest(
+        format=FORMAT,
+        id=new_id(name.strip()),
+        name=name.strip(),
+        created=time.time(),
+        calls=sum(len(calls) for _, calls in batches),
+        calls_per_pickle=calls_per_pickle,
+        scheduler=catalog.site.scheduler.name,
+        executor=first.program.function.per_call,
+    )
+    entry = [events.Configured(first), events.Added(manifest["calls"])]
+    entry += [events.Requested(calls, 0, resources) for resources, calls in batches]
+    entry += [] if manifest["executor"] else [events.Closed()]
+    root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
+    ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
+    files[RELATIVE.manifest] = json.dumps(manifest).encode()
+    files[RELATIVE.entry(0)] = supervisor.replica.start_new_run(entry)
+    report = functools.partial(_log_failure, contextvars.copy_context(), manifest["id"])
+    if if_exists == "error" and (other := _unfinished_here(catalog, manifest["name"])):
+        supervisor.refuse(error := _name_is_taken(other))
+        report(error)
+    else:
+        supervisor.create(lambda: _store(ref, catalog, files, if_exists), report)
+    return ref
+
+
+def _log_failure(context: contextvars.Context, id: str, error: Exception) -> None:
+    """A notebook shows what is logged in the cell that the context belongs to."""
+    trace = None if isinstance(error, SlurmfunError) else error
+    context.run(logger.error, "run %s was not started: %s", id, error, exc_info=trace)
+
+
+def _unfinished_here(catalog: Catalog, name: str) -> Supervisor | None:
+    """A run of that name which this process follows. It takes no I/O, so a cell that is run again is told at once."""
+    workdir = catalog.site.known_path(catalog.workdir)
+    for other in list(busy):
+        is_cancelled = any(isinstance(request, Cancel) for request in list(other.requests))
+        is_here = other.site is catalog.site and other.storage.directory.root.startswith(
+            f"{workdir}/{prefix_for(name)}"
+        )
+        is_going = other.following and not is_cancelled and not other.snapshot.done
+        if is_here and is_going and other.snapshot.manifest["name"] == name:
+            return other
+    return None
+
+
+def _name_is_taken(other: Supervisor) -> RunExistsError:
+    return RunExistsError(
+        f"the run {other.snapshot.id}, also named {other.snapshot.manifest['name']!r}, has not finished. Get it with "
+        f'{attach_hint(other)}, or give if_exists="attach" to do so here. To start another, give if_exists="new".'
+    )
+
+
+async def _store(ref: RunRef, catalog: Catalog, files: Files, if_exists: str) -> bool:
+    """The run is built under a hidden name and then renamed, so that it exists whole or not at all."""
+    supervisor, link = ref.supervisor, catalog.site.link
+    id, name, workdir = ref.snapshot.id, ref.snapshot.manifest["name"], await catalog.site.full_path(catalog.workdir)
+    supervisor.storage.directory.move_to(root := f"{workdir}/{id}")
+    register(supervisor)
+    draft, prefix = RunDirectory(link, f"{workdir}/.draft-{id}"), None if if_exists == "new" else prefix_for(name)
+
+    async def publish() -> bool:
+        while True:
+            ids = await catalog.ids_like(name) if prefix else []
+            if id not in ids and await _gives_way(ref, catalog, ids, attach=if_exists == "attach"):
+                return False
+            if files:
+                await upload.add_files(catalog.site, draft, supervisor.snapshot.settings[0], files)
+                files.clear()
+            # This fails if a run of the name has appeared meanwhile, as when a service's processes all start at once.
+            if await link.call(file_operations.publish, draft.root, root, prefix, len(ids)):
+                return True
+            await asyncio.sleep(0.05)
+
+    published = False
     try:
-        await site.link.connect()
-        await persist(lambda: _store(tracker, catalog, draft, staging), UnreachableError)
+        await link.connect()
+        return (published := await despite_outages(publish))
     except OSError as error:
         raise SubmitError(f"cannot store the run in {workdir}: {error}") from None
     finally:
-        draft.files.clear()
-        if not tracker.stored:
+        files.clear()
+        if not published and link.connected:
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(site.link.call(files.remove, staging.root), 5)
+                await asyncio.wait_for(link.call(file_operations.remove, draft.root), 5)
 
 
-async def _store(tracker: Tracker, catalog: Catalog, draft: Draft, staging: RunDirectory) -> None:
-    root, name = tracker.view.directory.root, tracker.state.manifest["name"]
-    prefix = None if draft.if_exists == "new" else prefix_for(name)
-    while True:
-        ids = await catalog.ids_like(name) if prefix else []
-        if tracker.state.manifest["id"] not in ids and await _yield_to_namesake(tracker, catalog, draft, ids):
-            return
-        if draft.files:
-            await upload(tracker.site, staging, tracker.state.edition, draft.files)
-            draft.files.clear()
-        # Only if no run of the name has appeared meanwhile: a service's workers all start at once.
-        if await staging.link.call(files.publish, staging.root, root, prefix, len(ids)):
-            tracker.stored = True
-            tracker.site.trackers[root] = tracker
-            return
-        await asyncio.sleep(0.05)
-
-
-async def _yield_to_namesake(tracker: Tracker, catalog: Catalog, draft: Draft, ids: list[str]) -> bool:
-    name, views = tracker.state.manifest["name"], []
-    async for view in catalog.named(name, ids):
-        views.append(view)
-        if len(views) == _NAMESAKES_CHECKED:
+async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: bool) -> bool:
+    """Whether the handles now point to an earlier run of the same name. Raises if one is in the way."""
+    others = []
+    async for other in catalog.named(ref.snapshot.manifest["name"], ids):
+        others.append(other)
+        if attach or len(others) == _SAME_NAME_CHECKED:
             break
-    if views and draft.if_exists == "attach":
-        found = await catalog.drive(views[0])
-        found.detached |= tracker.detached
-        tracker.successor = found
-        if len(found.state.status) != len(tracker.state.status):
-            logger.warning(
-                "attached to run %s, which has %s where this map has %s",
-                *(
-                    found.state.manifest["id"],
-                    plural(len(found.state.status), "call"),
-                    len(tracker.state.status),
-                ),
-            )
+    if others and attach:
+        await catalog.attach(others[0])
+        if (found := others[0].snapshot).size != ref.snapshot.size:
+            words = "attached to run %s, which has %s where this map has %s"
+            logger.warning(words, found.id, plural(found.size, "call"), ref.snapshot.size)
+        ref.point_to(others[0])
         return True
-    for other in await catalog.look(views):
-        if not other.state.done:
-            raise RunExistsError(
-                f"the run {other.state.manifest['id']}, also named {name!r}, has not finished. Give "
-                'if_exists="attach" to pick it up, or if_exists="new" to start another; or attach and cancel it.'
-            )
+    for other in await inspection.inspect(others):
+        await RunRef(other).settle()  # It may have been cancelled a moment ago.
+        if not other.snapshot.done:
+            raise _name_is_taken(other)
     return False
-
-
-async def add_edition(view: View, edition: Edition, new_files: Files) -> None:
-    try:
-        await view.site.link.connect()
-        await persist(lambda: upload(view.site, view.directory, edition, new_files), UnreachableError)
-    except OSError as error:
-        raise SubmitError(f"cannot store the resubmission in {view.directory.root}: {error}") from None
-
-
-async def upload(site: Site, directory: RunDirectory, edition: Edition, new_files: Files) -> None:
-    link, packages = site.link, directory.layout.packages
-    present, _ = await _together(
-        link.call(files.prepare, directory.root, packages, edition.package), check_python(site, edition)
-    )
-    if not present and edition.package != package.name():
-        raise SubmitError(f"{packages}/{edition.package}, which this run's jobs import, is gone; resubmit with fn=")
-    writes = [directory.write({directory.root + path: data for path, data in new_files.items()})]
-    if not present:
-        archive = await asyncio.to_thread(package.build)
-        writes.append(link.call(files.replace, packages, f"{packages}/{edition.package}", archive))
-    await _together(*writes)
-
-
-async def _together(*steps: Awaitable[object]) -> list[object]:
-    """Unlike a plain gather, nothing is still writing when a failure is cleaned up after."""
-    results = await asyncio.gather(*steps, return_exceptions=True)
-    for error in (result for result in results if isinstance(result, BaseException)):
-        raise error
-    return results
-
-
-async def check_python(site: Site, edition: Edition) -> None:
-    """From a laptop, a wrong interpreter is the likeliest mistake, and should not cost a wait in the queue."""
-    key = edition.python, edition.setup, edition.python_version
-    if not site.host or key in site.checked_pythons:
-        return
-    host = await site.link.connect()
-    probe = quote('import sys; print("slurmfun found Python %d.%d" % sys.version_info[:2])')
-    script = f"{edition.setup}\nexec env {edition.python} -S -c {probe}"
-    cwd = await site.far_path(edition.cwd)
-    output = await site.link.run(["/bin/bash", "-c", script], host.environment | edition.env, _SETUP_SECONDS, cwd=cwd)
-    advice = "Name another interpreter with python=..., or load one with setup=..."
-    if not (found := re.search(r"slurmfun found Python (\S+)", output.out)):
-        raise SetupError(f"cannot run {edition.python} on {site.host}: {output.err.strip()[-500:]}\n{advice}")
-    if found[1] != edition.python_version:
-        raise SetupError(
-            f"{edition.python} on {site.host} is Python {found[1]}, but the function is pickled by Python "
-            f"{edition.python_version}, and the two must match. {advice}"
-        )
-    site.checked_pythons.add(key)

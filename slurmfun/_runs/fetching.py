@@ -1,64 +1,161 @@
-"""Reading the bytes of results and arguments. Unpickling them is left to the caller's thread."""
+"""Reading the bytes of results and arguments. Unpickling them is left to the caller's thread.
 
-from __future__ import annotations
+A result that is not where it was recorded to be may only be late, so it is waited for. After `fs_timeout` it is
+reported as lost, which fails its call, so that the user can resubmit it.
+"""
 
+import asyncio
+import contextlib
+import time
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from slurmfun._core.model import Outcome, Raised, Stored, Verdict
-from slurmfun._format import arguments
-from slurmfun._runs.view import Piece, View
-from slurmfun._site.channel import UnreachableError
-from slurmfun._site.retry import persist
+from slurmfun._core.outcomes import Aborted, Location, Outcome, Raised, Returned
+from slurmfun._core.requests import ReportLost
+from slurmfun._errors import SlurmfunError, WaitTimeoutError
+from slurmfun._format import arguments, journal
+from slurmfun._format.layout import RELATIVE
+from slurmfun._format.ranges import Ranges
+from slurmfun._runs.reference import RunRef
+from slurmfun._runs.storage import Storage
+from slurmfun._runs.supervisor import Supervisor
+from slurmfun._site import files
+from slurmfun._site.link import despite_outages
 
 _FETCH_BYTES = 2 << 20
 _FETCH_OUTCOMES = 500
+_RETRY_SECONDS = 0.5
+
+# Since when files have been missing, and when that was last seen. A thousand lost journals then cost one wait.
+_missing: weakref.WeakKeyDictionary[Supervisor, tuple[float, float]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Fetched:
     calls: range
     outcome: Outcome
-    data: bytes = b""
-    path: str | None = None  # Instead of `data`, for a large value: its journal on this machine.
+    location: Location | None
+    covers: range  # The calls whose records are at the location. `payloads` has one for each.
+    payloads: Sequence[bytes | memoryview | None] = ()
+    file: str | None = None  # A large value is not read, but left in this file on this machine.
+
+    def own_payloads(self) -> Sequence[bytes | memoryview | None]:
+        return self.payloads[self.calls.start - self.covers.start : self.calls.stop - self.covers.start]
+
+    def missing(self) -> list[int]:
+        if all(payloads := self.own_payloads()):
+            return []
+        return [index for index, payload in zip(self.calls, payloads, strict=True) if payload is None]
 
 
-async def outcomes(view: View, start: int, stop: int) -> list[Fetched]:
-    """Of as many ended calls from `start` on as fit in a few megabytes."""
-    found: list[tuple[range, Outcome]] = []
+def deadline_in(timeout: float | None) -> float | None:
+    """A user's timeout bounds the wait for a file that is late, but not the time that reading takes."""
+    return None if timeout is None else time.monotonic() + timeout
+
+
+async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, rank: int = 0) -> list[Fetched]:
+    """As many of these calls as have ended in a row, and fit in a few megabytes."""
+    supervisor, attempt = ref.supervisor, 0
+    while wanted := _choose(ref, calls, rank):
+        # The second attempt copies a damaged file into the mirror again, and later ones go to the original.
+        fetched = await despite_outages(lambda: _read(supervisor.storage, wanted, original=attempt > 1))  # noqa: B023
+        if not (damaged := [item for item in fetched if item.missing()]):
+            return fetched
+        first, position = damaged[0], fetched.index(damaged[0])
+        if intact := range(first.calls.start, first.missing()[0]):
+            return [*fetched[:position], replace(first, calls=intact)]
+        if position:
+            return fetched[:position]
+        if attempt == 0:
+            await supervisor.storage.forget({item.location.path for item in damaged if item.location})
+        elif attempt > 1 and await _has_waited(ref, deadline):
+            if isinstance(first.outcome, Raised):
+                return [first]  # The ledger has the exception's type and text.
+            await _report_lost(ref, damaged, rank)
+        attempt += 1
+    return []
+
+
+def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
+    chosen: list[Fetched] = []
     size = 0
-    while start < stop and len(found) < _FETCH_OUTCOMES and (outcome := view.state.outcome(start)):
-        size += 0 if isinstance(outcome, Verdict) else outcome.stop - outcome.start
-        if found and size > _FETCH_BYTES:
+    for span, outcome in ref.snapshot.outcomes.spans(calls):
+        if outcome is None or len(chosen) == _FETCH_OUTCOMES:
             break
-        calls = range(start, min(stop, outcome.calls.stop) if isinstance(outcome, Stored) else start + 1)
-        found.append((calls, outcome))
-        start = calls.stop
-    only = found[0][1] if len(found) == 1 else None
-    if size > _FETCH_BYTES and isinstance(only, Stored) and len(only.calls) == 1:
-        piece = view.directory.journal(only.worker), only.start, only.stop
-        if near := await persist(lambda: view.bring_here([piece]), UnreachableError):
-            return [Fetched(only.calls, only, path=near[0][0])]
-    data = iter(await _read(view, [outcome for _, outcome in found if not isinstance(outcome, Verdict)]))
-    return [Fetched(calls, outcome, b"" if isinstance(outcome, Verdict) else next(data)) for calls, outcome in found]
+        if isinstance(outcome, Aborted):
+            chosen += [Fetched(range(at, at + 1), outcome, None, span) for at in span[: _FETCH_OUTCOMES - len(chosen)]]
+            continue
+        is_value = isinstance(outcome, Returned)
+        location = outcome.ranks[rank] if isinstance(outcome, Returned) else outcome.location
+        size += location.stop - location.start
+        if chosen and size > _FETCH_BYTES:
+            break
+        chosen.append(Fetched(span, outcome, location, outcome.calls if is_value else span))  # type: ignore[union-attr]
+    return chosen
 
 
-async def ranks(view: View, index: int) -> list[Fetched]:
-    outcome = view.state.outcome(index)
-    if not isinstance(outcome, Stored) or not outcome.ranks:
-        return await outcomes(view, index, index + 1)
-    values = await _read(view, outcome.ranks)
-    return [Fetched(rank.calls, rank, data) for rank, data in zip(outcome.ranks, values, strict=True)]
+async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> list[Fetched]:
+    first, locations = wanted[0], [item.location for item in wanted if item.location]
+    is_large = first.location and first.location.stop - first.location.start > _FETCH_BYTES
+    if is_large and isinstance(first.outcome, Returned) and not original and await storage.make_local(locations):
+        file = storage.local.root + locations[0].path
+        intact = await asyncio.to_thread(_is_intact, file, locations[0])
+        return [replace(first, file=file) if intact else replace(first, payloads=[None])]
+    read = iter(await (storage.read_original if original else storage.read)(locations) if locations else [])
+    return [
+        replace(item, payloads=journal.payloads(next(read) or b"", item.covers)) if item.location else item
+        for item in wanted
+    ]
 
 
-async def argument_pickle(view: View, index: int) -> bytes:
-    layout = view.directory.layout
-    bounds = arguments.index_bounds(range(index, index + 1), view.state.manifest["calls_per_pickle"])
-    [offsets] = await view.read_original([(layout.argument_index, *bounds)])
-    start, stop = arguments.parse_index(offsets)
-    return (await view.read_original([(layout.arguments, start, stop)]))[0]
+def _is_intact(path: str, location: Location) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        return journal.is_intact(file, location.start, location.stop)
+    return False
 
 
-async def _read(view: View, records: Sequence[Stored | Raised]) -> list[bytes]:
-    pieces: list[Piece] = [(view.directory.journal(record.worker), record.start, record.stop) for record in records]
-    return await persist(lambda: view.read(pieces), UnreachableError) if pieces else []
+async def _has_waited(ref: RunRef, deadline: float | None) -> bool:
+    """Whether missing files have had `fs_timeout` to appear. If not, this pauses before the next attempt."""
+    supervisor, timeout, now = ref.supervisor, ref.snapshot.settings[-1].policy.fs_timeout, time.monotonic()
+    if not await (directory := supervisor.storage.directory).exists(directory.layout.manifest):
+        raise directory.deleted()
+    since, last = _missing.get(supervisor, (now, now))
+    _missing[supervisor] = since, _ = (since if now < last + max(timeout, 10) else now), now
+    if now > since + timeout:
+        return True
+    if deadline is not None and now > deadline:
+        raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; the wait for it goes on")
+    await asyncio.sleep(_RETRY_SECONDS)
+    return False
+
+
+async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
+    for item in damaged:
+        if isinstance(item.outcome, Returned) and item.location:
+            job, path = ref.snapshot.jobs[item.outcome.job], ref.supervisor.storage.directory.root + item.location.path
+            message = f"job {job.id} stored a result, but its journal {path} is missing or damaged"
+            if rank:  # The call keeps its result, which is that of the first rank.
+                raise SlurmfunError(message)
+            ref.ask(ReportLost(Ranges.of(item.missing()), item.outcome, message))
+    await ref.until(lambda snapshot: True)
+
+
+async def argument_pickle(ref: RunRef, index: int) -> bytes | memoryview:
+    manifest, storage = ref.snapshot.manifest, ref.supervisor.storage
+    bounds = arguments.index_bounds(range(index, index + 1), manifest["calls_per_pickle"])
+    [offsets] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])
+    [data] = (
+        await storage.read_original([Location(RELATIVE.arguments, *arguments.parse_index(offsets))])
+        if offsets
+        else [None]
+    )
+    if data is None:
+        raise storage.directory.deleted()
+    return arguments.split_function(data)[1] if manifest["executor"] else data
+
+
+async def stored_classes(ref: RunRef) -> list[bytes]:
+    directory, functions = ref.supervisor.storage.readable, [each.program.function for each in ref.snapshot.settings]
+    paths = {(directory.layout.classes(function.folder),): None for function in functions if function.classes}
+    return list(filter(None, await directory.link.each(files.read, paths)))

@@ -1,94 +1,143 @@
-"""The copy of a run that a driver keeps on its own disk when the cluster is behind SSH.
+"""The storage of a run behind SSH, of which the driver keeps a copy on its own disk.
 
-Only bytes that the far helper has verified are copied, each once. The mirror is never the truth:
-if it cannot be written, results are read from the cluster instead.
+Only bytes that the helper on the cluster has seen are copied, each of them once. The mirror is never the truth. If it
+cannot be written, results are read from the cluster, and whatever is damaged in it is copied again.
 """
-
-from __future__ import annotations
 
 import asyncio
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 
-from slurmfun._format.layout import Layout
+from slurmfun._core.outcomes import Location
+from slurmfun._core.snapshot import Snapshot
+from slurmfun._format.layout import RELATIVE
+from slurmfun._jobs.site import local_link
 from slurmfun._log import logger
 from slurmfun._runs.directory import RunDirectory
+from slurmfun._runs.replica import Replica
+from slurmfun._runs.storage import DEFAULT_WORKDIR, Storage
 from slurmfun._site import files
 from slurmfun._site.channel import UnreachableError
 
 _PIECE_BYTES = 1 << 20
 _REQUESTS_AT_ONCE = 8
 _LOG_BYTES = 8 << 20  # Of a longer log, the end is kept.
+# The files that describe a run. The mirror has one checksum for them, as journals have their own.
+_DESCRIPTION = re.compile(r"/(manifest\.json|ledger/\d+\.json|editions/\d+/classes)")
 
 
-class Mirror:
-    def __init__(self, far: RunDirectory, root: str) -> None:
-        self.root, self._far = root, far
-        self._marker = Layout(root).mirrored
-        self._wanted: dict[str, int] = {}  # By far path, as the rest.
+def mirrors_of(host: str, workdir: str) -> str:
+    """Where this machine keeps its copies of the runs in a work directory on a cluster."""
+    name = re.sub(r"[^\w@.-]", "_", host) + f"-{zlib.crc32(os.fsencode(workdir)):08x}"
+    return os.path.expanduser(f"{DEFAULT_WORKDIR}/.mirrors/{name}")
+
+
+def read_marker(root: str) -> dict[str, object] | None:
+    """What a complete mirror says about itself. Raises ValueError if the mirror is not as it was then."""
+    if (data := files.read(root + RELATIVE.mirrored)) is None:
+        return None
+    marker = json.loads(data)
+    if not isinstance(marker, dict) or "root" not in marker or marker.get("crc") not in (None, _checksum(root)):
+        raise ValueError(f"{root} is damaged")
+    return marker
+
+
+def _checksum(root: str) -> int:
+    checksum = 0
+    for path in sorted(filter(_DESCRIPTION.fullmatch, files.sizes(root))):
+        checksum = zlib.crc32(files.read(root + path) or b"", checksum)
+    return checksum
+
+
+class MirroredStorage(Storage):
+    def __init__(self, directory: RunDirectory, root: str) -> None:
+        super().__init__(directory)
+        self._local = RunDirectory(local_link(), root)
+        self._wanted: dict[str, int] = {}  # For each file, how many bytes should be copied.
         self._have: dict[str, int] = {}
         self._copying = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
-        self._broken = self._warned = False
+        self._prefetched: Snapshot | None = None
+        self._broken = False
+        self._warned = False
 
-    def near(self, path: str) -> str:
-        return self.root + path.removeprefix(self._far.root)
+    @property
+    def local(self) -> RunDirectory:
+        return self._local
 
     async def begin(self) -> None:
-        """Even an empty mirror shows that an older run of the name is not the newest."""
+        """Even an empty mirror shows that an older run of the same name is not the newest."""
         with self._guard():
-            await asyncio.to_thread(files.make_private, self.root)
+            await asyncio.to_thread(files.make_private, self.local.root)
 
-    def want(self, sizes: dict[str, int]) -> None:
-        """Have these files copied, up to these sizes, in the background."""
-        self._wanted |= {path: size for path, size in sizes.items() if size > self._have.get(path, 0)}
+    def prefetch(self, replica: Replica) -> None:
+        if (snapshot := replica.snapshot()) is not self._prefetched:
+            self._prefetched = snapshot
+            self._want({each.path: each.offset for job in replica.state.jobs.values() for each in job.journals})
         if self._wanted and not self._broken and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self._catch_up())
+            self._task = asyncio.create_task(self._copy_in_background())
 
-    async def reach(self, sizes: dict[str, int]) -> bool:
-        """Copy these first. False if the mirror cannot serve them."""
-        while not self._broken and (short := [path for path, size in sizes.items() if self._have.get(path, 0) < size]):
-            for path in short:
-                self._wanted[path] = max(sizes[path], self._wanted.get(path, 0))
-            await self._copy_some(short)
-        return not self._broken
+    async def make_local(self, locations: Sequence[Location]) -> bool:
+        return await self._copy(dict(sorted((path, stop) for path, _, stop in locations)))
 
-    async def holds(self, sizes: dict[str, int]) -> bool:
-        """Whether what has been copied is still there."""
-        return await asyncio.to_thread(lambda: all(_size(self.near(path)) >= size for path, size in sizes.items()))
+    async def read_original(self, locations: Sequence[Location]) -> list[bytes | None]:
+        root = self.directory.root
+        return await self.directory.link.each(files.read, [(root + path, *span) for path, *span in locations])
+
+    async def forget(self, paths: set[str]) -> None:
+        async with self._copying:
+            for path in paths:
+                self._wanted[path] = max(self._have.pop(path, 0), self._wanted.get(path, 0))
+                self._have[path] = 0  # It is written over, so what is intact in it survives if the cluster is gone.
 
     async def finish(self, entries: int) -> None:
-        """The last mirror, after which the run opens without a connection. It is made once."""
-        record = json.dumps({"root": self._far.root, "entries": entries}).encode()
-        if await asyncio.to_thread(files.read, self._marker) == record:
-            return
+        """Complete the mirror, so that the run opens without a connection."""
+        root = self.local.root
+        with contextlib.suppress(ValueError):
+            if (marker := await asyncio.to_thread(read_marker, root)) and marker["entries"] == entries:
+                return
         self._broken = False
-        sizes = await self._far.link.call(files.sizes, self._far.root)
-        small = ("manifest.json", "ledger/", "editions/")
-        names = [name for name in sizes if name.startswith(small) and "/." not in name]
-        names = [name for name in names if not name.startswith("editions/") or name.split("/")[2] == "classes"]
-        logs = {name: size for name, size in sizes.items() if name.startswith("logs/")}
-        whole = {name: sizes[name] for name in names} | {
-            name: size for name, size in logs.items() if size <= _LOG_BYTES
-        }
-        if not await self.reach(self._wanted | {f"{self._far.root}/{name}": size for name, size in whole.items()}):
+        sizes = await self.directory.link.call(files.sizes, self.directory.root)
+        description = {path: size for path, size in sizes.items() if _DESCRIPTION.fullmatch(path)}
+        logs = {path: size for path, size in sizes.items() if path.startswith("/logs/")}
+        await self.forget(set(description))  # The checksum must not vouch for a copy that was damaged earlier.
+        if not await self._copy(
+            self._wanted | description | {p: size for p, size in logs.items() if size <= _LOG_BYTES}
+        ):
             return
         with self._guard():
-            for name in logs.keys() - whole.keys():
-                path, start = f"{self._far.root}/{name}", logs[name] - _LOG_BYTES
-                tail = await self._far.link.call(files.read, path, start, logs[name])
-                await asyncio.to_thread(files.replace, self.root, self.near(path), tail or b"")
-            await asyncio.to_thread(files.replace, self.root, self._marker, record)
+            for path in (path for path, size in logs.items() if size > _LOG_BYTES):
+                [tail] = await self.read_original([Location(path, logs[path] - _LOG_BYTES, logs[path])])
+                await asyncio.to_thread(files.replace, root, root + path, tail or b"")
+            marker = {"root": self.directory.root, "entries": entries, "crc": await asyncio.to_thread(_checksum, root)}
+            await asyncio.to_thread(files.replace, root, root + RELATIVE.mirrored, json.dumps(marker).encode())
 
     async def remove(self) -> None:
+        await super().remove()
         self._broken = True
         async with self._copying:
-            await asyncio.to_thread(files.remove, self.root)
+            await asyncio.to_thread(files.remove, self.local.root)
 
-    async def _catch_up(self) -> None:
-        with contextlib.suppress(UnreachableError):  # The next `want` starts again.
+    def _want(self, sizes: dict[str, int]) -> None:
+        for path, size in sizes.items():
+            if size > self._have.get(path, 0):
+                self._wanted[path] = max(size, self._wanted.get(path, 0))
+
+    async def _copy(self, sizes: dict[str, int]) -> bool:
+        """Copy these before anything else. False if the mirror cannot have them all."""
+        self._want(sizes)
+        while short := [path for path in sizes if path in self._wanted and self._have.get(path, 0) < sizes[path]]:
+            if self._broken:
+                return False
+            await self._copy_some(short)
+        return all(self._have.get(path, 0) >= size for path, size in sizes.items())
+
+    async def _copy_in_background(self) -> None:
+        with contextlib.suppress(UnreachableError):  # The next `prefetch` starts again.
             while self._wanted and not self._broken:
                 await self._copy_some(list(self._wanted))
 
@@ -98,19 +147,18 @@ class Mirror:
                 if unknown := [path for path in paths if path not in self._have]:
                     self._have |= await asyncio.to_thread(self._sizes_here, unknown)
                 requests = self._requests(paths)
-                reads = [asyncio.ensure_future(self._far.link.each(files.read, pieces)) for pieces in requests]
+                reads = [asyncio.ensure_future(self.read_original(pieces)) for pieces in requests]
                 try:
                     for pieces, read in zip(requests, reads, strict=True):
-                        await asyncio.to_thread(self._store, pieces, await read)
-                        self._have |= {path: stop for path, _, stop in pieces}
+                        await self._store(pieces, await read)
                 finally:
                     await asyncio.gather(*reads, return_exceptions=True)
                 for path in paths:
                     if self._have[path] >= self._wanted.get(path, 0):
                         self._wanted.pop(path, None)
 
-    def _requests(self, paths: Iterable[str]) -> list[list[tuple[str, int, int]]]:
-        requests: list[list[tuple[str, int, int]]] = [[]]
+    def _requests(self, paths: Iterable[str]) -> list[list[Location]]:
+        requests: list[list[Location]] = [[]]
         size = 0
         for path in paths:
             for start in range(self._have[path], self._wanted.get(path, 0), _PIECE_BYTES):
@@ -119,21 +167,31 @@ class Mirror:
                         return requests
                     requests.append([])
                     size = 0
-                requests[-1].append((path, start, stop := min(start + _PIECE_BYTES, self._wanted[path])))
+                requests[-1].append(Location(path, start, stop := min(start + _PIECE_BYTES, self._wanted[path])))
                 size += stop - start
         return requests
 
     def _sizes_here(self, paths: list[str]) -> dict[str, int]:
-        files.make_private(self.root)
-        return {path: _size(self.near(path)) for path in paths}
+        files.make_private(root := self.local.root)
+        return {path: os.path.getsize(root + path) if os.path.exists(root + path) else 0 for path in paths}
 
-    def _store(self, pieces: list[tuple[str, int, int]], contents: list[bytes | None]) -> None:
+    async def _store(self, pieces: list[Location], contents: list[bytes | None]) -> None:
+        root, writes = self.local.root, []
+        sizes: dict[str, int] = {}
         for (path, start, stop), data in zip(pieces, contents, strict=True):
             if data is None or len(data) != stop - start:
-                raise OSError(f"{path} has been cut short or removed on the cluster")
-            if _size(self.near(path)) < start:
-                raise OSError(f"{self.near(path)} has been cut short or removed")
-            files.write(self.root, self.near(path), data, start)
+                self._wanted.pop(path, None)  # It is missing on the cluster too. A later read tries again.
+            elif start == sizes.get(path, self._have[path]):
+                writes.append((root, root + path, data, start))
+                sizes[path] = stop
+
+        def write() -> None:
+            files.make_private(root)
+            for arguments in writes:
+                files.write(*arguments)
+
+        await asyncio.to_thread(write)
+        self._have |= sizes
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -141,9 +199,6 @@ class Mirror:
             yield
         except OSError as error:
             if not self._warned:
-                logger.warning("cannot mirror the run to %s, so its results stay on the cluster: %s", self.root, error)
+                words = "cannot mirror the run to %s, so its results stay on the cluster: %s"
+                logger.warning(words, self.local.root, error)
             self._broken = self._warned = True
-
-
-def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.exists(path) else 0

@@ -1,89 +1,108 @@
-"""Leaving a site in good order, when a `with` block or the process ends."""
-
-from __future__ import annotations
+"""Sending what is left to send when a `with` block or the process ends, and saying what becomes of the runs."""
 
 import asyncio
 import atexit
 import contextlib
+import os
 import sys
+from collections.abc import Callable
 
-from slurmfun._core import dispatch
-from slurmfun._core.state import PENDING
+from slurmfun._core import decide
+from slurmfun._core.requests import Cancel
+from slurmfun._jobs.site import Site, sites
 from slurmfun._log import logger, plural
 from slurmfun._loop import block
-from slurmfun._runs import requests
-from slurmfun._runs.site import Site, sites
-from slurmfun._runs.tracker import Tracker
+from slurmfun._runs.phases import Phase
+from slurmfun._runs.reference import attach_hint
+from slurmfun._runs.supervisor import Supervisor, busy
 
 _SENDING_SECONDS = 30
 
+before_exit: list[Callable[[bool], None]] = []  # Each is told whether Ctrl-C has ended the program.
+_registered_in: set[int] = set()
+_exited_in: set[int] = set()
+
+
+def _busy_at(site: Site) -> list[Supervisor]:
+    return [supervisor for supervisor in list(busy) if supervisor.site is site]
+
 
 async def _flush(site: Site) -> None:
-    """Send what can be sent, within a bounded time. Slurm keeps a record of ended jobs; others need us to."""
-    needs_an_ending = bool(site.host or site.is_local)
+    """Send what can be sent, within a bounded time."""
+    # A mirror is completed only when the jobs have ended, and nobody but us knows how local jobs have ended.
+    waits_for_jobs = bool(site.host or site.is_local)
 
-    def ready(tracker: Tracker) -> bool:
-        return tracker.settled and not (needs_an_ending and tracker.stored and tracker.state.done)
+    def ready() -> bool:
+        unready = (not each.settled or (waits_for_jobs and each.snapshot.done) for each in _busy_at(site))
+        return not site.background_tasks and not any(unready)
 
-    trackers = list(site.active)
-    for tracker in trackers:
-        tracker.hurried = bool(site.host)
-        tracker.start()
-    if needs_an_ending and site.active:
+    supervisors = _busy_at(site)
+    for supervisor in supervisors:
+        supervisor.skip_accounting(bool(site.host))
+        supervisor.follow()
+    if waits_for_jobs and supervisors:
         site.monitor.ask_within(0.2)
-    await site.changes.until(lambda: not site.errands and all(map(ready, site.active)), _SENDING_SECONDS)
-    for tracker in trackers:
-        tracker.hurried = False
+    await site.changes.until(ready, _SENDING_SECONDS)
+    for supervisor in supervisors:
+        supervisor.skip_accounting(False)
 
 
 async def hang_up(site: Site) -> None:
     await _flush(site)
-    if site.host and not site.active:
+    if site.host and not _busy_at(site):
         site.link.close()
 
 
 async def _leave(site: Site, *, interrupted: bool) -> None:
-    for tracker in site.active:
-        if interrupted and tracker.own and not tracker.detached and (tracker.requests or not tracker.state.done):
-            logger.warning("run %s: interrupted, so its jobs are cancelled", tracker.state.manifest["id"])
-            tracker.ask(requests.cancel())
+    for each in _busy_at(site):
+        if interrupted and each.submitted_here and not each.detached and (each.requests or not each.snapshot.done):
+            logger.warning("run %s: interrupted, so its jobs are cancelled", each.snapshot.id)
+            each.ask(Cancel())
     await _flush(site)
-    trackers = list(site.active)
-    for tracker in trackers:
-        _say_goodbye(tracker)
-    driven = [tracker for tracker in trackers if tracker.driver.has_lease and tracker.settled and not site.is_local]
-    await asyncio.gather(*(tracker.stop() for tracker in driven))
-    await asyncio.gather(*(tracker.driver.drop_lease() for tracker in driven))
+    for supervisor in _busy_at(site):
+        _say_what_is_left(supervisor)
+    driving = [each for each in _busy_at(site) if each.phase is Phase.DRIVING and each.settled and not site.is_local]
+    await asyncio.gather(*(supervisor.stop() for supervisor in driving))
+    await asyncio.gather(*(supervisor.lease.drop() for supervisor in driving))
 
 
-def _say_goodbye(tracker: Tracker) -> None:
-    state, id = tracker.state, tracker.state.manifest["id"]
-    if not tracker.stored:
+def _say_what_is_left(supervisor: Supervisor) -> None:
+    snapshot, id, attach = supervisor.snapshot, supervisor.snapshot.id, attach_hint(supervisor)
+    driving = supervisor.phase is Phase.DRIVING
+    if supervisor.phase is Phase.CREATING:
         logger.error("run %s could not be stored before the process ended, so nothing was submitted", id)
-    elif state.done and not tracker.settled:
-        logger.warning(
-            "run %s: Slurm did not answer, so some jobs may be left; %s cancels them", id, tracker.attach_hint
-        )
-    elif not state.done and tracker.driver.has_lease and tracker.site.is_local:
-        left = plural(state.counts[PENDING], "call")
-        logger.warning("run %s: local jobs end with this process; %s runs the %s left", id, tracker.attach_hint, left)
-    elif not state.done and (tracker.driver.has_lease or tracker.own):
-        unsent = plural(dispatch.unsent(state), "call")
-        logger.warning("run %s goes on, with %s not yet submitted; pick it up with %s", id, unsent, tracker.attach_hint)
+    elif snapshot.done and not supervisor.settled:
+        logger.warning("run %s: Slurm did not answer, so some jobs may be left; %s cancels them", id, attach)
+    elif not snapshot.done and driving and supervisor.site.is_local:
+        left = plural(snapshot.outcomes.pending, "call")
+        logger.warning("run %s: local jobs end with this process; %s runs the %s left", id, attach, left)
+    elif not snapshot.done and (driving or supervisor.submitted_here):
+        if unsent := decide.count_unsent(supervisor.replica.state):
+            logger.warning("run %s has %s not yet submitted; carry it on with %s", id, plural(unsent, "call"), attach)
+        else:
+            logger.warning("run %s is still running; get its results with %s", id, attach)
 
 
-def ended_by_ctrl_c() -> bool:
-    """For exit handlers. In a REPL or a notebook, the last interrupt only ended a wait."""
-    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+def prepare_child_process() -> None:
+    """A child of multiprocessing runs no atexit handlers, but it does run multiprocessing's own."""
+    util = sys.modules.get("multiprocessing.util")
+    if util and os.getpid() not in _registered_in and sys.modules["multiprocessing"].parent_process():
+        _registered_in.add(os.getpid())
+        util.Finalize(None, _at_exit, exitpriority=0)
 
 
 @atexit.register
 def _at_exit() -> None:
-    interrupted = ended_by_ctrl_c()
+    # In a REPL or a notebook, the last interrupt only ended a wait.
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
 
     async def leave_all() -> None:
         await asyncio.gather(*(_leave(site, interrupted=interrupted) for site in list(sites)))
 
-    if sites:
-        with contextlib.suppress(KeyboardInterrupt):
-            block(leave_all())
+    if os.getpid() not in _exited_in:
+        _exited_in.add(os.getpid())
+        for handler in before_exit:
+            handler(interrupted)
+        if sites:
+            with contextlib.suppress(KeyboardInterrupt):
+                block(leave_all())

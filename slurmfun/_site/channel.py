@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from shlex import quote
 
 from slurmfun._errors import ConnectError
+from slurmfun._options import with_env
 
 READY = b"\0slurmfun is ready\n"
 READ_LIMIT = 1 << 24
@@ -71,7 +72,7 @@ python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && e
 {{ :
 {setup}
 }} </dev/null
-exec env {python} {start}"""
+exec {with_env(python)} {start}"""
     # Octal escapes mean the same inside every shell's single quotes.
     escaped = "".join(chr(byte) if bytes([byte]).isalnum() else f"\\0{byte:03o}" for byte in script.encode())
     return f"""exec /bin/bash -c 'eval "$(printf %b "{escaped}")"'\n""".encode()

@@ -9,6 +9,7 @@ import shutil
 import socket
 import stat
 import time
+import zlib
 from collections.abc import Iterator
 
 LEASE_SECONDS = 90
@@ -21,14 +22,15 @@ def make_private(path: str) -> None:
 
 
 def prepare(draft: str, packages: str, package: str) -> bool:
-    """Make the directory for a new run's files, and say whether the carried package is in place."""
+    """Make the directory for a new run's files, and say whether the archive for its jobs is in place and whole."""
     os.makedirs(os.path.dirname(packages), 0o700, exist_ok=True)
     make_private(packages)
     make_private(draft)
-    try:
-        os.utime(f"{packages}/{package}")  # Or a purge of old files could take it from under a new run.
-    except FileNotFoundError:
+    data = read(f"{packages}/{package}") or b""
+    # An archive ends in a comment with its checksum. One of format 1 ends in an empty directory record instead.
+    if data[-8:] != b"%08x" % zlib.crc32(data[:-8]) and data[-22:-18] != b"PK\5\6":
         return False
+    os.utime(f"{packages}/{package}")  # Otherwise a purge of old files could take it from under a new run.
     return True
 
 
@@ -117,13 +119,13 @@ def age(path: str) -> float | None:
 
 
 def sizes(root: str) -> dict[str, int]:
-    """The size of each file below a directory, by its relative path."""
+    """The size of each file below a directory, by its path from there, which starts with a slash."""
     found = {}
     for directory, _, names in os.walk(root):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 path = f"{directory}/{name}"
-                found[path[len(root) + 1 :]] = os.lstat(path).st_size
+                found[path[len(root) :]] = os.lstat(path).st_size
     return found
 
 
@@ -153,10 +155,17 @@ def publish(draft: str, root: str, prefix: str | None, known: int) -> bool:
 
 def remove(root: str) -> None:
     """Delete a directory. It vanishes in one step, so nobody can open half a run."""
-    doomed = f"{os.path.dirname(root)}/.deleted-{os.urandom(8).hex()}"
+    hidden = f"{os.path.dirname(root)}/.deleted-{os.urandom(8).hex()}"
     with contextlib.suppress(FileNotFoundError):
-        os.rename(root, doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+        os.rename(root, hidden)
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def leftovers(workdir: str, seconds: float) -> list[str]:
+    """The hidden folders that a process which was killed has left, and that nothing has written to for so long."""
+    names = os.listdir(workdir) if os.path.isdir(workdir) else []
+    folders = [f"{workdir}/{name}" for name in names if name.startswith((".draft-", ".deleted-", ".script-"))]
+    return [top for top in sorted(folders) if all((age(top + path) or 0) > seconds for path in ["", *sizes(top)])]
 
 
 def is_leased(path: str, except_to: str) -> bool:

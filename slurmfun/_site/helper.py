@@ -1,4 +1,4 @@
-"""The helper process: it does every command and file access that the engine asks for.
+"""The helper process: it does every command and file access that the driver asks for.
 
 It runs from source that the link sends, so the far side needs nothing installed. That source
 (MODULES) keeps to the standard library and to what Python 3.8 can run, since a login node's own

@@ -1,4 +1,4 @@
-"""The engine's end of the helper: typed calls over one channel, which is reopened if it drops."""
+"""Our end of the helper: typed calls over one channel, which is reopened if it drops."""
 
 from __future__ import annotations
 
@@ -82,6 +82,11 @@ class Link:
     async def connect(self) -> Host:
         return (await self._persist(self._connection)).host
 
+    @property
+    def connected(self) -> bool:
+        task = self._connecting
+        return bool(task and task.done() and not (task.cancelled() or task.exception() or task.result().closed))
+
     def close(self) -> None:
         """Hang up. The next request connects again."""
         task, self._connecting = self._connecting, None
@@ -103,7 +108,7 @@ class Link:
 
     async def _connection(self) -> _Connection:
         task = self._connecting
-        if task is None or (task.done() and (task.cancelled() or task.exception() or task.result().closed)):
+        if task is None or (task.done() and not self.connected):
             task = self._connecting = asyncio.create_task(self._open())
         if not task.done():
             await asyncio.wait([task])  # Callers share one attempt, and one who gives up does not end it.
@@ -127,6 +132,11 @@ class Link:
             raise
         self.host = connection.host = Host(clock_ahead=facts.pop("time") - time.time(), **facts)
         return connection
+
+
+async def despite_outages(action: Callable[[], Awaitable[T]]) -> T:
+    """A request gives up on a dropped link after a minute. Work that must not be lost goes on trying with this."""
+    return await persist(action, UnreachableError)
 
 
 class _Connection:

@@ -11,9 +11,7 @@ from slurmfun._format import logs
 from slurmfun._program.packing import Packer
 from slurmfun._worker.recorder import say
 
-RAISED_LINE = "slurmfun: the call above raised an exception"
-
-_OWN_DIRECTORY = "slurmfun/_worker/"  # As the carried package is compiled.
+_OWN_DIRECTORY = ("slurmfun/_worker/", "slurmfun/_program/")  # These are the names that the archive compiles in.
 
 
 def report(error: BaseException) -> str:

@@ -12,13 +12,13 @@ from slurmfun._format.layout import Assignment, Layout
 
 
 def set_up_imports(layout: Layout, assignment: Assignment) -> None:
-    package, edition = sys.path[0], assignment["code"]
-    frozen = [] if edition is None else [layout.code(edition)]
+    package, folder = sys.path[0], assignment["code"]
+    frozen = [] if folder is None else [layout.code(folder)]
     spares = f"{package}/spares"  # What a nested map needs, unless the environment has its own.
     sys.path[:] = dict.fromkeys([package, *frozen, *assignment["path"], *filter(None, sys.path), spares])
-    if edition is not None and assignment["shared_disk"]:
-        with open(layout.origins(edition), "rb") as file:
-            sys.meta_path.insert(0, _FinderInPlace(layout.code(edition), json.load(file)))
+    if folder is not None and assignment["shared_disk"]:
+        with open(layout.origins(folder), "rb") as file:
+            sys.meta_path.insert(0, _FinderInPlace(layout.code(folder), json.load(file)))
 
 
 class _FinderInPlace:

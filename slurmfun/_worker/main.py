@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import functools
 import io
@@ -11,13 +12,12 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
 from slurmfun._format import arguments, claims, journal
-from slurmfun._format.layout import EXIT_BROKEN, EXIT_RAISED, Assignment, Layout
+from slurmfun._format.layout import EXIT_BROKEN, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
 from slurmfun._worker import context, frozen, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
@@ -40,8 +40,8 @@ def main() -> None:
     array = job.partition("_")[0]
     try:
         # A submission has one array. Another can exist only if sbatch's reply was lost.
-        receipt = f"{array};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
-        if claims.claim(layout.receipt(int(submission)), receipt).partition(";")[0] != array:
+        name = f"{array};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
+        if claims.claim(layout.submission_claim(int(submission)), name).partition(";")[0] != array:
             return say("slurmfun: this job's work went to another job\n")
         worker = Worker(layout, int(submission), job, int(restart))
     except OSError as error:
@@ -77,6 +77,8 @@ class Worker:
         self._recorder.note(journal.START, size=size, time=time.time())
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
+        self._function: Any = None
+        self._function_offset: int | None = None  # In an executor's run, which function that is.
 
     def run(self) -> int:
         faulthandler.enable()
@@ -84,17 +86,15 @@ class Worker:
             sys.stdout.reconfigure(line_buffering=True)  # A crash must not take the output with it.
         if self._assignment["batch"] is None:
             self._recorder.sync_every_second()
-        if (function := self._load_function()) is not None:
+        if self._set_up():
             for work in self._claimer:
-                self._run_slice(function, work)
+                self._run_slice(work)
         if self._event_loop:
             self._event_loop.close()
         self._recorder.note(journal.EXIT, usage=usage.measure(time.monotonic() - self._started))
         self._recorder.sync()
         if self._exit_code == EXIT_RAISED and self._assignment["ranked"]:
-            from slurmfun._worker.failures import RAISED_LINE
-
-            say(f"{RAISED_LINE}\n")  # srun's exit code may be that of a rank that it killed.
+            say(f"{RAISED_LINE}\n")
         return self._exit_code
 
     @functools.cached_property
@@ -103,22 +103,28 @@ class Worker:
 
         return Packer(values.received)
 
-    def _load_function(self) -> Callable[..., Any] | None:
+    def _set_up(self) -> bool:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
-            spawned.offer(path := self._layout.function(self._assignment["function"]))
-            with open(path, "rb") as file:
-                function = values.load_function(file)
+            if (folder := self._assignment["function"]) is not None:
+                self._load_function(self._layout.function(folder), 0)
         except BaseException as error:
             from slurmfun._worker import failures
 
             failures.report(error)
             self._recorder.note(journal.BROKEN, text=f"{type(error).__name__}: {error}"[:2000])
             self._exit_code = EXIT_BROKEN
-            return None
-        return function
+        return not self._exit_code
 
-    def _run_slice(self, function: Callable[..., Any], work: Slice) -> None:
+    def _load_function(self, path: str, offset: int) -> None:
+        spawned.offer(path, offset)
+        with open(path, "rb") as file:
+            file.seek(offset)
+            self._function = values.load_function(file, afresh=self._assignment["function"] is None)
+
+    def _run_slice(self, work: Slice) -> None:
+        if self._assignment["executor"]:
+            arguments.refresh(self._layout)
         self._context.attempt = work.attempt
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
@@ -137,7 +143,7 @@ class Worker:
                 try:
                     args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
                     began = clock()
-                    value = function(*args) if type(args) is tuple else function(*args, **args.kwargs)
+                    value = self._function(*args) if type(args) is tuple else self._function(*args, **args.kwargs)
                     if type(value) is CoroutineType:
                         value = self._run_coroutine(value)
                     now = clock()
@@ -154,12 +160,20 @@ class Worker:
                     del parts
                 args = value = None  # Two large results should not be in memory at once.
 
-    def _load_arguments(self, data: bytes) -> Any:
+    def _load_arguments(self, data: bytes | memoryview) -> Any:
+        if self._assignment["executor"]:
+            offset, data = arguments.split_function(data)
+            # Only the latest function is kept, since arguments find their classes by keys that all functions share.
+            if self._assignment["function"] is None and offset != self._function_offset:
+                self._function_offset = None
+                self._load_function(self._layout.call_functions, offset)
+                self._function_offset = offset
         try:
             return pickle.loads(data)
         except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
-            with open(self._layout.classes(0), "rb") as file:
-                values.received.update(values.load_classes(file.read()) | values.received)
+            for folder in sorted(map(int, os.listdir(self._layout.programs))):
+                with contextlib.suppress(FileNotFoundError), open(self._layout.classes(folder), "rb") as file:
+                    values.received.update(values.load_classes(file.read()) | values.received)
         return pickle.loads(data)
 
     def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:

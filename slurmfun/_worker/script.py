@@ -1,11 +1,10 @@
 """The batch script that starts a worker. Slurm and the local scheduler run the same one."""
 
-from __future__ import annotations
-
 from shlex import quote
 
-from slurmfun._format.events import Edition
 from slurmfun._format.layout import EXIT_BROKEN, Layout
+from slurmfun._format.settings import Settings
+from slurmfun._options import with_env
 from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
 
 WARNING_SIGNAL = "USR1"
@@ -34,28 +33,28 @@ from slurmfun._worker.main import main
 main()"""
 
 
-def render(layout: Layout, submission: int, edition: Edition, directory: str, cpus: object) -> str:
-    package = f"{layout.packages}/{edition.package}"
-    boot = _BOOT.format(version=edition.python_version, exit_code=EXIT_BROKEN)
+def render(layout: Layout, submission: int, settings: Settings, directory: str, cpus: object) -> str:
+    function, environment, policy = settings.program.function, settings.environment, settings.policy
+    package = f"{layout.packages}/{function.package}"
+    boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN)
     words = " ".join(map(quote, ["-c", boot, package, layout.root, str(submission)]))
-    # `env` takes a command that starts with VARIABLE=value, which `exec` and `srun` do not.
-    command = f'env {edition.python} {words} "$slurmfun_job" "$slurmfun_restart"'
+    command = f'{with_env(environment.python)} {words} "$slurmfun_job" "$slurmfun_restart"'
     # The command comes first: sbatch looks for #SBATCH lines only until then.
     lines = ["#!/bin/bash", _IDENTITY]
-    if edition.checkpoint:
+    if policy.checkpoint:
         lines.append(_relay_signals(layout))
     # Slurm would go to /tmp instead, and the call's files with it.
     complaint = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
     lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {complaint}; exit {EXIT_BROKEN}; }}")
-    if edition.launch == "srun":
+    if policy.launch == "srun":
         lines.append(_RENDEZVOUS)
         # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.
         share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
         command = f"srun --kill-on-bad-exit=1 --export=ALL{share} {command}"
-    lines += [f"export {name}={quote(value)}" for name, value in edition.env.items()]
-    if edition.setup:
-        lines += ["set -e", edition.setup, "set +e"]
-    lines.append(_run_and_requeue(command) if edition.checkpoint else f"exec {command}")
+    lines += [f"export {name}={quote(value)}" for name, value in environment.env.items()]
+    if environment.setup:
+        lines += ["set -e", environment.setup, "set +e"]
+    lines.append(_run_and_requeue(command) if policy.checkpoint else f"exec {command}")
     return "\n".join(lines) + "\n"
 
 

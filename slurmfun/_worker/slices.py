@@ -25,7 +25,7 @@ class Slice:
 class Claimer:
     def __init__(self, layout: Layout, submission: int, assignment: Assignment, job: str, restart: int) -> None:
         self._layout, self._submission, self._assignment = layout, submission, assignment
-        self._lane, self._job, self._restart = assignment["lane"], job, restart
+        self._pool, self._job, self._restart = assignment["lane"], job, restart
         self._batches: dict[int, BatchFile] = {}
         self._recorded = Ranges()
         self._continues = 0
@@ -41,7 +41,7 @@ class Claimer:
     def skips(self, batch: int) -> Ranges:
         """The calls of a batch that are no longer wanted."""
         try:
-            with open(self._layout.skips(self._lane, batch), "rb") as file:
+            with open(self._layout.skips(self._pool, batch), "rb") as file:
                 return Ranges(json.load(file))
         except OSError:  # Missing, or replaced under us on NFS. scancel backs it up.
             return Ranges()
@@ -60,7 +60,7 @@ class Claimer:
             done.update(fresh)
 
     def _list_batches(self) -> set[int]:
-        names = os.listdir(self._layout.lane(self._lane))
+        names = os.listdir(self._layout.pool(self._pool))
         return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
 
     def _unclaimed(self, batch: int) -> Iterator[int]:
@@ -80,7 +80,7 @@ class Claimer:
 
     def _batch(self, batch: int) -> BatchFile:
         if batch not in self._batches:
-            with open(self._layout.batch(self._lane, batch), "rb") as file:
+            with open(self._layout.batch(self._pool, batch), "rb") as file:
                 self._batches[batch] = json.load(file)
         return self._batches[batch]
 

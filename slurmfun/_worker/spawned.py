@@ -14,16 +14,18 @@ from slurmfun._program import values
 _VARIABLE = "SLURMFUN_FUNCTION"
 
 
-def offer(function_file: str) -> None:
+def offer(function_file: str, offset: int) -> None:
     """In the worker: multiprocessing gives a child the module that the spec of `__main__` names."""
-    os.environ[_VARIABLE] = function_file
+    os.environ[_VARIABLE] = f"{offset}:{function_file}"
     sys.modules["__main__"].__spec__ = ModuleSpec(__name__, None)
 
 
 def __getattr__(name: str) -> object:
     script = vars(sys.modules["__main__"])
     if not name.startswith("__") and script.pop("__getattr__", None):
-        with open(os.environ[_VARIABLE], "rb") as file:
+        offset, _, path = os.environ[_VARIABLE].partition(":")
+        with open(path, "rb") as file:
+            file.seek(int(offset))
             values.load_function(file)
     if name not in script:
         raise AttributeError(name)

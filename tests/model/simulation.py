@@ -1,7 +1,7 @@
-"""A run whose every step is taken by hand: the real decisions, ledger, claims and journals, with no clock.
+"""A run whose every step is taken by hand: the real decisions, drivers, ledger, claims and journals, with no clock.
 
-Only the order of things is made up: when jobs start, advance, die or are requeued, when the driver
-hears of it, and what becomes of each sbatch.
+Only the scheduler and the order of things are made up: when jobs start, advance, die or are requeued, when a driver
+hears of it, what becomes of each sbatch, and how much of each journal the drivers can see.
 """
 
 import json
@@ -9,28 +9,23 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from slurmfun._core import decide, verdicts
-from slurmfun._core.model import Answer
-from slurmfun._core.plan import Circumstances
-from slurmfun._core.state import RunState
-from slurmfun._format import claims, journal
-from slurmfun._format.events import Requested
+from slurmfun._core import decide
+from slurmfun._core.dispatch import Context
+from slurmfun._core.observations import JobSeen, SbatchReplied
+from slurmfun._core.requests import RunRequest
+from slurmfun._format import claims, events, journal
 from slurmfun._format.layout import EXIT_RAISED
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.status import JobStatus
-from slurmfun._jobs.scheduler import Refusal, RefusedError
-from slurmfun._runs import looking, sending
+from slurmfun._format.settings import Environment, Function, Modules, Program, Settings
+from slurmfun._format.status import JobStatus, Refusal, SbatchReply
 from slurmfun._runs.directory import RunDirectory
-from slurmfun._runs.view import View
+from slurmfun._runs.driver import Driver
+from slurmfun._runs.replica import Replica
+from slurmfun._site import files
 from slurmfun._worker.slices import Claimer
 
-
-class DirectLink:
-    async def call(self, function, *args):
-        return function(*args)
-
-    async def each(self, function, calls):
-        return [function(*args) for args in calls]
+RESOURCES = {"mem": 100, "time": 60}
+LATE_SECONDS = 100  # This is within the default `fs_timeout`.
 
 
 def now(coroutine):
@@ -42,6 +37,48 @@ def now(coroutine):
     raise AssertionError("it waited")
 
 
+def settings_with(policy):
+    return Settings(Program(Function(0, {}, "", ""), Modules(None, {}, [], True)), Environment("python", "/"), policy)
+
+
+class Disk:
+    """The drivers' view of the run directory, which jobs write to directly. It stands in for the link."""
+
+    def __init__(self, world):
+        self.world = world
+        self.late = {}  # For each journal that cannot be seen at all, until when.
+        self.cached = {}  # For each journal whose size is cached, that size and until when.
+        self.read_only = False
+        self.journals_read = 0
+
+    async def call(self, function, *args):
+        return self.run(function, *args)
+
+    async def each(self, function, calls):
+        return [self.run(function, *args) for args in calls]
+
+    def run(self, function, path, *args):
+        if self.read_only and function in (files.create, files.write, files.replace, claims.fence):
+            raise OSError(30, "Read-only file system")
+        if function is files.listing:
+            names = [name for name in function(path) or () if not self.is_late(f"{path}/{name}")]
+            return [] if len(names) == args[0] else names
+        if self.is_late(path):
+            return None
+        if function is journal.refresh:
+            self.cached.pop(path, None)
+        self.journals_read += function is journal.scan
+        size, until = self.cached.get(path, (0, -1))
+        if function is journal.scan and self.world.clock < until:
+            with open(copy := f"{self.world.root}/partial", "wb") as file:
+                file.write((files.read(path) or b"")[:size])
+            path = copy
+        return function(path, *args)
+
+    def is_late(self, path):
+        return self.world.clock < self.late.get(path, -1)
+
+
 @dataclass(eq=False)
 class Job:
     id: str
@@ -51,102 +88,107 @@ class Job:
     call: int | None = None
 
 
-class World:
-    def __init__(self, root, calls, edition, array_limit):
-        self.directory, self.array_limit = RunDirectory(DirectLink(), root), array_limit
-        self.layout = self.directory.layout
-        self.manifest = {"id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1, "scheduler": "slurm"}
-        self.jobs, self.stored, self.executions = {}, set(), Counter()
-        self.clock = self.drivers = self.arrays = 0
-        now(self.directory.append(0, [edition, Requested(Ranges([0, calls]), 0, {"mem": 100, "time": 60})], ""))
-        self.restart_driver()
+class Process:
+    """A process that follows the run. It stands in for its own `Arrays`, and always believes that it has the lease."""
 
-    def read_afresh(self):
-        view = View(None, self.directory, RunState(self.manifest), None)
-        now(view.refresh())
-        return view
+    def __init__(self, world):
+        self.world = world
+        self.replica = Replica(world.directory, world.manifest, lambda: world.clock)
+        self.driver = Driver(self.replica, self, lambda events: None)
+        self.sbatch, self.scancel, self.is_dead = "accepted", True, False
 
-    def restart_driver(self):
-        self.view, self.drivers = self.read_afresh(), self.drivers + 1
-        self.state = self.view.state
-        self.state.to_reread.update(self.state.submissions)
-        self.first_own = len(self.state.submissions)
+    @property
+    def state(self):
+        return self.replica.state
 
-    def commit(self, events):
-        if events:
-            assert now(self.directory.append(self.state.entries, events, str(self.drivers)))
-            self.state.apply(events)
-            self.state.entries += 1
+    def hear_from_slurm(self):
+        for job in self.state.jobs.values():
+            if (status := self.world.jobs[job.id].status) != job.status:
+                self.replica.observe(JobSeen(job, status))
+
+    def inspect(self):
+        """As `runs()` does it, which leaves verdicts that are in no ledger."""
+        now(self.replica.read())
+        now(self.replica.find_arrays())
+        self.hear_from_slurm()
+        now(self.replica.judge())
 
     def serve(self, request):
-        self.commit(request.events(self.state, request.calls))
+        now(self.replica.read())
+        store = self.replica.append if isinstance(request, RunRequest) else self.driver.commit
+        while (entry := request.events(self.state)) and not now(store(entry)):
+            pass
 
-    def observe(self, state=None):
-        state = state or self.state
-        for job in state.jobs.values():
-            if (status := self.jobs[job.id].status) != job.status:
-                state.observe(job, status, self.clock)
+    def tick(self, sbatch="accepted", scancel=True, before_acting=lambda: None):
+        self.sbatch, self.scancel, self.decisions = sbatch, scancel, 0
+        now(self.replica.read())
+        before_acting()
+        while not now(self.driver.act(self.decide)) and any(each.reply for each in self.state.unconfirmed.values()):
+            pass
 
-    def look(self):
-        """The run as `runs()` shows it, with verdicts that are in no ledger."""
-        self.observe((view := self.read_afresh()).state)
-        now(looking.judge(view))
-        return view.state
+    def decide(self, state, context):
+        self.decisions += 1
+        assert self.decisions < 1000, "the decisions go round in circles"
+        return [] if self.is_dead else decide.decide(state, context)
 
-    def tick(self, sbatch="accepted", scancel=True):
-        now(self.view.refresh())
-        for _ in range(1000):
-            plan = decide.decide(self.state, Circumstances(self.clock, 0, self.array_limit))
-            if plan.events:
-                self.commit(plan.events)
-            elif not self._act(plan, sbatch, scancel):
-                return
-            elif plan.send:
-                sbatch = "accepted" if sbatch != "full" else sbatch
-        raise AssertionError("the decisions go round in circles")
+    async def context(self):
+        return Context(self.world.clock, 0, self.world.array_limit)
 
-    def _act(self, plan, sbatch, scancel):
-        state = self.state
-        state.changed = {job for job in state.changed if not verdicts.is_settled(job)}
-        for job in plan.kill:
-            job.killed_at = self.clock
-            if scancel and not self.jobs[job.id].status.over:
-                self.end(self.jobs[job.id], "CANCELLED")
-        for submission in plan.throttle:
-            submission.throttle_sent = submission.throttle
-        again = now(self.view.examine(plan))
-        now(self.directory.publish(plan.publish))
-        state.unpublished.clear()
-        for submission in plan.send:
-            submission.asking = True
-            if answer := self._send(submission, sbatch):
-                state.answer(submission, answer, self.clock)
-        return again or plan.send
+    async def submit(self, submission):
+        world, outcome = self.world, self.sbatch
+        await world.directory.write_submission(world.manifest, submission, "/")
+        self.sbatch = "full" if outcome == "full" else "accepted"
+        if outcome in ("accepted", "reply lost", "driver dies"):
+            world.arrays += 1
+            for task in submission.request.tasks:
+                world.jobs[f"{world.arrays}_{task}"] = Job(f"{world.arrays}_{task}", submission.id)
+        self.is_dead = outcome == "driver dies"
+        refusal = {"full": Refusal.FULL, "refused": Refusal.FINAL}.get(outcome, Refusal.LOST)
+        if not self.is_dead:
+            self.settle(submission, f"{world.arrays};" if outcome == "accepted" else claims.DRIVER, refusal)
 
-    def _send(self, submission, outcome):
-        array, refusal = "", None
-        if submission.id >= self.first_own:
-            now(self.directory.prepare(self.manifest, submission, "/"))
-            if outcome in ("accepted", "reply lost", "driver dies"):
-                self.arrays += 1
-                for task in range(submission.request.tasks):
-                    self.jobs[f"{self.arrays}_{task}"] = Job(f"{self.arrays}_{task}", submission.id)
-            if outcome == "driver dies":
-                return self.restart_driver()
-            if outcome == "accepted":
-                array = str(self.arrays)
-            else:
-                refusal = RefusedError(
-                    {"full": Refusal.FULL, "refused": Refusal.FINAL}.get(outcome, Refusal.LOST), "no"
-                )
-        receipt = claims.claim(self.layout.receipt(submission.id), f"{array};" if array else claims.DRIVER)
-        return sending.from_receipt(receipt, refusal) if receipt != f"{array};" else Answer(array)
+    def recover(self, submission):
+        self.settle(submission, claims.DRIVER, None)
+
+    def settle(self, submission, name, refusal):
+        os.makedirs(f"{self.world.root}/submissions", exist_ok=True)
+        holder = claims.claim(self.world.layout.submission_claim(submission.id), name)
+        reply = SbatchReply(refusal=refusal, words="no") if holder == claims.DRIVER else SbatchReply(holder[:-1])
+        self.replica.observe(SbatchReplied(submission.id, reply))
+
+    def cancel(self, jobs):
+        for job in (self.world.jobs[job.id] for job in jobs):
+            if self.scancel and not job.status.over:
+                self.world.end(job, "CANCELLED")
+
+    def throttle(self, submission):
+        assert submission.throttle > submission.throttle_sent
+
+
+class World:
+    def __init__(self, root, calls, policy, array_limit=None, *, format=2, grows=False):
+        self.root, self.array_limit, self.disk = root, array_limit, Disk(self)
+        self.directory = RunDirectory(self.disk, root)
+        self.layout = self.directory.layout
+        self.manifest = {"format": format, "id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1}
+        self.manifest |= {"scheduler": "slurm", "executor": grows}
+        self.jobs, self.executions, self.clock, self.arrays = {}, Counter(), 0, 0
+        self.stored = {}  # For each call whose value is on the disk, its journal.
+        self.ever_stored = set()
+        self.next_journal_is_late = False
+        entry = [events.Configured(settings_with(policy)), events.Added(calls)]
+        entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES), *[events.Closed()] * (not grows)]
+        files.create(root, self.layout.entry(0), Process(self).replica.start_new_run(entry))
+
+    def new_process(self):
+        now((process := Process(self)).replica.read())
+        return process
 
     def advance(self, job, raises=False):
         """Start a pending job, or end the call that a running one is in and begin its next."""
         try:
             if job.worker is None:
-                job.status, job.worker = replace(job.status, state="RUNNING"), self._work(job)
+                job.status, job.worker = replace(job.status, state="RUNNING", started=1), self._work(job)
                 job.call = next(job.worker)
             else:
                 job.call = job.worker.send(raises)
@@ -154,22 +196,39 @@ class World:
             self.end(job, "FAILED" if stopped.value else "COMPLETED", exit_code=EXIT_RAISED * bool(stopped.value))
 
     def end(self, job, state, **more):
-        job.status = JobStatus(state, restarts=job.status.restarts, time_limit=60, accounted=True, **more)
+        status = job.status
+        job.status = JobStatus(
+            state, restarts=status.restarts, started=status.started, time_limit=60, accounted=True, **more
+        )
         job.worker = job.call = None
 
     def requeue(self, job):
         job.status, job.worker, job.call = JobStatus(restarts=job.status.restarts + 1), None, None
 
+    def journal_of(self, job):
+        return self.layout.journal(job.submission, job.id, job.status.restarts, 0)
+
+    def cache_size(self, job):
+        if os.path.exists(path := self.journal_of(job)):
+            self.disk.cached[path] = os.path.getsize(path), self.clock + LATE_SECONDS
+
+    def lose_journal(self, job):
+        if os.path.exists(path := self.journal_of(job)):
+            os.unlink(path)
+            self.stored = {index: holder for index, holder in self.stored.items() if holder != path}
+
     def _work(self, job):
-        array, restart, failed = job.id.partition("_")[0], job.status.restarts, False
+        array, restart, failed, path = job.id.partition("_")[0], job.status.restarts, False, self.journal_of(job)
         open(self.layout.log(job.submission, job.id), "a").close()
-        if claims.claim(self.layout.receipt(job.submission), f"{array};") != f"{array};":
+        if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
             return False
         with open(self.layout.assignment(job.submission)) as file:
             claimer = Claimer(self.layout, job.submission, json.load(file), job.id, restart)
+        if self.next_journal_is_late:
+            self.disk.late[path], self.next_journal_is_late = self.clock + LATE_SECONDS, False
 
         def write(kind, index=0, **note):
-            with open(self.layout.journal(job.submission, job.id, restart, 0), "ab") as file:
+            with open(path, "ab") as file:
                 file.write(journal.frame(kind, index, 0, 0, json.dumps(note).encode()))
 
         write(journal.START, size=1)
@@ -181,17 +240,16 @@ class World:
                     write(journal.SKIPPED, index)
                     continue
                 assert index not in self.stored, f"call {index} was computed again"
-                assert index not in [other.call for other in self.jobs.values() if other is not job], (
+                assert all(other.call != index for other in self.jobs.values() if other is not job), (
                     "it ran twice at once"
                 )
                 self.executions[index] += 1
                 if (yield index):
                     failed = True
-                    write(
-                        journal.RAISED, index, types=["builtins.KeyError"], text="", where="", time=os.times().elapsed
-                    )
+                    write(journal.RAISED, index, types=["builtins.KeyError"], text="", where="", time=self.clock)
                 else:
-                    self.stored.add(index)
+                    self.stored[index] = path
+                    self.ever_stored.add(index)
                     write(journal.VALUE, index)
         write(journal.EXIT, usage={})
         return failed

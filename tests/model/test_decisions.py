@@ -1,158 +1,222 @@
-"""Any order of observations, faults and driver restarts ends every call exactly once."""
+"""Any order of observations, requests, faults and restarts, with two drivers, ends every call exactly once."""
 
 import os
 import shutil
 import tempfile
 from dataclasses import replace
 
+import invariants
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from simulation import World
+from simulation import RESOURCES, World
 
 from slurmfun import Retry
-from slurmfun._core.state import FINISHED, PENDING
-from slurmfun._format.events import Edition
+from slurmfun._core.outcomes import Returned
+from slurmfun._core.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
 from slurmfun._format.ranges import Ranges
-from slurmfun._runs import requests
+from slurmfun._format.settings import Policy
 
-CALLS = 6
+CALLS, MOST_CALLS = 5, 12
 DEATHS = ["FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "CANCELLED"]
 SBATCHES = ["accepted"] * 4 + ["reply lost", "request lost", "full", "refused", "driver dies"]
-which = st.integers(0, 20)
+which_job, which_driver = st.integers(0, 20), st.integers(0, 1)
+
+
+def results(process):
+    outcomes = process.state.calls.outcomes
+    return {index for index in range(outcomes.size) if isinstance(outcomes[index], Returned)}
 
 
 class RunMachine(RuleBasedStateMachine):
     @initialize(
+        kind=st.sampled_from([{"format": 1}, {}, {}, {"grows": True}, {"grows": True}]),
         packing=st.sampled_from([(None, None), (None, None), (1, 3), (2, 2), (3, None)]),
         retries=st.integers(0, 2),
         stop_on_error=st.sampled_from([False, False, True]),
         max_running=st.sampled_from([None, 2]),
         array_limit=st.sampled_from([None, 2]),
     )
-    def start(self, packing, retries, array_limit, **options):
+    def start(self, kind, packing, retries, array_limit, **options):
         self.root = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
-        policy = Retry(retries, mem=2, time=2, on=KeyError).policy()
-        edition = Edition("", "", "", "", True, workers=packing[0], chunksize=packing[1], retries=policy, **options)
-        self.world = World(self.root, CALLS, edition, array_limit)
-        self.world.tick()
-        self.ended, self.revivable = {}, set()
+        retry = Retry(retries, mem=2, time=2, on=KeyError).policy()
+        self.world = World(self.root, CALLS, Policy(*packing, retries=retry, **options), array_limit, **kind)
+        self.drivers = [self.world.new_process(), self.world.new_process()]
+        self.drivers[0].tick()
+        self.size, self.is_open = CALLS, "grows" in kind
+        self.seen = {}  # For each process, the calls that it has seen to have a result, and its last snapshot.
+        self.lost_journals = set()
 
     def pick(self, number, *, over=False):
         jobs = [job for job in self.world.jobs.values() if over or not job.status.over]
         return [jobs[number % len(jobs)]] if jobs else []
 
+    # The drivers
+
     @rule(
-        observe=st.booleans(), sbatch=st.sampled_from(SBATCHES), scancel=st.booleans(), seconds=st.sampled_from([0, 50])
+        driver=which_driver,
+        hears=st.booleans(),
+        sbatch=st.sampled_from(SBATCHES),
+        scancel=st.booleans(),
+        seconds=st.sampled_from([0, 50]),
     )
-    def driver_ticks(self, observe, sbatch, scancel, seconds):
+    def driver_ticks(self, driver, hears, sbatch, scancel, seconds):
         self.world.clock += seconds
-        if observe:
-            self.world.observe()
-        self.world.tick(sbatch, scancel)
+        if hears:
+            self.drivers[driver].hear_from_slurm()
+        self.drivers[driver].tick(sbatch, scancel)
+        if self.drivers[driver].is_dead:
+            self.driver_restarts(driver)
 
-    @rule()
-    def driver_hears_from_slurm(self):
-        self.driver_ticks(True, "accepted", True, 1)
+    @rule(driver=which_driver)
+    def driver_hears_from_slurm(self, driver):
+        self.driver_ticks(driver, True, "accepted", True, 1)
 
-    @rule()
-    def driver_restarts(self):
-        self.world.restart_driver()
+    @rule(driver=which_driver)
+    def both_drivers_decide_from_the_same_ledger(self, driver):
+        for each in self.drivers:
+            each.hear_from_slurm()
+        self.drivers[driver].tick(before_acting=self.drivers[1 - driver].tick)
 
-    @rule(number=which, raises=st.lists(st.booleans(), min_size=1, max_size=3))
-    def job_advances(self, number, raises):
+    @rule(driver=which_driver)
+    def driver_restarts(self, driver):
+        self.drivers[driver] = self.world.new_process()
+
+    @rule(driver=which_driver)
+    def driver_is_replaced_by_a_process_that_inspects(self, driver):
+        self.driver_restarts(driver)
+        entries = sorted(os.listdir(self.world.layout.ledger))
+        self.drivers[driver].inspect()
+        assert sorted(os.listdir(self.world.layout.ledger)) == entries
+
+    @rule(driver=which_driver, seconds=st.sampled_from([1, 200]))
+    def driver_cannot_write_for_a_while(self, driver, seconds):
+        self.world.disk.read_only = True
+        for pause in (0, seconds, 0):
+            self.driver_ticks(driver, True, "accepted", True, pause)
+        self.world.disk.read_only = False
+
+    # The jobs and their journals
+
+    @rule(number=which_job, raises=st.lists(st.booleans(), min_size=1, max_size=3), late=st.booleans())
+    def job_advances(self, number, raises, late):
+        self.world.next_journal_is_late = late and len(raises) == 3
         for job in self.pick(number):
             for outcome in raises:
                 if not job.status.over:
                     self.world.advance(job, outcome)
 
-    @rule(number=which, state=st.sampled_from(DEATHS))
+    @rule(number=which_job, state=st.sampled_from(DEATHS))
     def job_dies(self, number, state):
         for job in self.pick(number):
             self.world.end(job, state, signal=9)
 
-    @rule(number=which, even_ended=st.booleans())
+    @rule(number=which_job, even_ended=st.booleans())
     def slurm_requeues(self, number, even_ended):
         for job in self.pick(number, over=even_ended):
-            self.world.requeue(job)
-            # Bringing a job back to life takes back the verdict on its call.
-            known = [state for state in self.world.state.jobs.values() if state.id == job.id]
-            self.revivable |= {state.call for state in known}
+            if job not in self.lost_journals:  # Such a job cannot know what it has done, and would do it again.
+                self.world.requeue(job)
 
-    @rule(calls=st.none() | st.sets(st.integers(0, CALLS - 1), max_size=2))
-    def user_cancels(self, calls):
-        self.world.serve(requests.cancel(None if calls is None else Ranges.of(calls)))
+    @rule(number=which_job)
+    def only_a_part_of_a_journal_can_be_seen(self, number):
+        for job in self.pick(number):
+            self.world.cache_size(job)
 
-    @precondition(lambda self: requests.failed_calls(self.world.state))
-    @rule(workers=st.sampled_from([None, 2]))
-    def user_resubmits(self, workers):
-        state = self.world.state
-        for index in requests.failed_calls(state):
-            self.ended.pop(index, None)
-        self.world.serve(requests.resubmit(state, None, replace(state.edition, workers=workers), {}, {}))
+    @rule(number=which_job)
+    def journal_is_lost(self, number):
+        for job in self.pick(number, over=True):
+            if job.status.over:
+                self.lost_journals.add(job)
+                self.world.lose_journal(job)
 
-    @rule(workers=st.sampled_from([None, 2]), restart=st.booleans())
-    def user_resubmits_what_a_look_has_shown(self, workers, restart):
-        seen = self.world.look()
-        if restart:
-            self.world.restart_driver()
-        failed, state = requests.failed_calls(seen), self.world.state
-        for index in [*failed, *requests.failed_calls(state)]:
-            if state.status[index] != FINISHED:
-                self.ended.pop(index, None)
-        self.world.serve(requests.resubmit(seen, None, replace(state.edition, workers=workers), {}, {}))
-        again = [batch for batch in state.active.values() if batch.lane.edition is state.edition]
-        for index in failed:
-            assert state.status[index] == FINISHED or any(index in batch.outstanding for batch in again)
+    # The user
+
+    @rule(driver=which_driver, calls=st.none() | st.sets(st.integers(0, CALLS - 1), max_size=2))
+    def user_cancels(self, driver, calls):
+        self.drivers[driver].serve(Cancel(None if calls is None else Ranges.of(calls)))
+        outcomes = self.drivers[driver].state.calls.outcomes
+        assert all(outcomes[index] for index in (range(outcomes.size) if calls is None else calls))
+
+    @rule(driver=which_driver, workers=st.sampled_from([None, 2]))
+    def user_resubmits(self, driver, workers):
+        def change(latest):
+            return replace(latest, policy=replace(latest.policy, workers=workers))
+
+        self.drivers[driver].serve(Resubmit(None, {}, change=change))
+        assert not self.drivers[driver].replica.snapshot().failed
+
+    @precondition(lambda self: self.is_open and self.size < MOST_CALLS)
+    @rule(count=st.integers(1, 3), new_modules=st.booleans(), closes=st.sampled_from([False, False, True]))
+    def user_adds_calls(self, count, new_modules, closes):
+        def change(latest):
+            return replace(latest, environment=replace(latest.environment, setup=f"{self.size}" * new_modules))
+
+        self.drivers[0].serve(AddCalls(count, RESOURCES, change=change))
+        self.size += count
+        assert self.drivers[0].state.calls.outcomes.size == self.size
+        if closes:
+            self.drivers[0].serve(Close())
+            self.is_open = False
+
+    @rule(driver=which_driver)
+    def user_fetches_results(self, driver):
+        process = self.drivers[driver]
+        for index in results(process):
+            outcome = process.state.calls.outcomes[index]
+            if isinstance(outcome, Returned) and not os.path.exists(self.root + outcome.ranks[0].path):
+                process.serve(ReportLost(Ranges.of([index]), outcome, "lost"))
+
+    # What must hold
 
     @invariant()
-    def a_call_that_has_not_ended_is_in_exactly_one_batch(self):
-        state = self.world.state
-        held = sorted(index for batch in state.batches for index in [*batch.outstanding, *batch.to_retry])
-        assert held == [index for index in range(CALLS) if state.status[index] == PENDING]
-        assert state.counts == [state.status.count(status) for status in range(4)]
+    def each_drivers_state_is_consistent(self):
+        for process in self.drivers:
+            invariants.check(process)
 
     @invariant()
-    def a_call_ends_once_and_success_is_never_made_up(self):
-        for index, status in enumerate(self.world.state.status):
-            assert status != FINISHED or index in self.world.stored
-            if self.ended.get(index) == FINISHED:
-                assert status == FINISHED
-            elif index in self.ended and index not in self.revivable:
-                assert status != PENDING
-            if status != PENDING:
-                self.ended[index] = status
+    def a_result_stays_and_a_snapshot_never_changes(self):
+        for process in self.drivers:
+            before, snapshot, described = self.seen.get(process, (set(), None, "None"))
+            assert repr(snapshot) == described
+            assert before & self.world.stored.keys() <= results(process) or self.lost_journals or self.world.disk.late
+            self.seen[process] = results(process), (snapshot := process.replica.snapshot()), repr(snapshot)
 
     def teardown(self):
-        if not hasattr(self, "world"):
-            return
-        try:
-            self.every_call_ends_and_a_new_process_agrees()
-        finally:
-            shutil.rmtree(self.root)
+        if hasattr(self, "world"):
+            try:
+                self.every_call_ends_and_a_new_process_agrees()
+            finally:
+                shutil.rmtree(self.root)
 
     def every_call_ends_and_a_new_process_agrees(self):
-        world = self.world
-        for _ in range(60):
+        world, driver = self.world, self.drivers[0]
+        world.next_journal_is_late = False
+        for _ in range(80):
             for job in [job for job in world.jobs.values() if not job.status.over]:
                 while not job.status.over:
                     world.advance(job)
-            self.driver_ticks(True, "accepted", True, 400)
-            if world.state.done and not world.state.live and all(job.status.over for job in world.jobs.values()):
+            self.driver_ticks(0, True, "accepted", True, 400)
+            invariants.check(driver)
+            if driver.state.done and not driver.state.live and all(job.status.over for job in world.jobs.values()):
                 break
-        assert (world.state.done, world.state.live, world.state.unconfirmed) == (True, {}, {})
-        afresh = world.read_afresh().state
-        assert afresh.done
-        assert {index for index in range(CALLS) if afresh.status[index] == FINISHED} == world.stored
-        assert {index for index in range(CALLS) if world.state.status[index] == FINISHED} <= world.stored
+        assert (driver.state.done, driver.state.live, driver.state.unconfirmed) == (True, {}, {})
+        assert driver.state.calls.outcomes.size == self.size
+        world.disk.journals_read, afresh = 0, world.new_process()
+        if world.manifest["format"] == 1:  # Without its journal, a call is found to have failed only after a wait.
+            assert afresh.state.done or self.lost_journals
+        else:
+            assert afresh.state.done
+            assert results(driver) <= results(afresh)
+            assert not driver.state.calls.outcomes.all_returned or not world.disk.journals_read or self.lost_journals
+        assert world.stored.keys() <= results(afresh) <= world.ever_stored
 
 
 TestRuns = RunMachine.TestCase
 TestRuns.settings = settings(
     max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 200)),
-    stateful_step_count=40,
+    stateful_step_count=50,
     derandomize=True,
     deadline=None,
-    phases=[Phase.generate],
+    phases=[Phase.generate, Phase.shrink] if "SLURMFUN_TEST_EXAMPLES" in os.environ else [Phase.generate],
     report_multiple_bugs=False,
 )

@@ -171,7 +171,7 @@ def test_max_running_holds_across_runs_and_what_is_cancelled_early_is_never_sent
 
 
 @on_login_node
-def test_callbacks_and_unpickling_stay_off_the_engine(cluster, stage):
+def test_callbacks_and_unpickling_stay_off_our_own_loop(cluster, stage):
     class Witness:
         def __reduce__(self):
             return eval, ("__import__('threading').current_thread().name",)

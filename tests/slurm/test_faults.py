@@ -214,9 +214,9 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 @on_login_node
 def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
     code = f"""
-        from slurmfun._runs.directory import RunDirectory
+        from slurmfun._runs.journals import JournalReader
         async def list_nothing(*_): stage.enter("listed")
-        RunDirectory.find_journals = list_nothing
+        JournalReader._list = list_nothing
         stage = work.Stage({str(stage.path)!r})
         run = cluster.map(lambda x: work.die() if stage.count(x) == 2 else x, range(4), workers=1, chunksize=4)
         print([type(item).__name__ for item in run.result(return_exceptions=True)])

@@ -158,7 +158,7 @@ def test_at_any_other_exit_the_jobs_are_sent_and_run_on(place, scripts, stage, e
     out, said = scripts.start(code, place=place).communicate()
     [run] = place.cluster.runs()
     assert out == ""
-    assert "goes on, with 0 calls not yet submitted" in said.splitlines()[-1]
+    assert "is still running; get its results with" in said.splitlines()[-1]
     assert said.endswith(f".attach({run.id!r})\n")
     assert len(place.slurm.queued(run)) == 2
     stage.open()
@@ -178,7 +178,7 @@ def test_ctrl_c_during_sbatch_still_leaves_no_job(place, scripts, stage, wrap, t
     assert (len(run.jobs), run.state, place.slurm.queued(run)) == (2, State.cancelled, [])
 
 
-def test_a_forked_child_has_an_engine_of_its_own(place, scripts, stage):
+def test_a_forked_child_has_a_loop_of_its_own(place, scripts, stage):
     code = f"""
         run = cluster.map(work.Stage({str(stage.path)!r}).hold, [1]).submitted()
         if (child := os.fork()) == 0:

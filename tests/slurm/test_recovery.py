@@ -132,7 +132,7 @@ def test_a_second_process_watches_and_takes_over(place, scripts, stage, options)
 @on_slurm
 def test_an_old_handle_minds_what_another_process_has_resubmitted(place, scripts):
     runs = [place.cluster.map(work.fail_on_odd, [1], name=name) for name in ("deleted", "cancelled")]
-    eventually(lambda: not any(run._tracker.running or not run.done() for run in runs))
+    eventually(lambda: not any(run._ref.supervisor.following or not run.done() for run in runs))
     scripts.run("[run.resubmit(hold=True).submitted() for run in cluster.runs()]", place=place)
     with pytest.raises(slurmfun.SlurmfunError, match="under way"):
         runs[0].delete()
@@ -147,7 +147,7 @@ def test_an_old_handle_minds_what_another_process_has_resubmitted(place, scripts
 
 @on_login_node
 def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeypatch):
-    monkeypatch.setattr("slurmfun._runs.waits._QUIET_SECONDS", 1)
+    monkeypatch.setattr("slurmfun._runs.reference._JOBS_LEAVE_SECONDS", 1)
     wrap("scancel", "echo 'scancel: error: Unable to contact slurm controller' >&2; exit 1")
     run = place.cluster.map(abs, [1], hold=True).submitted()
     run.cancel()
@@ -162,10 +162,10 @@ def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeyp
 @on_login_node
 def test_two_drivers_at_once_are_harmless(place, scripts, stage):
     code = f"""
-        from slurmfun._runs.driver import Driver
+        from slurmfun._runs.lease import Lease
         stage = work.Stage({str(stage.path)!r})
-        has_lease = lambda self: stage.enter(f"drives-{{os.getpid()}}") > 0  # As if the lease had failed.
-        Driver.has_lease = property(has_lease, lambda self, value: None)
+        async def take(self): return stage.enter(f"drives-{{os.getpid()}}") > 0  # As if the lease had failed.
+        Lease.take = take
         crash_once = lambda x: x if stage.wait(stage.enter()) > 1 else work.die()
         run = cluster.map(crash_once, range(6), name="job", if_exists="attach", retries=1, max_running=3).submitted()
         stage.enter("attached")

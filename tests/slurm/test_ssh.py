@@ -260,15 +260,22 @@ def test_round_trips_do_not_grow_with_the_jobs(proxy, stage, monkeypatch):
     def requests_in_a_tick(jobs):
         run = proxy.cluster().map(stage.wait, range(jobs), hold=True, poll_interval=None).submitted()
         eventually(lambda: run.jobs[-1].reason == "JobHeldUser")
-        tracker, sent, request = run._tracker, [], link._Connection.request
+        supervisor, counts, request = run._ref.supervisor, [], link._Connection.request
+        tick = supervisor._tick
+
+        def count(*args):
+            if counts:
+                counts[-1] += 1
+            return request(*args)
+
         with monkeypatch.context() as patch:
-            patch.setattr(link._Connection, "request", lambda *args: sent.append(tracker.ticks) or request(*args))
-            first = tracker.ticks
-            while tracker.ticks <= first + 6:
-                loop.block(tracker.next_tick())
+            patch.setattr(link._Connection, "request", count)
+            patch.setattr(supervisor, "_tick", lambda **keywords: counts.append(0) or tick(**keywords))
+            while len(counts) <= 6:
+                loop.block(supervisor.next_tick())
         run.cancel()
         run.delete()
-        return min(sent.count(tick) for tick in range(first + 1, first + 6))
+        return min(counts[:5])
 
     assert requests_in_a_tick(300) == requests_in_a_tick(1) == 2
 

@@ -8,8 +8,8 @@ import pytest
 
 from slurmfun._core.diagnosis import diagnose
 from slurmfun._format.events import Cause
-from slurmfun._format.status import UNKNOWN, JobStatus
-from slurmfun._jobs.scheduler import Listing, Refusal, RefusedError, UnavailableError
+from slurmfun._format.status import UNKNOWN, JobStatus, Refusal
+from slurmfun._jobs.scheduler import Listing, RefusedError, UnavailableError
 from slurmfun._jobs.slurm import estimates, parsers, replies
 from slurmfun._site.link import Output
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import re
 
-from slurmfun._jobs.scheduler import Refusal, RefusedError, UnavailableError
+from slurmfun._format.status import JobStatus, Refusal
+from slurmfun._jobs.scheduler import RefusedError, UnavailableError
+from slurmfun._log import logger
 from slurmfun._site.link import Output
 from slurmfun._site.processes import NOT_FOUND
 
@@ -61,6 +63,12 @@ def read_sbatch(output: Output) -> tuple[str, str]:
     if output.code is None or output.code < 0:
         raise RefusedError(Refusal.LOST, "sbatch did not answer in time")
     raise RefusedError(Refusal.FINAL if output.code == NOT_FOUND else Refusal.STRANGE, words)
+
+
+def warn_if_stuck(prefix: str, job: str, status: JobStatus, warned: set[str]) -> None:
+    if status.reason not in warned and not status.over and (words := outlook(status.reason)):
+        warned.add(status.reason)
+        logger.warning("%sjob %s %s: %s", prefix, job, words, status.reason)
 
 
 @functools.lru_cache(maxsize=256)

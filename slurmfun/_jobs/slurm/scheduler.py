@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import Refusal
 from slurmfun._jobs.scheduler import (
     AccountingOffError,
     Estimate,
+    JobRequest,
     Listing,
-    Refusal,
     RefusedError,
-    Request,
     UnavailableError,
     first_cluster,
 )
@@ -33,7 +33,7 @@ _LONGEST_PAUSE = 15
 
 
 @dataclass
-class _Turnstile:
+class _SubmitQueue:
     """Submissions that share a limit go one at a time, so that a full queue is not asked by each run in turn."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -49,40 +49,40 @@ class Slurm:
         self.commands = Commands(link)
         self.array_limit: int | None = None
         self._link = link
-        self._turnstiles: dict[tuple[object, ...], _Turnstile] = {}
+        self._submit_queues: dict[tuple[object, ...], _SubmitQueue] = {}
         self._had_jobs_at: dict[str, float] = {}
         self._configs: dict[str, tuple[float, dict[str, str]]] = {}
 
-    async def submit(self, request: Request) -> tuple[str, str]:
+    async def submit(self, request: JobRequest) -> tuple[str, str]:
         argv = [
             "--parsable",
             *to_flags(await self._settle_preference(request.resources)),
             *_own_flags(request),
         ]
         argv += [request.script, *request.arguments]
-        turnstile = self._turnstiles.setdefault(tuple(map(request.resources.get, _LIMITED_BY)), _Turnstile())
-        async with turnstile.lock:
-            await asyncio.sleep(turnstile.opens_at - time.monotonic())
+        line = self._submit_queues.setdefault(tuple(map(request.resources.get, _LIMITED_BY)), _SubmitQueue())
+        async with line.lock:
+            await asyncio.sleep(line.opens_at - time.monotonic())
             try:
                 accepted = await self._sbatch(argv, request)
             except RefusedError as refusal:
-                accepted = await self._reconsider(refusal, argv, request, turnstile)
-            turnstile.pause = 0
+                accepted = await self._reconsider(refusal, argv, request, line)
+            line.pause = 0
             return accepted
 
     async def _reconsider(
-        self, refusal: RefusedError, argv: list[str], request: Request, turnstile: _Turnstile
+        self, refusal: RefusedError, argv: list[str], request: JobRequest, line: _SubmitQueue
     ) -> tuple[str, str]:
         """Learn from a refusal, and raise it; unless it may be worse than it looks, which asking again will tell."""
-        cluster, tasks = first_cluster(request.resources), request.tasks or 1
+        cluster, tasks = first_cluster(request.resources), len(request.tasks or [0])
         if refusal.kind is Refusal.TOO_LARGE:
             if request.tasks is None:  # The script's own array.
                 raise RefusedError(Refusal.FINAL, str(refusal))
-            await self._lower_array_limit(cluster, tasks)
+            await self._lower_array_limit(cluster, request.tasks.edges[-1])
         if refusal.kind is not Refusal.FULL or tasks > 1:
             raise refusal
-        turnstile.pause = min(_LONGEST_PAUSE, 1 + 1.5 * turnstile.pause)
-        turnstile.opens_at = time.monotonic() + turnstile.pause
+        line.pause = min(_LONGEST_PAUSE, 1 + 1.5 * line.pause)
+        line.opens_at = time.monotonic() + line.pause
         if not replies.PER_USER_LIMIT.search(str(refusal)) or await self._has_jobs(cluster):
             raise refusal
         # Nothing of the user's is in the way now. If one job is still too many, it always will be.
@@ -93,7 +93,7 @@ class Slurm:
                 raise
             raise RefusedError(Refusal.FINAL, str(again)) from None
 
-    async def _sbatch(self, argv: list[str], request: Request) -> tuple[str, str]:
+    async def _sbatch(self, argv: list[str], request: JobRequest) -> tuple[str, str]:
         output = await self.commands.sbatch(argv, request.environment, request.cwd, replies.SLEEPING)
         return replies.read_sbatch(output)
 
@@ -206,10 +206,10 @@ class Slurm:
         return [f"--clusters={cluster}"] if cluster and cluster != (await self.config(""))["ClusterName"] else []
 
 
-def _own_flags(request: Request) -> list[str]:
+def _own_flags(request: JobRequest) -> list[str]:
     flags = []
     if request.tasks:
-        flags.append(f"--array=0-{request.tasks - 1}" + (f"%{request.throttle}" if request.throttle else ""))
+        flags.append(f"--array={_spans(request.tasks)}" + (f"%{request.throttle}" if request.throttle else ""))
     if request.logs:
         log = request.logs.replace("%", "%%") + ("/%A_%a.log" if request.tasks else "/%j.log")
         flags += [f"--output={log}", f"--error={log}", "--open-mode=append", "--ignore-pbs"]
@@ -223,5 +223,8 @@ def _compact(jobs: Sequence[str]) -> list[str]:
     tasks: dict[str, Ranges] = {}
     for array, _, task in (job.partition("_") for job in jobs if "_" in job):
         tasks.setdefault(array, Ranges()).add(int(task), int(task) + 1)
-    spans = {array: ",".join(f"{span[0]}-{span[-1]}" for span in its.spans()) for array, its in tasks.items()}
-    return [job for job in jobs if "_" not in job] + [f"{array}_[{text}]" for array, text in spans.items()]
+    return [job for job in jobs if "_" not in job] + [f"{array}_[{_spans(its)}]" for array, its in tasks.items()]
+
+
+def _spans(tasks: Ranges) -> str:
+    return ",".join(f"{span[0]}-{span[-1]}" for span in tasks.spans())

@@ -1,7 +1,5 @@
 """Capturing a function, its arguments and the user's modules, on the caller's thread, before `map` returns."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -10,24 +8,21 @@ import json
 import operator
 import os
 import pickle
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from slurmfun._api.parcels import Opener
 from slurmfun._errors import OptionError, SerializationError
-from slurmfun._format import arguments
-from slurmfun._format.events import Edition
-from slurmfun._format.layout import Layout
+from slurmfun._format.layout import RELATIVE, Files
+from slurmfun._format.settings import Environment, Function, Modules
+from slurmfun._options import Options
 from slurmfun._program import modules, package, values
-from slurmfun._program.packing import Sender, can_pickle, first_unpicklable, pack_classes
-from slurmfun._runs.creation import Files
+from slurmfun._program.packing import Sender, first_unpicklable, pack_classes
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
 
-_LAYOUT = Layout("")
 _NUMBERS_PER_PICKLE = 256
 
 Rows = Iterator[tuple[Any, ...]]
@@ -78,16 +73,16 @@ def calls_per_pickle(iterables: tuple[Iterable[Any], ...]) -> int:
 
 
 def pack_numbers(rows: Rows, calls_per_pickle: int) -> tuple[Files, int]:
-    data, index, count = bytearray(), arguments.new_index(), 0
+    data, index, count = bytearray(), array("Q", [0]), 0
     while shared := list(itertools.islice(rows, calls_per_pickle)):
         data += pickle.dumps(shared)
         index.append(len(data))
         count += len(shared)
-    return {_LAYOUT.arguments: data, _LAYOUT.argument_index: index.tobytes()}, count
+    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes()}, count
 
 
 def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, int]:
-    data, index = bytearray(), arguments.new_index()
+    data, index = bytearray(), array("Q", [0])
     for number, row in enumerate(itertools.islice(rows, (MAX_CALLS if packed else MAX_JOBS) + 1)):
         try:
             for part in sender.pack(row):
@@ -101,7 +96,7 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
                 "they share goes in functools.partial; large data goes in files, whose paths you pass."
             )
     check_count(len(index) - 1, packed=packed)
-    return {_LAYOUT.arguments: data, _LAYOUT.argument_index: index.tobytes()}, len(index) - 1
+    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes()}, len(index) - 1
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
@@ -110,7 +105,7 @@ def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> Serializa
     return SerializationError(f"{what} cannot be pickled: {error}")
 
 
-def _culprit(fn: object) -> str:
+def _unpicklable_part(fn: object) -> str:
     used: dict[Any, object] = {}
     if isinstance(fn, functools.partial):
         used = {**dict(enumerate(fn.args)), **fn.keywords}
@@ -122,43 +117,67 @@ def _culprit(fn: object) -> str:
     return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
 
 
-def with_function(edition: Edition, fn: Callable[..., Any], sender: Sender, files: Files, id: int) -> Edition:
-    """Add the function, and the classes that it and the arguments carry."""
+def store_function(
+    fn: Callable[..., Any], sender: Sender, files: Files, folder: int, earlier: dict[str, list[str]] | None = None
+) -> Function:
+    """Add the function to `files`, with the classes that it and the arguments carry, `earlier` ones included."""
     if not callable(fn):
         raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
     # The arguments of a resubmitted call should get today's classes, which may be what was corrected.
-    today = {key: values.namesake(*name) or values.find_class(key, *name) for key, name in edition.classes.items()}
+    today = {key: values.class_named(*name) or values.find_class(key, *name) for key, name in (earlier or {}).items()}
     try:
-        data, table = sender.pack_function(fn, {key: cls for key, cls in today.items() if cls})
-        if isinstance(fn, Opener):  # A class may have changed since its calls were pickled.
-            sender.classes |= fn.classes
-            table = {key: cls for cls, key in fn.classes.items() if can_pickle(cls)}
-        if table:
-            files[_LAYOUT.classes(id)] = pack_classes(table)
+        files[RELATIVE.function(folder)], classes = sender.pack_function(
+            fn, {k: cls for k, cls in today.items() if cls}
+        )
+        return store_classes(classes, files, folder)
     except Exception as error:
-        raise SerializationError(f"{_culprit(fn)} cannot be pickled: {error}") from error
-    files[_LAYOUT.function(id)] = data
-    classes = {key: [cls.__module__, cls.__qualname__] for key, cls in table.items()}
-    return replace(
-        edition, function=id, classes=classes, package=package.name(), python_version=package.python_version()
-    )
+        raise SerializationError(f"{_unpicklable_part(fn)} cannot be pickled: {error}") from error
 
 
-def with_code(edition: Edition, code: Iterable[CodeType], files: Files, id: int, *, own_python: bool) -> Edition:
-    """Add today's modules."""
-    path = modules.import_path(same_interpreter=own_python) if edition.shared_disk else []
-    taken = (
-        modules.Snapshot()
-        if edition.ship is False
-        else modules.take(code, edition.ship, modules.roots(edition.sources))
-    )
-    if taken.files:
-        files[_LAYOUT.origins(id)] = json.dumps(taken.origins).encode()
-        files |= {f"{_LAYOUT.code(id)}/{relative}": data for relative, data in taken.files.items()}
-    path = list(dict.fromkeys(path + edition.path)) if edition.shared_disk else []
-    return replace(edition, code=id if taken.files else None, sources=taken.sources(), path=path)
+def store_classes(classes: dict[str, type], files: Files, folder: int, *, per_call: bool = False) -> Function:
+    """The classes get a file of their own, for a process that loads results but does not have the function."""
+    if classes:
+        files[RELATIVE.classes(folder)] = pack_classes(classes)
+    names = {key: [cls.__module__, cls.__qualname__] for key, cls in classes.items()}
+    return Function(folder, names, package.name(), package.python_version(), per_call)
 
 
-def new_files_id() -> int:
-    """Not a count, since two processes may resubmit at once."""
+def store_modules(
+    code: Iterable[CodeType],
+    environment: Environment,
+    files: Files,
+    folder: int,
+    earlier: Modules | None = None,
+    *,
+    shared_disk: bool,
+    same_python: bool,
+) -> Modules:
+    """Add the user's modules to `files` as they are now, those that the run had `earlier` included."""
+    ship, roots = environment.ship, modules.roots(earlier.sources if earlier else {})
+    found = modules.SourceFiles() if ship is False else modules.collect(code, ship, roots)
+    if found.files:
+        files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
+        files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
+    path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
+    return Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
+
+
+def new_folder() -> int:
+    """It is not a count, since two processes may resubmit at once."""
     return int.from_bytes(os.urandom(5)) + 1
+
+
+def check_keywords(fn: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """`submit(f, mem="4G")` looks like a request for memory, but every keyword is the function's."""
+    for name in kwargs.keys() & Options.__annotations__.keys():
+        try:
+            signature = inspect.signature(fn)
+        except (TypeError, ValueError):
+            return
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise OptionError(
+                f"submit passes every keyword to the function, which takes no {name!r}. "
+                f"For the option, write options({name}=...).submit(...)."
+            ) from None

@@ -1,7 +1,5 @@
 """Waiting for several jobs at once, telling of their failures as they are seen."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator
@@ -9,22 +7,23 @@ from dataclasses import dataclass
 
 from slurmfun._core import summary
 from slurmfun._core.diagnosis import diagnose, how_it_ended
-from slurmfun._core.summary import Progress, State
+from slurmfun._core.outcomes import State
+from slurmfun._core.summary import Progress
 from slurmfun._errors import SubmitError
 from slurmfun._format import logs
-from slurmfun._format.events import Cause, Fault
+from slurmfun._format.events import Cause, Failure
 from slurmfun._format.status import JobStatus
-from slurmfun._log import logger
-from slurmfun._runs.jobs import JobSource
-from slurmfun._runs.notices import FAILURES_IN_FULL, quote_log, warn_if_stuck
-from slurmfun._runs.site import Site
-from slurmfun._runs.waits import ACCOUNTING_SECONDS
+from slurmfun._jobs.external import JobSource
+from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
+from slurmfun._jobs.site import Site
+from slurmfun._jobs.slurm.replies import warn_if_stuck
+from slurmfun._log import FAILURES_IN_FULL, logger, quote_log
 
 
 @dataclass(frozen=True)
-class Casualty:
+class FailedJob:
     source: JobSource
-    fault: Fault
+    failure: Failure
     log_path: str
 
 
@@ -48,7 +47,7 @@ class Group:
             counts[summary.status_state(status)] += 1
         return Progress("jobs", counts, self._began, *summary.waiting(statuses), self._site.monitor.outage.ongoing)
 
-    async def wait(self, *, stop_on_error: bool) -> Casualty | None:
+    async def wait(self, *, stop_on_error: bool) -> FailedJob | None:
         """Until all have ended; or, with `stop_on_error`, until one fails, which cancels the rest."""
         while True:
             ended = all(status.over for _, _, status in self.tasks())
@@ -59,10 +58,10 @@ class Group:
                 if stop_on_error:
                     await self._cancel_the_rest()
                 raise
-            finished, casualty = self.ended(), await self._tell()
-            if casualty and stop_on_error:
+            finished, failed = self.ended(), await self._tell()
+            if failed and stop_on_error:
                 await self._cancel_the_rest()
-                return casualty
+                return failed
             if finished:
                 break
             await self._site.changes.next(at_most=1)  # A run's job may belong to another site.
@@ -70,7 +69,7 @@ class Group:
         await self._site.changes.until(lambda: all(source.accounted() for source in self._sources), ACCOUNTING_SECONDS)
         return None
 
-    async def _tell(self) -> Casualty | None:
+    async def _tell(self) -> FailedJob | None:
         first = None
         for source, job, status in list(self.tasks()):
             warn_if_stuck("", job, status, self._warned)
@@ -89,19 +88,19 @@ class Group:
                     tail = await source.log(logs.TAIL_LINES, job)
                 cause, words = diagnose(status, tail)
                 words = how_it_ended(status) if cause in (Cause.CRASH, Cause.SETUP) else words
-                casualty = Casualty(source, Fault(cause, f"job {job} {words}", log_tail=tail), source.log_path(job))
-                first = first or casualty
+                failed = FailedJob(source, Failure(cause, f"job {job} {words}", log_tail=tail), source.log_path(job))
+                first = first or failed
                 if len(self._told) <= FAILURES_IN_FULL:
-                    logger.error("%s\n%s", casualty.fault.message, quote_log(casualty.log_path, tail))
+                    logger.error("%s\n%s", failed.failure.message, quote_log(failed.log_path, tail))
         return first
 
     async def _cancel_the_rest(self) -> None:
-        doomed: dict[tuple[Site, str], list[str]] = {}
+        to_cancel: dict[tuple[Site, str], list[str]] = {}
         for source in self._sources:
             if source.id and not source.ended():
-                doomed.setdefault((source.site, source.cluster), []).append(source.id)
+                to_cancel.setdefault((source.site, source.cluster), []).append(source.id)
             elif not source.id:
                 source.cancel()
-        for (site, cluster), ids in doomed.items():
-            site.errands.start(site.cancel(cluster, ids))
-        await self._site.changes.until(lambda: not self._site.errands, 3)
+        for (site, cluster), ids in to_cancel.items():
+            site.background_tasks.start(site.cancel(cluster, ids))
+        await self._site.changes.until(lambda: not self._site.background_tasks, 3)

@@ -4,8 +4,6 @@ Submit limits come from several places, are shared with the user's other jobs, a
 readable. So the room is found by bisection, and now and then tried for again.
 """
 
-from __future__ import annotations
-
 import sys
 
 _FIRST_WAIT = 2.0
@@ -13,7 +11,7 @@ _LONGEST_WAIT_IDLE = 30.0
 _LONGEST_WAIT_BUSY = 300.0
 
 
-class Pace:
+class SubmitLimit:
     def __init__(self) -> None:
         self._fits = 0
         self._too_many: int | None = None
@@ -21,7 +19,7 @@ class Pace:
         self._refused_at = 0.0
 
     @property
-    def limited(self) -> bool:
+    def known(self) -> bool:
         return self._too_many is not None
 
     def room(self, queued: int, now: float) -> int:

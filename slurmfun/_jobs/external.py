@@ -1,35 +1,41 @@
-"""What a Job handle stands on: a job of a run, or any other Slurm job or array, known by its id."""
+"""What a `Job` handle reads from, and the kind of it for any Slurm job or array that is not part of a run."""
 
 from __future__ import annotations
 
 import abc
 import asyncio
+import weakref
+from collections.abc import Hashable
 from dataclasses import replace
 
 from slurmfun._core import summary
-from slurmfun._core.model import JobState
-from slurmfun._core.state import PENDING
-from slurmfun._core.summary import State
+from slurmfun._core.outcomes import State
 from slurmfun._errors import WaitTimeoutError
 from slurmfun._format import logs
-from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage
+from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._jobs.scheduler import array_of
+from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.parsers import expand_log_pattern
 from slurmfun._jobs.watch import Watch
 from slurmfun._loop import soon
-from slurmfun._runs import requests, waits
-from slurmfun._runs.site import Site, near_link
-from slurmfun._runs.tracker import Tracker
 from slurmfun._site import files
 from slurmfun._site.link import Link
 
+_live_jobs: weakref.WeakValueDictionary[tuple[Site, str, str], ExternalJob] = weakref.WeakValueDictionary()
+_submitted: weakref.WeakValueDictionary[tuple[str | None, str], _Token] = weakref.WeakValueDictionary()
+
+
+class _Token:
+    """Stands for a job from before sbatch has given its id, so that its hash is known at once and never changes."""
+
 
 class JobSource(abc.ABC):
-    """The plain methods only read, and may run on any thread, as may `cancel`."""
+    """The methods that are not async may run on any thread, apart from `follow`."""
 
     site: Site
     cluster = ""
+    identity: Hashable  # It is equal for all handles of one job.
 
     @property
     @abc.abstractmethod
@@ -82,7 +88,7 @@ class JobSource(abc.ABC):
             raise WaitTimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on") from None
         if not self.accounted():
             self.follow(eager=True)
-            await self.site.changes.until(self.accounted, waits.ACCOUNTING_SECONDS)
+            await self.site.changes.until(self.accounted, ACCOUNTING_SECONDS)
 
     async def log(self, lines: int | None, job: str | None = None) -> str:
         link, path = await self._locate_log(job)
@@ -94,75 +100,30 @@ class JobSource(abc.ABC):
         return self.site.link, self.log_path(job or self.representative()[0])
 
     def _scancel(self) -> None:
-        self.site.errands.start(self.site.cancel(self.cluster, [self.id]))
+        self.site.background_tasks.start(self.site.cancel(self.cluster, [self.id]))
 
 
-class RunJob(JobSource):
-    def __init__(self, tracker: Tracker, number: int) -> None:
-        self._tracker, self.number = tracker, number
-        self._as_first_seen = waits.latest(tracker).state.jobs[number]
-        self.site, self.cluster = tracker.site, self._job.submission.cluster
-
-    @property
-    def _job(self) -> JobState:
-        """A look knows a job by its receipt, which may be before the ledger has it."""
-        return waits.latest(self._tracker).state.jobs.get(self.number, self._as_first_seen)
-
-    @property
-    def id(self) -> str:
-        return self._job.id
-
-    def statuses(self) -> dict[str, JobStatus]:
-        return {self.id: self._job.status}
-
-    def state(self) -> State:
-        will_hear = waits.latest(self._tracker).running and not self._job.status.over
-        return summary.job_state(self._job) if will_hear else summary.last_known_state(self._job)
-
-    def usage(self) -> Usage:
-        return summary.job_usage(self._job)
-
-    def accounted(self) -> bool:
-        return super().accounted() or not waits.latest(self._tracker).running
-
-    def log_path(self, job: str) -> str:
-        return waits.latest(self._tracker).view.directory.log(self._job)
-
-    async def _locate_log(self, job: str | None) -> tuple[Link, str]:
-        view = waits.latest(self._tracker).view
-        return (near_link(), view.offline.log(self._job)) if view.offline else await super()._locate_log(job)
-
-    def follow(self, *, eager: bool) -> None:
-        tracker = waits.latest(self._tracker)
-        tracker.check_process()
-        tracker.raise_error()
-        if not tracker.running and not self.ended():
-            tracker.start()
-        if eager and (watch := tracker.view.watches.get(self._job.submission)):
-            watch.eager = True
-
-    def cancel(self) -> None:
-        job, tracker = self._job, waits.latest(self._tracker)
-        call, state = job.call, tracker.state
-        if (
-            call is not None
-            and state.status[call] == PENDING
-            and summary.call_attempts(state, call)[-1:] in ([], [job])
-        ):
-            tracker.ask(requests.cancel(Ranges.of([call])))
-        elif not job.status.over:
-            soon(self._scancel)
-
-
-class OtherJob(JobSource):
-    """A job that no run accounts for. Its id may come later, from sbatch."""
+class ExternalJob(JobSource):
+    """Its id may come later, from sbatch."""
 
     def __init__(self, site: Site, cluster: str, interval: float | None) -> None:
         self.site, self.cluster, self._interval = site, cluster, interval
         self.error: BaseException | None = None
         self._id = ""
         self._watch: Watch | None = None
-        self._ours = self._cancel_wanted = self._lapsed = False
+        self.identity = _Token()
+        self._ours = False  # Whether this process submitted it.
+        self._cancel_wanted = False
+        self._must_watch_again = False
+
+    @classmethod
+    def with_id(cls, site: Site, cluster: str, id: str, interval: float | None) -> ExternalJob:
+        """The handles of a live job share one watch."""
+        if (job := _live_jobs.get((site, cluster, id))) is None or job.ended():
+            job = _live_jobs[site, cluster, id] = cls(site, cluster, interval)
+            job.identity = _submitted.get((site.host, id)) or (site.host, id)
+            job.identify(id)
+        return job
 
     @property
     def id(self) -> str:
@@ -170,6 +131,8 @@ class OtherJob(JobSource):
 
     def identify(self, id: str, *, submitted: float | None = None) -> None:
         self._id, self._ours = id, submitted is not None
+        if isinstance(self.identity, _Token):
+            _submitted[self.site.host, id] = self.identity
         self._watch = Watch(
             array_of(id),
             self.cluster,
@@ -229,10 +192,10 @@ class OtherJob(JobSource):
         if error := self.error:
             if self._watch:  # The next wait tries again.
                 self.error = self._watch.error = None
-                self._lapsed = True
+                self._must_watch_again = True
             raise error
-        if self._lapsed:
-            self._lapsed = False
+        if self._must_watch_again:
+            self._must_watch_again = False
             self._begin()
         if self._watch:
             self._watch.eager |= eager

@@ -1,45 +1,43 @@
 """Where a Cluster's work goes. It is settled at first use, so that making a Cluster does no I/O."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
 import shutil
 import threading
 
-from slurmfun._api.settings import default_python
 from slurmfun._errors import OptionError
+from slurmfun._jobs.site import Site, Ssh, site_here, site_over_ssh
 from slurmfun._log import logger
-from slurmfun._loop import engine_loop
+from slurmfun._loop import background_loop
 from slurmfun._options import Layer
+from slurmfun._runs import shutdown
 from slurmfun._runs.catalog import Catalog
-from slurmfun._runs.site import DEFAULT_WORKDIR, Site, Ssh, site_here, site_over_ssh
+from slurmfun._runs.settings import default_python
+from slurmfun._runs.storage import DEFAULT_WORKDIR
 
 _FALLBACK_JOBS = 4
 _MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")
 
 
-class Place:
+class Destination:
     def __init__(self, host: str | None, ssh: Ssh, *, local: bool = False, may_fall_back: bool = True) -> None:
         if host is not None and not (isinstance(host, str) and re.fullmatch(r"[^\s-]\S*", host := host.strip())):
             raise OptionError(f'the host must be what you would give to ssh, such as "me@login", not {host!r}')
         if ssh is not None and (host is None or not isinstance(ssh, str | dict) or ssh == ""):
             raise OptionError('ssh= goes with a host, and is a dict of asyncssh options or a command such as "ssh"')
         self.host, self.ssh, self.local, self._may_fall_back = host, ssh, local, may_fall_back
-        self._far: Site | None = None
+        self._remote: Site | None = None
         self._lock = threading.Lock()
 
-    @property
-    def connected(self) -> Site | None:
-        return self._far if self._far and self._far.loop is engine_loop() else None
-
     def site(self, options: Layer, *, to_run: bool = False) -> Site:
+        shutdown.prepare_child_process()
         if self.host:
             with self._lock:
-                python, setup = options.get("python", default_python(remote=True)), options.get("setup", "")
-                self._far = self.connected or site_over_ssh(self.host, self.ssh, python, setup)
-                return self._far
+                if self._remote is None or self._remote.loop is not background_loop():  # A forked child needs its own.
+                    python, setup = options.get("python", default_python(remote=True)), options.get("setup", "")
+                    self._remote = site_over_ssh(self.host, self.ssh, python, setup)
+                return self._remote
         if self.local or not self._may_fall_back or shutil.which("sbatch"):
             return site_here(local=self.local)
         if to_run:

@@ -1,25 +1,19 @@
-"""What `slurmfun doctor` checks. Each finding that is not "ok" says what to do."""
-
-from __future__ import annotations
+"""What `slurmfun doctor` checks before its test job. Each finding that is not "ok" says what to do."""
 
 import platform
 import re
-import socket
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from slurmfun._api import settings
-from slurmfun._api.cluster import Cluster
-from slurmfun._errors import ConnectError, SetupError, SlurmfunError, SubmitError, WaitTimeoutError
-from slurmfun._format.events import Edition
+from slurmfun._errors import ConnectError, SetupError
 from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
+from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
 from slurmfun._options import Layer
-from slurmfun._runs import creation
-from slurmfun._runs.site import Site
+from slurmfun._program.package import python_version
+from slurmfun._runs import settings, upload
 
 _OLDEST_SLURM = (20, 11)
 _FIND_SLURM = "Put Slurm's commands on PATH (`module load slurm`), or name a login node with --host."
@@ -33,25 +27,15 @@ class Finding:
     advice: str | None = None
 
 
-def examine(cluster: Cluster, patience: float) -> Iterator[Finding]:
-    """Stops at the first failure, since each check rests on those before it."""
-    for finding in _findings(cluster, patience):
-        yield finding
-        if finding.result == "failed":
-            return
-
-
-def _findings(cluster: Cluster, patience: float) -> Iterator[Finding]:
-    site = cluster._place.site(cluster._defaults)
+def findings(site: Site, options: Layer, *, is_local: bool) -> Iterator[Finding]:
+    """Each check rests on those before it, so the caller should stop at the first that has failed."""
     yield block(_connection(site))
     if isinstance(site.scheduler, Slurm):
-        site.capture_environment()
         for check in (_version, _accounting, _limits):
             yield block(check(site.scheduler))
-    elif not cluster._place.local:
+    elif not is_local:
         yield Finding("Slurm", "failed", "there is no sbatch on PATH, so work would run on this machine", _FIND_SLURM)
-    yield block(_python(site, cluster._defaults))
-    yield _test_job(cluster, patience)
+    yield block(_python(site, options))
 
 
 async def _connection(site: Site) -> Finding:
@@ -112,35 +96,12 @@ async def _limits(slurm: Slurm) -> Finding:
 
 
 async def _python(site: Site, options: Layer) -> Finding:
-    version, remote = f"{sys.version_info.major}.{sys.version_info.minor}", bool(site.host)
-    edition = Edition("", version, settings.default_python(remote=remote), "~", shared_disk=not remote)
-    edition = settings.apply(edition, options, remote=remote)
+    version, environment = python_version(), settings.for_new_run(options, remote=bool(site.host))[0]
     try:
-        await creation.check_python(site, edition)
+        await upload.check_python(site, environment, version)
     except SetupError as error:
         advice = f"Give --python or --setup to reach a Python {version}, and put what works in the profile."
         return Finding("Python", "failed", str(error).partition("Name another")[0].strip(), advice)
-    if remote:
-        return Finding("Python", "ok", f"{edition.python} on {site.host} is {version}, as here")
-    return Finding("Python", "ok", f"{platform.python_version()} here; jobs run {edition.python}")
-
-
-def _test_job(cluster: Cluster, patience: float) -> Finding:
-    workdir = cluster._place.catalog(cluster._defaults).workdir
-    tiny = cluster.options(name="slurmfun-doctor", if_exists="new", time="2m", keep=True, progress=False)
-    call = tiny.options(retries=None, checkpoint=None, max_continues=None).submit(socket.gethostname)
-    try:
-        with call.run:
-            return Finding("test job", "ok", f"ran on {call.result(patience)}, which reads and writes {workdir}")
-    except WaitTimeoutError:
-        advice = "Give a longer --timeout, or a less busy --partition."
-        return Finding("test job", "failed", f"it had not ended after {patience:g} s, and was cancelled", advice)
-    except SubmitError as error:
-        advice = "Give a --workdir that you can write to, and the --partition, --account or --qos that the site needs."
-        return Finding("test job", "failed", str(error), advice)
-    except SlurmfunError as error:
-        advice = "Give a --workdir on a file system that the nodes share, and a --python or --setup that works there."
-        return Finding("test job", "failed", str(error), advice)
-    finally:
-        if call.run._tracker.stored and call.run.done():
-            call.run.delete()
+    if site.host:
+        return Finding("Python", "ok", f"{environment.python} on {site.host} is {version}, as here")
+    return Finding("Python", "ok", f"{platform.python_version()} here; jobs run {environment.python}")

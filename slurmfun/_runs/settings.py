@@ -1,24 +1,23 @@
 """Which options go together, and how they become a run's stored settings."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from slurmfun._errors import OptionError
-from slurmfun._format.events import Edition
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Environment, Policy
 from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize
+
+T = TypeVar("T", Environment, Policy)
 
 MAX_SLICES = 1_000_000
 
-_STORED = {field.name for field in dataclasses.fields(Edition)} & OWN_OPTIONS
 _WIDTH = ("nodes", "ntasks", "ntasks_per_node", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_gpu")
 
 
@@ -26,43 +25,54 @@ def default_python(*, remote: bool) -> str:
     return "python3" if remote else shlex.quote(sys.executable)
 
 
-def apply(edition: Edition, layer: Layer, *, remote: bool) -> Edition:
-    """The edition with these options in place of its own. None gives an option its default."""
-    blank = Edition("", "", default_python(remote=remote), "", False)
-    changes = {name: getattr(blank, name) if layer[name] is None else layer[name] for name in _STORED & layer.keys()}
+def with_absolute_paths(layer: Layer) -> Layer:
+    paths = [os.path.abspath(path) if os.path.exists(path) else path for path in layer.get("ship") or ()]
+    return layer | {"ship": paths} if paths else layer
+
+
+def for_new_run(options: Layer, *, remote: bool) -> tuple[Environment, Policy]:
+    environment = Environment(default_python(remote=remote), "~" if remote else os.getcwd())
+    return override(environment, Policy(), with_absolute_paths(options), remote=remote)
+
+
+def override(environment: Environment, policy: Policy, layer: Layer, *, remote: bool) -> tuple[Environment, Policy]:
+    """Put these options in place of the stored ones. None gives an option its default."""
+
+    def changed(stored: T, defaults: T) -> T:
+        names = vars(stored).keys() & layer.keys()
+        return dataclasses.replace(stored, **{n: getattr(defaults, n) if layer[n] is None else layer[n] for n in names})
+
     if layer.get("env"):
-        changes["env"] = edition.env | layer["env"]
-    if layer.get("ship"):
-        changes["ship"] = [os.path.abspath(path) if os.path.exists(path) else path for path in layer["ship"]]
-    if "workers" in changes and not changes["workers"]:
-        changes.setdefault("chunksize", None)
-    edition = dataclasses.replace(edition, **changes)
-    if layer.get("max_continues") is not None and not edition.checkpoint:
+        layer = layer | {"env": environment.env | layer["env"]}
+    if "workers" in layer and not layer["workers"]:
+        layer = {"chunksize": None} | layer
+    policy = changed(policy, Policy())
+    if layer.get("max_continues") is not None and not policy.checkpoint:
         raise OptionError("max_continues has no meaning without checkpoint=")
-    return edition
+    return changed(environment, Environment(default_python(remote=remote), "")), policy
 
 
-def check(edition: Edition, resources: Resources, calls: int, *, local: bool) -> None:
+def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> None:
     """Refuse what cannot work together, so that nothing is silently ignored."""
     for name in {"output", "error", "open_mode"} & resources.keys():
         raise OptionError(f"{name} cannot be given: logs go in the run directory, and call.job.log() reads them")
-    if edition.chunksize and not edition.workers:
+    if policy.chunksize and not policy.workers:
         raise OptionError("chunksize has no meaning without workers=")
-    if edition.chunksize and calls > edition.chunksize * MAX_SLICES:
-        raise OptionError(f"chunksize={edition.chunksize} makes more than {MAX_SLICES:,} slices; leave it out")
-    if edition.workers and (edition.checkpoint or edition.launch == "srun"):
-        option = "checkpoint" if edition.checkpoint else 'launch="srun"'
+    if policy.chunksize and calls > policy.chunksize * MAX_SLICES:
+        raise OptionError(f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} slices; leave it out")
+    if policy.workers and (policy.checkpoint or policy.launch == "srun"):
+        option = "checkpoint" if policy.checkpoint else 'launch="srun"'
         raise OptionError(f"{option} needs a job for each call, so it cannot go with workers=; use max_running=")
     wide = [name for name in _WIDTH if max(map(int, re.findall(r"\d+", str(resources.get(name, 1))))) > 1]
-    if wide and not edition.launch:
+    if wide and not policy.launch:
         raise OptionError(
             f'{wide[0]}={resources[wide[0]]} gives a job several tasks. Say launch="srun" to run the call on each, '
             'or launch="once" to run it once; for threads or processes on one node, use cpus= instead.'
         )
-    if edition.checkpoint:
-        _check_checkpoint(edition.checkpoint, resources)
+    if policy.checkpoint:
+        _check_checkpoint(policy.checkpoint, resources)
     if local:
-        if edition.launch == "srun":
+        if policy.launch == "srun":
             raise OptionError('launch="srun" needs Slurm; on this machine, launch="once" runs the call as one rank')
         for name in {"dependency", "begin", "hold", "deadline", "signal"} & resources.keys():
             raise OptionError(f"{name} needs Slurm, and this work would run in local processes")
@@ -100,5 +110,10 @@ class PerCall:
         self._groups.setdefault(json.dumps(resources, sort_keys=True), (resources, Ranges()))[1].add(index, index + 1)
         self.count += 1
 
-    def groups(self) -> list[tuple[Resources, Ranges]]:
+    def add_each(self, rows: Iterable[tuple[Any, ...]], options_for: Callable[..., Any]) -> Iterator[tuple[Any, ...]]:
+        for row in rows:
+            self.add(options_for(*row, **getattr(row, "kwargs", {})))
+            yield row
+
+    def batches(self) -> list[tuple[Resources, Ranges]]:
         return list(self._groups.values())

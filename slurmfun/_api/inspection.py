@@ -1,0 +1,149 @@
+"""What the command line needs besides the public API. Unless a method says so, it changes nothing on the cluster."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any, Self
+
+from slurmfun._api.cluster import Cluster
+from slurmfun._api.job import Job
+from slurmfun._api.run import Run
+from slurmfun._core import decide
+from slurmfun._core.outcomes import State
+from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.summary import Progress
+from slurmfun._display.progress import progress_of
+from slurmfun._errors import ConnectError, SubmitError
+from slurmfun._format import logs
+from slurmfun._jobs.scheduler import RefusedError
+from slurmfun._loop import block
+from slurmfun._options import Profile
+from slurmfun._runs import checks, inspection
+from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.checks import Finding as Finding
+from slurmfun._site import files
+
+_ANSWER_SECONDS = 30
+_NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"
+_LEFTOVER_SECONDS = 3600  # A folder that is younger may belong to an upload that is still going on.
+
+
+class InspectedRun:
+    def __init__(self, run: Run[Any]) -> None:
+        self.run = run
+        self._supervisor = run._ref.supervisor
+        self._directory = self._supervisor.storage.directory
+        self.path = self._directory.root  # This is on the cluster, unlike `run.path`.
+        self.is_local = self._supervisor.site.is_local
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._supervisor.snapshot
+
+    def progress(self) -> Progress:
+        return progress_of(self.run._ref)
+
+    def is_driven(self) -> bool:
+        return self._supervisor.following or block(self._supervisor.lease.is_taken())
+
+    def count_unsent(self) -> int:
+        async def count() -> int:
+            return decide.count_unsent(self._supervisor.replica.state)
+
+        return block(count())
+
+    def ask_about_jobs(self) -> None:
+        """Opening a run that has ended asks Slurm nothing, though its driver may have left before its jobs did."""
+        is_accounted = all(job.status.accounted for job in self.snapshot.jobs.values())
+        if self.snapshot.done and not is_accounted and not self._supervisor.storage.offline:
+            block(inspection.ask_scheduler(self._supervisor))
+
+    def size_on_disk(self) -> int:
+        return sum(block(self._directory.link.call(files.sizes, self.path)).values())
+
+    def seconds_since_change(self) -> float:
+        """Since its last result, or the last entry in its ledger."""
+        journals = block(self._directory.link.call(files.sizes, f"{self.path}/journals"))
+        paths = [self._directory.layout.ledger, *(f"{self.path}/journals{path}" for path in journals)]
+        ages = block(self._directory.link.each(files.age, [(path,) for path in paths]))
+        return min((age for age in ages if age is not None), default=0)
+
+    def read_logs(self, starts: dict[str, int], size: int) -> list[bytes | None]:
+        """At most `size` bytes of each log, from these offsets. Logs are named as in `JobSnapshot.log`."""
+        source = self._supervisor.storage.readable
+        return block(source.link.each(files.read, [(source.root + log, at, at + size) for log, at in starts.items()]))
+
+    def log_tails(self, jobs: list[JobSnapshot], lines: int) -> list[tuple[str, int]]:
+        """The last lines of each job's log, and the size of the log."""
+        source = self._supervisor.storage.readable
+        sizes = block(source.link.call(files.sizes, f"{source.root}/logs"))
+        tails = block(source.link.each(logs.tail, [(source.root + job.log, lines) for job in jobs]))
+        return [
+            (tail or "", sizes.get(job.log.removeprefix("/logs"), 0)) for job, tail in zip(jobs, tails, strict=True)
+        ]
+
+    def cancel(self) -> int:
+        """Cancel the run, wait for Slurm's answer, and say how many calls that has ended."""
+        before = self.snapshot.counts[State.cancelled]
+        self.run.cancel()
+        block(self.run._ref.until(lambda snapshot: not self._supervisor.requests))
+        block(self.run._ref.settle(_ANSWER_SECONDS))
+        self._supervisor.raise_error()
+        if not self._supervisor.settled:
+            raise ConnectError(_NO_ANSWER.format(f"jobs of run {self.run.id}"))
+        return self.snapshot.counts[State.cancelled] - before
+
+
+class Inspector:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    @classmethod
+    def of(cls, profile: Profile, **options: Any) -> Self:
+        return cls(Cluster._of(profile).options(**options))
+
+    @property
+    def _catalog(self) -> Catalog:
+        return self.cluster._destination.catalog(self.cluster._defaults)
+
+    @property
+    def workdir(self) -> str:
+        return self._catalog.workdir
+
+    def open(self, name: str) -> InspectedRun:
+        """Unlike `attach`, this does not drive the run."""
+        return InspectedRun(block(self.cluster._open(name, drive=False)))
+
+    def runs(self) -> list[InspectedRun]:
+        return list(map(InspectedRun, self.cluster.runs()))
+
+    def leftovers(self, age: float) -> dict[str, int]:
+        """The folders that killed processes have left in the work directory, with their sizes."""
+        site = self._catalog.site
+        found = block(site.link.call(files.leftovers, block(site.full_path(self.workdir)), max(age, _LEFTOVER_SECONDS)))
+        return {path: sum(block(site.link.call(files.sizes, path)).values()) for path in found}
+
+    def remove_leftover(self, path: str) -> None:
+        block(self._catalog.site.link.call(files.remove, path))
+
+    def check_site(self) -> Iterator[Finding]:
+        return checks.findings(self._catalog.site, self.cluster._defaults, is_local=self.cluster._destination.local)
+
+
+def has_ended(job: Job) -> bool:
+    """Unlike `job.state`, this tells a job that Slurm does not know from one that it has not been asked about."""
+    return job._source.ended()
+
+
+def cancel_job(job: Job) -> bool:
+    """Unlike `job.cancel()`, this waits for Slurm's answer. False if the job is not in the queue."""
+    site, cluster = job._source.site, job._source.cluster
+    try:
+        if not job._source.statuses() and block(site.monitor.next_queue(cluster)) is None:
+            raise TimeoutError
+        if is_live := job.state in (State.queued, State.running):
+            block(asyncio.wait_for(site.cancel(cluster, [job.id]), _ANSWER_SECONDS))
+    except TimeoutError:
+        raise ConnectError(_NO_ANSWER.format(f"job {job.id}")) from None
+    except RefusedError as refusal:
+        raise SubmitError(f"cannot cancel job {job.id}: {refusal}") from None
+    return is_live

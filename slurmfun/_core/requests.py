@@ -1,0 +1,104 @@
+"""What a user can ask of a run. A request becomes events only when its turn comes, from the run's state as it is then.
+
+So it does not matter how old the handle's idea of the run was, or what other processes have done in the meantime.
+"""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from slurmfun._core import decide
+from slurmfun._core.actions import Plan
+from slurmfun._core.outcomes import Returned
+from slurmfun._core.state import RunState
+from slurmfun._format import events
+from slurmfun._format.events import Cause, Event, Failure
+from slurmfun._format.layout import Files
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Settings
+from slurmfun._options import Layer, Resources, merge
+
+
+class Request(abc.ABC):
+    @abc.abstractmethod
+    def events(self, state: RunState) -> list[Event]: ...
+
+
+@dataclass
+class Cancel(Request):
+    calls: Ranges | None = None  # None means all of them.
+
+    def events(self, state: RunState) -> list[Event]:
+        failure = Failure(Cause.CANCELLED, "the call was cancelled")
+        return decide.cancellations(state.calls.active.values(), self.calls, failure)
+
+
+@dataclass(kw_only=True)
+class RunRequest(Request):
+    """A request to run calls. Its files are stored first, and it fails if the ledger cannot be written."""
+
+    change: Callable[[Settings], Settings]  # Makes the settings for these calls from the run's latest.
+    files: Files = field(default_factory=dict)
+    offsets: dict[str, int] = field(default_factory=dict)  # Where to write, in the files that grow.
+    environment: Mapping[str, str] | None = None  # The variables that the jobs inherit. They are never stored.
+
+
+@dataclass
+class Resubmit(RunRequest):
+    calls: Ranges | None
+    resources: Layer
+
+    def events(self, state: RunState) -> list[Event]:
+        plan = Plan()
+        for span, outcome in state.calls.outcomes.failures():
+            failed, batch = Ranges([span.start, span.stop]), state.batches[outcome.batch]
+            if calls := failed if self.calls is None else failed & self.calls:
+                jobs = state.calls.attempts.get(calls.edges[0])
+                plan.request(
+                    batch,
+                    calls,
+                    merge(batch.pool.resources, self.resources),
+                    settings=len(state.settings),
+                    attempt=batch.request.attempt + 1 + (state.jobs[jobs[-1]].status.restarts if jobs else 0),
+                    retries=0,
+                    continues=0,
+                    reason="",
+                )
+        return [events.Configured(self.change(state.settings[-1])), *plan.events] if plan.events else []
+
+
+@dataclass
+class AddCalls(RunRequest):
+    count: int
+    resources: Resources
+
+    def events(self, state: RunState) -> list[Event]:
+        assert not state.closed
+        size, settings = state.calls.outcomes.size, self.change(state.settings[-1])
+        changed = settings != state.settings[-1]
+        number = len(state.settings) - (not changed)
+        # New calls get a try of their own, even if earlier workers could not start or were cancelled from outside.
+        new_pool = bool((pool := state.pool_for(number, self.resources)) and pool.irreplaceable)
+        request = events.Requested(Ranges([size, size + self.count]), number, self.resources, new_pool=new_pool)
+        return [events.Added(self.count, settings if changed else None), request]
+
+
+class Close(Request):
+    def events(self, state: RunState) -> list[Event]:
+        return [] if state.closed else [events.Closed()]
+
+
+@dataclass
+class ReportLost(Request):
+    """These results have not been where they should be for `fs_timeout`."""
+
+    calls: Ranges
+    outcome: Returned
+    message: str
+
+    def events(self, state: RunState) -> list[Event]:
+        lost = Ranges()
+        for span, outcome in state.calls.outcomes.among(self.calls):
+            if isinstance(outcome, Returned) and outcome.ranks[0].path == self.outcome.ranks[0].path:
+                lost.add(span.start, span.stop)
+        return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job))] if lost else []

@@ -1,0 +1,148 @@
+"""The way of running calls with `workers=`: a few jobs claim slices of calls until none is left.
+
+When a worker dies, the driver fences the slices that it held, so that it cannot resume them if Slurm requeues it.
+The call that it was in fails or is retried, and the rest of the slice moves to a new batch for the other workers.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+
+from slurmfun._core.actions import FenceSlices
+from slurmfun._core.dispatch import Dispatch, dead_starts, failure_of
+from slurmfun._core.model import Batch, Job
+from slurmfun._format import claims
+from slurmfun._format.events import Cause, Dismissed, Ended
+from slurmfun._format.ranges import Ranges
+
+_SLICES_PER_WORKER = 32
+_MOST_DEATHS_WITHOUT_A_CALL = 100  # With too little memory, say, each of a million calls would otherwise cost a job.
+
+
+class SharedWorkers(Dispatch):
+    def cut_slices(self, calls: Ranges) -> list[int]:
+        """Nothing is known yet of how long calls take. Slices start small in case the longest calls come first, grow
+        so that claiming costs little, and shrink again so that the workers finish together.
+        """
+        total, workers, chunksize = len(calls), self.pool.policy.workers or 1, self.pool.policy.chunksize
+        largest = max(1, total // (workers * _SLICES_PER_WORKER))
+        firsts: list[int] = []
+        position = offset = 0
+        for span in calls.spans():
+            while position < offset + len(span):
+                firsts.append(span[position - offset])
+                position += chunksize or max(1, min(largest, position // workers, (total - position) // (2 * workers)))
+            offset += len(span)
+        return firsts
+
+    def submit(self, room: int, free: int) -> None:
+        pool, most = self.pool, self.pool.policy.workers or 0
+        in_run = sum(each.live for each in self.state.live.values() if each.pool.generation == pool.generation)
+        own = [job for job in pool.live.values() if not job.dismissed]
+        idle = sum(job.status.over or job.current_call() is None for job in own)
+        unclaimed = (s for batch in pool.busy() for s in batch.slices_with(batch.pending) if s not in batch.begun)
+        needed = min(most - len(own), len(list(islice(unclaimed, most))) - idle) - pool.irreplaceable
+        if (wanted := min(max(needed, not own), most - in_run, room, free)) > 0:
+            self.add_submission(None, Ranges(), Ranges([0, int(wanted)]), None)
+
+    def matters(self, job: Job) -> bool:
+        return bool(self.pool.busy())
+
+    def judge(self, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if not job.status.over or _left_by_choice(job) or self.all_is_known(job)]
+        if self._fence_first(jobs):
+            return
+        over = {job.id: job for job in jobs if job.status.over}
+        blamed: dict[Job, int | None] = {}
+        for batch in self.pool.busy():
+            for first, holder in batch.fenced.items():
+                calls = batch.pending.within(*batch.bounds(first))
+                id, restart = claims.parse_start(holder) if holder else ("", 0)
+                job = over.get(id)
+                if (
+                    calls
+                    and job
+                    and blamed.get(job) is None
+                    and (job.status.forgotten or restart == job.status.restarts)
+                ):
+                    blamed[job] = index = self._call_to_blame(job, batch, first, calls)
+                    if index is not None:
+                        calls.remove(index, index + 1)
+                        self.retry_or_fail(batch, Ranges.of([index]), failure_of(job, began=True))
+                if calls:
+                    self.plan.request(batch, calls)
+        self.plan.events += [self._ending(job, blamed) for job in over.values()]
+
+    def _fence_first(self, jobs: list[Job]) -> bool:
+        """Ask for the fences that the ends of these jobs call for, if they are not up yet."""
+        dead = dead_starts(jobs, jobs)
+        unfenced = [job for job in jobs if job.fenced_through < dead.get(job.id, -1)]
+        # The last one to leave is checked too, so that a claim that was seen late cannot strand its slice.
+        is_last = all(job.status.over for job in self.pool.live.values())
+        if not any(is_last or not _left_by_choice(job) or job.status.restarts for job in unfenced):
+            return False
+        slices = []
+        for batch in self.pool.busy():
+            unfinished = set(batch.slices_with(batch.pending))
+            # A slice that a journal shows to be claimed need not wait for its claim to be listed.
+            slices += [
+                (batch, sorted(unfinished & batch.begun), True),
+                (batch, sorted(unfinished - batch.begun), False),
+            ]
+        self.plan.other_actions.append(FenceSlices(slices, dead_starts(self.pool.jobs.values(), jobs), unfenced))
+        return True
+
+    def _call_to_blame(self, job: Job, batch: Batch, first: int, calls: Ranges) -> int | None:
+        """The call that a dead worker was in, unless the death was not its doing."""
+        if job.dismissed or self.died_with_its_driver(job):
+            return None
+        journal = next(iter(job.last_start()), None)
+        if journal and journal.calls_run and failure_of(job, began=True).cause is Cause.TIME_LIMIT:
+            return None  # Other calls used some of the time, so this one may well fit in the next job.
+        if journal and (journal.batch, journal.slice) == (batch, first) and (current := journal.current_call()):
+            return current[1] if current[1] in calls else None
+        return calls.edges[0]
+
+    def _ending(self, job: Job, blamed: dict[Job, int | None]) -> Ended:
+        if job.dismissed or _left_by_choice(job) or self.died_with_its_driver(job):
+            return Ended(job.number, job.status)
+        worked = job in blamed or any(journal.batch for journal in job.journals)
+        failure = failure_of(job, began=worked)
+        irreplaceable = failure.cause is Cause.CANCELLED_OUTSIDE or not worked
+        if not irreplaceable and self.pool.deaths >= _MOST_DEATHS_WITHOUT_A_CALL and not self.pool.calls_run:
+            words = f"{_MOST_DEATHS_WITHOUT_A_CALL} workers died before any call had ended; {failure.message}"
+            failure, irreplaceable = replace(failure, message=words), True
+        return Ended(job.number, job.status, failure, blamed.get(job), irreplaceable)
+
+    def retry_exceptions(self, batch: Batch) -> None:
+        attempt, retries = batch.request.attempt + 1, batch.request.retries + 1
+        self.plan.request(batch, batch.to_retry, attempt=attempt, retries=retries, reason="an exception")
+
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+        return (calls & batch.calls) - batch.passed, self.pool.jobs.values()
+
+    def without_a_job(self, batch: Batch) -> Ranges:
+        has_workers = any(not job.status.over and not job.dismissed for job in self.pool.live.values())
+        return Ranges() if batch.opened and has_workers else batch.pending
+
+    def manage_jobs(self) -> None:
+        """When the last worker has gone and another would fare no better, the calls that are left share its fate."""
+        expected = self.pool.live or any(each.pool is self.pool for each in self.state.unconfirmed.values())
+        if self.pool.last_failure and not expected:
+            for batch in self.pool.busy():
+                self.retry_or_fail(batch, Ranges(batch.pending.edges), self.pool.last_failure, new_pool=True)
+
+    def dismiss_jobs(self) -> None:
+        """Stop the workers that are in a cancelled call, and those that are queued for work that is done."""
+        needless = []
+        for job in (job for job in self.pool.live.values() if not job.dismissed and not job.status.over):
+            current = job.current_call()
+            will_leave = job.closed() or any(journal.batch for journal in job.last_start())
+            if (current and current[1] in current[0].skips) or not (self.pool.active or will_leave):
+                needless.append(job.number)
+        if needless:
+            self.plan.events.append(Dismissed(needless))
+
+
+def _left_by_choice(job: Job) -> bool:
+    return job.closed() and not job.last_start()[0].load_error

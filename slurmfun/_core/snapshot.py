@@ -1,0 +1,185 @@
+"""A run's state at one moment. It never changes, so any thread may read it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
+
+from slurmfun._core import summary
+from slurmfun._core.model import Job
+from slurmfun._core.outcomes import Aborted, Outcomes, Raised, Returned, State
+from slurmfun._format.events import Cause, Failure
+from slurmfun._format.layout import Manifest
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Settings
+from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage
+from slurmfun._options import Resources
+
+
+class JobSnapshot(NamedTuple):
+    number: int
+    id: str
+    cluster: str
+    log: str  # Its path in the run directory.
+    call: int | None  # None for a worker.
+    resources: Resources
+    generation: int
+    submitted: float
+    status: JobStatus
+    cause: Cause | None
+    dismissed: bool
+    # The rest comes from its journals.
+    started: bool = False
+    closed: bool = False
+    failed: bool = False
+    current_call: tuple[int, int] | None = None  # The batch and the call that it is in, or was stopped in.
+    ranks: int = 1
+    calls_run: int = 0
+    seconds: float = 0
+    measured: tuple[Usage, ...] = ()
+
+    @classmethod
+    def of(cls, job: Job) -> JobSnapshot:
+        submission, pool = job.submission, job.submission.pool
+        about = job.number, job.id, submission.cluster, job.log, job.call, pool.resources, pool.generation
+        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed)
+        if not job.journals:
+            return snapshot
+        latest, current = job.last_start(), job.current_call()
+        return snapshot._replace(
+            started=bool(latest),
+            closed=job.closed(),
+            failed=any(journal.failed for journal in latest),
+            current_call=current and (current[0].id, current[1]),
+            ranks=max(journal.ranks for journal in job.journals),
+            calls_run=sum(journal.calls_run for journal in job.journals if not journal.rank),
+            seconds=sum(journal.seconds for journal in job.journals if not journal.rank),
+            measured=tuple(journal.usage for journal in latest if journal.usage),
+        )
+
+    @property
+    def state(self) -> State:
+        """A journal shows that a job has started long before the next squeue does."""
+        state = summary.status_state(self.status)
+        return State.running if state is State.queued and self.started else state
+
+    @property
+    def last_known_state(self) -> State:
+        """Where Slurm has not said how a job ended, or no longer knows, its last record says so."""
+        if self.closed and (self.status.state == UNKNOWN or not self.status.over):
+            return State.failed if self.failed else State.finished
+        return self.state
+
+    @property
+    def usage(self) -> Usage:
+        """Accounting merged with the job's own figures. The ranks' CPU times add up, and the rest are peaks."""
+        cpu_time = sum(usage["cpu_time"] or 0 for usage in self.measured) or None
+        return merge_usage(self.status.usage, *self.measured, {"cpu_time": cpu_time})
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    manifest: Manifest
+    settings: tuple[Settings, ...]  # The last is the latest.
+    generation: int
+    closed: bool
+    outcomes: Outcomes
+    endings: tuple[range, ...]  # The calls in the order in which they were seen to end.
+    attempts: Mapping[int, tuple[int, ...]]
+    jobs: Mapping[int, JobSnapshot]
+    live: tuple[int, ...]  # The jobs whose end is not in the ledger.
+    resources: tuple[Resources, ...]  # For each batch.
+    active: tuple[int, ...]  # The batches with calls that have not ended.
+    journals_closed: int
+    first_submitted: float | None
+    refusal: Failure | None
+
+    @property
+    def id(self) -> str:
+        return self.manifest["id"]
+
+    @property
+    def size(self) -> int:
+        return self.outcomes.size
+
+    @property
+    def done(self) -> bool:
+        return not self.outcomes.pending
+
+    @property
+    def final(self) -> bool:
+        """Whether no process can add to the run or resubmit any of it."""
+        return self.closed and self.outcomes.all_returned
+
+    @cached_property
+    def failed(self) -> Ranges:
+        """The calls that have ended without a result."""
+        failed = Ranges()
+        for calls, _ in self.outcomes.failures():
+            failed.add(calls.start, calls.stop)
+        return failed
+
+    @cached_property
+    def live_jobs(self) -> list[JobSnapshot]:
+        return [self.jobs[number] for number in self.live]
+
+    @cached_property
+    def counts(self) -> dict[State, int]:
+        counts, running = self.outcomes.counts, len(self._running)
+        ended = {state: counts[state] for state in (State.finished, State.failed, State.cancelled)}
+        return {State.queued: counts[State.queued] - running, State.running: running, **ended}
+
+    @cached_property
+    def waiting(self) -> tuple[Counter[str], datetime | None]:
+        return summary.waiting(job.status for job in self.live_jobs if not job.started)
+
+    def endings_since(self, earlier: Snapshot | None) -> tuple[range, ...]:
+        """The calls that have ended since then. If the state has been built afresh, these are all that have ended."""
+        known = earlier.endings if earlier else ()
+        continues = 0 < len(known) <= len(self.endings) and self.endings[len(known) - 1] is known[-1]
+        return self.endings[len(known) :] if continues else self.endings
+
+    def call_state(self, index: int) -> State:
+        if outcome := self.outcomes[index]:
+            return outcome.state
+        return State.running if index in self._running else State.queued
+
+    def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
+        """How long each of these calls, or of all, took to return or raise."""
+        for span, outcome in self.outcomes.spans(calls or range(self.size)):
+            if isinstance(outcome, Returned):
+                yield from zip(
+                    span, memoryview(outcome.seconds).cast("f")[span.start - outcome.calls.start :], strict=False
+                )
+            elif isinstance(outcome, Raised):
+                yield span.start, outcome.seconds
+
+    def jobs_of(self, index: int) -> list[JobSnapshot]:
+        """The jobs that have carried a call, oldest first."""
+        numbers, outcome = list(self.attempts.get(index, ())), self.outcomes[index]
+        if outcome is None:
+            numbers += [self._running[index]] if index in self._running else []
+        elif outcome.job is not None:
+            numbers += [outcome.job] if isinstance(outcome, Returned) else []
+        if isinstance(outcome, Aborted) and (outcome.batch, index) in self._stopped_in:
+            numbers.append(self._stopped_in[outcome.batch, index])
+        return [self.jobs[number] for number in dict.fromkeys(numbers)]
+
+    @cached_property
+    def _running(self) -> dict[int, int]:
+        """The job of each running call. A call whose own job is over counts, since its verdict is moments away."""
+        running = {}
+        for job in self.live_jobs:
+            if job.call is None and job.current_call and not job.status.over:
+                running[job.current_call[1]] = job.number
+            elif job.call is not None and not job.dismissed and job.state is not State.queued:
+                running[job.call] = job.number
+        return {index: number for index, number in running.items() if self.outcomes[index] is None}
+
+    @cached_property
+    def _stopped_in(self) -> dict[tuple[int, int], int]:
+        return {job.current_call: job.number for job in self.jobs.values() if job.call is None and job.current_call}

@@ -1,0 +1,137 @@
+"""Turning events into ledger entries and back, for each version of the format.
+
+The tables below are the format. They spell out every stored name, so that renaming something in the code cannot
+change what is stored. A run keeps the format that it was created in, because a driver of an earlier release may
+still be following it.
+"""
+
+import base64
+import json
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from slurmfun._format import events
+from slurmfun._format.events import Cause, Event, Failure, Record
+from slurmfun._format.layout import Manifest
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
+from slurmfun._format.status import JobStatus
+
+
+@dataclass(frozen=True)
+class Value:
+    """How one kind of value becomes JSON, and how it is read back."""
+
+    write: Callable[[Any], Any] = lambda value: value
+    read: Callable[[Any], Any] = lambda value: value
+
+
+def fields(cls: Callable[..., Any], names: str, **special: Value) -> Value:
+    """An object that is stored as these names. A name is `stored:attribute` where the two differ."""
+    pairs = [(name.partition(":")[0], name.rpartition(":")[2]) for name in names.split()]
+    table = [(stored, attribute, special.get(stored, Value())) for stored, attribute in pairs]
+    return Value(
+        lambda value: value and {stored: how.write(getattr(value, attribute)) for stored, attribute, how in table},
+        lambda data: data and cls(**{attribute: how.read(data[stored]) for stored, attribute, how in table}),
+    )
+
+
+def flat(cls: Callable[..., Any], **parts: Value) -> Value:
+    """An object whose parts are stored side by side, in one JSON object."""
+    return Value(
+        lambda value: (
+            value and {k: v for name, how in parts.items() for k, v in how.write(getattr(value, name)).items()}
+        ),
+        lambda data: data and cls(**{name: how.read(data) for name, how in parts.items()}),
+    )
+
+
+def _settings(function: str) -> Value:
+    modules = fields(Modules, "code:folder sources path shared_disk")
+    return flat(
+        Settings,
+        program=flat(Program, function=fields(Function, function), modules=modules),
+        environment=fields(Environment, "python cwd setup env ship"),
+        policy=fields(
+            Policy,
+            "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout "
+            "poll_interval",
+        ),
+    )
+
+
+def _event(cls: type[Event], names: str, **special: Value) -> tuple[type[Event], Value]:
+    return cls, fields(cls, names, **{"calls": _RANGES, "fault": _FAILURE} | special)
+
+
+_RANGES = Value(lambda ranges: ranges.edges, Ranges)
+_COUNT = Value(len, lambda count: Ranges([0, count]))
+_FAILURE = fields(Failure, "cause message job log_tail because", cause=Value(str, Cause))
+_STATUS = fields(
+    JobStatus,
+    "state reason nodes raw_id restarts submitted started ended exit_code signal time_limit mem cpus "
+    "step_out_of_memory usage accounted forgotten_for",
+)
+_RECORDS = Value(
+    lambda records: [[*each[:5], base64.b64encode(each.seconds).decode(), each.note.decode()] for each in records],
+    lambda rows: [Record._make([*row[:5], base64.b64decode(row[5]), row[6].encode()]) for row in rows],
+)
+_FUNCTION = "function:folder classes package python_version"
+_SETTINGS_1, _SETTINGS_2 = _settings(_FUNCTION), _settings(f"{_FUNCTION} per_call")
+_SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
+
+_FORMAT_1: dict[str, tuple[type[Event], Value]] = {
+    "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_1)),
+    "Requested": _event(
+        events.Requested, "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
+    ),
+    "Opened": _event(events.Opened, "batch calls slices"),
+    "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_COUNT),
+    "Accepted": _event(events.Accepted, "submission array cluster"),
+    "Withdrawn": _event(events.Withdrawn, "submission"),
+    "Throttled": _event(events.Throttled, "submission throttle"),
+    "Dismissed": _event(events.Dismissed, "jobs"),
+    "Ended": _event(events.Ended, "job status fault:failure blamed lost:irreplaceable", status=_STATUS),
+    "Revived": _event(events.Requeued, "job"),
+    "Failed": _event(events.Failed, "batch calls fault:failure"),
+}
+_FORMAT_2 = _FORMAT_1 | {
+    "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
+    "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
+    "Added": _event(events.Added, "count settings", settings=_SETTINGS_2),
+    "Closed": _event(events.Closed, ""),
+    "Recorded": _event(events.Recorded, "job journal records", records=_RECORDS),
+    "Lost": _event(events.Lost, "calls fault:failure"),
+}
+_FORMATS = {1: _FORMAT_1, 2: _FORMAT_2}
+_CHECKSUM = b'{"crc": "%08x", '
+
+
+def encode(manifest: Manifest, number: int, entry: Iterable[Event], driver: str) -> bytes:
+    """The driver's name makes its entry differ from another driver's identical decision.
+
+    Format 1 has no place for where results lie, so those events are left out, and its journals are always read.
+    """
+    table = {cls: (name, how) for name, (cls, how) in _FORMATS[manifest["format"]].items()}
+    known = [(*table[type(event)], event) for event in entry if type(event) in table]
+    stored = [{"event": name, **how.write(event)} for name, how, event in known]
+    rest = json.dumps({"number": number, "driver": driver, "events": stored}).encode()[1:]
+    return _CHECKSUM % zlib.crc32(rest) + rest
+
+
+def decode(manifest: Manifest, number: int, data: bytes) -> list[Event]:
+    """Raises ValueError, KeyError or TypeError if the entry is damaged."""
+    entry, table = json.loads(data), _FORMATS[manifest["format"]]
+    decoded: list[Event] = [table[stored["event"]][1].read(stored) for stored in entry["events"]]
+    if manifest["format"] == 1:
+        # Such a run has all of its calls from the start, and its manifest counts them.
+        return (
+            [*decoded[:1], events.Added(manifest["calls"]), events.Closed(), *decoded[1:]] if number == 0 else decoded
+        )
+    if not data.startswith(_CHECKSUM % zlib.crc32(memoryview(data)[len(_CHECKSUM % 0) :])):
+        raise ValueError("its checksum is wrong")
+    if entry["number"] != number:
+        raise ValueError(f"it is a copy of entry {entry['number']}")
+    return decoded

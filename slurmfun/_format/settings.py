@@ -1,0 +1,67 @@
+"""What a run's jobs run, where they run it, and by which rules. `map` stores these, and so does each resubmission."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from slurmfun._options import RetryPolicy
+
+
+@dataclass(frozen=True)
+class Function:
+    """The stored function, with the classes that it and the arguments carry."""
+
+    folder: int  # The number of the folder that holds its files.
+    classes: dict[str, list[str]]  # For the key of each class, its module and qualified name.
+    package: str  # The name of the archive with the slurmfun that can load it.
+    python_version: str
+    per_call: bool = False  # In an executor's run there is no one function, as each call names its own.
+
+
+@dataclass(frozen=True)
+class Modules:
+    """The user's own modules, as they were when they were stored."""
+
+    folder: int | None  # None if there are none.
+    sources: dict[str, list[str]]  # For each relative path, where the file came from and its digest.
+    path: list[str]  # The entries of `sys.path` that a job on the same disk gets.
+    shared_disk: bool  # Whether the jobs can see the originals.
+
+
+@dataclass(frozen=True)
+class Program:
+    function: Function
+    modules: Modules
+
+
+@dataclass(frozen=True)
+class Environment:
+    """How a job starts Python. Apart from `cwd`, these are the options of the same names."""
+
+    python: str
+    cwd: str
+    setup: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    ship: list[str] | Literal[False] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How calls are given to jobs, and what happens when they fail. These are the options of the same names."""
+
+    workers: int | None = None
+    chunksize: int | None = None
+    max_running: int | None = None
+    stop_on_error: bool = False
+    retries: RetryPolicy | None = None
+    launch: str | None = None
+    checkpoint: int | None = None
+    max_continues: int = 10
+    fs_timeout: float = 120
+    poll_interval: float | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    program: Program
+    environment: Environment
+    policy: Policy

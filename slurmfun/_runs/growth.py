@@ -1,0 +1,62 @@
+"""An executor's run, which is started by its first calls and grows by those that follow."""
+
+from dataclasses import replace
+
+from slurmfun._core.requests import AddCalls
+from slurmfun._format.layout import Files
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Program, Settings
+from slurmfun._options import Layer, resources_of
+from slurmfun._program import capture
+from slurmfun._program.executor_payloads import Payload, PayloadWriter
+from slurmfun._runs import creation, settings
+from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.reference import RunRef
+
+
+class GrowingRun:
+    ref: RunRef
+
+    def __init__(self, name: str, options: Layer) -> None:
+        self.size = 0
+        self._name = name
+        self._options = options
+        self._writer = PayloadWriter()
+        self._program: Program | None = None
+
+    def add(self, catalog: Catalog, payloads: list[Payload]) -> None:
+        """The calls get the modules, the directory and the variables that the process has now, as a map would."""
+        site, options, resources = catalog.site, self._options, resources_of(self._options)
+        environment, policy = settings.for_new_run(options, remote=bool(site.host))
+        settings.check(policy, resources, len(payloads), local=site.is_local)
+        folder, earlier = capture.new_folder() if self._program else 0, self._program
+        files, offsets = self._writer.add(payloads)
+        function = capture.store_classes(self._writer.new_classes(), files, folder, per_call=True)
+        sources: Files = {}
+        modules = capture.store_modules(
+            self._writer.code,
+            environment,
+            sources,
+            folder,
+            shared_disk=not site.host,
+            same_python="python" not in options,
+        )
+        # New settings mean new workers, so the earlier ones are kept for as long as they will do.
+        if earlier and replace(modules, folder=None) == replace(earlier.modules, folder=None):
+            modules, sources = earlier.modules, {}
+        self._program = Program(earlier.function if earlier and not function.classes else function, modules)
+        latest = Settings(self._program, environment, policy)
+        if earlier:
+            request = AddCalls(
+                len(payloads),
+                resources,
+                change=lambda _: latest,
+                files=files | sources,
+                offsets=offsets,
+                environment=catalog.environment,
+            )
+            self.ref.ask(request)
+        else:
+            batches = [(resources, Ranges([0, len(payloads)]))]
+            self.ref = creation.start_run(catalog, self._name, latest, batches, files | sources)
+        self.size += len(payloads)

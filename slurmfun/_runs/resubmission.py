@@ -1,0 +1,118 @@
+"""Checking a resubmission and capturing its code, on the caller's thread."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from slurmfun._core.outcomes import Returned
+from slurmfun._core.requests import Cancel, Request, Resubmit
+from slurmfun._core.snapshot import Snapshot
+from slurmfun._errors import OptionError
+from slurmfun._format.layout import Files
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Modules, Program, Settings
+from slurmfun._log import logger, plural
+from slurmfun._options import OWN_OPTIONS, Layer, Resources, merge
+from slurmfun._program import capture, modules
+from slurmfun._program.packing import Sender
+from slurmfun._runs import settings
+from slurmfun._runs.phases import FINAL
+from slurmfun._runs.reference import RunRef
+
+_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
+
+
+def resubmit(
+    ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
+) -> object:
+    """Gives what must stay alive for results to find their classes."""
+    supervisor = ref.supervisor
+    queued = list(supervisor.requests)  # These are read first, so that one which is served meanwhile is not missed.
+    site, snapshot = supervisor.site, supervisor.snapshot
+    if supervisor.phase in FINAL and supervisor.error:
+        raise supervisor.error
+    for name in _FIXED_AT_MAP & layer.keys():
+        advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
+        raise OptionError(f"resubmit cannot change {name}; {advice}")
+    resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
+    count, earlier_resources = _concerned(snapshot, calls, queued)
+    layer = settings.with_absolute_paths(layer)
+    function = new_modules = None
+
+    def change(latest: Settings) -> Settings:
+        """This is tried now, to refuse a mistake at once, and is used when the request's turn comes."""
+        environment, policy = settings.override(latest.environment, latest.policy, layer, remote=bool(site.host))
+        capture.check_count(count, packed=bool(policy.workers))
+        for each in earlier_resources:
+            settings.check(policy, merge(each, resources), count, local=site.is_local)
+        program = Program(function or latest.program.function, new_modules or latest.program.modules)
+        return replace(latest, program=program, environment=environment, policy=policy)
+
+    expected = snapshot.settings[-1]
+    for request in queued:
+        expected = request.change(expected) if isinstance(request, Resubmit) else expected
+    expected = change(expected)
+    files: Files = {}
+    sender, folder, stored = Sender(), capture.new_folder(), expected.program.modules
+    if fn is not None:
+        classes = {
+            key: name for each in (*snapshot.settings, expected) for key, name in each.program.function.classes.items()
+        }
+        function = capture.store_function(fn, sender, files, folder, classes)
+    if _wants_current_code(stored, code, corrected=fn is not None or "ship" in layer, needed=count > 0):
+        same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
+        new_modules = capture.store_modules(
+            sender.code, expected.environment, files, folder, stored, shared_disk=not site.host, same_python=same_python
+        )
+        needed = modules.roots(stored.sources).keys()
+        found = needed & modules.roots(new_modules.sources).keys()
+        if fn is None and expected.environment.ship is not False and needed and not found:
+            raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(needed))}')
+    spans = snapshot.outcomes.among(calls or Ranges())
+    if finished := sum(len(span) for span, outcome in spans if isinstance(outcome, Returned)):
+        logger.warning(
+            "run %s: a stored result stays, so resubmit leaves out %s", snapshot.id, plural(finished, "call")
+        )
+    ref.ask(Resubmit(calls, resources, change=change, files=files, environment=site.capture_environment()))
+    return sender.classes
+
+
+def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
+    """A run stays with the scheduler that it was started on, which must not come as a surprise."""
+    if (snapshot.manifest["scheduler"], expected) == ("slurm", "local"):
+        raise OptionError(
+            f"run {snapshot.id} was started on Slurm, so its calls would go there, and Cluster.local() never submits "
+            "to Slurm. Resubmit it through Cluster(), or try a call here with fn(*call.arguments())."
+        )
+    if (snapshot.manifest["scheduler"], expected) == ("local", "slurm"):
+        logger.warning("run %s was started in local processes, so its calls run there again", snapshot.id)
+
+
+def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) -> tuple[int, list[Resources]]:
+    """How many of `calls` will have failed once the queued cancellations are through, and their resources."""
+    everything, cancelled, count = Ranges([0, snapshot.size]), Ranges(), 0
+    batches: set[int] = set()
+    for request in queued:
+        if isinstance(request, Cancel):
+            cancelled |= everything if request.calls is None else request.calls
+    for span, outcome in snapshot.outcomes.among(everything if calls is None else calls):
+        if outcome is None and (ending := len(cancelled.within(span.start, span.stop))):
+            count += ending
+            batches.update(snapshot.active)
+        elif outcome and not isinstance(outcome, Returned):
+            count += len(span)
+            batches.add(outcome.batch)
+    return count, [snapshot.resources[batch] for batch in batches]
+
+
+def _wants_current_code(stored: Modules, code: str | None, *, corrected: bool, needed: bool) -> bool:
+    if code is not None:
+        if (choice := str(code).strip().lower()) not in ("current", "original"):
+            raise OptionError(f'code must be "current" or "original", not {code!r}')
+        return choice == "current"
+    if not corrected and needed and (changed := modules.changed(stored.sources)):
+        raise OptionError(
+            f"{', '.join(changed[:5])} changed after this run was submitted. "
+            'Say code="current" to run what is there now, or code="original" to run what was submitted.'
+        )
+    return corrected

@@ -1,0 +1,383 @@
+"""The one object in a process that looks after a run: it reads, decides, acts, and wakes whoever waits.
+
+It lives on slurmfun's own event loop. Other threads read `snapshot`, `phase` and `requests`, and call `ask`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from slurmfun._core import actions, decide
+from slurmfun._core.observations import Done
+from slurmfun._core.requests import Cancel, Request, RunRequest
+from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
+from slurmfun._format.layout import Manifest
+from slurmfun._format.ranges import Ranges
+from slurmfun._jobs.monitor import FASTEST
+from slurmfun._jobs.site import Site
+from slurmfun._log import Outage, logger
+from slurmfun._loop import Changes, background_loop, nap, soon
+from slurmfun._runs import upload
+from slurmfun._runs.arrays import Arrays
+from slurmfun._runs.driver import Driver
+from slurmfun._runs.lease import Lease
+from slurmfun._runs.notices import Notices
+from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
+from slurmfun._runs.replica import Replica
+from slurmfun._runs.storage import Storage
+from slurmfun._site.channel import UnreachableError
+from slurmfun._site.link import despite_outages
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
+_CANCEL_DIRECTLY_AFTER = 5
+
+busy: set[Supervisor] = set()  # Those that have a task. A process that exits must see to them.
+
+
+class Supervisor:
+    def __init__(self, site: Site, storage: Storage, manifest: Manifest, phase: Phase = Phase.IDLE) -> None:
+        self.site = site
+        self.storage = storage
+        self.phase = phase
+        self.replica = Replica(storage.directory, manifest)
+        self.snapshot = self.replica.snapshot()
+        self.changes = Changes()
+        self.requests: deque[Request] = deque()
+        self.error: BaseException | None = None
+        self.arrays = Arrays(site, self.replica, self._command_done)
+        self.lease = Lease(storage.directory, self.replica.name)
+        self.notices = Notices(storage, self.snapshot)
+        self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
+        self.detached = False
+        self._driver = Driver(
+            self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
+        )
+        self._task: asyncio.Task[None] | None = None
+        self._woken = asyncio.Event()
+        self._disk = Outage(f"cannot use the directory of run {manifest['id']}; trying again")
+        self._up_to_date = False  # Whether a whole tick has passed since anything last asked for one.
+        self._has_cancelled = False
+        self._skip_accounting = False
+        self._cancel_timer: asyncio.TimerHandle | None = None
+        self._began = 0.0
+        self._last_news = 0.0
+
+    # For any thread
+
+    @property
+    def following(self) -> bool:
+        return self.phase in FOLLOWING
+
+    @property
+    def settled(self) -> bool:
+        """Whether all that can be sent to the scheduler for now has been sent."""
+        if self.following:
+            return self._up_to_date and not self.requests and not self.arrays.commands
+        return self.phase is not Phase.CREATING and not self.requests
+
+    def ask(self, request: Request) -> None:
+        """Waits see the request at once, so none of them returns with what held before it."""
+        self.check_process()
+        self.submitted_here |= isinstance(request, RunRequest)
+        self.requests.append(request)
+        soon(self.follow)
+
+    def detach(self) -> None:
+        self.detached = True
+
+    def check_process(self) -> None:
+        if self.site.loop is not background_loop():
+            raise SlurmfunError(f"this run belongs to the parent process; attach({self.snapshot.id!r}) here")
+
+    def create(self, store: Callable[[], Awaitable[bool]], on_error: Callable[[Exception], None]) -> None:
+        """Store the new run and follow it. `store` gives False if the handles have been pointed to another run."""
+        self.snapshot = self.replica.snapshot()
+        busy.add(self)
+        soon(self._start, lambda: self._create(store, on_error))
+
+    def refuse(self, error: Exception) -> None:
+        self.snapshot, self.error = self.replica.snapshot(), error
+        self.requests.clear()
+        self._enter(Phase.CREATE_FAILED)
+
+    # For our own loop
+
+    def follow(self) -> None:
+        """Start following the run if that is not going on, and have a tick soon."""
+        if self.phase is Phase.IDLE:
+            self.error = None
+            self._enter(Phase.WATCHING)
+            self._start(self._follow)
+        elif self.phase in FINAL:
+            self.requests.clear()
+        if self.requests and self._cancel_timer is None:
+            self._cancel_timer = self.site.loop.call_later(_CANCEL_DIRECTLY_AFTER, self._cancel_directly)
+        self._wake()
+
+    def raise_error(self) -> None:
+        """An error is raised once, and the next wait tries again, unless the run does not exist."""
+        if error := self.error:
+            self.error = error if self.phase in FINAL else None
+            raise error
+
+    async def next_tick(self, at_most: float | None = _LONGEST_PAUSE) -> None:
+        """Wait for a whole tick that begins after now."""
+        await self.changes.until(lambda: self.phase is not Phase.INSPECTING)
+        self.follow()
+        await self.changes.until(lambda: self._up_to_date or not self._task, at_most)
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def skip_accounting(self, skip: bool) -> None:
+        """At shutdown there is no time to wait for sacct."""
+        self._skip_accounting = skip
+
+    @contextlib.asynccontextmanager
+    async def inspecting(self) -> AsyncIterator[bool]:
+        """Gives True if the caller may use the replica, and False if the supervisor keeps it up to date itself."""
+        await self.changes.until(
+            lambda: self.phase is not Phase.INSPECTING and (self.snapshot.settings or not self._task)
+        )
+        if self.phase is not Phase.IDLE:
+            yield False
+            return
+        self._enter(Phase.INSPECTING)
+        try:
+            yield True
+        finally:
+            self.arrays.stop()
+            self.snapshot = self.replica.snapshot()
+            self.notices.pass_over(self.snapshot)
+            self._rest()
+
+    async def delete(self) -> None:
+        """Remove the run's files. That is finished even if the caller gives up, so that the phase stays true."""
+
+        async def remove() -> None:
+            try:
+                await self.storage.remove()
+            except BaseException:
+                self._rest()
+                raise
+            self.error = RunNotFoundError(f"run {self.snapshot.id} has been deleted")
+            self.requests.clear()
+            self._enter(Phase.DELETED)
+
+        self._enter(Phase.DELETING)
+        await asyncio.shield(remove())
+
+    def _enter(self, phase: Phase) -> None:
+        if phase is not self.phase:
+            assert phase in TRANSITIONS[self.phase], f"a supervisor cannot go from {self.phase} to {phase}"
+            self.phase = phase
+            soon(self._announce)
+
+    def _rest(self) -> None:
+        self._enter(Phase.IDLE)
+        if self.requests:
+            self.follow()
+
+    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
+        def ended(_: object) -> None:
+            self._task = None
+            self.arrays.stop()
+            busy.discard(self)
+            if self.following:
+                self._rest()
+            self._announce()
+
+        busy.add(self)
+        self._began = self._last_news = time.monotonic()
+        self._task = asyncio.ensure_future(work())
+        self._task.add_done_callback(ended)
+
+    async def _create(self, store: Callable[[], Awaitable[bool]], on_error: Callable[[Exception], None]) -> None:
+        try:
+            stored = await store()
+        except Exception as error:
+            self.refuse(error)
+            return on_error(error)
+        self._enter(Phase.WATCHING if stored else Phase.REPLACED)
+        return await self._follow(is_new=True) if stored else None
+
+    async def _follow(self, *, is_new: bool = False) -> None:
+        try:
+            if self.snapshot.manifest["scheduler"] != self.site.scheduler.name:
+                raise SlurmfunError(f"this run's jobs are processes on {self.site.host}; attach to it there")
+            await self.storage.begin()
+            while True:
+                await self._tick_until_over(is_new=is_new)
+                with contextlib.suppress(OSError):
+                    await despite_outages(lambda: self.storage.finish(self.replica.entries))
+                await self.lease.drop()
+                self._enter(Phase.WATCHING)
+                if not self.requests:
+                    break
+                is_new = False
+        except Exception as error:  # Whatever it is, it must reach those who wait.
+            self._fail(error)
+
+    async def _tick_until_over(self, *, is_new: bool) -> None:
+        while True:
+            self._woken.clear()
+            began, behind = time.monotonic(), False
+            try:
+                behind = await self._tick(read=not is_new)  # A new run has nothing to read, and that is a round trip.
+            except UnreachableError:
+                pass  # The link has said so, and is tried again.
+            except OSError as error:
+                if not self.snapshot.settings:
+                    raise SlurmfunError(f"cannot open the run in {self.storage.directory.root}: {error}") from None
+                self._disk.began(error)
+                self._cancel_directly()
+            if self._is_over():
+                return
+            is_new = False
+            await nap(self._woken, 0 if behind else self._pause(began))
+
+    async def _tick(self, *, read: bool) -> bool:
+        """True if there is more to read. Journals are read after the scheduler's news, and before any decision."""
+        changed_jobs = self.arrays.take_statuses()
+        self._enter(Phase.DRIVING if await self.lease.take() else Phase.WATCHING)
+        behind = read and await self.replica.read()
+        self.storage.go_online()
+        if not self.snapshot.settings:
+            self._publish()
+            self.notices.pass_over(self.snapshot)
+        before = self.snapshot
+        await self._serve_requests()
+        error = None
+        if self.phase is Phase.DRIVING or self._has_cancelled:
+            error = await self._driver.act(decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling)
+        if error:
+            self._disk.began(error)
+        else:
+            self._disk.ended()
+        self._publish()
+        self._direct_monitor(some_job_has_left=self.snapshot.journals_closed > before.journals_closed)
+        self.storage.prefetch(self.replica)
+        await self.notices.tell(self.snapshot, [job.number for job in changed_jobs])
+        self._up_to_date = not self._woken.is_set()
+        self._announce()
+        return behind
+
+    async def _serve_requests(self) -> None:
+        while self.requests:
+            request, count = _merge_cancels(list(self.requests))
+            if isinstance(request, RunRequest):
+                await self._serve_run_request(request)
+            else:
+                while (events := request.events(self.replica.state)) and not await self._driver.commit(events):
+                    pass
+            self._has_cancelled |= isinstance(request, Cancel)
+            self._up_to_date = False
+            self._publish()  # This comes first, so that other threads see either the request or its effect.
+            for _ in range(count):
+                self.requests.popleft()
+
+    async def _serve_run_request(self, request: RunRequest) -> None:
+        """If this one request cannot be served, the rest of the run goes on."""
+        replica = self.replica
+        try:
+            if request.events(replica.state):
+                settings = request.change(replica.state.settings[-1])
+                await upload.add_files(self.site, replica.directory, settings, request.files, request.offsets)
+                self.arrays.use_environment(request.environment)
+            while (events := request.events(replica.state)) and not await replica.append(events):
+                pass
+        except OSError as error:
+            self._report(SubmitError(f"cannot write to the run in {replica.directory.root}: {error}"))
+        except (OptionError, SetupError, SubmitError) as error:
+            self._report(error)
+
+    def _cancel_directly(self) -> None:
+        """A cancellation must reach Slurm even if the run directory hangs, is unreadable or is gone."""
+        self._cancel_timer = None
+        wanted = [request.calls for request in list(self.requests) if isinstance(request, Cancel)]
+        live = (job for job in self.replica.state.live_jobs.values() if not job.status.over and not job.cancelled_at)
+        if jobs := [job for job in live if any(c is None or (job.call is not None and job.call in c) for c in wanted)]:
+            self.arrays.cancel(jobs, self.site.background_tasks)
+            self.replica.observe(Done(actions.CancelJobs(jobs)))
+
+    def _direct_monitor(self, *, some_job_has_left: bool) -> None:
+        state = self.replica.state
+        # The older the run is, the less a few seconds matter.
+        within = state.policy.poll_interval or min(10, FASTEST + (time.monotonic() - self._began) / 60)
+        # Another process's local jobs are not in our scheduler's queue, and would seem to be over.
+        if self.phase is Phase.DRIVING or not self.site.is_local:
+            self.arrays.watch(self._wake, 0 if self.site.is_local else within)
+        if state.done and not state.live:
+            self.arrays.hurry_accounting()
+        if some_job_has_left and (state.done or state.submit_limit.known or state.policy.max_running):
+            self.site.monitor.ask_within(within)
+
+    def _is_over(self) -> bool:
+        state = self.replica.state
+        if not self.settled or not state.done or state.live or state.unconfirmed:
+            return False
+        return self._skip_accounting or not self.arrays.awaits_accounting()
+
+    def _pause(self, tick_began: float) -> float:
+        """Journals are read often at first and then less, and never so often that it takes all the time."""
+        now = time.monotonic()
+        longest = 1.0 if self.snapshot.settings and self.replica.state.policy.stop_on_error else _LONGEST_PAUSE
+        quiet = max((now - self._last_news) / 20, (now - self._began) / 200)
+        cost = 0 if self.site.host else 2 * (now - tick_began)
+        return min(longest, max(FASTEST if self._disk.ongoing else _SHORTEST_PAUSE, quiet, cost))
+
+    def _publish(self) -> None:
+        if (snapshot := self.replica.snapshot()) is not self.snapshot:
+            self.snapshot, self._last_news = snapshot, time.monotonic()
+
+    def _wake(self) -> None:
+        self._up_to_date = False
+        self._woken.set()
+
+    def _command_done(self, error: BaseException | None) -> None:
+        self._wake()
+        if error and self._task:
+            self._fail(error)
+            self._task.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        only_cancelling = self.only_cancelling_ended_run
+        self.site.background_tasks.start(self.lease.drop())
+        self._cancel_directly()
+        self._report(error)
+        self.requests.clear()
+        if only_cancelling:  # Its results can still be read, from the mirror perhaps, so no wait need fail.
+            self.error = None
+
+    @property
+    def only_cancelling_ended_run(self) -> bool:
+        """Cancelling a run that has ended changes nothing, unless another process has resubmitted some of it."""
+        requests = list(self.requests)
+        return bool(requests) and self.snapshot.done and all(isinstance(request, Cancel) for request in requests)
+
+    def _report(self, error: BaseException) -> None:
+        self.error = error
+        logger.error(
+            "run %s: %s", self.snapshot.id, error, exc_info=None if isinstance(error, SlurmfunError) else error
+        )
+
+    def _announce(self) -> None:
+        self.changes.announce()
+        self.site.changes.announce()
+
+
+def _merge_cancels(requests: list[Request]) -> tuple[Request, int]:
+    """The next request, and how many it stands for. Calls that are cancelled one by one share an entry and scancel."""
+    calls, count = Ranges(), 0
+    for request in requests:
+        if not isinstance(request, Cancel) or request.calls is None:
+            break
+        calls |= request.calls
+        count += 1
+    return (Cancel(calls), count) if count else (requests[0], 1)
