@@ -126,7 +126,7 @@ class _Round:
     def give_up_writing(self) -> None:
         """No job can be submitted while the run directory cannot be written. After `fs_timeout`, say so."""
         since, error = self.state.write_error or (self.context.now, "")
-        if self.context.now > since + self.state.policy.fs_timeout:
+        if not self.context.can_write and self.context.now > since + self.state.policy.fs_timeout:
             failure = Failure(Cause.REFUSED, f"cannot write to the run directory: {error}")
             for batch in self.state.calls.active.values():
                 self.plan.events += cancellations([batch], self.dispatch(batch.pool).without_a_job(batch), failure)
@@ -185,7 +185,7 @@ class _Round:
     def submit(self) -> None:
         """There is one submission at a time, because its reply may change what the next should be."""
         state, limit = self.state, self.context.array_limit
-        if state.unconfirmed or not self.context.may_submit:
+        if state.unconfirmed or not self.context.can_write:
             return
         room = state.submit_limit.room(len(state.live_jobs), self.context.now)
         room = room if limit is None else min(room, limit or 1)

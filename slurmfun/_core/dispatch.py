@@ -27,7 +27,7 @@ class Context:
     date: float = 0  # On the cluster's clock.
     array_limit: int | None = None  # The most tasks in one array, once known. It is 0 where there are no arrays.
     wait_for_steps: bool = True  # Whether there is time to let accounting explain a job's death.
-    may_submit: bool = True  # It is False once a write to the run directory has failed.
+    can_write: bool = True  # It is False if a write to the run directory has just failed.
 
 
 class Dispatch(abc.ABC):
@@ -95,7 +95,9 @@ class Dispatch(abc.ABC):
         if unexplained and self.context.now < (job.over_at or 0) + _STEP_ROWS_SECONDS:
             return False
         expects_records = may_have_left_records(job.status) or RAISED_LINE in (job.log_tail or "")
-        return not expects_records or job.closed() or self.has_waited_for_files(job)
+        # A requeued job that leaves without beginning its call has found that an earlier start recorded it.
+        is_complete = job.closed() and any(journal.batch or journal.load_error for journal in job.last_start())
+        return not expects_records or is_complete or self.has_waited_for_files(job)
 
     def retry_or_fail(self, batch: Batch, calls: Ranges, failure: Failure, **changes: Any) -> None:
         assert failure.job is not None

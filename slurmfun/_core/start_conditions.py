@@ -20,7 +20,7 @@ def resources_for(state: RunState, submission: Submission) -> Resources:
     by_call = "aftercorr" in dependency and request.batch is not None
     if "singleton" in dependency or (by_call and not batches[0].request.reason):
         met.discard("dependency")
-    if "aftercorr" in dependency and not (request.as_array and request.tasks.edges == request.calls.edges):
+    if "aftercorr" in dependency and not (request.as_array and request.tasks == request.calls):
         # The tasks do not have their calls' numbers, so they wait for the whole of the earlier array.
         resources["dependency"] = dependency.replace("aftercorr", "afterok")
     return {name: value for name, value in resources.items() if name not in met}

@@ -83,7 +83,11 @@ class RunState:
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
         knows_all = self.records_results and self.calls.outcomes.all_returned
-        return set() if knows_all else {job for job in self.to_judge if job.ended and not job.closed()}
+        return (
+            set()
+            if knows_all
+            else {job for job in self.to_judge if job.ended and (job.status.restarts or not job.closed())}
+        )
 
     def snapshot(self) -> Snapshot:
         self._job_snapshots.update((job.number, JobSnapshot.of(job)) for job in self._changed_jobs)

@@ -85,5 +85,8 @@ class Ranges:
     def __bool__(self) -> bool:
         return bool(self.edges)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranges) and self.edges == other.edges
+
     def __repr__(self) -> str:
         return f"Ranges({self.edges})"

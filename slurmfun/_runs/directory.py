@@ -100,7 +100,7 @@ class RunDirectory:
         assignment = Assignment(
             lane=pool.id,
             batch=request.batch,
-            calls=[0, request.tasks.edges[-1]] if request.tasks.edges == request.calls.edges else request.calls.edges,
+            calls=[0, request.tasks.edges[-1]] if request.tasks == request.calls else request.calls.edges,
             calls_per_pickle=manifest["calls_per_pickle"],
             executor=manifest["executor"],
             function=None if function.per_call else function.folder,

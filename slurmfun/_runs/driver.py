@@ -28,7 +28,7 @@ class Driver:
         replica, again, self._write_error = self._replica, True, None
         await self.commit([])
         while again:
-            context = replace(await self._arrays.context(), may_submit=not self._write_error)
+            context = replace(await self._arrays.context(), can_write=not self._write_error)
             state, again = replica.state, False
             for action in decider(state, context):
                 try:
@@ -36,7 +36,7 @@ class Driver:
                     again = again or await self._perform(action)
                 except OSError as error:
                     self._write_error = error
-                    again = replica.state is not state
+                    again = context.can_write or replica.state is not state
             if not again and not self._write_error and decide.should_record(state):
                 again = not await self.commit([], record=True)
         replica.observe(WritesTried(str(self._write_error) if self._write_error else None))
