@@ -294,3 +294,33 @@ def test_a_mirrored_run_can_be_resubmitted_over_ssh_and_its_mirror_goes_on(mirro
         run.stats()
     offline = slurmfun.Cluster("127.0.0.1", ssh={"port": closed_door.port}).attach(run.id)
     assert (repr(offline.result()), closed_door.connections) == ("[Point(x=3, y=2), '0']", 0)
+
+
+def hide_journals(stored, tmp_path, name):
+    """Also shortens the run's `fs_timeout`, which is what the wait for them lasts."""
+    [root] = stored.glob(f"{name}-*")
+    for entry in root.glob("ledger/*.json"):
+        entry.write_text(entry.read_text().replace('"fs_timeout": 120', '"fs_timeout": 5'))
+    return (root / "journals").rename(tmp_path / "hidden"), root / "journals"
+
+
+@pytest.mark.parametrize("name", ["study", "numbers"])
+def test_a_journal_that_is_late_is_waited_for(stored, own_slurm, tmp_path, wrap, name):
+    own_slurm("FirstJobId=1000000", accounting=False)
+    wrap("sbatch")
+    hidden, journals = hide_journals(stored, tmp_path, name)
+    run = slurmfun.Cluster(workdir=stored).attach(name)
+    assert not run.calls[-1].done()
+    hidden.rename(journals)
+    assert (run.calls[-1].result(), wrap.calls("sbatch")) == ({"study": 50, "numbers": 1}[name], [])
+
+
+def test_a_journal_that_is_lost_fails_its_call(stored, own_slurm, tmp_path):
+    own_slurm("FirstJobId=1000000", accounting=False)
+    hide_journals(stored, tmp_path, "study")
+    run = slurmfun.Cluster(workdir=stored).attach("study")
+    with pytest.raises(slurmfun.CrashError, match="journal with its result is missing"):
+        run.calls[5].result()
+    assert (
+        run.resubmit([5], fn=lambda x, label: label, python=[sys.executable], chdir=tmp_path).calls[5].result() == "f"
+    )

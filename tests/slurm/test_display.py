@@ -85,3 +85,19 @@ def test_an_interrupt_ends_the_wait_and_the_run_goes_on_between_cells(notebook, 
     stage.open()
     eventually(lambda: stage.runs(0) == 2)  # Only a driver retries.
     assert notebook.run("await run")[-1][1]["data"]["text/plain"] == "[True]"
+
+
+@on_login_node
+def test_a_cell_that_is_run_again_says_how_to_get_the_live_run(notebook, place, stage):
+    cell = "run = cluster.map(stage.hold, [1], name='cell')"
+    assert notebook.run(f"{cell}.submitted()") == []
+    [(kind, said)] = notebook.run(cell)
+    attach = re.search(r"Get it with (.*attach\(.*?\))", said["text"])[1]
+    assert (kind, notebook.run(f"{attach}.done()")[-1][1]["data"]["text/plain"]) == ("stream", "False")
+
+    # A run of another process, as after a restart of the kernel, is found only once the cell has ended.
+    other = place.cluster.map(stage.hold, [1], name="other").submitted()
+    cell_id = notebook.client.execute("run = cluster.map(stage.hold, [1], name='other')")
+    while (message := notebook.client.get_iopub_msg(timeout=90))["msg_type"] != "stream":
+        pass
+    assert (message["parent_header"]["msg_id"], other.id in message["content"]["text"]) == (cell_id, True)

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import work
-from support import eventually, on_login_node
+from support import eventually, locally, on_login_node
 
 import slurmfun
 
@@ -227,3 +227,125 @@ def test_ctrl_c_cancels_running_jobs(place, scripts, stage):
     script.send_signal(signal.SIGINT)
     assert script.communicate()[0] == "True\n"
     assert place.slurm.queued(run) == []
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_an_executor_is_one_run_that_grows_until_it_is_shut_down(place, scripts, workers):
+    class Later(int):
+        pass
+
+    with place.cluster.executor(name="grows", keep=True, workers=workers) as executor:
+        assert executor.submit(pow, 2, exp=3).result() == 8
+        run = place.cluster.attach("grows")
+        assert (len(run), run.result()) == (1, [8])
+        assert type(executor.submit(lambda x: Later(x + 1), Later(4)).result()) is Later
+        assert isinstance(executor.submit(work.fail_on_odd, 1).exception(), ValueError)
+    assert (runs_in(place), len(run)) == ([run.id], 3)
+    assert [(call.arguments(), call.arguments().kwargs) for call in run.calls] == [
+        ((2,), {"exp": 3}),
+        ((4,), {}),
+        ((1,), {}),
+    ]
+    assert "slurmfun/" not in str(run.calls[2].exception().__cause__).replace(str(place.workdir), "")
+    code = "print(cluster.attach('grows').resubmit(fn=lambda x: -x).result())"
+    assert scripts.run(code, place=place).stdout == "[8, 5, -1]\n"
+
+
+@on_login_node
+def test_a_later_call_does_not_wait_for_an_earlier_one_while_a_worker_is_free(place, stage):
+    with place.cluster.executor(workers=2) as executor:
+        eventually((held := executor.submit(stage.hold, 0)).running)
+        assert [executor.submit(work.square, x).result() for x in (2, 3)] == [4, 9]
+        assert (held.done(), len(runs_in(place))) == (False, 1)
+        stage.open()
+
+
+@locally
+def test_later_calls_get_the_modules_as_they_are_then(cluster, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def read_version():
+        import versioned
+
+        return versioned.NUMBER
+
+    with cluster.executor(keep=True, workers=1) as executor:
+        for number in (1, 22):
+            (tmp_path / "versioned.py").write_text(f"NUMBER = {number}")
+            assert executor.submit(read_version).result() == number
+    assert len(cluster.runs()) == 1
+
+
+@on_login_node
+def test_a_refusal_fails_only_the_calls_that_it_was_for(cluster, stage, wrap):
+    wrap("sbatch", "[ $call = 2 ] && { echo 'sbatch: error: Batch job submission failed: Invalid qos' >&2; exit 1; }")
+    with cluster.executor() as executor:
+        eventually((held := executor.submit(stage.hold, 7)).running)
+        assert isinstance(executor.submit(abs, -1).exception(), slurmfun.SubmitError)
+        assert executor.submit(abs, -2).result() == 2
+        stage.open()
+    assert held.result() == 7
+
+
+@locally
+def test_an_executor_outlasts_workers_that_could_not_start_and_a_run_that_was_deleted(cluster, tmp_path):
+    with cluster.executor(keep=True, workers=1, setup=f"test -e {tmp_path}/ready") as executor:
+        assert isinstance(executor.submit(abs, -1).exception(), slurmfun.SetupError)
+        (tmp_path / "ready").touch()
+        assert executor.submit(abs, -2).result() == 2
+        [run] = cluster.runs()
+        run.delete()
+        assert executor.submit(abs, -3).result() == 3
+    assert [run.result() for run in cluster.runs()] == [[3]]
+
+
+@locally
+@pytest.mark.parametrize("max_running", [None, 2])
+def test_an_executor_that_is_never_idle_moves_on_to_new_runs(place, stage, monkeypatch, max_running):
+    monkeypatch.setattr("slurmfun._api.executor_run._GROUPS_IF_NOT_KEPT", 2)
+    with place.cluster.executor(max_running=max_running) as executor:
+        eventually(executor.submit(stage.hold, 0).running)
+        assert executor.submit(abs, -1).result() == 1
+        in_next_run = executor.submit(lambda: slurmfun.current().index)
+        assert bool(futures.wait([in_next_run], timeout=2 if max_running else None).done) == (not max_running)
+        stage.open()
+    assert (in_next_run.result(), runs_in(place)) == (0, [])
+
+
+@locally
+def test_a_callback_can_wait_for_another_future(cluster, stage):
+    seen = futures.Future()
+
+    def wait_for_second(_):
+        stage.open()
+        seen.set_result(futures.wait([second]).done.pop().result())
+
+    with cluster.executor() as executor:
+        first, second = executor.submit(work.Stage(stage.path / "first").wait), executor.submit(stage.wait, "second")
+        first.add_done_callback(wait_for_second)
+        (stage.path / "first/open").touch()
+    assert seen.result(0) == "second"
+
+
+@locally
+def test_chunks_of_an_async_function_are_awaited(cluster):
+    async def double(x):
+        return 2 * x
+
+    with cluster.executor() as executor:
+        assert list(executor.map(double, range(3), chunksize=2)) == [0, 2, 4]
+
+
+@locally
+def test_a_spawned_pool_finds_the_scripts_functions(place, scripts):
+    code = """
+        import multiprocessing
+        def square(x):
+            return x * x
+        def squares(xs):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.map(square, xs)
+        with cluster.executor(workers=1) as executor:
+            print(executor.submit(abs, -1).result(), executor.submit(squares, [2, 3]).result())
+    """
+    assert scripts.run(code, place=place).stdout == "1 [4, 9]\n"
