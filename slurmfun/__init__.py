@@ -120,7 +120,7 @@ _HOMES = {
     "from_drmaa": "_options",
 }
 
-if not TYPE_CHECKING:  # Or a type checker would accept any name.
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
         if name not in __all__ and name not in _HOMES:

@@ -1,7 +1,5 @@
 """slurmfun's own thread and event loop, and the ways for other threads and event loops to use it."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
@@ -32,7 +30,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _starting:
         if _loop is None:
-            # Not epoll or kqueue, whose state a forked child would share.
+            # This uses poll, because a forked child would share the state of epoll or kqueue.
             _loop = asyncio.SelectorEventLoop(selectors.PollSelector())
             _loop.set_default_executor(_Threads())
             threading.Thread(target=_loop.run_forever, name="slurmfun-loop", daemon=True).start()
@@ -41,7 +39,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 def _forget_in_child() -> None:
     global _loop, _starting
-    _inherited.append(_loop)  # Never collected: closing it would disturb the parent's sockets.
+    _inherited.append(_loop)  # It is kept alive, because closing it would disturb the parent's sockets.
     _loop, _starting = None, threading.Lock()
 
 
@@ -49,7 +47,7 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def soon(function: Callable[..., object], *args: object) -> None:
-    # An empty context, or our tasks would keep the caller's variables alive.
+    # The context is empty, so that our tasks do not keep the caller's variables alive.
     background_loop().call_soon_threadsafe(function, *args, context=contextvars.Context())
 
 
@@ -58,7 +56,7 @@ def block(work: Coroutine[Any, Any, T]) -> T:
     if threading.current_thread().name == "slurmfun-loop":
         work.close()
         raise SlurmfunError("a log handler cannot wait for slurmfun: it runs on the thread that would answer")
-    # Not a concurrent Future: an interrupt could leave its lock held, and our loop waiting for that.
+    # A concurrent Future will not do, since an interrupt could leave its lock held and block our loop.
     started: list[asyncio.Task[T]] = []
     ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
 
@@ -99,11 +97,11 @@ def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:
         del _waiting_on[loop]
 
 
-async def nap(alarm: asyncio.Event, at_most: float | None) -> None:
-    """Not `wait_for`, which in Python 3.11 swallows a cancellation that comes together with the alarm."""
+async def wait_for_event(event: asyncio.Event, at_most: float | None) -> None:
+    """Python 3.11's own `wait_for` swallows a cancellation that comes together with the event."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(at_most):
-            await alarm.wait()
+            await event.wait()
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):
@@ -137,7 +135,7 @@ class Changes:
         self._changed = asyncio.Event()
 
     async def next(self, at_most: float | None = None) -> None:
-        await nap(self._changed, at_most)
+        await wait_for_event(self._changed, at_most)
 
     async def until(self, condition: Callable[[], object], at_most: float | None = None) -> bool:
         try:
@@ -150,7 +148,7 @@ class Changes:
 
 
 class Background:
-    """Tasks that nobody awaits, kept alive and countable."""
+    """Tasks that nobody awaits. This keeps them alive, and is true while any is running."""
 
     def __init__(self, on_done: Callable[[BaseException | None], None]) -> None:
         self._tasks: set[asyncio.Task[object]] = set()

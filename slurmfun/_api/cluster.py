@@ -13,7 +13,7 @@ from slurmfun._api.call import Call
 from slurmfun._api.destination import Destination
 from slurmfun._api.job import Job
 from slurmfun._api.run import Run
-from slurmfun._display.progress import GroupProgress, Showing
+from slurmfun._display.progress import GroupProgress, ShowProgress
 from slurmfun._errors import OptionError
 from slurmfun._jobs.groups import Group
 from slurmfun._jobs.scheduler import Estimate
@@ -232,12 +232,12 @@ class Cluster:
         """Where the user expects work to go. Falling back on local processes was not their choice."""
         return catalog.site.scheduler.name if self._destination.local or not catalog.site.is_local else None
 
-    def _group(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> tuple[list[Job], Group, Showing]:
+    def _group(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> tuple[list[Job], Group, ShowProgress]:
         listed = [jobs_or_ids] if isinstance(jobs_or_ids, str | int | Path | Job) else jobs_or_ids
         site = self._destination.catalog(self._defaults).site
         jobs = [item if isinstance(item, Job) else external_jobs.job(site, item, self._defaults) for item in listed]
         group = Group(site, [job._source for job in jobs])
-        return jobs, group, Showing(GroupProgress(group, self._defaults.get("progress")) if jobs else None)
+        return jobs, group, ShowProgress(GroupProgress(group, self._defaults.get("progress")) if jobs else None)
 
     def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
         layers = [(options, self._with(options)) for options in alternatives]

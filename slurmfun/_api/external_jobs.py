@@ -18,7 +18,7 @@ from slurmfun._log import printable, quote_log
 from slurmfun._loop import soon
 from slurmfun._options import OWN_OPTIONS, Layer, Options, resources_of
 from slurmfun._runs.catalog import Catalog
-from slurmfun._site.retry import persist
+from slurmfun._site.retry import retry_on
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
 _ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}
@@ -100,7 +100,7 @@ async def earliest(site: Site, alternatives: list[tuple[Options, Layer]]) -> Est
 async def _estimate(site: Site, options: Options, layer: Layer) -> Estimate:
     resources = await site.with_full_paths(resources_of(layer))
     try:
-        return await persist(
+        return await retry_on(
             lambda: site.scheduler.estimate(resources, options),
             UnavailableError,
             for_seconds=_ESTIMATE_SECONDS,

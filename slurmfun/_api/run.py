@@ -18,7 +18,7 @@ from slurmfun._core import summary
 from slurmfun._core.outcomes import Aborted, State
 from slurmfun._core.requests import Cancel, Resubmit
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._display.progress import RunProgress, Showing
+from slurmfun._display.progress import RunProgress, ShowProgress
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import printable
@@ -268,8 +268,8 @@ class Run(Generic[T]):
         """Whether a wait for this would end at once."""
         return self._ref.is_gone or self._ref.holds(condition)
 
-    def _showing(self, until: Condition = _is_done) -> Showing:
-        return Showing(None if self._is_past(until) else self._progress)
+    def _showing(self, until: Condition = _is_done) -> ShowProgress:
+        return ShowProgress(None if self._is_past(until) else self._progress)
 
     async def _fetch(self, start: int, deadline: float | None = None) -> list[Fetched]:
         """The outcomes of the next few calls, once the first of them has ended."""

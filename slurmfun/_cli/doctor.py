@@ -35,12 +35,12 @@ def doctor(
     json: Json = False,
 ) -> Exit:
     """Check that a cluster is ready, with one tiny job."""
-    patience = parse_duration(timeout, "--timeout")
+    seconds = parse_duration(timeout, "--timeout")
     options = given(partition=partition, account=account, qos=qos, sbatch=sbatch, python=python, setup=setup)
-    logger.setLevel(logging.CRITICAL)  # The findings say it all.
+    logger.setLevel(logging.CRITICAL)  # The findings already say all that the log would.
     findings = []
     inspector = Inspector(inspector.cluster.options(**options))
-    for finding in itertools.chain(inspector.check_site(), _test_job(inspector, patience)):
+    for finding in itertools.chain(inspector.check_site(), _test_job(inspector, seconds)):
         findings.append(finding)
         if not json:
             say(_in_words(finding))
@@ -51,14 +51,14 @@ def doctor(
     return Exit.FAILED if any(finding.result == "failed" for finding in findings) else Exit.OK
 
 
-def _test_job(inspector: Inspector, patience: float) -> Iterator[Finding]:
+def _test_job(inspector: Inspector, seconds: float) -> Iterator[Finding]:
     tiny = inspector.cluster.options(name="slurmfun-doctor", if_exists="new", time="2m", keep=True, progress=False)
     call = tiny.options(retries=None, checkpoint=None, max_continues=None).submit(socket.gethostname)
     try:
         with call.run:
-            detail, advice = f"ran on {call.result(patience)}, which reads and writes {inspector.workdir}", None
+            detail, advice = f"ran on {call.result(seconds)}, which reads and writes {inspector.workdir}", None
     except WaitTimeoutError:
-        detail = f"it had not ended after {patience:g} s, and was cancelled"
+        detail = f"it had not ended after {seconds:g} s, and was cancelled"
         advice = "Give a longer --timeout, or a less busy --partition."
     except SubmitError as error:
         detail = str(error)

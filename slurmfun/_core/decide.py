@@ -32,7 +32,7 @@ def decide(state: RunState, context: Context) -> list[Action]:
     """For the driver that has the lease."""
     round = _Round(state, context)
     steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
-    if not state.missing_journals:  # Otherwise calls that have a result could be run again.
+    if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
         steps += [round.judge_jobs, round.retry_exceptions, round.open_batches, round.manage_jobs, round.submit]
     for step in (*steps, round.dismiss_jobs):
         step()
@@ -102,9 +102,9 @@ class _Round:
 
     def _refuse(self, submission: Submission, words: str, *, temporary: bool) -> None:
         state, pool, request = self.state, submission.pool, submission.request
-        if request.batch is None and pool.live:
+        if not submission.batch and pool.live:
             return  # The workers that there are go on, and another is asked for later.
-        batches = pool.busy() if request.batch is None else [state.batches[request.batch]]
+        batches = submission.batches()
         if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
             temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
         elif pool.generation == state.generation and not any(batch.request.reason for batch in batches):
@@ -135,7 +135,7 @@ class _Round:
         state, add = self.state, self.plan.events.append
         # A fence may have left calls without a worker, so a pool with fences is judged even if no job has ended.
         by_pool: dict[Pool, list[Job]] = {batch.pool: [] for batch in state.calls.ready.values() if batch.fenced}
-        for job in sorted(state.to_judge, key=lambda job: job.number):
+        for job in sorted(state.jobs.to_judge, key=lambda job: job.number):
             status, pool = job.status, job.submission.pool
             if job.ended is None:
                 if self.dispatch(pool).matters(job):
@@ -146,7 +146,7 @@ class _Round:
                 add(events.Requeued(job.number))
             elif status.accounted and not job.ended.accounted:
                 add(events.Ended(job.number, status))
-            elif (batch := state.batch_of(job)) and job.call is not None and job not in state.missing_journals:
+            elif (batch := job.pending_in()) and job.call is not None and job not in state.jobs.missing_journals:
                 words = f"job {job.id} has ended, but the journal with its result is missing or damaged"
                 add(events.Failed(batch.id, Ranges.of([job.call]), Failure(Cause.CRASH, words, job.number)))
         for pool, jobs in by_pool.items():
@@ -179,7 +179,7 @@ class _Round:
             self.dispatch(pool).manage_jobs()
 
     def dismiss_jobs(self) -> None:
-        for pool in {each.pool: None for each in self.state.live.values() if each.request.batch is None}:
+        for pool in {each.pool: None for each in self.state.jobs.live_submissions.values() if not each.batch}:
             self.dispatch(pool).dismiss_jobs()
 
     def submit(self) -> None:
@@ -187,16 +187,18 @@ class _Round:
         state, limit = self.state, self.context.array_limit
         if state.unconfirmed or not self.context.can_write:
             return
-        room = state.submit_limit.room(len(state.live_jobs), self.context.now)
+        room = state.submit_limit.room(len(state.jobs.live), self.context.now)
         room = room if limit is None else min(room, limit or 1)
         free = sys.maxsize
         if cap := state.policy.max_running:
-            free = cap - sum(min(each.throttle or each.live, each.live) for each in state.live.values())
+            free = cap - sum(
+                min(each.throttle or each.live, each.live) for each in state.jobs.live_submissions.values()
+            )
         for pool in self._pools_in_turn() if room > 0 and free > 0 else ():
             self.dispatch(pool).submit(room, free)
             if self.plan.events:
                 return
-        for submission in state.live.values() if cap else ():
+        for submission in state.jobs.live_submissions.values() if cap else ():
             if submission.throttle and (more := min(free, submission.live - submission.throttle)) > 0:
                 self.plan.events.append(events.Throttled(submission.id, submission.throttle + more))
                 free -= more
@@ -211,12 +213,14 @@ class _Round:
         """The actions that follow from what the ledger already says."""
         state, again_before = self.state, self.context.now - _CANCEL_AGAIN_AFTER
         actions: list[Action] = []
-        due = (job for job in state.to_cancel if job.cancelled_at is None or job.cancelled_at < again_before)
+        due = (job for job in state.jobs.to_cancel if job.cancelled_at is None or job.cancelled_at < again_before)
         if jobs := [job for job in due if not job.status.over]:
             actions.append(CancelJobs(jobs))
         if state.to_write:
             actions.append(WriteBatches(sorted(state.to_write, key=lambda batch: batch.id)))
         if submit:
-            actions += [Throttle(each) for each in state.live.values() if each.throttle != each.throttle_sent]
+            actions += [
+                Throttle(each) for each in state.jobs.live_submissions.values() if each.throttle != each.throttle_sent
+            ]
             actions += [Submit(each) for each in state.unconfirmed.values() if not each.reply]
         return actions

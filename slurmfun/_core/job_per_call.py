@@ -29,7 +29,7 @@ class JobPerCall(Dispatch):
         return Ranges(calls.edges if paired and can_choose else [0, len(calls)])
 
     def matters(self, job: Job) -> bool:
-        return self.state.batch_of(job) is not None
+        return job.pending_in() is not None
 
     def judge(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -37,7 +37,7 @@ class JobPerCall(Dispatch):
                 self._judge(job)
 
     def _judge(self, job: Job) -> None:
-        batch = self.state.batch_of(job)
+        batch = job.pending_in()
         assert batch and job.call is not None  # noqa: PT018
         call, attempt = Ranges.of([job.call]), batch.request.attempt + job.status.restarts + 1
         if self.died_with_its_driver(job):

@@ -1,4 +1,4 @@
-"""The parts of a run's state. Only `state.py` and `records.py` change them."""
+"""The parts of a run's state. They are changed only through `RunState.apply` and `RunState.observe`."""
 
 from __future__ import annotations
 
@@ -86,6 +86,7 @@ class Submission:
     id: int
     request: Submitted
     pool: Pool
+    batch: Batch | None  # None for workers, which serve every batch of the pool.
     first_job: int
     throttle: int | None
     throttle_sent: int | None
@@ -95,6 +96,9 @@ class Submission:
     jobs: dict[str, Job] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
+
+    def batches(self) -> list[Batch]:
+        return [self.batch] if self.batch else self.pool.busy()
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +123,11 @@ class Job:
     @property
     def log(self) -> str:
         return RELATIVE.log(self.submission.id, self.id)
+
+    def pending_in(self) -> Batch | None:
+        """Its batch, if it has a call of its own and that call still depends on it."""
+        batch = self.submission.batch
+        return batch if batch and self.call is not None and self.call in batch.pending else None
 
     def last_start(self) -> list[Journal]:
         """The journals, one for each rank, of its latest start. A job starts again each time that it is requeued."""

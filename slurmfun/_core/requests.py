@@ -102,3 +102,14 @@ class ReportLost(Request):
             if isinstance(outcome, Returned) and outcome.ranks[0].path == self.outcome.ranks[0].path:
                 lost.add(span.start, span.stop)
         return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job))] if lost else []
+
+
+def next_request(requests: list[Request]) -> tuple[Request, int]:
+    """The next request, and how many it stands for. Calls that are cancelled one by one share an entry and scancel."""
+    calls, count = Ranges(), 0
+    for request in requests:
+        if not isinstance(request, Cancel) or request.calls is None:
+            break
+        calls |= request.calls
+        count += 1
+    return (Cancel(calls), count) if count else (requests[0], 1)

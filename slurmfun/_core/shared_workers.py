@@ -37,7 +37,9 @@ class SharedWorkers(Dispatch):
 
     def submit(self, room: int, free: int) -> None:
         pool, most = self.pool, self.pool.policy.workers or 0
-        in_run = sum(each.live for each in self.state.live.values() if each.pool.generation == pool.generation)
+        in_run = sum(
+            each.live for each in self.state.jobs.live_submissions.values() if each.pool.generation == pool.generation
+        )
         own = [job for job in pool.live.values() if not job.dismissed]
         idle = sum(job.status.over or job.current_call() is None for job in own)
         unclaimed = (s for batch in pool.busy() for s in batch.slices_with(batch.pending) if s not in batch.begun)

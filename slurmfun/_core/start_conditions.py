@@ -11,7 +11,7 @@ def resources_for(state: RunState, submission: Submission) -> Resources:
     That is not so for `singleton`, which is about the run's own jobs, or for `aftercorr`, which is about one call.
     """
     pool, request = submission.pool, submission.request
-    batches = pool.busy() if request.batch is None else [state.batches[request.batch]]
+    batches = submission.batches()
     resources: Resources = {"job_name": state.manifest["name"], **pool.resources}
     dependency = str(resources.get("dependency", ""))
     met = {name for name, value in pool.resources.items() if (name, value) in state.conditions_met}

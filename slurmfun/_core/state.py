@@ -10,18 +10,18 @@ from collections.abc import Iterable
 
 from slurmfun._core import actions, observations, records
 from slurmfun._core.calls import Calls
-from slurmfun._core.diagnosis import exited_by_itself
+from slurmfun._core.jobs import Jobs
 from slurmfun._core.model import Batch, Job, Journal, Pool, Submission
 from slurmfun._core.outcomes import Aborted, Raised, Returned
 from slurmfun._core.retries import covers_exception
-from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
-from slurmfun._format import claims, events
+from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Record
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy, Settings
-from slurmfun._format.status import JobStatus, Refusal, SbatchReply
+from slurmfun._format.status import Refusal, SbatchReply
 
 START_CONDITIONS = ("dependency", "begin", "hold")
 
@@ -36,7 +36,7 @@ class RunState:
         self.batches: list[Batch] = []
         self.pools: list[Pool] = []
         self.submissions: list[Submission] = []
-        self.jobs: dict[int, Job] = {}
+        self.jobs = Jobs(manifest)
         self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
@@ -52,20 +52,18 @@ class RunState:
 
         # These need attention.
         self.unconfirmed: dict[int, Submission] = {}  # It is not known whether they have an array.
-        self.live: dict[int, Submission] = {}
-        self.live_jobs: dict[int, Job] = {}  # The ledger does not have their end.
-        self.to_judge: set[Job] = set()  # They have ended or been requeued, and that may still call for a decision.
-        self.to_cancel: set[Job] = set()
         self.to_write: set[Batch] = set()
         self.unrecorded: dict[Journal, list[Record]] = {}  # What has been read, but is not in the ledger yet.
         self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
-        self.missing_journals: set[Job] = set()
         self.write_error: tuple[float, str] | None = None  # Since when the run directory cannot be written, and why.
 
-        self.has_changed = True  # Since the last snapshot.
+        self._has_changed = True
         self._read_in_order = self.records_results
-        self._changed_jobs: dict[Job, None] = {}
-        self._job_snapshots: dict[int, JobSnapshot] = {}
+
+    @property
+    def has_changed(self) -> bool:
+        """Since the last snapshot."""
+        return self._has_changed or bool(self.jobs.changed)
 
     @property
     def policy(self) -> Policy:
@@ -75,24 +73,17 @@ class RunState:
     def done(self) -> bool:
         return not self.calls.outcomes.pending
 
-    def batch_of(self, job: Job) -> Batch | None:
-        """The batch in which the job's own call has not ended, if there is one."""
-        batch = self.batches[job.submission.request.batch or 0]
-        return batch if job.call is not None and job.call in batch.pending else None
-
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
         knows_all = self.records_results and self.calls.outcomes.all_returned
         return (
             set()
             if knows_all
-            else {job for job in self.to_judge if job.ended and (job.status.restarts or not job.closed())}
+            else {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
         )
 
     def snapshot(self) -> Snapshot:
-        self._job_snapshots.update((job.number, JobSnapshot.of(job)) for job in self._changed_jobs)
-        self._changed_jobs.clear()
-        self.has_changed = False
+        self._has_changed = False
         return Snapshot(
             manifest=self.manifest,
             settings=tuple(self.settings),
@@ -101,8 +92,8 @@ class RunState:
             outcomes=self.calls.outcomes.copy(),
             endings=tuple(self.calls.endings),
             attempts=self.calls.attempts.copy(),
-            jobs=self._job_snapshots.copy(),
-            live=tuple(self.live_jobs),
+            jobs=self.jobs.snapshot(),
+            live=tuple(self.jobs.live),
             resources=tuple(batch.pool.resources for batch in self.batches),
             active=tuple(self.calls.active),
             journals_closed=self._journals_closed,
@@ -112,7 +103,7 @@ class RunState:
 
     def apply(self, entry: Iterable[Event]) -> None:
         """Take in the events of one entry of the ledger."""
-        self.has_changed = True
+        self._has_changed = True
         for event in entry:
             match event:
                 case events.Configured(settings):
@@ -136,15 +127,16 @@ class RunState:
                 case events.Accepted():
                     self._add_jobs(event)
                 case events.Withdrawn(submission):
-                    request = self.unconfirmed.pop(submission).request
-                    if request.batch is not None:
-                        self.calls.unsend(self.batches[request.batch], request.calls)
+                    if (withdrawn := self.unconfirmed.pop(submission)).batch:
+                        self.calls.unsend(withdrawn.batch, withdrawn.request.calls)
                 case events.Throttled(submission, throttle):
                     self.submissions[submission].throttle = throttle
                 case events.Dismissed(jobs):
-                    self._dismiss(jobs)
+                    self.jobs.dismiss(jobs)
                 case events.Ended():
-                    self._end_job(self.jobs[event.job], event)
+                    self.jobs.end(self.jobs[event.job], event)
+                    if event.blamed is not None:
+                        self.calls.note_attempt(event.blamed, self.jobs[event.job])
                 case events.Requeued(job):
                     self._requeue(self.jobs[job])
                 case events.Failed(batch, calls, failure):
@@ -158,22 +150,22 @@ class RunState:
         """Take in something that this process has seen, at this time on its monotonic clock."""
         match observation:
             case observations.JobSeen(job, status):
-                self._see_job(job, status, now)
+                self.jobs.see(job, status, now)
             case observations.JournalFound(submission, name):
                 self._add_journal(submission, name)
             case observations.RecordsRead(journal, read):
                 if (new := self._take_records(journal, read)) and self.records_results:
                     self.unrecorded.setdefault(journal, []).extend(new)
             case observations.JournalsRead():
-                self._review_jobs(now)
+                self._read_in_order = True
+                self.lost.clear()
+                self.jobs.review(now)
             case observations.LogRead(job, tail):
                 job.log_read, job.log_tail = True, tail
             case observations.SlicesFenced(batch, holders):
                 batch.fenced |= holders
-                # Whatever a job wrote before it was fenced must be read before its calls go out again.
-                for first, (id, restart) in ((at, claims.parse_start(name)) for at, name in holders.items() if name):
-                    self.to_judge.add(job := batch.pool.jobs[id])
-                    job.claims.append((restart, batch, first))
+                for first, holder in (item for item in holders.items() if item[1]):
+                    self.jobs.note_fenced(batch, first, holder)
             case observations.SbatchReplied(id, reply) if id in self.unconfirmed:
                 self._take_reply(self.unconfirmed[id], reply, now)
             case observations.WritesTried(error):
@@ -188,7 +180,6 @@ class RunState:
             case observations.Done(actions.FenceSlices(dead=dead, because_of=jobs)):
                 for job in jobs:
                     job.fenced_through = dead[job.id]
-        self.has_changed |= bool(self._changed_jobs)
 
     # Batches and submissions
 
@@ -211,16 +202,17 @@ class RunState:
 
     def _add_submission(self, event: events.Submitted) -> None:
         id, pool = len(self.submissions), self.pools[event.pool]
-        self.unconfirmed[id] = Submission(id, event, pool, self._next_job, event.throttle, event.throttle)
+        batch = None if event.batch is None else self.batches[event.batch]
+        self.unconfirmed[id] = Submission(id, event, pool, batch, self._next_job, event.throttle, event.throttle)
         self.submissions.append(self.unconfirmed[id])
         self._next_job += len(event.tasks)
-        if event.batch is not None:
-            self.calls.send(self.batches[event.batch], event.calls)
+        if batch:
+            self.calls.send(batch, event.calls)
 
     def _take_reply(self, submission: Submission, reply: SbatchReply, now: float) -> None:
         submission.reply = reply
-        queued, request = len(self.live_jobs), submission.request
-        has_other_workers = request.batch is None and bool(submission.pool.live)
+        queued, request = len(self.jobs.live), submission.request
+        has_other_workers = not submission.batch and bool(submission.pool.live)
         if reply.array:
             self.submit_limit.accepted(queued + len(request.tasks))
         elif reply.refusal and (reply.refusal in (Refusal.FULL, Refusal.CLOSED) or has_other_workers):
@@ -234,104 +226,24 @@ class RunState:
         submission.array, submission.cluster = event.array, event.cluster
         for number, task in enumerate(request.tasks, submission.first_job):
             id = f"{event.array}_{task}" if request.as_array else event.array
-            job = Job(number, id, submission, next(calls, None))
-            self.jobs[number] = submission.jobs[id] = submission.pool.jobs[id] = job
-            self._mark_live(job)
+            self.jobs.add(job := Job(number, id, submission, next(calls, None)))
             if job.call is not None:
                 self.calls.note_attempt(job.call, job)
         if self.first_submitted is None and submission.pool.generation == self.generation:
             self.first_submitted = request.time
-        if request.batch is not None:  # Some of its calls may have been cancelled while sbatch ran.
-            self._dismiss_jobs_of(batch := self.batches[request.batch], request.calls & batch.skips)
-
-    def _mark_live(self, job: Job) -> None:
-        job.submission.live += 1
-        self.live[job.submission.id] = job.submission
-        self.live_jobs[job.number] = job.submission.pool.live[job.id] = job
-        self._changed_jobs[job] = None
-
-    def _see_job(self, job: Job, status: JobStatus, now: float) -> None:
-        if job.ended and not job.ended.forgotten and not status.over and status.restarts <= job.ended.restarts:
-            return  # This is older than what another driver has put in the ledger.
-        if status.over > job.status.over or status.restarts > job.status.restarts:
-            job.over_at, job.log_read = now - (status.forgotten_for or 0), False
-        job.status = status
-        self._changed_jobs[job] = None
-        if status.over or status.restarts or job.ended:
-            self.to_judge.add(job)
-
-    def _end_job(self, job: Job, event: events.Ended) -> None:
-        submission, pool = job.submission, job.submission.pool
-        if job.ended is None:
-            del self.live_jobs[job.number], pool.live[job.id]
-            submission.live -= 1
-            if not submission.live:
-                del self.live[submission.id]
-            if not job.dismissed:
-                pool.irreplaceable += event.irreplaceable
-                pool.last_failure = event.failure if event.irreplaceable else None
-            job.cause = event.failure.cause if event.failure else None
-            pool.deaths += job.cause is not None
-            if event.blamed is not None:
-                self.calls.note_attempt(event.blamed, job)
-        job.status = job.ended = event.status
-        self._changed_jobs[job] = None
-        self.to_judge.add(job)  # Its journal may not have been read to the end.
-        self.to_cancel.discard(job)
+        if batch := submission.batch:  # Some of its calls may have been cancelled while sbatch ran.
+            self._dismiss_jobs_of(batch, request.calls & batch.skips)
 
     def _requeue(self, job: Job) -> None:
-        if job.status == job.ended:  # This process has not seen the requeue for itself.
-            job.status = JobStatus(restarts=job.status.restarts + 1)
-        job.ended = job.cause = None
-        self._mark_live(job)
-        if job.dismissed:
-            self.to_cancel.add(job)
-        elif job.call is not None:
-            outcome = self.calls.outcomes[job.call]
-            if isinstance(outcome, Aborted) and outcome.job == job.number:
-                self.calls.put(self.batches[outcome.batch], Ranges.of([job.call]))
-
-    def _review_jobs(self, now: float) -> None:
-        """Stop looking at the jobs that can call for no more decisions."""
-        self._read_in_order = True
-        self.lost.clear()
-        for job in self.to_judge:
-            job.over_at = now if job.over_at is None else job.over_at
-        self.missing_journals = {job for job in self.to_judge if self._lacks_its_journal(job, now)}
-        self.to_judge = {job for job in self.to_judge if job in self.missing_journals or self._needs_judging(job)}
-
-    def _needs_judging(self, job: Job) -> bool:
-        status, ended = job.status, job.ended
-        if ended is None:
-            return status.over or status.restarts > 0
-        has_news = not status.over or status.restarts > ended.restarts or status.accounted > ended.accounted
-        return has_news or self.batch_of(job) is not None
-
-    def _lacks_its_journal(self, job: Job, now: float) -> bool:
-        """Whether there is a sign that the job has stored results which we cannot see yet."""
-        pool = job.submission.pool
-        if self.manifest["scheduler"] == "local" or now > (job.over_at or 0) + pool.policy.fs_timeout:
-            return False
-        starts = {journal.restart for journal in job.journals}
-        if any(restart not in starts or first not in batch.begun for restart, batch, first in job.claims):
-            return True
-        if self.records_results or not job.ended:
-            return False
-        if job.call is not None or not pool.active:
-            return self.batch_of(job) is not None
-        if job.cause is None:
-            return exited_by_itself(job.ended) and not job.closed()
-        return not job.journals and job.cause not in (Cause.SETUP, Cause.CANCELLED_OUTSIDE)
+        """Bringing a job back takes back the failure of its call."""
+        self.jobs.requeue(job)
+        outcome = None if job.call is None or job.dismissed else self.calls.outcomes[job.call]
+        if isinstance(outcome, Aborted) and outcome.job == job.number and job.call is not None:
+            self.calls.put(self.batches[outcome.batch], Ranges.of([job.call]))
 
     def _dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
         numbers = (number for index in calls for number in self.calls.attempts.get(index, ()))
-        self._dismiss(number for number in numbers if self.jobs[number].submission.request.batch == batch.id)
-
-    def _dismiss(self, numbers: Iterable[int]) -> None:
-        for job in filter(None, map(self.live_jobs.get, numbers)):
-            job.dismissed = True
-            self.to_cancel.add(job)
-            self._changed_jobs[job] = None
+        self.jobs.dismiss(number for number in numbers if self.jobs[number].submission.batch is batch)
 
     # Journals
 
@@ -339,7 +251,7 @@ class RunState:
         if name not in submission.journals and (journal := records.new_journal(submission, name)):
             submission.journals[name] = journal
             journal.job.journals.append(journal)
-            self._changed_jobs[journal.job] = None
+            self.jobs.note_change(journal.job)
             self.conditions_met.update((name, submission.pool.resources.get(name)) for name in START_CONDITIONS)
 
     def _take_recorded(self, submission: Submission, name: str, recorded: list[Record]) -> None:
@@ -352,7 +264,7 @@ class RunState:
     def _take_records(self, journal: Journal, read: list[Record]) -> list[Record]:
         """Give those that were new. Values may be seen again, in the ledger or after they were lost."""
         new = []
-        self._changed_jobs[journal.job] = None
+        self.jobs.note_change(journal.job)
         for record in read:
             if record.stop > journal.offset:
                 if not records.follow(journal, record, self.batches):

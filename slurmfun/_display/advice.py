@@ -1,7 +1,5 @@
 """The request to make next time: what the hungriest job needed, and some room to spare."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """A run's failures, grouped by cause. Nothing is unpickled, so this works without the user's code."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ The cursor is never hidden, and rests where the program's own output left it. So
 line and a child's output all survive, and however the process ends, the terminal needs no restoring.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

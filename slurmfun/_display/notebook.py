@@ -1,7 +1,5 @@
 """Progress and runs as HTML, which every notebook front end shows without an extension."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from html import escape
@@ -10,7 +8,7 @@ from typing import Any
 from slurmfun._core.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.failures import failure_groups
-from slurmfun._display.progress import Subject, progress_of
+from slurmfun._display.progress import ProgressSource, progress_of
 from slurmfun._display.tables import Table, html_block
 from slurmfun._display.wording import COLOURS
 from slurmfun._log import plural, printable
@@ -35,27 +33,27 @@ def _frame(progress: Progress, closing: str | None) -> dict[str, str]:
 
 class Notebook:
     def __init__(self) -> None:
-        self._outputs: weakref.WeakKeyDictionary[Subject, tuple[int, Any]] = weakref.WeakKeyDictionary()
-        self._frames: weakref.WeakKeyDictionary[Subject, dict[str, str]] = weakref.WeakKeyDictionary()
+        self._outputs: weakref.WeakKeyDictionary[ProgressSource, tuple[int, Any]] = weakref.WeakKeyDictionary()
+        self._frames: weakref.WeakKeyDictionary[ProgressSource, dict[str, str]] = weakref.WeakKeyDictionary()
 
-    def place(self, subject: Subject) -> None:
-        """One output for each subject and cell, however often the cell waits."""
+    def place(self, source: ProgressSource) -> None:
+        """One output for each source and cell, however often the cell waits."""
         ipython = sys.modules["IPython"]
         cell = ipython.get_ipython().execution_count
-        if self._outputs.get(subject, (None,))[0] != cell:
-            self._outputs[subject] = (
+        if self._outputs.get(source, (None,))[0] != cell:
+            self._outputs[source] = (
                 cell,
-                ipython.display.display(_frame(subject.progress(), None), raw=True, display_id=True),
+                ipython.display.display(_frame(source.progress(), None), raw=True, display_id=True),
             )
 
-    def draw(self, subjects: list[Subject]) -> None:
-        for subject in subjects:
-            self.leave(subject, None)
+    def draw(self, sources: list[ProgressSource]) -> None:
+        for source in sources:
+            self.leave(source, None)
 
-    def leave(self, subject: Subject, closing: str | None) -> None:
-        if (frame := _frame(subject.progress(), closing)) != self._frames.get(subject):
-            self._frames[subject] = frame
-            self._outputs[subject][1].update(frame, raw=True)
+    def leave(self, source: ProgressSource, closing: str | None) -> None:
+        if (frame := _frame(source.progress(), closing)) != self._frames.get(source):
+            self._frames[source] = frame
+            self._outputs[source][1].update(frame, raw=True)
 
 
 canvas = Notebook()

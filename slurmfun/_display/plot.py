@@ -1,7 +1,5 @@
 """A timeline of a run's jobs beside their memory. Importing this loads matplotlib."""
 
-from __future__ import annotations
-
 import io
 import time
 from collections import defaultdict

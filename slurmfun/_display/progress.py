@@ -1,7 +1,5 @@
 """What the progress display says, and when there is one: while somebody waits, and can see it."""
 
-from __future__ import annotations
-
 import abc
 import asyncio
 import sys
@@ -16,11 +14,11 @@ from slurmfun._jobs.groups import Group
 from slurmfun._runs.reference import RunRef
 
 
-class Subject(abc.ABC):
+class ProgressSource(abc.ABC):
     """Something whose progress can be shown. It is read from the display's thread."""
 
     def __init__(self, mode: bool | None) -> None:
-        self.mode = mode  # The `progress` option.
+        self.mode = mode  # This is the `progress` option.
 
     @abc.abstractmethod
     def progress(self) -> Progress: ...
@@ -36,7 +34,7 @@ def progress_of(ref: RunRef) -> Progress:
     return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale)
 
 
-class RunProgress(Subject):
+class RunProgress(ProgressSource):
     def __init__(self, ref: RunRef, mode: bool | None) -> None:
         super().__init__(mode)
         self._ref = ref
@@ -52,7 +50,7 @@ class RunProgress(Subject):
         return [summary.stats_of(job.status, job.usage) for job in jobs], sum(job.seconds for job in jobs)
 
 
-class GroupProgress(Subject):
+class GroupProgress(ProgressSource):
     def __init__(self, group: Group, mode: bool | None) -> None:
         super().__init__(mode)
         self._group = group
@@ -74,18 +72,18 @@ def in_notebook() -> bool:
     return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-class Showing:
-    """Shows a subject's progress for the length of a `with` or `async with` block."""
+class ShowProgress:
+    """Shows a source's progress for the length of a `with` or `async with` block."""
 
-    def __init__(self, subject: Subject | None) -> None:
+    def __init__(self, source: ProgressSource | None) -> None:
         visible = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-        self._subject = subject if subject and (visible if subject.mode is None else subject.mode) else None
+        self._source = source if source and (visible if source.mode is None else source.mode) else None
 
     def __enter__(self) -> None:
-        if self._subject:
+        if self._source:
             from slurmfun._display import screen
 
-            screen.show(self._subject)
+            screen.show(self._source)
 
     def __exit__(self, *exception: object) -> None:
         self._hide().result()
@@ -94,13 +92,13 @@ class Showing:
         self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._subject:
+        if self._source:
             await asyncio.shield(asyncio.wrap_future(self._hide()))
 
     def _hide(self) -> Future[None]:
         """Done once the last frame is drawn, so that it cannot land among what the caller prints next."""
-        if self._subject and not sys.is_finalizing():
-            return sys.modules["slurmfun._display.screen"].hide(self._subject)  # type: ignore[no-any-return]
+        if self._source and not sys.is_finalizing():
+            return sys.modules["slurmfun._display.screen"].hide(self._source)  # type: ignore[no-any-return]
         drawn: Future[None] = Future()
         drawn.set_result(None)
         return drawn

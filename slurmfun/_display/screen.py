@@ -1,7 +1,5 @@
 """The display's thread. Drawing, and importing rich, never hold up an event loop."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import Counter
@@ -9,43 +7,43 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from slurmfun._display import wording
-from slurmfun._display.progress import Subject, in_notebook
+from slurmfun._display.progress import ProgressSource, in_notebook
 from slurmfun._log import logger
 
 _FRAME_SECONDS = 0.25
 
 
 class Canvas(Protocol):
-    def draw(self, subjects: list[Subject]) -> None:
+    def draw(self, sources: list[ProgressSource]) -> None:
         """Show these and no others. With none, leave the screen to the user."""
 
-    def leave(self, subject: Subject, closing: str | None) -> None:
-        """Draw a subject's last frame; `closing` is None if it goes on."""
+    def leave(self, source: ProgressSource, closing: str | None) -> None:
+        """Draw a source's last frame; `closing` is None if it goes on."""
 
 
 class _Screen:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.waiters: Counter[Subject] = Counter()
-        self.leaving: list[tuple[Subject, Future[None]]] = []
+        self.waiters: Counter[ProgressSource] = Counter()
+        self.leaving: list[tuple[ProgressSource, Future[None]]] = []
         self.thread: threading.Thread | None = None
 
     def run(self, canvas: Canvas | None) -> None:
         while True:
             with self.changed:
-                subjects, leaving, self.leaving = list(self.waiters), self.leaving, []
+                sources, leaving, self.leaving = list(self.waiters), self.leaving, []
             try:
                 canvas = canvas or _terminal()
-                canvas.draw(subjects)
-                for subject in {subject for subject, _ in leaving}.difference(subjects):
-                    ending = subject.ending()
-                    canvas.leave(subject, ending and wording.closing(subject.progress(), *ending))
+                canvas.draw(sources)
+                for source in {source for source, _ in leaving}.difference(sources):
+                    ending = source.ending()
+                    canvas.leave(source, ending and wording.closing(source.progress(), *ending))
             except Exception:  # A closed terminal must not cost anybody a result.
                 logger.debug("cannot draw the progress display", exc_info=True)
             for _, drawn in leaving:
                 drawn.set_result(None)
             with self.changed:
-                if not subjects and not self.waiters and not self.leaving:
+                if not sources and not self.waiters and not self.leaving:
                     self.thread = None
                     return
                 self.changed.wait_for(lambda: self.leaving, _FRAME_SECONDS)
@@ -61,28 +59,28 @@ def _terminal() -> Canvas:
     return Terminal()
 
 
-def show(subject: Subject) -> None:
+def show(source: ProgressSource) -> None:
     canvas = None
     if in_notebook():
         from slurmfun._display import notebook
 
         canvas = notebook.canvas
-        canvas.place(subject)  # From the cell's own thread, so that it lands in that cell.
+        canvas.place(source)  # From the cell's own thread, so that it lands in that cell.
     with _screen.changed:
-        _screen.waiters[subject] += 1
+        _screen.waiters[source] += 1
         if _screen.thread is None:
             _screen.thread = threading.Thread(target=_screen.run, args=[canvas], name="slurmfun-display", daemon=True)
             _screen.thread.start()
 
 
-def hide(subject: Subject) -> Future[None]:
+def hide(source: ProgressSource) -> Future[None]:
     drawn: Future[None] = Future()
     with _screen.changed:
-        _screen.waiters -= Counter([subject])
+        _screen.waiters -= Counter([source])
         # A collected generator may close on any thread, and the display's own cannot wait for itself.
         if _screen.thread in (None, threading.current_thread()):
             drawn.set_result(None)
         else:
-            _screen.leaving.append((subject, drawn))
+            _screen.leaving.append((source, drawn))
             _screen.changed.notify()
     return drawn

@@ -1,7 +1,5 @@
 """A small table of text, for a terminal and a notebook alike."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape

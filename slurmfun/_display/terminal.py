@@ -1,7 +1,5 @@
 """Progress on a terminal's standard error. All text goes in as `Text`, never as markup."""
 
-from __future__ import annotations
-
 import sys
 from typing import TextIO
 
@@ -14,7 +12,7 @@ from slurmfun._core.outcomes import State
 from slurmfun._core.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.footer import Footer
-from slurmfun._display.progress import Subject
+from slurmfun._display.progress import ProgressSource
 from slurmfun._display.tables import one_line
 
 STYLES = {
@@ -68,20 +66,20 @@ class Terminal:
         self._console = console_on(self._stream)
         self._footer: Footer | None = None
 
-    def draw(self, subjects: list[Subject]) -> None:
+    def draw(self, sources: list[ProgressSource]) -> None:
         console = self._console
-        if not subjects or not console.is_terminal or console.is_dumb_terminal:
+        if not sources or not console.is_terminal or console.is_dumb_terminal:
             if self._footer:
                 self._footer.close()
                 self._footer = None
             return
-        rows = [_render(subject.progress(), console.width) for subject in subjects[:_MOST_ROWS]]
-        if len(subjects) > _MOST_ROWS:
-            rows.append(Text(f"and {len(subjects) - _MOST_ROWS} more", style="dim"))
+        rows = [_render(source.progress(), console.width) for source in sources[:_MOST_ROWS]]
+        if len(sources) > _MOST_ROWS:
+            rows.append(Text(f"and {len(sources) - _MOST_ROWS} more", style="dim"))
         self._footer = self._footer or Footer(self._stream)
         self._footer.show(lines_of(console, Group(*rows)))
 
-    def leave(self, subject: Subject, closing: str | None) -> None:
+    def leave(self, source: ProgressSource, closing: str | None) -> None:
         if closing is not None:
             below = [Text(f"  {line}", style="dim") for line in closing.splitlines()]
-            self._console.print(Group(_render(subject.progress(), self._console.width), *below))
+            self._console.print(Group(_render(source.progress(), self._console.width), *below))

@@ -1,7 +1,5 @@
 """What each job of a run asked for and used, as plain values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -19,7 +17,7 @@ class JobRow:
 
     run: str
     job: str
-    call: int | None  # None for one of `workers=`.
+    call: int | None  # None for a worker, which runs many.
     calls_run: int
     state: str
     slurm_state: str | None

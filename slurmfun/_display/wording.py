@@ -1,7 +1,5 @@
 """The words and colours of the progress display, wherever it is shown."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterable

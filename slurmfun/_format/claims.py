@@ -1,7 +1,7 @@
 """Claims decide, by one atomic create, who gets a piece of work. They are never deleted.
 
-A claim is a symbolic link whose target names its holder: unlike a file, it is born with its
-content, on NFS too. The attempts at a slice form a chain, `FIRST.0`, `FIRST.1` and so on. Only a
+A claim is a symbolic link whose target names its holder: unlike a file, it is created together with
+its content, on NFS too. The attempts at a slice form a chain, `FIRST.0`, `FIRST.1` and so on. Only a
 later start of the same job, or a driver that knows the holder to be dead, takes the next one.
 """
 

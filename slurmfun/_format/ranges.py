@@ -23,15 +23,15 @@ class Ranges:
         return result
 
     def add(self, start: int, stop: int) -> None:
-        self._paint(start, stop, inside=True)
+        self._set(start, stop, member=True)
 
     def remove(self, start: int, stop: int) -> None:
-        self._paint(start, stop, inside=False)
+        self._set(start, stop, member=False)
 
-    def _paint(self, start: int, stop: int, *, inside: bool) -> None:
+    def _set(self, start: int, stop: int, *, member: bool) -> None:
         if start < stop:
             left, right = bisect_left(self.edges, start), bisect_right(self.edges, stop)
-            self.edges[left:right] = [start] * (left % 2 != inside) + [stop] * (right % 2 != inside)
+            self.edges[left:right] = [start] * (left % 2 != member) + [stop] * (right % 2 != member)
 
     def within(self, start: int, stop: int) -> Ranges:
         if start >= stop:

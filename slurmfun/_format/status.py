@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 UNKNOWN = "UNKNOWN"
 
-# Any other word, COMPLETING included, may yet turn into a requeue.
+# A job in any other state, COMPLETING included, may still be requeued.
 ENDED = frozenset(
     {
         "COMPLETED",
@@ -33,17 +33,17 @@ class JobStatus:
     raw_id: str = ""  # An array task has a plain id too, which log names may use.
     restarts: int = 0
     submitted: float | None = None
-    started: float | None = None  # While the job is pending: when it is expected to.
+    started: float | None = None  # For a pending job, this is when Slurm expects it to start.
     ended: float | None = None
     exit_code: int | None = None
     signal: int | None = None
-    time_limit: int | None = None  # Seconds.
-    mem: int | None = None  # MiB on each node.
+    time_limit: int | None = None  # In seconds.
+    mem: int | None = None  # In MiB, on each node.
     cpus: int | None = None
     step_out_of_memory: bool = False
     usage: Usage = field(default_factory=dict)
-    accounted: bool = False  # Accounting has nothing more to add.
-    forgotten_for: float | None = None  # No longer in the queue, so over for at least this long.
+    accounted: bool = False  # Whether accounting has nothing more to add.
+    forgotten_for: float | None = None  # If it has left the queue, it has been over for at least this long.
 
     @property
     def forgotten(self) -> bool:
@@ -75,7 +75,7 @@ class SbatchReply:
 
 
 def merge_usage(*usages: Usage) -> Usage:
-    """The largest of each figure: every source can miss a peak, and none invents one."""
+    """Take the largest of each figure, because any source can miss a peak but none invents one."""
     merged: Usage = {}
     for usage in usages:
         for name, figure in usage.items():

@@ -1,7 +1,5 @@
 """The local scheduler: the same batch scripts, as child processes of the helper."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import random
@@ -49,7 +47,7 @@ class Local:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def submit(self, request: JobRequest) -> tuple[str, str]:
-        if reason := self._misfit(request.resources):
+        if reason := self._why_too_large(request.resources):
             raise RefusedError(Refusal.FINAL, reason)
         array = str(random.SystemRandom().randrange(10**8, 10**9))
         cpus, mem = self._needs(request.resources)
@@ -70,10 +68,10 @@ class Local:
         return 0
 
     async def cancel(self, cluster: str, jobs: Sequence[str]) -> None:
-        doomed = set(jobs)
+        wanted = set(jobs)
         for id in {array_of(job) for job in jobs} & self._arrays.keys():
             array = self._arrays[id]
-            for job in [job for job in array.jobs if id in doomed or job in doomed]:
+            for job in [job for job in array.jobs if id in wanted or job in wanted]:
                 if job in array.running:
                     self._stop(job, "CANCELLED")
                 elif not array.jobs[job].over:
@@ -88,7 +86,7 @@ class Local:
             self._start_what_fits()
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate:
-        if reason := self._misfit(resources):
+        if reason := self._why_too_large(resources):
             return Estimate(False, options, reason=reason)
         return Estimate(True, options, datetime.now().astimezone(), self._needs(resources)[0], os.uname().nodename)
 
@@ -96,7 +94,7 @@ class Local:
         cpus = int(resources.get("cpus_per_task", 1))
         return cpus, int(resources.get("mem", int(resources.get("mem_per_cpu", 0)) * cpus))
 
-    def _misfit(self, resources: Resources) -> str | None:
+    def _why_too_large(self, resources: Resources) -> str | None:
         cpus, mem = self._needs(resources)
         if cpus > self._cpus:
             return f"a job needs {cpus} CPUs, and this machine has {self._cpus}"

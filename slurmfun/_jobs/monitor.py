@@ -4,8 +4,6 @@ A query that fails changes nothing. A tick looks only at watches that existed wh
 began, so a job is never missed for being too new.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 
@@ -13,7 +11,7 @@ from slurmfun._errors import ConnectError
 from slurmfun._jobs.scheduler import AccountingOffError, Listing, Scheduler, UnavailableError, array_of
 from slurmfun._jobs.watch import Watch
 from slurmfun._log import Outage, logger
-from slurmfun._loop import nap
+from slurmfun._loop import wait_for_event
 from slurmfun._site.channel import UnreachableError
 
 FASTEST, SLOWEST, _BACK_OFF = 1.0, 30.0, 1.5
@@ -34,7 +32,7 @@ class Monitor:
         self._watches: set[Watch] = set()
         self._waiters: list[tuple[str, _Waiter]] = []
         self._task: asyncio.Task[None] | None = None
-        self._hurried = asyncio.Event()
+        self._wake_early = asyncio.Event()
         self._interval = FASTEST
         self._woke_at = self._last_tick = self._due = float("-inf")
 
@@ -55,7 +53,7 @@ class Monitor:
         due = max(self._woke_at + seconds, self._last_tick + max(seconds, self._scheduler.shortest_interval))
         if due < self._due and (not self.outage.ongoing or self._due == float("inf")):
             self._due = due
-            self._hurried.set()
+            self._wake_early.set()
 
     async def next_queue(self, cluster: str = "", within: float = 0) -> dict[str, Listing] | None:
         """The answer to the next tick's query, after the watches have had it. None if it fails."""
@@ -66,9 +64,9 @@ class Monitor:
 
     async def _run(self) -> None:
         while self._watches or self._waiters:
-            self._hurried.clear()
+            self._wake_early.clear()
             if (delay := self._due - time.monotonic()) > 0:
-                await nap(self._hurried, delay)
+                await wait_for_event(self._wake_early, delay)
                 continue
             self._interval = min(SLOWEST, self._interval * _BACK_OFF)
             usual = max(self._interval, min(SLOWEST, sum(len(w.statuses) for w in self._watches) / _JOBS_PER_SECOND))
@@ -86,17 +84,17 @@ class Monitor:
         try:
             others = [watch.array for watch in watches if watch.identity is None]
             listed = await self._scheduler.queue(cluster, others)
-            memory = await self._scheduler.forgets_after(cluster)
+            retention = await self._scheduler.forgets_after(cluster)
             self.outage.ended()
             for watch in watches:
-                watch.take_queue(listed, memory)
+                watch.take_queue(listed, retention)
             queue = listed
             await self._account(cluster, watches)
         except UnavailableError as error:
             self.outage.began(error)
         except UnreachableError:
-            pass  # The link has said so.
-        except Exception as error:  # A lasting ConnectError, or a bug. Either way, nobody may hang.
+            pass  # The link has already warned the user.
+        except Exception as error:  # This is a lasting ConnectError or a bug, and must reach those who wait.
             if not isinstance(error, ConnectError):
                 logger.exception("the monitor failed")
             for watch in watches:
@@ -112,38 +110,42 @@ class Monitor:
 
     async def _account(self, cluster: str, watches: list[Watch]) -> None:
         now = time.monotonic()
-        owed = [(watch, job) for watch in watches for job in watch.owed]
+        unaccounted = [(watch, job) for watch in watches for job in watch.unaccounted]
         if not self._accounting:
-            return _give_up(owed)
-        if not any(watch.needs_accounting_now(job, now) for watch, job in owed):
-            owed = [(watch, job) for watch, job in owed if job not in watch.asked]
-            del owed[len(owed) // _ACCOUNTING_BATCH * _ACCOUNTING_BATCH :]
-        for start in range(0, len(owed), _ACCOUNTING_BATCH):
-            batch = owed[start : start + _ACCOUNTING_BATCH]
+            return _give_up(unaccounted)
+        if not any(watch.needs_accounting_now(job, now) for watch, job in unaccounted):
+            unaccounted = [(watch, job) for watch, job in unaccounted if job not in watch.asked]
+            del unaccounted[len(unaccounted) // _ACCOUNTING_BATCH * _ACCOUNTING_BATCH :]
+        for start in range(0, len(unaccounted), _ACCOUNTING_BATCH):
+            batch = unaccounted[start : start + _ACCOUNTING_BATCH]
             for watch, job in batch:
                 if job not in watch.asked:
                     watch.asked.add(job)
-                    watch.owed[job] = now
+                    watch.unaccounted[job] = now
             try:
                 records = await self._scheduler.account(cluster, list({job: None for _, job in batch}))
             except AccountingOffError:
                 logger.info("this site keeps no accounting, so statistics are the workers' own")
                 self._accounting = False
-                return _give_up(owed)
+                return _give_up(unaccounted)
             except UnavailableError as error:
                 self._accounting_outage.began(error)
                 return _give_up(
-                    [(watch, job) for watch, job in owed if now > watch.owed.get(job, now) + _OUTAGE_SECONDS]
+                    [
+                        (watch, job)
+                        for watch, job in unaccounted
+                        if now > watch.unaccounted.get(job, now) + _OUTAGE_SECONDS
+                    ]
                 )
-            if self._accounting_outage.ongoing:  # The controller sends its backlog only now.
-                for watch, job in owed:
-                    watch.owed[job] = now
+            if self._accounting_outage.ongoing:  # The controller sends its backlog only now, so the wait starts again.
+                for watch, job in unaccounted:
+                    watch.unaccounted[job] = now
             self._accounting_outage.ended()
             for watch, job in batch:
                 watch.take_record(job, records.get(array_of(job), Listing()), now)
         return None
 
 
-def _give_up(owed: list[tuple[Watch, str]]) -> None:
-    for watch, job in owed:
+def _give_up(unaccounted: list[tuple[Watch, str]]) -> None:
+    for watch, job in unaccounted:
         watch.do_without_record(job)

@@ -33,7 +33,7 @@ class JobRequest:
     script: str
     resources: Resources
     cwd: str
-    environment: Mapping[str, str] | None  # None: that of a login on the cluster.
+    environment: Mapping[str, str] | None  # None means the variables of a login on the cluster.
     arguments: Sequence[str] = ()
     tasks: Ranges | None = None  # The indices of an array, or None for a plain job.
     throttle: int | None = None

@@ -19,7 +19,7 @@ from slurmfun._loop import Background, Changes, background_loop
 from slurmfun._options import Resources
 from slurmfun._site import channel
 from slurmfun._site.link import Link
-from slurmfun._site.retry import persist
+from slurmfun._site.retry import retry_on
 
 T = TypeVar("T")
 Ssh = str | Mapping[str, Any] | None
@@ -82,7 +82,7 @@ class Site:
             if isinstance(error, UnavailableError):
                 self.monitor.outage.began(error)
 
-        return await persist(command, (UnavailableError, channel.UnreachableError), on_fault=tell)
+        return await retry_on(command, (UnavailableError, channel.UnreachableError), on_error=tell)
 
     async def submit(self, request: JobRequest) -> SbatchReply:
         try:
@@ -125,7 +125,7 @@ _inherited: list[object] = []
 
 
 def _forget_in_child() -> None:
-    _inherited.append([*sites, *_local_link])  # Never collected, as that would cancel the parent's tasks here.
+    _inherited.append([*sites, *_local_link])  # They are kept alive, so that none of their tasks is cancelled.
     for collection in (sites, _shared, _local_link):
         collection.clear()
 
@@ -147,17 +147,17 @@ def site_here(*, local: bool, max_jobs: int | None = None) -> Site:
 
 
 def site_over_ssh(host: str, ssh: Ssh, python: str, setup: str) -> Site:
-    greeting = channel.login_greeting(python, setup)
+    first_line = channel.login_command(python, setup)
     opener: channel.Opener | None = None
 
     async def connect() -> channel.Channel:
         nonlocal opener
         if isinstance(ssh, str):
-            return await channel.open_command(shlex.split(ssh), host, greeting)
+            return await channel.open_command(shlex.split(ssh), host, first_line)
         if opener is None:
             from slurmfun._site.ssh import SshOpener
 
-            opener = SshOpener(host, ssh or {}, greeting)
+            opener = SshOpener(host, ssh or {}, first_line)
         return await opener()
 
     site = Site(Link(connect, host), host=host)

@@ -1,7 +1,5 @@
 """What the queue and accounting say about one array, merged into what was known before."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,31 +21,31 @@ class Watch:
     cluster: str
     statuses: dict[str, JobStatus]
     on_change: Callable[[], None]
-    identity: tuple[str, str] | None = None  # Name and script, to tell the job from a reuse of its id.
+    identity: tuple[str, str] | None = None  # The name and script, which tell it from a job that reuses its id.
     submitted: float = 0
     discover: bool = False  # Take every task that turns up, and not only those in `statuses`.
     interval: float | None = None
-    eager: bool = False  # Someone waits for accounting.
+    eager: bool = False  # Whether somebody is waiting for accounting.
     changed: set[str] = field(default_factory=set)
     listing: Listing = field(default_factory=Listing)
     seen_at: float | None = None  # When the queue is last known to have had it.
     checked: bool = False
     error: Exception | None = None
-    owed: dict[str, float] = field(default_factory=dict)  # Ended jobs without accounting: since when.
+    unaccounted: dict[str, float] = field(default_factory=dict)  # For each ended job, since when.
     asked: set[str] = field(default_factory=set)
 
-    def take_queue(self, queue: dict[str, Listing], memory: float) -> None:
-        """`memory` is how long the scheduler lists a job after its end."""
+    def take_queue(self, queue: dict[str, Listing], retention: float) -> None:
+        """`retention` is how long the scheduler lists a job after its end."""
         if self.discover and not self.checked and self.array not in queue:
             self._resolve_raw_id(queue)
         now, listed = time.time(), {}  # The monotonic clock stops while a laptop sleeps.
         if (listing := queue.get(self.array)) and self._owns(listing):
             self.listing, listed = listing, listing.jobs
-        too_soon_to_forget = self.seen_at is not None and now < self.seen_at + memory
+        too_soon_to_forget = self.seen_at is not None and now < self.seen_at + retention
         if self.discover and listed and not self.checked:
             self.submitted = min(status.submitted or 0 for status in listed.values())
             # The bare id stands for tasks that may have left the queue, until accounting has named them.
-            if self.array not in listed and now < self.submitted + memory - _LAG_SECONDS:
+            if self.array not in listed and now < self.submitted + retention - _LAG_SECONDS:
                 del self.statuses[self.array]
         for job in self.statuses.keys() | listed.keys() if self.discover else list(self.statuses):
             old, new = self.statuses.get(job), listed.get(job)
@@ -57,20 +55,22 @@ class Watch:
             elif old and (new or old.forgotten):
                 self._update(job, old)
             elif old and old.over:
-                self._update(job, replace(old, forgotten_for=memory))
+                self._update(job, replace(old, forgotten_for=retention))
             elif old and too_soon_to_forget and listed and old.state == "PENDING" and job != self.array:
                 # Only a task that is cancelled before it starts leaves the queue at once, and unrecorded.
                 self._update(job, replace(old, state="CANCELLED", reason="", started=None, accounted=True))
             elif old:
-                gone_for = 0 if too_soon_to_forget else memory
-                self._update(job, replace(old, state=UNKNOWN, reason="", started=None, forgotten_for=gone_for))
+                absent_for = 0 if too_soon_to_forget else retention
+                self._update(job, replace(old, state=UNKNOWN, reason="", started=None, forgotten_for=absent_for))
         if listed:
             self.seen_at = now
 
     def needs_accounting_now(self, job: str, now: float) -> bool:
         status = self.statuses[job]
         needs_explaining = status.state != "COMPLETED" and status.exit_code != EXIT_RAISED
-        return self.eager or (needs_explaining and job not in self.asked) or now > self.owed[job] + _GATHER_SECONDS
+        return (
+            self.eager or (needs_explaining and job not in self.asked) or now > self.unaccounted[job] + _GATHER_SECONDS
+        )
 
     def take_record(self, job: str, records: Listing, now: float) -> None:
         status = self.statuses[job]
@@ -90,12 +90,12 @@ class Watch:
             self._update(
                 job, replace(status, usage=row.usage, step_out_of_memory=row.step_out_of_memory, accounted=True)
             )
-        elif now + (status.forgotten_for or 0) >= self.owed[job] + _LAG_SECONDS:
+        elif now + (status.forgotten_for or 0) >= self.unaccounted[job] + _LAG_SECONDS:
             self.do_without_record(job)
 
     def do_without_record(self, job: str) -> None:
         if self.discover and job == self.array and len(self.statuses) > 1:
-            del self.statuses[job], self.owed[job]
+            del self.statuses[job], self.unaccounted[job]
             self.changed.add(job)
         else:
             self._update(job, replace(self.statuses[job], accounted=True))
@@ -105,9 +105,9 @@ class Watch:
             self.statuses[job] = status
             self.changed.add(job)
         if status.over and not status.accounted:
-            self.owed.setdefault(job, time.monotonic())
-        elif self.owed:
-            self.owed.pop(job, None)
+            self.unaccounted.setdefault(job, time.monotonic())
+        elif self.unaccounted:
+            self.unaccounted.pop(job, None)
             self.asked.discard(job)
 
     def _owns(self, listing: Listing) -> bool:

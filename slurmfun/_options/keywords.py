@@ -181,7 +181,7 @@ CONVERTERS: dict[str, values.Converter] = {
 ALIASES = {"cpus": "cpus_per_task", "cluster": "clusters", "tasks_per_node": "ntasks_per_node"}
 
 # A job can have only one of each group.
-RIVALS = (("mem", "mem_per_cpu", "mem_per_gpu"), ("exclusive", "oversubscribe"), ("requeue", "no_requeue"))
+EXCLUSIVE_GROUPS = (("mem", "mem_per_cpu", "mem_per_gpu"), ("exclusive", "oversubscribe"), ("requeue", "no_requeue"))
 
 _ASK_IN_A_SHELL = "it submits nothing. Run sbatch in a shell for that"
 REFUSED = {

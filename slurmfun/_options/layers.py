@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurmfun._errors import OptionError
-from slurmfun._options.keywords import ALIASES, CONVERTERS, REFUSED, RIVALS
+from slurmfun._options.keywords import ALIASES, CONVERTERS, EXCLUSIVE_GROUPS, REFUSED
 from slurmfun._options.sbatch import from_sbatch
 
 Layer = dict[str, Any]
@@ -45,7 +45,7 @@ def merge(*layers: Layer) -> Layer:
 
 
 def _overlay(base: Layer, layer: Layer) -> None:
-    for group in RIVALS:
+    for group in EXCLUSIVE_GROUPS:
         if any(layer.get(key) is not None for key in group):
             for key in group:
                 base.pop(key, None)
@@ -69,7 +69,7 @@ def _convert(keywords: Mapping[str, object]) -> Layer:
         elif value not in (None, layer[key]):
             raise OptionError(f"{written_as[key]} and {keyword} are one option, with two values. Keep one.")
 
-    for group in RIVALS:
+    for group in EXCLUSIVE_GROUPS:
         given = [written_as[key] for key in group if layer.get(key) is not None]
         if len(given) > 1:
             raise OptionError(f"{' and '.join(given)} exclude each other. Keep one.")

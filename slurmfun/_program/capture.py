@@ -110,7 +110,7 @@ def _unpicklable_part(fn: object) -> str:
     if isinstance(fn, functools.partial):
         used = {**dict(enumerate(fn.args)), **fn.keywords}
     elif inspect.isfunction(fn):
-        with contextlib.suppress(ValueError):  # A variable that has no value yet.
+        with contextlib.suppress(ValueError):  # One of its variables may have no value yet.
             variables = inspect.getclosurevars(fn)
             used = {**variables.globals, **variables.nonlocals}
     named = first_unpicklable(used)

@@ -5,8 +5,6 @@ distribution. Those that are loaded travel, and so does whatever they, or the pi
 import, even inside a function. A package travels whole, but only its `.py` files.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import glob
@@ -60,7 +58,9 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], also_in: dict[str, s
     wanted = {name for name in list(sys.modules) if "." not in name} | also_in.keys()
     wanted.update(name for function in code for name in _imported_by(function))
     for path in extra:
-        if path.isidentifier() and not os.path.exists(path) and _find(path):  # A module, even an installed one.
+        if (
+            path.isidentifier() and not os.path.exists(path) and _find(path)
+        ):  # It names a module, which may be installed.
             path = _location(path)
         for relative, origin in _extra_files(os.path.abspath(os.path.expanduser(path))):
             source = found.add(relative, origin)
@@ -119,7 +119,7 @@ def _module_files(name: str, root: str | None) -> Iterator[tuple[str, str]]:
 def _find(name: str) -> ModuleSpec | None:
     try:
         return importlib.util.find_spec(name)
-    except (ValueError, ImportError, AttributeError):  # Something in sys.modules that no import made.
+    except (ValueError, ImportError, AttributeError):  # sys.modules may hold things that no import made.
         return None
 
 
@@ -174,16 +174,18 @@ def _walk(relative: str, directory: str, *, code_only: bool) -> Iterator[tuple[s
             continue
         if entry.is_file() and (entry.name.endswith(".py") or not code_only):
             yield f"{relative}/{entry.name}", entry.path
-        elif entry.is_dir() and (entry.name.isidentifier() or not code_only) and not _leads_back(entry, directory):
+        elif (
+            entry.is_dir() and (entry.name.isidentifier() or not code_only) and not _links_to_a_parent(entry, directory)
+        ):
             yield from _walk(f"{relative}/{entry.name}", entry.path, code_only=code_only)
 
 
-def _leads_back(entry: os.DirEntry[str], directory: str) -> bool:
+def _links_to_a_parent(entry: os.DirEntry[str], directory: str) -> bool:
     return entry.is_symlink() and f"{os.path.realpath(directory)}/".startswith(f"{os.path.realpath(entry.path)}/")
 
 
 def _imported_in(source: bytes) -> Iterator[str]:
-    """A pattern, as parsing is slow. A name that it finds in a string is merely looked for."""
+    """This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm."""
     for package, modules in _IMPORT.findall(source):
         yield from (name.decode() for name in re.findall(rb"(?:^|,)\s*(\w+)", package or modules))
 

@@ -4,8 +4,6 @@ One archive serves every run in a work directory, and is named by its content. S
 neither installed, and an upgrade cannot break a job that is already queued.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util
@@ -54,7 +52,7 @@ def build() -> bytes:
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    if inside := getattr(__spec__.loader, "archive", None):  # A map from within a job.
+    if inside := getattr(__spec__.loader, "archive", None):  # Inside a job, slurmfun itself comes from the archive.
         import zipfile
 
         with zipfile.ZipFile(inside) as archive:

@@ -1,7 +1,5 @@
 """Pickling, with cloudpickle. A job that returns only numbers never pays for importing it."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from types import CodeType, SimpleNamespace
@@ -12,7 +10,7 @@ import cloudpickle
 from slurmfun._program import reductions
 from slurmfun._program.values import MAX_VALUE_BYTES, class_by_key, key_for
 
-_HEAP_TYPE = 1 << 9  # In `__flags__`: the class was made at run time.
+_HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
 _dump = pickle.Pickler.dump  # Without cloudpickle's wrapper, which doubles the cost of a small value.
 
 
@@ -25,7 +23,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(SimpleNamespace(write=self._parts.append), protocol=5)
 
     def pack(self, value: object) -> list[bytes]:
-        """The pickle in pieces. Large buffers are lent, not copied."""
+        """The pickle in pieces. Large buffers are not copied."""
         try:
             _dump(self, value)
             return self._parts.copy() if len(self._parts) == 1 else self._checked_parts()

@@ -1,7 +1,5 @@
 """What the pickles of `reductions.py` call as they load. So these names are part of the stored format."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What cloudpickle would lose or get wrong, and how it is pickled instead. `rebuilding.py` has the other half."""
 
-from __future__ import annotations
-
 import copyreg
 import enum
 import functools
@@ -15,7 +13,7 @@ from typing import Any
 from slurmfun._program import rebuilding
 
 _CACHED_FUNCTION = type(functools.cache(abs))
-# By class name. A copy of a global generator would give every job the same numbers, whatever it seeds.
+# These are found by class name. A copy of a global generator would give every job the same numbers, however seeded.
 _ONE_TO_A_PROCESS = {
     "Random": ("random", "_inst"),
     "RandomState": ("numpy.random.mtrand", "_rand"),
@@ -24,7 +22,7 @@ _ONE_TO_A_PROCESS = {
 
 
 def reduce(obj: Any) -> Any:
-    """None where cloudpickle's own way serves."""
+    """Gives None where cloudpickle does the right thing itself."""
     cls = type(obj)
     if cls is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
         return marshal.loads, (marshal.dumps(obj),)
@@ -51,7 +49,7 @@ def _reduce_alias(obj: Any) -> Any:
 
 
 def _reduce_script_value(obj: Any) -> Any:
-    """By name: a member's value may not equal its copy, and an edited class may order its fields anew."""
+    """These go by name, as a member's value may not equal its copy, and an edited class may reorder its fields."""
     if _pickles_itself(cls := type(obj)):
         return None
     if isinstance(obj, enum.Enum) and obj._name_ in cls.__members__:
@@ -71,7 +69,7 @@ def complete_class(cls: type, reduced: Any) -> Any:
     make, arguments, state, *_, set_state = reduced
     fields, mixed_in = {}, vars(cls)["_member_type_"]
     arguments[3].clear()
-    for name, member in vars(cls)["_member_map_"].items():  # Aliases too.
+    for name, member in vars(cls)["_member_map_"].items():  # This includes aliases.
         # It is made again from its value alone.
         if mixed_in in (int, float, str, bytes) and not (
             isinstance(member._value_, mixed_in) and member == member._value_

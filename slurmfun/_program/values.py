@@ -2,7 +2,7 @@
 
 cloudpickle sends a class from `__main__` by value, and loading one overwrites the live class of
 the same identity. So such classes travel once, with the function, under a key; arguments and
-results only name the key. Stored pickles call `class_by_key` and `Arguments` by this module's name, which
+results only name the key. Stored pickles name `class_by_key` and `Arguments` in this module, which
 makes those names part of the format.
 """
 
@@ -26,7 +26,7 @@ NUMBERS = frozenset({int, float, complex, bool, type(None)})  # Plain pickle ser
 
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-received: dict[type, str] = {}  # In a job: the classes that its results name by key.
+received: dict[type, str] = {}  # In a job, these are the classes that its results name by key.
 
 
 class Arguments(tuple[Any, ...]):
@@ -71,7 +71,7 @@ def class_by_key(key: str, module: str, qualname: str) -> type:
 
 
 def load_function(file: BinaryIO, *, afresh: bool = False) -> Callable[..., Any]:
-    """In a job. `afresh` makes its classes anew, where an earlier function has brought them in another state."""
+    """In a job, load the function. `afresh` makes its classes anew, since an earlier function may have had them too."""
     unpickler = (_FreshUnpickler if afresh else pickle.Unpickler)(file)
     function: Callable[..., Any] = unpickler.load()
     if afresh:

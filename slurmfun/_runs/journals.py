@@ -27,10 +27,10 @@ class JournalReader:
         """True if there is more to read. That is never so for a job that has stopped, which may be judged next."""
         state = self._state
         ended = state.ended_jobs_to_read()
-        submissions = [*{*state.live.values(), *(job.submission for job in ended)}]
+        submissions = [*{*state.jobs.live_submissions.values(), *(job.submission for job in ended)}]
         await self._list(directory, submissions)
         await self._find_unlisted(
-            directory, [job for job in state.to_judge if not job.ended or job.claims or state.batch_of(job)]
+            directory, [job for job in state.jobs.to_judge if not job.ended or job.claims or job.pending_in()]
         )
         journals = [
             journal

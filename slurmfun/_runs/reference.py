@@ -153,7 +153,7 @@ class RunRef:
             raise SlurmfunError(f"run {self.snapshot.id} has {plural(pending, 'call')} under way; cancel it first")
 
         def jobs_have_left() -> bool:
-            jobs = supervisor.replica.state.live_jobs.values()
+            jobs = supervisor.replica.state.jobs.live.values()
             leaving = all(job.closed() or (job.cancelled_at and not job.journals) for job in jobs)
             return not supervisor.following or (supervisor.settled and leaving)
 

@@ -78,7 +78,7 @@ class Replica:
         fresh = Replica(self.directory, self.state.manifest, self.clock)
         await fresh._read_ledger(self.directory)
         await fresh.find_arrays()
-        for number, job in list(fresh.state.live_jobs.items()):
+        for number, job in list(fresh.state.jobs.live.items()):
             if (seen := self.state.jobs.get(number)) and seen.over_at is not None and seen.status.over:
                 fresh.state.observe(JobSeen(job, seen.status), seen.over_at + (seen.status.forgotten_for or 0))
         await fresh.judge()

@@ -13,14 +13,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import Cancel, Request, RunRequest
+from slurmfun._core.requests import Cancel, Request, RunRequest, next_request
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.layout import Manifest
-from slurmfun._format.ranges import Ranges
 from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
 from slurmfun._log import Outage, logger
-from slurmfun._loop import Changes, background_loop, nap, soon
+from slurmfun._loop import Changes, background_loop, soon, wait_for_event
 from slurmfun._runs import upload
 from slurmfun._runs.arrays import Arrays
 from slurmfun._runs.driver import Driver
@@ -231,7 +230,7 @@ class Supervisor:
             try:
                 behind = await self._tick(read=not is_new)  # A new run has nothing to read, and that is a round trip.
             except UnreachableError:
-                pass  # The link has said so, and is tried again.
+                pass  # The link has already warned the user, and the next tick tries it again.
             except OSError as error:
                 if not self.snapshot.settings:
                     raise SlurmfunError(f"cannot open the run in {self.storage.directory.root}: {error}") from None
@@ -240,7 +239,7 @@ class Supervisor:
             if self._is_over():
                 return
             is_new = False
-            await nap(self._woken, 0 if behind else self._pause(began))
+            await wait_for_event(self._woken, 0 if behind else self._pause(began))
 
     async def _tick(self, *, read: bool) -> bool:
         """True if there is more to read. Journals are read after the scheduler's news, and before any decision."""
@@ -270,7 +269,7 @@ class Supervisor:
 
     async def _serve_requests(self) -> None:
         while self.requests:
-            request, count = _merge_cancels(list(self.requests))
+            request, count = next_request(list(self.requests))
             if isinstance(request, RunRequest):
                 await self._serve_run_request(request)
             else:
@@ -301,7 +300,7 @@ class Supervisor:
         """A cancellation must reach Slurm even if the run directory hangs, is unreadable or is gone."""
         self._cancel_timer = None
         wanted = [request.calls for request in list(self.requests) if isinstance(request, Cancel)]
-        live = (job for job in self.replica.state.live_jobs.values() if not job.status.over and not job.cancelled_at)
+        live = (job for job in self.replica.state.jobs.live.values() if not job.status.over and not job.cancelled_at)
         if jobs := [job for job in live if any(c is None or (job.call is not None and job.call in c) for c in wanted)]:
             self.arrays.cancel(jobs, self.site.background_tasks)
             self.replica.observe(Done(actions.CancelJobs(jobs)))
@@ -313,14 +312,14 @@ class Supervisor:
         # Another process's local jobs are not in our scheduler's queue, and would seem to be over.
         if self.phase is Phase.DRIVING or not self.site.is_local:
             self.arrays.watch(self._wake, 0 if self.site.is_local else within)
-        if state.done and not state.live:
+        if state.done and not state.jobs.live:
             self.arrays.hurry_accounting()
         if some_job_has_left and (state.done or state.submit_limit.known or state.policy.max_running):
             self.site.monitor.ask_within(within)
 
     def _is_over(self) -> bool:
         state = self.replica.state
-        if not self.settled or not state.done or state.live or state.unconfirmed:
+        if not self.settled or not state.done or state.jobs.live_submissions or state.unconfirmed:
             return False
         return self._skip_accounting or not self.arrays.awaits_accounting()
 
@@ -370,14 +369,3 @@ class Supervisor:
     def _announce(self) -> None:
         self.changes.announce()
         self.site.changes.announce()
-
-
-def _merge_cancels(requests: list[Request]) -> tuple[Request, int]:
-    """The next request, and how many it stands for. Calls that are cancelled one by one share an entry and scancel."""
-    calls, count = Ranges(), 0
-    for request in requests:
-        if not isinstance(request, Cancel) or request.calls is None:
-            break
-        calls |= request.calls
-        count += 1
-    return (Cancel(calls), count) if count else (requests[0], 1)

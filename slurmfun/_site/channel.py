@@ -1,7 +1,5 @@
 """A byte stream to a helper process, and the two ways to get one without asyncssh."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import socket
@@ -17,7 +15,7 @@ from slurmfun._options import with_env
 READY = b"\0slurmfun is ready\n"
 READ_LIMIT = 1 << 24
 
-# Announces itself, because start-up files may print anything first; then runs the source it is sent.
+# It first announces itself, because start-up files may print anything, and then runs the source that it is sent.
 _BOOT = (
     "import sys, marshal; sys.path[:] = filter(None, sys.path); "
     f"sys.stdout.buffer.write({READY!r}); sys.stdout.flush(); exec(marshal.load(sys.stdin.buffer))"
@@ -55,16 +53,16 @@ async def open_pipe() -> Channel:
     return await _spawn([sys.executable, "-S", "-c", _BOOT], "the helper process ended", own_session=True)
 
 
-async def open_command(command: list[str], host: str, greeting: bytes) -> Channel:
+async def open_command(command: list[str], host: str, first_line: bytes) -> Channel:
     """A helper through the system's ssh, which keeps the terminal for its prompts but ignores Ctrl-C."""
     ssh = [*command, "-T", "-o", "ServerAliveInterval=15", "-o", "ConnectTimeout=30", "--", host]
     argv = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *ssh]
     channel = await _spawn(argv, f"cannot connect to {host}", own_session=False)
-    channel.write(greeting)
+    channel.write(first_line)
     return channel
 
 
-def login_greeting(python: str, setup: str) -> bytes:
+def login_command(python: str, setup: str) -> bytes:
     """The line that turns a login shell, of the sh or the csh family, into a helper."""
     start = f"-S -c {quote(_BOOT)}"
     script = f"""\
@@ -79,25 +77,25 @@ exec {with_env(python)} {start}"""
 
 
 async def _spawn(argv: list[str], failure: str, *, own_session: bool) -> Channel:
-    # Not asyncio's subprocesses: their watcher thread cannot be started while the interpreter exits.
+    # asyncio's subprocesses will not do, as their watcher thread cannot start while the interpreter exits.
     ours, theirs = socket.socketpair()
-    complaints, complaining = socket.socketpair()
-    with theirs, complaining:
+    errors_read, errors_written = socket.socketpair()
+    with theirs, errors_written:
         process = subprocess.Popen(
             argv,
             stdin=theirs.fileno(),
             stdout=theirs.fileno(),
-            stderr=complaining.fileno(),
+            stderr=errors_written.fileno(),
             start_new_session=own_session,
         )
     _sockets.add(ours)
-    loop, said = asyncio.get_running_loop(), bytearray()
+    loop, error_text = asyncio.get_running_loop(), bytearray()
 
     def listen() -> None:
-        said.extend(chunk := complaints.recv(1 << 16))
-        del said[:-4096]
+        error_text.extend(chunk := errors_read.recv(1 << 16))
+        del error_text[:-4096]
         if not chunk:
-            loop.remove_reader(complaints)
+            loop.remove_reader(errors_read)
 
     def reap() -> None:
         if process.poll() is None:
@@ -106,17 +104,17 @@ async def _spawn(argv: list[str], failure: str, *, own_session: bool) -> Channel
     def close() -> None:
         _sockets.discard(ours)
         writer.transport.abort()
-        loop.remove_reader(complaints)
-        complaints.close()
+        loop.remove_reader(errors_read)
+        errors_read.close()
         if not own_session:
             process.terminate()
         reap()
 
     def explain() -> ConnectError:
-        words = said.decode(errors="replace").strip() or f"no reason was given (exit code {process.poll()})"
+        words = error_text.decode(errors="replace").strip() or f"no reason was given (exit code {process.poll()})"
         lasting = "Permission denied" in words or "Host key verification failed" in words
         return (ConnectError if lasting else UnreachableError)(f"{failure}: {words}")
 
-    loop.add_reader(complaints, listen)
+    loop.add_reader(errors_read, listen)
     reader, writer = await asyncio.open_connection(sock=ours, limit=READ_LIMIT)
     return Channel(reader, writer.write, close, explain)

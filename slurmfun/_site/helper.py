@@ -34,7 +34,7 @@ _replying = threading.Lock()
 
 
 def encode(message: tuple[Any, ...]) -> tuple[bytes, bytes]:
-    body = marshal.dumps(message, 4)  # A version that every Python 3 reads.
+    body = marshal.dumps(message, 4)  # Every Python 3 reads this version.
     return LENGTH.pack(len(body)), body
 
 
@@ -47,7 +47,7 @@ def serve() -> None:
             request = marshal.loads(requests.read(size))
             try:
                 threading.Thread(target=_answer, args=request).start()
-            except RuntimeError:  # Login nodes limit a user's threads.
+            except RuntimeError:  # Login nodes limit a user's threads, so do without one.
                 _answer(*request)
     processes.kill_jobs()
 

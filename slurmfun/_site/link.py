@@ -17,13 +17,13 @@ from slurmfun._errors import ConnectError
 from slurmfun._log import Outage
 from slurmfun._site import helper, processes
 from slurmfun._site.channel import READY, Channel, Opener, UnreachableError
-from slurmfun._site.retry import persist
+from slurmfun._site.retry import retry_on
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _RECONNECT_SECONDS = 60
-_LOGIN_SECONDS = 180  # Long enough to find a phone and type a code.
+_LOGIN_SECONDS = 180  # This leaves time to find a phone and type a one-time code.
 
 _LOADER = """\
 import sys, types
@@ -50,7 +50,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Output:
-    code: int | None  # None: stopped before it ended.
+    code: int | None  # None if the command was stopped before it ended.
     out: str
     err: str
 
@@ -60,7 +60,7 @@ class Link:
         self._opener, self._label = opener, label
         self._outage = Outage(f"lost the connection to {label}; the jobs run on, and slurmfun is reconnecting")
         self._connecting: asyncio.Task[_Connection] | None = None
-        self.host: Host | None = None  # Known once there has been a connection.
+        self.host: Host | None = None  # It is known once there has been a connection.
 
     async def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run one of the helper's functions. Only positional arguments travel."""
@@ -69,7 +69,7 @@ class Link:
     async def each(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[T]:
         """Run a function on each tuple of arguments, in one round trip that is repeated if the link drops."""
         batch = list(calls)
-        return await self._persist(lambda: self._request(function, batch)) if batch else []
+        return await self._with_reconnection(lambda: self._request(function, batch)) if batch else []
 
     async def run(
         self, argv: list[str], env: dict[str, str], timeout: float, *, cwd: str = "/", stop_at: str = ""
@@ -80,7 +80,7 @@ class Link:
         return Output(code, zlib.decompress(out).decode(errors="replace"), err.decode(errors="replace"))
 
     async def connect(self) -> Host:
-        return (await self._persist(self._connection)).host
+        return (await self._with_reconnection(self._connection)).host
 
     @property
     def connected(self) -> bool:
@@ -93,13 +93,13 @@ class Link:
         if task and not task.cancel() and not task.cancelled() and not task.exception():
             task.result().close()
 
-    async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
+    async def _with_reconnection(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.host is None:
             try:
                 await self._connection()
             except UnreachableError as error:  # A host that has never answered is more likely a typing error.
                 raise ConnectError(str(error)) from None
-        result = await persist(action, UnreachableError, for_seconds=_RECONNECT_SECONDS, on_fault=self._outage.began)
+        result = await retry_on(action, UnreachableError, for_seconds=_RECONNECT_SECONDS, on_error=self._outage.began)
         self._outage.ended()
         return result
 
@@ -136,7 +136,7 @@ class Link:
 
 async def despite_outages(action: Callable[[], Awaitable[T]]) -> T:
     """A request gives up on a dropped link after a minute. Work that must not be lost goes on trying with this."""
-    return await persist(action, UnreachableError)
+    return await retry_on(action, UnreachableError)
 
 
 class _Connection:

@@ -1,7 +1,5 @@
 """A channel through asyncssh, which connects as `ssh` would. Importing it is slow, so it waits until used."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import getpass
@@ -24,14 +22,14 @@ _KEEPALIVE_SECONDS = 15
 
 
 class SshOpener:
-    def __init__(self, destination: str, options: Mapping[str, Any], greeting: bytes) -> None:
-        self._destination, self._greeting = destination, greeting
+    def __init__(self, destination: str, options: Mapping[str, Any], first_line: bytes) -> None:
+        self._destination, self._first_line = destination, first_line
         user, _, self._host = destination.rpartition("@")
         self._passwords: dict[str, str] = {}
         self._options: dict[str, Any] = {
             "client_factory": lambda: _Prompter(self._passwords),
             "keepalive_interval": _KEEPALIVE_SECONDS,
-            "encryption_algs": "^aes128-gcm@openssh.com,aes256-gcm@openssh.com",  # The fastest in Python.
+            "encryption_algs": "^aes128-gcm@openssh.com,aes256-gcm@openssh.com",  # These are the fastest in Python.
             "compression_algs": None,
             **({"username": user} if user else {}),
             **options,
@@ -42,7 +40,7 @@ class SshOpener:
         try:
             connection = await asyncssh.connect(self._host, **self._options)
             try:
-                # No command, so sshd starts a login shell: its profile may be what puts Slurm on PATH.
+                # Without a command, sshd starts a login shell, whose profile may be what puts Slurm on PATH.
                 channel, _ = await connection.create_session(
                     lambda: session, encoding=None, request_pty=False, window=READ_LIMIT, max_pktsize=1 << 18
                 )
@@ -57,7 +55,7 @@ class SshOpener:
                 channel.write(data)
 
         def explain() -> ConnectError:
-            words = printable(session.complaints.decode(errors="replace")).strip()
+            words = printable(session.error_text.decode(errors="replace")).strip()
             if channel.get_exit_status() is None:
                 return UnreachableError(f"{self._destination} did not finish logging in. {words}".strip())
             return ConnectError(
@@ -65,7 +63,7 @@ class SshOpener:
                 "Name an interpreter with Cluster(python=...), or load one with setup=..."
             )
 
-        write(self._greeting)
+        write(self._first_line)
         return Channel(session.reader, write, connection.close, explain)
 
     def _translate(self, error: Exception) -> ConnectError:
@@ -89,13 +87,13 @@ class SshOpener:
 class _Session(asyncssh.SSHClientSession[bytes]):
     def __init__(self) -> None:
         self.reader = asyncio.StreamReader(READ_LIMIT)
-        self.complaints = b""
+        self.error_text = b""
 
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
         if datatype is None:
             self.reader.feed_data(data)
         else:
-            self.complaints = (self.complaints + data)[-4096:]
+            self.error_text = (self.error_text + data)[-4096:]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.reader.feed_eof()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # Files in a start's signal directory. The batch script makes and reads them too.
 WARNED, TERMINATED, CONTINUING = "warned", "terminated", "continue"
 
-_LOOK_EVERY = 0.2
+_CHECK_EVERY = 0.2
 
 
 class Continue(BaseException):
@@ -25,18 +25,18 @@ class Continue(BaseException):
 
 
 class StopSignals:
-    """Files by which the batch shell and the ranks of one start tell each other to wind up."""
+    """Files by which the batch shell and the ranks of one start tell each other to stop."""
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._seen: set[str] = set()
-        self._next_look = 0.0
+        self._next_check = 0.0
 
     def seen(self, *, fresh: bool = False) -> set[str]:
-        if fresh or time.monotonic() >= self._next_look:
-            # A listing, because NFS remembers that a file it was asked for was missing.
+        if fresh or time.monotonic() >= self._next_check:
+            # The folder is listed, because NFS remembers for a while that a file was missing.
             self._seen.update(os.listdir(self._directory))
-            self._next_look = time.monotonic() + _LOOK_EVERY
+            self._next_check = time.monotonic() + _CHECK_EVERY
         return self._seen
 
     def send(self, name: str) -> None:

@@ -48,13 +48,13 @@ def main() -> None:
         return give_up(error)
     code = worker.run()
     # Python would wait for ever for a thread or process that a call has left running, and hold the job's place.
-    timer = threading.Timer(_LINGER_SECONDS, _leave_regardless, [code])
+    timer = threading.Timer(_LINGER_SECONDS, _exit_anyway, [code])
     timer.daemon = True
     timer.start()
     sys.exit(code)
 
 
-def _leave_regardless(code: int) -> None:
+def _exit_anyway(code: int) -> None:
     say("slurmfun: the results are stored; not waiting any longer for what a call has left running\n")
     os._exit(code)
 
@@ -185,7 +185,7 @@ class Worker:
     def _record_exception(self, error: BaseException, work: Slice, seconds: float) -> None:
         from slurmfun._worker import failures
 
-        if self._recorder.disowned:
+        if self._recorder.in_forked_child:
             raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
         if isinstance(error, Continue):
             refusal = self._continue(work, seconds)

@@ -14,19 +14,19 @@ from collections.abc import Sequence
 from slurmfun._format import journal
 from slurmfun._format.layout import EXIT_CANNOT_STORE
 
-_TOO_SHORT_TO_PRINT = 1e-6  # Seconds. For such a call, looking at the log would cost more than the call.
+_TOO_SHORT_TO_PRINT = 1e-6  # For a call of fewer seconds than this, looking at the log would cost more than the call.
 
 
 class Recorder:
-    def __init__(self, path: str, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, path: str, timeout: float) -> None:
+        self._timeout = timeout
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        # Under srun or a container it is a pipe. A copy, since the call may redirect descriptor 1.
+        # Under srun or a container the log is a pipe. The descriptor is copied, since the call may redirect it.
         self._log = os.dup(1) if stat.S_ISREG(os.fstat(1).st_mode) else None
         self._streams = (sys.stdout, sys.stderr)
         self._unsynced = False
         self.log_offset = 0 if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._close_in_child)
 
     def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:
         if seconds > _TOO_SHORT_TO_PRINT:
@@ -57,14 +57,14 @@ class Recorder:
         except OSError:
             written = 0
         if written < len(data):
-            self._insist(memoryview(data)[written:])
+            self._keep_writing(memoryview(data)[written:])
         self._unsynced = True
 
-    def _insist(self, rest: memoryview) -> None:
+    def _keep_writing(self, rest: memoryview) -> None:
         """Keep trying for a while: the result may have taken days, and a full disk may be cleared."""
-        if self.disowned:
+        if self.in_forked_child:
             os._exit(0)  # A child that the call forked has returned into the worker.
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while rest:
             try:
                 rest = rest[os.write(self._file, rest) :]
@@ -90,10 +90,10 @@ class Recorder:
         threading.Thread(target=keep_syncing, name="slurmfun-sync", daemon=True).start()
 
     @property
-    def disowned(self) -> bool:
+    def in_forked_child(self) -> bool:
         return self._file < 0
 
-    def _disown(self) -> None:
+    def _close_in_child(self) -> None:
         self._file = -1
 
 

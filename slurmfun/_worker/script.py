@@ -19,7 +19,7 @@ set --
 exec 2>&1"""
 
 # $HOSTNAME may be the login node's. The port is below the range that Linux hands out to outgoing connections.
-_RENDEZVOUS = "export MASTER_ADDR=$(uname -n) MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
+_MASTER_ADDRESS = "export MASTER_ADDR=$(uname -n) MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
 
 # Any Python can parse this, so a wrong one says so instead of failing obscurely.
 _BOOT = """\
@@ -43,11 +43,11 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
     lines = ["#!/bin/bash", _IDENTITY]
     if policy.checkpoint:
         lines.append(_relay_signals(layout))
-    # Slurm would go to /tmp instead, and the call's files with it.
-    complaint = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
-    lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {complaint}; exit {EXIT_BROKEN}; }}")
+    # Slurm itself would quietly start in /tmp instead, and the call's files would land there.
+    message = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
+    lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {message}; exit {EXIT_BROKEN}; }}")
     if policy.launch == "srun":
-        lines.append(_RENDEZVOUS)
+        lines.append(_MASTER_ADDRESS)
         # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.
         share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
         command = f"srun --kill-on-bad-exit=1 --export=ALL{share} {command}"
@@ -68,7 +68,7 @@ mkdir -p "$slurmfun_signals\""""
 
 def _run_and_requeue(command: str) -> str:
     # A trapped signal ends `wait` early. After SIGTERM, Slurm has already decided the job's fate.
-    # If the requeue fails, the driver finds the call's wish in the journal and submits it again.
+    # If the requeue fails, the driver finds the call's `Continue` in the journal and submits it again.
     return f"""\
 {command} &
 slurmfun_pid=$!

@@ -43,7 +43,7 @@ class Claimer:
         try:
             with open(self._layout.skips(self._pool, batch), "rb") as file:
                 return Ranges(json.load(file))
-        except OSError:  # Missing, or replaced under us on NFS. scancel backs it up.
+        except OSError:  # The file may be missing, or just being replaced. The driver also uses scancel.
             return Ranges()
 
     def _candidates(self) -> Iterator[tuple[int, int]]:

@@ -15,7 +15,7 @@ _VARIABLE = "SLURMFUN_FUNCTION"
 
 
 def offer(function_file: str, offset: int) -> None:
-    """In the worker: multiprocessing gives a child the module that the spec of `__main__` names."""
+    """The worker calls this. multiprocessing gives a child the module that the spec of `__main__` names."""
     os.environ[_VARIABLE] = f"{offset}:{function_file}"
     sys.modules["__main__"].__spec__ = ModuleSpec(__name__, None)
 

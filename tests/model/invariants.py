@@ -35,10 +35,12 @@ def what_needs_attention_is_listed(state):
     assert calls.ready.keys() == batches(lambda batch: batch.ready)
     assert calls.to_retry.keys() == batches(lambda batch: batch.to_retry)
     live = {job for job in state.jobs.values() if job.ended is None}
-    assert set(state.live_jobs.values()) == live
-    assert {id: each.live for id, each in state.live.items()} == Counter(job.submission.id for job in live)
-    assert {job for job in live if job.status.over} <= state.to_judge
-    assert state.to_cancel == {job for job in live if job.dismissed}
+    assert set(state.jobs.live.values()) == live
+    assert {id: each.live for id, each in state.jobs.live_submissions.items()} == Counter(
+        job.submission.id for job in live
+    )
+    assert {job for job in live if job.status.over} <= state.jobs.to_judge
+    assert state.jobs.to_cancel == {job for job in live if job.dismissed}
     for pool in state.pools:
         assert set(pool.live.values()) == {job for job in live if job.submission.pool is pool}
         assert pool.active.keys() == {id for id, batch in calls.active.items() if batch.pool is pool}

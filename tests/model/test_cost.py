@@ -41,7 +41,7 @@ def test_deciding_costs_the_same_after_a_long_history(tmp_path, workers):
             process.tick()
             process.serve(AddCalls(1, RESOURCES, change=lambda settings: settings))
         process.tick()
-        assert (len(process.state.batches), len(process.state.live_jobs)) == (batches + 1, 1)
+        assert (len(process.state.batches), len(process.state.jobs.live)) == (batches + 1, 1)
         return lines_run_by(lambda: decide.decide(process.state, Context(0)))
 
     assert cost_after(100) == cost_after(2) > 0

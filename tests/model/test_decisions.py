@@ -197,9 +197,9 @@ class RunMachine(RuleBasedStateMachine):
                     world.advance(job)
             self.driver_ticks(0, True, "accepted", True, 400)
             invariants.check(driver)
-            if driver.state.done and not driver.state.live and all(job.status.over for job in world.jobs.values()):
+            if driver.state.done and not driver.state.jobs.live and all(job.status.over for job in world.jobs.values()):
                 break
-        assert (driver.state.done, driver.state.live, driver.state.unconfirmed) == (True, {}, {})
+        assert (driver.state.done, driver.state.jobs.live_submissions, driver.state.unconfirmed) == (True, {}, {})
         assert driver.state.calls.outcomes.size == self.size
         world.disk.journals_read, afresh = 0, world.new_process()
         if world.manifest["format"] == 1:  # Without its journal, a call is found to have failed only after a wait.

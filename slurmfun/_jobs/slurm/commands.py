@@ -1,7 +1,5 @@
 """Running Slurm's commands with a deadline, in an environment that cannot change their meaning."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 
@@ -10,11 +8,11 @@ from slurmfun._jobs.scheduler import UnavailableError
 from slurmfun._site.link import Link, Output
 
 # These add filters, prompts or other formats, or make sbatch block.
-_MEDDLING = (
+_DISRUPTIVE = (
     *("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_EXIT_ERROR", "SLURM_RESTART_COUNT"),
     *("SLURM_ARRAY_", "SBATCH_WAIT", "SBATCH_ARRAY_INX"),
 )
-_OUTLIVES_A_JOB = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
+_ALWAYS_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
 _PLAIN_OUTPUT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
 _DEADLINE_VARIABLE = "SLURMFUN_COMMAND_TIMEOUT"
@@ -23,16 +21,14 @@ _DEADLINE = 60.0
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
     """Inside a job, its own SLURM_ variables would be read as options by the new job's srun."""
-    dropped = (*_MEDDLING, "SLURM_", "SRUN_") if "SLURM_JOB_ID" in environment else _MEDDLING
-    return {
-        name: value for name, value in environment.items() if name in _OUTLIVES_A_JOB or not name.startswith(dropped)
-    }
+    dropped = (*_DISRUPTIVE, "SLURM_", "SRUN_") if "SLURM_JOB_ID" in environment else _DISRUPTIVE
+    return {name: value for name, value in environment.items() if name in _ALWAYS_KEPT or not name.startswith(dropped)}
 
 
 class Commands:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.environment: Mapping[str, str] | None = None  # None: that of a login on the cluster.
+        self.environment: Mapping[str, str] | None = None  # None means the variables of a login on the cluster.
 
     async def sbatch(self, argv: list[str], environment: Mapping[str, str] | None, cwd: str, stop_at: str) -> Output:
         """The job inherits the environment, so nothing of ours is added to it."""
@@ -51,17 +47,17 @@ class Commands:
         if output.code is None:
             raise UnavailableError(f"{argv[0]} did not answer in {_deadline():g} s")
         if "Unable to contact" in output.err or "Socket timed out" in output.err:
-            raise UnavailableError(complaint(output))
+            raise UnavailableError(error_line(output))
         return output
 
     async def ask(self, *argv: str) -> str:
         output = await self.attempt(*argv)
         if output.code:
-            raise UnavailableError(complaint(output))
+            raise UnavailableError(error_line(output))
         return output.out
 
 
-def complaint(output: Output) -> str:
+def error_line(output: Output) -> str:
     return output.err.strip().rpartition("\n")[2] or f"exit code {output.code}"
 
 

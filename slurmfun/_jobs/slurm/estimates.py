@@ -1,7 +1,5 @@
 """Asking `sbatch --test-only` when a job would start, and sinfo why it would not."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,12 +71,12 @@ def _hints(resources: Resources, partitions: dict[str, _Partition]) -> Iterator[
         elif not partitions[name].nodes:
             yield f"{name} has no nodes"
         else:
-            yield from _misfits(resources, name, partitions[name])
+            yield from _reasons_against(resources, name, partitions[name])
     if "reservation" in resources:
         yield f"`scontrol show reservation` tells whether {resources['reservation']} exists, and for whom"
 
 
-def _misfits(resources: Resources, name: str, partition: _Partition) -> Iterator[str]:
+def _reasons_against(resources: Resources, name: str, partition: _Partition) -> Iterator[str]:
     def asked(option: str) -> int:
         return int(re.findall(r"\d+|$", str(resources.get(option, "")))[0] or 0)
 

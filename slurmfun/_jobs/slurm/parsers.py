@@ -4,8 +4,6 @@ Site wrappers print banners, and names may hold anything, so every row is framed
 our own and whatever does not fit the frame is passed over. Times arrive as epoch seconds.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

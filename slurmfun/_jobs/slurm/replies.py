@@ -1,7 +1,5 @@
 """What sbatch's answers and squeue's pending reasons mean."""
 
-from __future__ import annotations
-
 import functools
 import re
 

@@ -1,7 +1,5 @@
 """The Slurm scheduler: which command does what."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import re
@@ -21,7 +19,7 @@ from slurmfun._jobs.scheduler import (
     first_cluster,
 )
 from slurmfun._jobs.slurm import estimates, parsers, replies
-from slurmfun._jobs.slurm.commands import Commands, complaint
+from slurmfun._jobs.slurm.commands import Commands, error_line
 from slurmfun._options import Options, Resources, to_flags
 from slurmfun._site.link import Link
 from slurmfun._worker.script import WARNING_SIGNAL
@@ -56,7 +54,7 @@ class Slurm:
     async def submit(self, request: JobRequest) -> tuple[str, str]:
         argv = [
             "--parsable",
-            *to_flags(await self._settle_preference(request.resources)),
+            *to_flags(await self._resolve_exclusive(request.resources)),
             *_own_flags(request),
         ]
         argv += [request.script, *request.arguments]
@@ -66,17 +64,17 @@ class Slurm:
             try:
                 accepted = await self._sbatch(argv, request)
             except RefusedError as refusal:
-                accepted = await self._reconsider(refusal, argv, request, line)
+                accepted = await self._handle_refusal(refusal, argv, request, line)
             line.pause = 0
             return accepted
 
-    async def _reconsider(
+    async def _handle_refusal(
         self, refusal: RefusedError, argv: list[str], request: JobRequest, line: _SubmitQueue
     ) -> tuple[str, str]:
-        """Learn from a refusal, and raise it; unless it may be worse than it looks, which asking again will tell."""
+        """Learn from a refusal and raise it. If a full queue may really be a limit of zero, ask once more to tell."""
         cluster, tasks = first_cluster(request.resources), len(request.tasks or [0])
         if refusal.kind is Refusal.TOO_LARGE:
-            if request.tasks is None:  # The script's own array.
+            if request.tasks is None:  # The array is one that the script asks for itself.
                 raise RefusedError(Refusal.FINAL, str(refusal))
             await self._lower_array_limit(cluster, request.tasks.edges[-1])
         if refusal.kind is not Refusal.FULL or tasks > 1:
@@ -98,7 +96,7 @@ class Slurm:
         return replies.read_sbatch(output)
 
     async def _has_jobs(self, cluster: str) -> bool:
-        """A recent yes is good enough, since it only means waiting."""
+        """A recent yes is not checked again, since the worst that it can cause is a wait."""
         if time.monotonic() > self._had_jobs_at.get(cluster, -math.inf) + _LONGEST_PAUSE:
             await self.queue(cluster)
         return cluster in self._had_jobs_at
@@ -110,9 +108,9 @@ class Slurm:
             *re.findall(r"max_array_tasks=(\d+)", config["SchedulerParameters"]),
         ]
         limit = min(map(int, limits))
-        self.array_limit = limit if limit < refused else refused // 2  # A site plugin may have its own.
+        self.array_limit = limit if limit < refused else refused // 2  # A site's plugin may have a lower limit.
 
-    async def _settle_preference(self, resources: Resources) -> Resources:
+    async def _resolve_exclusive(self, resources: Resources) -> Resources:
         """`exclusive="prefer"` takes whole nodes only if they would start now."""
         if resources.get("exclusive") != "prefer":
             return resources
@@ -123,12 +121,12 @@ class Slurm:
         return {name: value for name, value in resources.items() if name != "exclusive"}
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate:
-        return await estimates.ask(self.commands, await self._settle_preference(resources), options)
+        return await estimates.ask(self.commands, await self._resolve_exclusive(resources), options)
 
     async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:
         base = [
             "squeue",
-            *await self._at(cluster),
+            *await self._cluster_flag(cluster),
             "--all",
             "--noheader",
             "--array",
@@ -154,7 +152,7 @@ class Slurm:
         if output.code or (
             re.search(r"^(squeue: error|slurm_load_\w+ error)", output.err, re.MULTILINE) and not output.out
         ):
-            raise UnavailableError(complaint(output))
+            raise UnavailableError(error_line(output))
         try:
             return parsers.parse_queue(output.out)
         except ValueError:
@@ -162,7 +160,7 @@ class Slurm:
 
     async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
         output = await self.commands.attempt(
-            *("sacct", *await self._at(cluster), "--noheader", "--parsable2", "--noconvert"),
+            *("sacct", *await self._cluster_flag(cluster), "--noheader", "--parsable2", "--noconvert"),
             *(
                 f"--delimiter={parsers.SEPARATOR}",
                 f"--format={parsers.ACCOUNT_FORMAT}",
@@ -172,36 +170,36 @@ class Slurm:
         if "accounting storage is disabled" in output.err:
             raise AccountingOffError
         if output.code or "DBD_GET_JOBS_COND failure" in output.err:
-            raise UnavailableError(complaint(output))
+            raise UnavailableError(error_line(output))
         return parsers.parse_account(output.out)
 
     async def forgets_after(self, cluster: str) -> float:
         return float((await self.config(cluster))["MinJobAge"].partition(" ")[0])
 
     async def cancel(self, cluster: str, jobs: Sequence[str]) -> None:
-        output = await self.commands.attempt("scancel", *await self._at(cluster), *_compact(jobs))
+        output = await self.commands.attempt("scancel", *await self._cluster_flag(cluster), *_compact(jobs))
         if output.code and not re.search("already complet|Invalid job id", output.err):
             if "permission denied" in output.err.lower():
-                raise RefusedError(Refusal.FINAL, complaint(output))
-            raise UnavailableError(complaint(output))
+                raise RefusedError(Refusal.FINAL, error_line(output))
+            raise UnavailableError(error_line(output))
 
     async def throttle(self, cluster: str, array: str, running: int) -> None:
-        # It complains of the tasks that have ended, and updates the others.
+        # scontrol reports an error for the tasks that have ended, but still updates the others.
         await self.commands.attempt(
-            "scontrol", *await self._at(cluster), "update", f"JobId={array}", f"ArrayTaskThrottle={running}"
+            "scontrol", *await self._cluster_flag(cluster), "update", f"JobId={array}", f"ArrayTaskThrottle={running}"
         )
 
     async def config(self, cluster: str, *, fresh: bool = False) -> dict[str, str]:
         read_at, config = self._configs.get(cluster, (0, {}))
         if fresh or not config or time.monotonic() > read_at + _CONFIG_LIFETIME:
-            output = await self.commands.attempt("scontrol", *await self._at(cluster), "show", "config")
+            output = await self.commands.attempt("scontrol", *await self._cluster_flag(cluster), "show", "config")
             # Some sites keep scontrol from their users. The defaults then err on the careful side.
             config = {"ClusterName": "", "MaxArraySize": "1001", "MinJobAge": "0", "SchedulerParameters": ""}
             config |= {"SLURM_VERSION": "20.11"} | parsers.parse_config(output.out)
             self._configs[cluster] = time.monotonic(), config
         return config
 
-    async def _at(self, cluster: str) -> list[str]:
+    async def _cluster_flag(self, cluster: str) -> list[str]:
         """Naming a cluster needs slurmdbd, so the default one goes unnamed."""
         return [f"--clusters={cluster}"] if cluster and cluster != (await self.config(""))["ClusterName"] else []
 
