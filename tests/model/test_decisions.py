@@ -45,7 +45,7 @@ class RunMachine(RuleBasedStateMachine):
         self.drivers[0].tick()
         self.size, self.is_open = CALLS, "grows" in kind
         self.seen = {}  # For each process, the calls that it has seen to have a result, and its last snapshot.
-        self.lost_journals = set()
+        self.lost_journals, self.requeued = set(), False
 
     def pick(self, number, *, over=False):
         jobs = [job for job in self.world.jobs.values() if over or not job.status.over]
@@ -65,6 +65,8 @@ class RunMachine(RuleBasedStateMachine):
         if hears:
             self.drivers[driver].hear_from_slurm()
         self.drivers[driver].tick(sbatch, scancel)
+        state = self.drivers[driver].state
+        assert not (state.done and state.unrecorded) or self.world.disk.read_only
         if self.drivers[driver].is_dead:
             self.driver_restarts(driver)
 
@@ -116,11 +118,19 @@ class RunMachine(RuleBasedStateMachine):
         for job in self.pick(number, over=even_ended):
             if job not in self.lost_journals:  # Such a job cannot know what it has done, and would do it again.
                 self.world.requeue(job)
+                self.requeued = True
 
-    @rule(number=which_job)
-    def only_a_part_of_a_journal_can_be_seen(self, number):
+    @rule(number=which_job, steps=st.integers(1, 3), death=st.sampled_from([None, *DEATHS]))
+    def job_advances_while_only_a_part_of_its_journal_can_be_seen(self, number, steps, death):
         for job in self.pick(number):
+            self.world.advance(job)
             self.world.cache_size(job)
+            for _ in range(steps):
+                if not job.status.over:
+                    self.world.advance(job)
+            if death and not job.status.over:
+                self.world.end(job, death, signal=9)
+            self.driver_hears_from_slurm(0)
 
     @rule(number=which_job)
     def journal_is_lost(self, number):
@@ -144,6 +154,26 @@ class RunMachine(RuleBasedStateMachine):
 
         self.drivers[driver].serve(Resubmit(None, {}, change=change))
         assert not self.drivers[driver].replica.snapshot().failed
+
+    @rule(number=which_job, workers=st.sampled_from([None, 2]))
+    def user_resubmits_a_running_call_before_its_job_has_stopped(self, number, workers):
+        for job in self.pick(number):
+            self.world.advance(job)
+            self.user_cancels(0, None)
+            self.user_resubmits(0, workers)
+            self.driver_ticks(0, True, "accepted", False, 0)
+            for newer in [newer for newer in self.world.jobs.values() if newer.status.state == "PENDING"]:
+                self.world.advance(newer)
+
+    @rule(call=st.integers(0, CALLS - 1))
+    def user_cancels_while_the_disk_is_read_only_and_the_other_driver_goes_on(self, call):
+        self.world.disk.read_only = True
+        self.user_cancels(0, {call})
+        was_cancelled = self.drivers[0].replica.snapshot().call_state(call) == "cancelled"
+        self.world.disk.read_only = False
+        self.user_cancels(1, {(call + 1) % CALLS})
+        self.drivers[0].tick()
+        assert self.drivers[0].state.calls.outcomes[call] or not was_cancelled or self.requeued
 
     @precondition(lambda self: self.is_open and self.size < MOST_CALLS)
     @rule(count=st.integers(1, 3), new_modules=st.booleans(), closes=st.sampled_from([False, False, True]))
@@ -213,7 +243,7 @@ class RunMachine(RuleBasedStateMachine):
 
 TestRuns = RunMachine.TestCase
 TestRuns.settings = settings(
-    max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 200)),
+    max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 300)),
     stateful_step_count=50,
     derandomize=True,
     deadline=None,
