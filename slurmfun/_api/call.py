@@ -134,7 +134,7 @@ class Call(Generic[T]):
             outcome = (await ref.until(self._ended, timeout)).outcomes[self._index]
             if isinstance(outcome, Returned) and not values:
                 break
-            for rank in range(len(outcome.ranks) if ranks and isinstance(outcome, Returned) else 1):
+            for rank in range(len(outcome.locations) if ranks and isinstance(outcome, Returned) else 1):
                 fetched += await fetching.outcomes(ref, call, deadline, rank)
         return fetched
 

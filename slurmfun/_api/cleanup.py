@@ -14,7 +14,7 @@ from slurmfun._runs.reference import RunRef
 class Cleanup:
     def __init__(self, ref: RunRef, *, keep: bool) -> None:
         self._ref = ref
-        self._created = None if keep else ref.supervisor  # A run that `if_exists="attach"` has found is kept.
+        self._keep = keep
         self._lock = threading.RLock()
         self._delivered: Ranges | None = None
         self._readers = 0
@@ -37,7 +37,7 @@ class Cleanup:
 
     def hand_over(self, start: int, values: list[Any], *, wait: bool) -> None:
         """These results are about to reach the caller. If they are the last, they take the run with them."""
-        if self._created:
+        if not self._keep:
             with self._lock:
                 self._delivered = self._delivered or Ranges()
                 self._delivered.add(start, start + len(values))
@@ -52,7 +52,8 @@ class Cleanup:
         return Loaded(values[calls.start - start : calls.stop - start])
 
     def _delete_if_due(self, *, wait: bool) -> None:
-        if self._created is not self._ref.supervisor or self._readers or self._delivered is None:
+        # A run that `if_exists="attach"` has found is not ours to delete.
+        if self._ref.is_replaced or self._readers or self._delivered is None:
             return
         size = self._ref.snapshot.size
         if self._delivered.edges != ([0, size] if size else []):

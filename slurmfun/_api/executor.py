@@ -6,9 +6,11 @@ that a callback can wait for another future.
 
 import contextlib
 import itertools
+import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
@@ -38,6 +40,8 @@ _REFUSED = {
 
 _busy: dict[threading.Thread, tuple["ClusterExecutor", threading.Event]] = {}  # The event is set when the thread ends.
 
+_executors: weakref.WeakSet["ClusterExecutor"] = weakref.WeakSet()
+
 
 class ClusterExecutor(Executor):
     def __init__(self, destination: Destination, options: Layer) -> None:
@@ -46,13 +50,18 @@ class ClusterExecutor(Executor):
                 raise OptionError(f"an executor cannot have {name}: {advice}. {name}=None unsets a default.")
         self._destination = destination
         self._options = {"keep": False, "progress": False} | options
+        self._is_shut_down = False
+        self._reset()
+        _executors.add(self)
+
+    def _reset(self) -> None:
+        """A forked child does this again, since the futures, runs and threads that it has inherited are not its own."""
         self._lock = threading.RLock()
         self._pickler = PayloadPickler()
         self._gathered: list[Submitted] = []
         self._first_at = self._send_at = 0.0
         self._runs: list[ExecutorRun] = []  # Only the last can take more calls. The others are being finished.
         self._is_working = False
-        self._is_shut_down = False
         self._local = threading.local()  # On our own threads, `callbacks` is their queue.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -199,17 +208,23 @@ class ClusterExecutor(Executor):
                 self._gathered[:0] = unsent
 
 
-def _finish_at_exit(interrupted: bool) -> None:
+def _finish_at_exit() -> None:
     """As with any Executor, the program waits for its futures. Ctrl-C cancels them instead."""
 
     def busy() -> set[ClusterExecutor]:
         return {executor for thread, (executor, _) in _busy.copy().items() if thread.is_alive()}
 
     with contextlib.suppress(KeyboardInterrupt):
-        while not interrupted and (executors := busy()):
+        while not shutdown.ended_by_ctrl_c() and (executors := busy()):
             executors.pop()._join()
     for executor in busy():
         executor.abort()
 
 
-shutdown.before_exit.append(_finish_at_exit)
+def _reset_in_child() -> None:
+    for executor in _executors:
+        executor._reset()
+
+
+shutdown.at_exit(_finish_at_exit)
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -8,7 +8,6 @@ from slurmfun._api.completion import Endings
 from slurmfun._api.destination import Destination
 from slurmfun._api.future import CallFuture
 from slurmfun._api.run import Run
-from slurmfun._core.requests import Close
 from slurmfun._errors import RunNotFoundError, WaitTimeoutError
 from slurmfun._loop import block
 from slurmfun._options import Layer
@@ -56,9 +55,9 @@ class ExecutorRun:
             catalog = self._destination.catalog(self._options, to_run=True)
             self._growing.add(catalog, [submitted.payload for submitted in group])
             if self._run is None:
-                self._run = Run(self._growing.ref, self._options, classes=self._growing)
+                self._run = Run(self._growing.ref, self._options, classes=self._growing.classes)
                 self._endings = Endings(self._growing.ref)
-            block(self._growing.ref.until(lambda snapshot: snapshot.size == self._growing.size))
+            block(self._growing.ref.until(lambda snapshot: snapshot.size >= self._growing.size))
         except BaseException as error:  # Whatever it is, no future may be left waiting.
             self._is_broken = True
             futures = [self.futures.pop(index) for index in range(first, first + len(group))]
@@ -93,11 +92,10 @@ class ExecutorRun:
             self._display.close()
 
     def finish(self) -> Self:
-        """Close the run or delete it, in the background."""
+        """Close the run and, unless it is kept, delete it. That goes on in the background."""
         if self._run and not (ref := self._growing.ref).is_gone:
-            if self._is_kept:
-                ref.ask(Close())
-            else:
+            self._growing.close()
+            if not self._is_kept:
                 ref.discard_in_background()
         return self
 

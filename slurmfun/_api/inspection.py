@@ -43,7 +43,7 @@ class InspectedRun:
         return progress_of(self.run._ref)
 
     def is_driven(self) -> bool:
-        return self._supervisor.following or block(self._supervisor.lease.is_taken())
+        return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())
 
     def count_unsent(self) -> int:
         async def count() -> int:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurmfun._core.model import Batch, Job, Submission
 from slurmfun._format.events import Event, Requested
@@ -24,11 +24,17 @@ class ReadLogs:
     jobs: list[Job]
 
 
+class Slices(NamedTuple):
+    batch: Batch
+    firsts: list[int]
+    unclaimed_too: bool  # Whether to take those that no job has claimed yet, or to leave them for a worker.
+
+
 @dataclass(frozen=True)
 class FenceSlices:
     """Claim slices for the driver, so that no job can start or resume them."""
 
-    slices: list[tuple[Batch, list[int], bool]]  # The flag says whether to take those that no job has claimed.
+    slices: list[Slices]
     dead: dict[str, int]  # For each job, the last of its starts that can write no more.
     because_of: list[Job] = field(default_factory=list)
 

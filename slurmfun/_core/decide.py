@@ -10,7 +10,7 @@ and the next round starts from there.
 import sys
 from collections.abc import Iterable
 
-from slurmfun._core.actions import Action, CancelJobs, FenceSlices, Plan, Submit, Throttle, WriteBatches
+from slurmfun._core.actions import Action, CancelJobs, FenceSlices, Plan, Slices, Submit, Throttle, WriteBatches
 from slurmfun._core.dispatch import Context, Dispatch, dead_starts
 from slurmfun._core.job_per_call import JobPerCall
 from slurmfun._core.model import Batch, Job, Pool, Submission
@@ -33,7 +33,7 @@ def decide(state: RunState, context: Context) -> list[Action]:
     round = _Round(state, context)
     steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
     if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
-        steps += [round.judge_jobs, round.retry_exceptions, round.open_batches, round.manage_jobs, round.submit]
+        steps += [round.judge_jobs, round.retry_exceptions, round.open_batches, round.end_abandoned_calls, round.submit]
     for step in (*steps, round.dismiss_jobs):
         step()
         if round.plan.events:
@@ -108,8 +108,8 @@ class _Round:
         if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
             temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
         elif pool.generation == state.generation and not any(batch.request.reason for batch in batches):
-            began = self.context.date if state.first_submitted is None else state.first_submitted
-            if self.context.date < began + _UNDO_SECONDS:
+            began = self.context.cluster_time if state.first_submitted is None else state.first_submitted
+            if self.context.cluster_time < began + _UNDO_SECONDS:
                 latest = (batch for batch in state.calls.active.values() if batch.pool.generation == state.generation)
                 self.plan.events += cancellations(latest, None, Failure(Cause.REFUSED, words))
                 return
@@ -171,12 +171,12 @@ class _Round:
             return None
         # An unclaimed slice that has other calls to run is left for a worker, who will skip ours.
         shared = {first for first in slices if earlier.pending.within(*earlier.bounds(first))}
-        groups = [(earlier, sorted(set(slices) - shared), True), (earlier, sorted(shared), False)]
-        return FenceSlices(groups, dead_starts(jobs))
+        alone = Slices(earlier, sorted(set(slices) - shared), unclaimed_too=True)
+        return FenceSlices([alone, Slices(earlier, sorted(shared), unclaimed_too=False)], dead_starts(jobs))
 
-    def manage_jobs(self) -> None:
+    def end_abandoned_calls(self) -> None:
         for pool in {batch.pool: None for batch in self.state.calls.ready.values() if batch.pool.last_failure}:
-            self.dispatch(pool).manage_jobs()
+            self.dispatch(pool).end_abandoned_calls()
 
     def dismiss_jobs(self) -> None:
         for pool in {each.pool: None for each in self.state.jobs.live_submissions.values() if not each.batch}:

@@ -63,7 +63,10 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
     if state == UNKNOWN:
         return Cause.CRASH, "ended without a result, and Slurm no longer knows how"
     if may_have_left_records(status):
-        return Cause.CRASH, f"{how_it_ended(status)} but no result appeared; did the call use os._exit?"
+        return (
+            Cause.CRASH,
+            f"{how_it_ended(status)} but no result appeared; did the call use os._exit, or was its journal deleted?",
+        )
     return Cause.CRASH, f"{how_it_ended(status)}{on_node}"
 
 

@@ -24,7 +24,7 @@ class Context:
     """All that a decision may depend on, besides the run's state."""
 
     now: float  # On this process's monotonic clock.
-    date: float = 0  # On the cluster's clock.
+    cluster_time: float = 0  # In seconds since the epoch.
     array_limit: int | None = None  # The most tasks in one array, once known. It is 0 where there are no arrays.
     wait_for_steps: bool = True  # Whether there is time to let accounting explain a job's death.
     can_write: bool = True  # It is False if a write to the run directory has just failed.
@@ -63,15 +63,15 @@ class Dispatch(abc.ABC):
     def without_a_job(self, batch: Batch) -> Ranges:
         """The calls of the batch that will not run unless a driver submits more."""
 
-    def manage_jobs(self) -> None:  # noqa: B027
-        """Decide whatever else the pool's jobs need."""
+    def end_abandoned_calls(self) -> None:  # noqa: B027
+        """Retry or fail the ready calls that no job will be submitted for."""
 
     def dismiss_jobs(self) -> None:  # noqa: B027
         """Stop the jobs that are no longer needed, other than those of single calls that have been cancelled."""
 
     def add_submission(self, batch: int | None, calls: Ranges, tasks: Ranges, throttle: int | None) -> None:
-        as_array, date = self.context.array_limit != 0, self.context.date
-        self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, date))
+        as_array, time = self.context.array_limit != 0, self.context.cluster_time
+        self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, time))
 
     def died_with_its_driver(self, job: Job) -> bool:
         return self.state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN

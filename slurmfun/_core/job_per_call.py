@@ -44,7 +44,7 @@ class JobPerCall(Dispatch):
             self.plan.events.append(Ended(job.number, job.status))
             return self.plan.request(batch, call, attempt=attempt - (not job.journals))
         failure, journals = failure_of(job), job.last_start()
-        wants_more = any(journal.continued is not None for journal in journals)
+        wants_more = any(journal.continued for journal in journals)
         paused = wants_more and job.status.state == "COMPLETED"
         self.plan.events.append(Ended(job.number, job.status, None if paused else failure))
         if paused or (wants_more and failure.cause in (Cause.TIME_LIMIT, Cause.PREEMPTED)):
@@ -67,7 +67,7 @@ class JobPerCall(Dispatch):
             )
 
     def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
-        calls = (calls & batch.sent) - batch.passed
+        calls = (calls & batch.sent) - batch.raised_or_skipped
         return calls, (self.state.jobs[job] for index in calls for job in self.state.calls.attempts.get(index, ()))
 
     def without_a_job(self, batch: Batch) -> Ranges:

@@ -23,6 +23,7 @@ class Pool:
     """The batches that have the same settings and resources, so that one kind of job can run them all."""
 
     id: int
+    settings_number: int
     settings: Settings
     generation: int  # How many resubmissions the run had had when these settings were stored.
     resources: Resources
@@ -31,8 +32,8 @@ class Pool:
     live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
     deaths: int = 0
     calls_run: int = 0
-    irreplaceable: int = 0  # How many workers have ended in a way that another would repeat.
-    last_failure: Failure | None = None  # It is set while the worker that ended last was one of those.
+    irreplaceable: int = 0  # How many workers could not start, or were cancelled from outside. None replaces them.
+    last_failure: Failure | None = None  # Why the worker that ended last did so, if it was one of those.
 
     @property
     def policy(self) -> Policy:
@@ -58,7 +59,7 @@ class Batch:
     slices: list[int] = field(default_factory=list)  # The first call of each. Empty if each call has a job.
     sent: Ranges = field(default_factory=Ranges)  # The calls that have had a job of their own.
     skips: Ranges = field(default_factory=Ranges)  # The calls that its jobs should no longer run.
-    passed: Ranges = field(default_factory=Ranges)  # The calls that its jobs are done with, and that have no result.
+    raised_or_skipped: Ranges = field(default_factory=Ranges)  # Its jobs will not go back to these calls.
     begun: set[int] = field(default_factory=set)  # The slices that a journal shows to be claimed.
     fenced: dict[int, str] = field(default_factory=dict)  # For each fenced slice, who held it last.
 
@@ -136,7 +137,7 @@ class Job:
 
     def counted_starts(self) -> set[int]:
         """The starts that raised a `Continue` which counts against `max_continues`."""
-        return {journal.restart for journal in self.journals if journal.continued}
+        return {journal.restart for journal in self.journals if journal.counted}
 
     def closed(self) -> bool:
         """Whether every rank has written its last record."""
@@ -165,7 +166,8 @@ class Journal:
     calls_run: int = 0
     seconds: float = 0  # The time spent in the function.
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
-    continued: bool | None = None  # If it raised `Continue`, whether that counts against `max_continues`.
+    continued: bool = False  # Whether its call has raised `Continue`.
+    counted: bool = False  # Whether that counts against `max_continues`.
     load_error: str = ""
     failed: bool = False
     usage: Usage = field(default_factory=dict)

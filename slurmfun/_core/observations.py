@@ -32,6 +32,11 @@ class JournalsRead:
 
 
 @dataclass(frozen=True)
+class Reopened:
+    """The user has opened the run again, so results that could not be seen before are looked for once more."""
+
+
+@dataclass(frozen=True)
 class LogRead:
     job: Job
     tail: str | None
@@ -64,5 +69,14 @@ class Done:
 
 
 Observation = (
-    JobSeen | JournalFound | RecordsRead | JournalsRead | LogRead | SlicesFenced | SbatchReplied | WritesTried | Done
+    JobSeen
+    | JournalFound
+    | RecordsRead
+    | JournalsRead
+    | Reopened
+    | LogRead
+    | SlicesFenced
+    | SbatchReplied
+    | WritesTried
+    | Done
 )

@@ -41,7 +41,7 @@ class Returned:
     job: int
     calls: range
     seconds: bytes  # A float32 for each call.
-    ranks: tuple[Location, ...]  # One location for each rank. The first has the calls' results.
+    locations: tuple[Location, ...]  # There is one for each rank. The first has the calls' results.
     state = State.finished
 
 
@@ -52,7 +52,7 @@ class Raised:
     batch: int
     job: int
     seconds: float
-    location: Location
+    locations: tuple[Location]
     type_name: str
     text: str
     where: str
@@ -65,6 +65,7 @@ class Aborted:
 
     batch: int
     failure: Failure
+    locations = ()
 
     @property
     def job(self) -> int | None:
@@ -110,8 +111,12 @@ class Outcomes:
             self.counts[old.state if old else State.queued] -= len(span)
         self.counts[outcome.state if outcome else State.queued] += len(calls)
         left, right = bisect_left(self._starts, calls.start), bisect_right(self._starts, calls.stop)
-        self._outcomes[left:right] = [outcome, self._outcomes[right - 1]]
-        self._starts[left:right] = [calls.start, calls.stop]
+        before, after = self._outcomes[left - 1], self._outcomes[right - 1]
+        # A stretch that has the same outcome as its neighbour becomes one with it.
+        edges = [(calls.start, outcome)] * (left == 0 or before is not outcome) + [(calls.stop, after)] * (
+            after is not outcome
+        )
+        self._starts[left:right], self._outcomes[left:right] = [edge[0] for edge in edges], [edge[1] for edge in edges]
 
     def copy(self) -> Outcomes:
         return replace(self, counts=self.counts.copy(), _starts=self._starts.copy(), _outcomes=self._outcomes.copy())

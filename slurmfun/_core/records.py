@@ -4,6 +4,7 @@ import json
 import sys
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 from slurmfun._core.model import Batch, Journal, Submission
 from slurmfun._core.outcomes import Location, Raised, Returned
@@ -20,22 +21,13 @@ def new_journal(submission: Submission, name: str) -> Journal | None:
     return None
 
 
-def is_value(record: Record) -> bool:
-    return record.kind == kinds.VALUE
-
-
-def exception_types(record: Record) -> list[str]:
-    return list(json.loads(record.note)["types"])
-
-
 def when_raised(records: Iterable[Record]) -> float:
     """Taking ranks in this order puts a cause before the errors that it led to on the other ranks."""
     return next((json.loads(record.note)["time"] for record in records if record.kind == kinds.RAISED), 0)
 
 
-def follow(journal: Journal, record: Record, batches: list[Batch]) -> bool:
+def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list[Batch]) -> bool:
     """Move on by one record. False if it names a batch that is not in what has been read of the ledger."""
-    note = json.loads(record.note or "{}")
     match record.kind:
         case kinds.START:
             journal.ranks = note["size"]
@@ -49,12 +41,12 @@ def follow(journal: Journal, record: Record, batches: list[Batch]) -> bool:
         case kinds.EXIT:
             journal.usage, journal.closed = note["usage"], True
         case _:
-            _pass_calls(journal, record, counted=note.get("counted"))
+            _pass_calls(journal, record, counted=note.get("counted", False))
     journal.offset, journal.log_offset = record.stop, record.log_offset
     return True
 
 
-def _pass_calls(journal: Journal, record: Record, *, counted: bool | None) -> None:
+def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     assert journal.batch
     # Another driver may have grouped the values differently, so the first of these may have been counted.
     seconds = array("f", record.seconds)[max(0, journal.next_call - record.first) :]
@@ -66,21 +58,20 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool | None) -> No
     if record.kind == kinds.VALUE:
         journal.value = Location(journal.path, record.start, record.stop)
     elif record.kind == kinds.CONTINUE:
-        journal.continued = counted
+        journal.continued, journal.counted = True, counted
     else:
-        journal.batch.passed.add(record.first, journal.next_call)
+        journal.batch.raised_or_skipped.add(record.first, journal.next_call)
         journal.failed |= record.kind == kinds.RAISED
 
 
-def outcome_of(journal: Journal, record: Record) -> Returned | Raised | None:
+def outcome_of(journal: Journal, record: Record, note: dict[str, Any]) -> Returned | Raised | None:
     """How the calls of a record that has been followed have ended, if they have."""
     if journal.batch is None or record.kind not in (kinds.VALUE, kinds.RAISED):
         return None
     batch, job, location = journal.batch.id, journal.job.number, Location(journal.path, record.start, record.stop)
     if record.kind == kinds.RAISED:
-        note = json.loads(record.note)
         name, where = sys.intern(note["types"][0].rpartition(".")[2]), sys.intern(note["where"])
-        return Raised(batch, job, array("f", record.seconds)[0], location, name, note["text"], where)
+        return Raised(batch, job, array("f", record.seconds)[0], (location,), name, note["text"], where)
     ranks: tuple[Location, ...] = (location,)
     if journal.ranks > 1:
         peers = sorted((each for each in journal.job.journals if each.restart == journal.restart), key=lambda j: j.rank)

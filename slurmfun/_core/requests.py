@@ -33,54 +33,61 @@ class Cancel(Request):
         return decide.cancellations(state.calls.active.values(), self.calls, failure)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class RunRequest(Request):
     """A request to run calls. Its files are stored first, and it fails if the ledger cannot be written."""
 
-    change: Callable[[Settings], Settings]  # Makes the settings for these calls from the run's latest.
+    change: Callable[[Settings], Settings]  # Makes the settings for these calls from those that they would have had.
     files: Files = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)  # Where to write, in the files that grow.
     environment: Mapping[str, str] | None = None  # The variables that the jobs inherit. They are never stored.
+    error: BaseException | None = None  # Why it could not be served.
 
 
-@dataclass
+@dataclass(eq=False)
 class Resubmit(RunRequest):
     calls: Ranges | None
     resources: Layer
 
     def events(self, state: RunState) -> list[Event]:
         plan = Plan()
+        bases: dict[int, int] = {}  # For each of the settings that are changed, the number that the result will have.
         for span, outcome in state.calls.outcomes.failures():
             failed, batch = Ranges([span.start, span.stop]), state.batches[outcome.batch]
             if calls := failed if self.calls is None else failed & self.calls:
-                jobs = state.calls.attempts.get(calls.edges[0])
+                jobs, base = state.calls.attempts.get(calls.edges[0]), state.settings_to_resubmit(batch)
                 plan.request(
                     batch,
                     calls,
                     merge(batch.pool.resources, self.resources),
-                    settings=len(state.settings),
+                    settings=bases.setdefault(base, len(state.settings) + len(bases)),
                     attempt=batch.request.attempt + 1 + (state.jobs[jobs[-1]].status.restarts if jobs else 0),
                     retries=0,
                     continues=0,
                     reason="",
                 )
-        return [events.Configured(self.change(state.settings[-1])), *plan.events] if plan.events else []
+        changed = [self.change(state.settings[base]) for base in bases]
+        return [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:]), *plan.events]
 
 
-@dataclass
+@dataclass(eq=False)
 class AddCalls(RunRequest):
-    count: int
+    calls: range
     resources: Resources
+    has_new_environment: bool = False
 
     def events(self, state: RunState) -> list[Event]:
-        assert not state.closed
-        size, settings = state.calls.outcomes.size, self.change(state.settings[-1])
-        changed = settings != state.settings[-1]
+        if state.calls.outcomes.size > self.calls.start:
+            return []  # The entry has been written, although the link dropped before we heard so.
+        settings = self.change(state.settings[-1])
+        changed = self.has_new_environment or settings != state.settings[-1]
         number = len(state.settings) - (not changed)
         # New calls get a try of their own, even if earlier workers could not start or were cancelled from outside.
         new_pool = bool((pool := state.pool_for(number, self.resources)) and pool.irreplaceable)
-        request = events.Requested(Ranges([size, size + self.count]), number, self.resources, new_pool=new_pool)
-        return [events.Added(self.count, settings if changed else None), request]
+        request = events.Requested(
+            Ranges([self.calls.start, self.calls.stop]), number, self.resources, new_pool=new_pool
+        )
+        return [events.Added(len(self.calls), settings if changed else None), request]
 
 
 class Close(Request):
@@ -99,7 +106,7 @@ class ReportLost(Request):
     def events(self, state: RunState) -> list[Event]:
         lost = Ranges()
         for span, outcome in state.calls.outcomes.among(self.calls):
-            if isinstance(outcome, Returned) and outcome.ranks[0].path == self.outcome.ranks[0].path:
+            if isinstance(outcome, Returned) and outcome.locations[0].path == self.outcome.locations[0].path:
                 lost.add(span.start, span.stop)
         return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job))] if lost else []
 

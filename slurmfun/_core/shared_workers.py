@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 
-from slurmfun._core.actions import FenceSlices
+from slurmfun._core.actions import FenceSlices, Slices
 from slurmfun._core.dispatch import Dispatch, dead_starts, failure_of
 from slurmfun._core.model import Batch, Job
 from slurmfun._format import claims
@@ -87,10 +87,8 @@ class SharedWorkers(Dispatch):
         for batch in self.pool.busy():
             unfinished = set(batch.slices_with(batch.pending))
             # A slice that a journal shows to be claimed need not wait for its claim to be listed.
-            slices += [
-                (batch, sorted(unfinished & batch.begun), True),
-                (batch, sorted(unfinished - batch.begun), False),
-            ]
+            slices.append(Slices(batch, sorted(unfinished & batch.begun), unclaimed_too=True))
+            slices.append(Slices(batch, sorted(unfinished - batch.begun), unclaimed_too=False))
         self.plan.other_actions.append(FenceSlices(slices, dead_starts(self.pool.jobs.values(), jobs), unfenced))
         return True
 
@@ -121,13 +119,13 @@ class SharedWorkers(Dispatch):
         self.plan.request(batch, batch.to_retry, attempt=attempt, retries=retries, reason="an exception")
 
     def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
-        return (calls & batch.calls) - batch.passed, self.pool.jobs.values()
+        return (calls & batch.calls) - batch.raised_or_skipped, self.pool.jobs.values()
 
     def without_a_job(self, batch: Batch) -> Ranges:
         has_workers = any(not job.status.over and not job.dismissed for job in self.pool.live.values())
         return Ranges() if batch.opened and has_workers else batch.pending
 
-    def manage_jobs(self) -> None:
+    def end_abandoned_calls(self) -> None:
         """When the last worker has gone and another would fare no better, the calls that are left share its fate."""
         expected = self.pool.live or any(each.pool is self.pool for each in self.state.unconfirmed.values())
         if self.pool.last_failure and not expected:

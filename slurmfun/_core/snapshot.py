@@ -12,7 +12,7 @@ from typing import NamedTuple
 from slurmfun._core import summary
 from slurmfun._core.model import Job
 from slurmfun._core.outcomes import Aborted, Outcomes, Raised, Returned, State
-from slurmfun._format.events import Cause, Failure
+from slurmfun._format.events import Cause, Failure, Requested
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
@@ -92,7 +92,7 @@ class Snapshot:
     attempts: Mapping[int, tuple[int, ...]]
     jobs: Mapping[int, JobSnapshot]
     live: tuple[int, ...]  # The jobs whose end is not in the ledger.
-    resources: tuple[Resources, ...]  # For each batch.
+    batches: tuple[Requested, ...]
     active: tuple[int, ...]  # The batches with calls that have not ended.
     journals_closed: int
     first_submitted: float | None

@@ -18,6 +18,7 @@ from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Record
+from slurmfun._format.journal import VALUE
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy, Settings
@@ -41,6 +42,7 @@ class RunState:
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
         self._pool_for: dict[tuple[int, str], Pool] = {}
+        self._requests: list[events.Requested] = []  # For each batch.
         self._next_job = 0
         self._journals_closed = 0
 
@@ -59,6 +61,7 @@ class RunState:
 
         self._has_changed = True
         self._read_in_order = self.records_results
+        self._ever_lost: dict[Journal, int] = {}
 
     @property
     def has_changed(self) -> bool:
@@ -72,6 +75,10 @@ class RunState:
     @property
     def done(self) -> bool:
         return not self.calls.outcomes.pending
+
+    def settings_to_resubmit(self, batch: Batch) -> int:
+        """A map's calls share the latest function and options. An executor's calls each keep their own."""
+        return batch.request.settings if self.manifest["executor"] else len(self.settings) - 1
 
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
@@ -94,7 +101,7 @@ class RunState:
             attempts=self.calls.attempts.copy(),
             jobs=self.jobs.snapshot(),
             live=tuple(self.jobs.live),
-            resources=tuple(batch.pool.resources for batch in self.batches),
+            batches=tuple(self._requests),
             active=tuple(self.calls.active),
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
@@ -160,6 +167,9 @@ class RunState:
                 self._read_in_order = True
                 self.lost.clear()
                 self.jobs.review(now)
+            case observations.Reopened() if not self.calls.outcomes.all_returned:
+                self.lost |= self._ever_lost
+                self.jobs.to_judge.update(job for job in self.jobs.values() if job.ended)
             case observations.LogRead(job, tail):
                 job.log_read, job.log_tail = True, tail
             case observations.SlicesFenced(batch, holders):
@@ -193,9 +203,10 @@ class RunState:
     def _add_batch(self, event: events.Requested) -> None:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
             settings, generation = self.settings[event.settings], self._generation_of[event.settings]
-            self.pools.append(pool := Pool(len(self.pools), settings, generation, event.resources))
+            self.pools.append(pool := Pool(len(self.pools), event.settings, settings, generation, event.resources))
             self._pool_for[event.settings, json.dumps(event.resources, sort_keys=True)] = pool
         self.batches.append(batch := Batch(len(self.batches), pool, event))
+        self._requests.append(event)
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
@@ -266,18 +277,19 @@ class RunState:
         new = []
         self.jobs.note_change(journal.job)
         for record in read:
+            note = json.loads(record.note) if record.note else {}
             if record.stop > journal.offset:
-                if not records.follow(journal, record, self.batches):
+                if not records.follow(journal, record, note, self.batches):
                     break
                 new.append(record)
                 self._journals_closed += journal.closed
-            elif not (journal in self.lost and records.is_value(record)):
+            elif not (journal in self.lost and record.kind == VALUE):
                 continue
-            match records.outcome_of(journal, record):
+            match records.outcome_of(journal, record, note):
                 case Returned() as returned:
                     self._return(returned)
                 case Raised() as raised:
-                    self._raise(record.first, raised, records.exception_types(record))
+                    self._raise(record.first, raised, note["types"])
         return new
 
     # Outcomes
@@ -321,10 +333,11 @@ class RunState:
                 self.calls.end(span, Aborted(batch.id, failure))
                 self.calls.note_attempt(span.start, job)
                 if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
-                    batch.passed.add(span.start, span.stop)
+                    batch.raised_or_skipped.add(span.start, span.stop)
                 for journal in job.journals:
-                    if journal.path == outcome.ranks[0].path:
-                        self.lost[journal] = min(outcome.ranks[0].start, self.lost.get(journal, journal.offset))
+                    if journal.path == outcome.locations[0].path:
+                        start = min(outcome.locations[0].start, self._ever_lost.get(journal, journal.offset))
+                        self.lost[journal] = self._ever_lost[journal] = start
 
     def _skip(self, batch: Batch, calls: Ranges) -> None:
         """Tell the batch's workers to leave these calls out, and stop the jobs that have no other call."""

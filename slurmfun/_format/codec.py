@@ -14,7 +14,7 @@ from typing import Any
 
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Record
-from slurmfun._format.layout import Manifest
+from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
 from slurmfun._format.status import JobStatus
@@ -29,12 +29,17 @@ class Value:
 
 
 def fields(cls: Callable[..., Any], names: str, **special: Value) -> Value:
-    """An object that is stored as these names. A name is `stored:attribute` where the two differ."""
+    """An object that is stored as these names. A name is `stored:attribute` where the two differ.
+
+    A name that an entry lacks gets its default, so an optional one can be added to the newest format.
+    """
     pairs = [(name.partition(":")[0], name.rpartition(":")[2]) for name in names.split()]
     table = [(stored, attribute, special.get(stored, Value())) for stored, attribute in pairs]
     return Value(
         lambda value: value and {stored: how.write(getattr(value, attribute)) for stored, attribute, how in table},
-        lambda data: data and cls(**{attribute: how.read(data[stored]) for stored, attribute, how in table}),
+        lambda data: (
+            data and cls(**{attribute: how.read(data[stored]) for stored, attribute, how in table if stored in data})
+        ),
     )
 
 
@@ -48,17 +53,13 @@ def flat(cls: Callable[..., Any], **parts: Value) -> Value:
     )
 
 
-def _settings(function: str) -> Value:
+def _settings(function: str, environment: str, policy: str) -> Value:
     modules = fields(Modules, "code:folder sources path shared_disk")
     return flat(
         Settings,
         program=flat(Program, function=fields(Function, function), modules=modules),
-        environment=fields(Environment, "python cwd setup env ship"),
-        policy=fields(
-            Policy,
-            "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout "
-            "poll_interval",
-        ),
+        environment=fields(Environment, environment),
+        policy=fields(Policy, policy),
     )
 
 
@@ -79,7 +80,10 @@ _RECORDS = Value(
     lambda rows: [Record._make([*row[:5], base64.b64decode(row[5]), row[6].encode()]) for row in rows],
 )
 _FUNCTION = "function:folder classes package python_version"
-_SETTINGS_1, _SETTINGS_2 = _settings(_FUNCTION), _settings(f"{_FUNCTION} per_call")
+_ENVIRONMENT = "python cwd setup env ship"
+_POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
+_SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
+_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, _POLICY)
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
 
 _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
@@ -115,7 +119,7 @@ def encode(manifest: Manifest, number: int, entry: Iterable[Event], driver: str)
     Format 1 has no place for where results lie, so those events are left out, and its journals are always read.
     """
     table = {cls: (name, how) for name, (cls, how) in _FORMATS[manifest["format"]].items()}
-    known = [(*table[type(event)], event) for event in entry if type(event) in table]
+    known = [(*table[type(event)], event) for event in entry if type(event) in table or manifest["format"] == FORMAT]
     stored = [{"event": name, **how.write(event)} for name, how, event in known]
     rest = json.dumps({"number": number, "driver": driver, "events": stored}).encode()[1:]
     return _CHECKSUM % zlib.crc32(rest) + rest

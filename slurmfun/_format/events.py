@@ -58,7 +58,7 @@ class Configured(Event):
 
 @dataclass(frozen=True)
 class Added(Event):
-    """The run has this many more calls. It has new settings if they need other modules or classes."""
+    """The run has this many more calls. It may also have new settings, which do not count as a resubmission."""
 
     count: int
     settings: Settings | None = None

@@ -1,7 +1,7 @@
 """Where each file of a run lives, and what the files that workers read contain.
 
 The names of folders and JSON keys are part of the format, so a few are older than the words that the code uses:
-a pool is stored as a "lane", and a program as an "edition".
+a pool is stored as a "lane", and settings as an "edition".
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ class Assignment(TypedDict):
     lane: int
     batch: int | None  # None means that they claim slices from every batch of the pool.
     calls: list[int]  # The edges of ranges. Task n of the array runs the nth of these calls.
+    first_batch: int  # The earlier batches of the pool are done with.
     calls_per_pickle: int
     executor: bool
     function: int | None  # None means that each call runs its own.

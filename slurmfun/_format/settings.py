@@ -10,11 +10,11 @@ from slurmfun._options import RetryPolicy
 class Function:
     """The stored function, with the classes that it and the arguments carry."""
 
-    folder: int  # The number of the folder that holds its files.
+    folder: int  # Its files are in the folder with this number, below `editions`.
     classes: dict[str, list[str]]  # For the key of each class, its module and qualified name.
     package: str  # The name of the archive with the slurmfun that can load it.
     python_version: str
-    per_call: bool = False  # In an executor's run there is no one function, as each call names its own.
+    named_by_calls: bool = False  # In an executor's run there is no one function, as each call names its own.
 
 
 @dataclass(frozen=True)

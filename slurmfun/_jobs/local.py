@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from slurmfun._errors import ConnectError
-from slurmfun._format.status import JobStatus, Refusal
+from slurmfun._format.status import UNKNOWN, JobStatus, Refusal
 from slurmfun._jobs.scheduler import Estimate, JobRequest, Listing, RefusedError, array_of
 from slurmfun._options import Options, Resources
 from slurmfun._site import processes
@@ -62,7 +62,9 @@ class Local:
         return {id: Listing(script=array.request.script, jobs=dict(array.jobs)) for id, array in self._arrays.items()}
 
     async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
-        return {}
+        """Only the jobs of a driver that has died are asked about, and nothing more will ever be known of those."""
+        unknown = Listing(jobs=dict.fromkeys(jobs, JobStatus(UNKNOWN, submitted=time.time(), accounted=True)))
+        return {array_of(job): unknown for job in jobs}
 
     async def forgets_after(self, cluster: str) -> float:
         return 0

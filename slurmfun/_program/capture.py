@@ -134,12 +134,12 @@ def store_function(
         raise SerializationError(f"{_unpicklable_part(fn)} cannot be pickled: {error}") from error
 
 
-def store_classes(classes: dict[str, type], files: Files, folder: int, *, per_call: bool = False) -> Function:
+def store_classes(classes: dict[str, type], files: Files, folder: int, *, named_by_calls: bool = False) -> Function:
     """The classes get a file of their own, for a process that loads results but does not have the function."""
     if classes:
         files[RELATIVE.classes(folder)] = pack_classes(classes)
     names = {key: [cls.__module__, cls.__qualname__] for key, cls in classes.items()}
-    return Function(folder, names, package.name(), package.python_version(), per_call)
+    return Function(folder, names, package.name(), package.python_version(), named_by_calls)
 
 
 def store_modules(

@@ -66,7 +66,7 @@ class PayloadWriter:
 
     def __init__(self) -> None:
         self.code: set[CodeType] = set()
-        self._classes: dict[type, str] = {}
+        self.classes: dict[type, str] = {}
         self._stored_classes: set[type] = set()
         self._offsets: dict[bytes, int] = {}  # For the digest of each function.
         self._sizes = dict.fromkeys([RELATIVE.call_functions, RELATIVE.arguments, RELATIVE.argument_index], 0)
@@ -82,7 +82,7 @@ class PayloadWriter:
                 functions += payload.function
             arguments += OFFSET.pack(self._offsets[digest]) + payload.arguments
             index += OFFSET.pack(starts[RELATIVE.arguments] + len(arguments))
-            self._classes |= payload.classes
+            self.classes |= payload.classes
             self.code |= payload.code
         files: Files = dict(zip(starts, (functions, arguments, index), strict=True))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}
@@ -90,6 +90,6 @@ class PayloadWriter:
 
     def new_classes(self) -> dict[str, type]:
         """The classes that have come since the last time. One may have become unpicklable since its call was."""
-        new = {key: cls for cls, key in self._classes.items() if cls not in self._stored_classes and can_pickle(cls)}
-        self._stored_classes.update(self._classes)
+        new = {key: cls for cls, key in self.classes.items() if cls not in self._stored_classes and can_pickle(cls)}
+        self._stored_classes.update(self.classes)
         return new

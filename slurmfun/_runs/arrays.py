@@ -34,14 +34,16 @@ class Arrays:
         self.commands = Background(on_done)  # The commands that are under way.
         self._site = site
         self._replica = replica
-        self._environment: Mapping[str, str] | None = None
+        self._environments: dict[int, Mapping[str, str] | None] = {0: None}
         self._awaiting_reply: set[int] = set()
         self._watches: dict[Submission, Watch] = {}
         self._watched_state = replica.state
         self._checked = 0  # The submissions before this one have a watch if they need one.
 
-    def use_environment(self, environment: Mapping[str, str] | None) -> None:
-        self._environment = environment
+    def use_environment(self, environment: Mapping[str, str] | None, first_settings: int = 0) -> None:
+        """The jobs of these settings, and of later ones, inherit these variables. Earlier jobs keep theirs."""
+        earlier = {number: each for number, each in self._environments.items() if number < first_settings}
+        self._environments = earlier | {first_settings: environment}
 
     async def context(self) -> Context:
         host = self._site.link.host or await self._site.link.connect()
@@ -58,7 +60,9 @@ class Arrays:
             script=layout.script(submission.id),
             resources=resources,
             cwd=cwd,
-            environment=self._environment,
+            environment=self._environments[
+                max(at for at in self._environments if at <= submission.pool.settings_number)
+            ],
             tasks=submission.request.tasks if submission.request.as_array else None,
             throttle=submission.request.throttle,
             logs=layout.logs(submission.id),

@@ -103,7 +103,9 @@ class Catalog:
         """Follow the run until what is known of it is true, if the scheduler answers."""
         if supervisor.phase is Phase.IDLE:
             supervisor.arrays.use_environment(self.environment)
-        await supervisor.next_tick(None)
+        if supervisor.snapshot.settings:  # This process has had it open before.
+            await inspection.inspect([supervisor])
+        await supervisor.next_tick(ANSWER_SECONDS if supervisor.snapshot.settings else None)
         if supervisor.following and supervisor.replica.state.unconfirmed:
             await supervisor.changes.until(lambda: not supervisor.replica.state.unconfirmed, ANSWER_SECONDS)
         if supervisor.following and not supervisor.snapshot.done:
@@ -132,7 +134,7 @@ class Catalog:
                 if name in (id, (manifest := await local.read_manifest())["name"]):
                     return await self._read_mirror(self.new_supervisor(str(marker["root"]), manifest))
             except (SlurmfunError, OSError, ValueError) as error:
-                logger.warning("passing over a mirror on this machine: %s", error)
+                logger.warning("passing over the mirror in %s: %s", local.root, error)
                 with contextlib.suppress(OSError):  # Without its marker, the mirror is made again.
                     await asyncio.to_thread(os.unlink, local.root + RELATIVE.mirrored)
                 return None

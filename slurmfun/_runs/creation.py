@@ -101,7 +101,7 @@ def start_run(
         calls=sum(len(calls) for _, calls in batches),
         calls_per_pickle=calls_per_pickle,
         scheduler=catalog.site.scheduler.name,
-        executor=first.program.function.per_call,
+        executor=first.program.function.named_by_calls,
     )
     entry = [events.Configured(first), events.Added(manifest["calls"])]
     entry += [events.Requested(calls, 0, resources) for resources, calls in batches]

@@ -53,16 +53,16 @@ class RunDirectory:
 
     async def read_entries(self, first: int) -> list[bytes]:
         """The ledger's entries from this one on, as far as they can be seen."""
-        if (names := await self.link.call(files.listing, self.layout.ledger, first or -1)) is None:
-            raise self.deleted()
-        listed = {int(name[:-5]) for name in names if re.fullmatch(r"\d{6,9}\.json", name)}
+        names = await self.link.call(files.listing, self.layout.ledger, first or -1)
+        listed = {int(name[:-5]) for name in names or () if re.fullmatch(r"\d{6,9}\.json", name)}
         numbers = range(first, min(max(listed, default=0), len(listed)) + 1)
         entries = await self.link.each(files.read, [(self.layout.entry(number),) for number in numbers])
         seen = entries.index(None) if None in entries else len(entries)
-        if seen < len(entries) and (first + seen not in listed or first + seen == 0):
-            raise SlurmfunError(
-                f"the run's ledger has a gap, so it cannot be opened: {self.layout.entry(first + seen)} is missing"
-            )
+        if names is None or (seen < len(entries) and (first + seen not in listed or first + seen == 0)):
+            if not await self.exists(self.layout.manifest):
+                raise self.deleted()
+            missing = self.layout.ledger if names is None else self.layout.entry(first + seen)
+            raise SlurmfunError(f"the run's ledger is not whole: {missing} is missing")
         return [data or b"" for data in entries[:seen]]
 
     async def write(self, contents: Files, offsets: dict[str, int] | None = None) -> None:
@@ -101,9 +101,10 @@ class RunDirectory:
             lane=pool.id,
             batch=request.batch,
             calls=[0, request.tasks.edges[-1]] if request.tasks == request.calls else request.calls.edges,
+            first_batch=min(pool.active, default=0),
             calls_per_pickle=manifest["calls_per_pickle"],
             executor=manifest["executor"],
-            function=None if function.per_call else function.folder,
+            function=None if function.named_by_calls else function.folder,
             code=modules.folder,
             path=modules.path,
             shared_disk=modules.shared_disk,

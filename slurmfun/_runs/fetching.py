@@ -27,8 +27,7 @@ _FETCH_BYTES = 2 << 20
 _FETCH_OUTCOMES = 500
 _RETRY_SECONDS = 0.5
 
-# Since when files have been missing, and when that was last seen. A thousand lost journals then cost one wait.
-_missing: weakref.WeakKeyDictionary[Supervisor, tuple[float, float]] = weakref.WeakKeyDictionary()
+_missing_since: weakref.WeakKeyDictionary[Supervisor, dict[str, float]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -60,19 +59,27 @@ async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, ran
     while wanted := _choose(ref, calls, rank):
         # The second attempt copies a damaged file into the mirror again, and later ones go to the original.
         fetched = await despite_outages(lambda: _read(supervisor.storage, wanted, original=attempt > 1))  # noqa: B023
-        if not (damaged := [item for item in fetched if item.missing()]):
+        damaged, since = [item for item in fetched if item.missing()], _missing_since.setdefault(supervisor, {})
+        for item in fetched if since else ():
+            if item.location and not item.missing():
+                since.pop(item.location.path, None)
+        if not damaged:
             return fetched
+        paths = [item.location.path for item in damaged if item.location]
         first, position = damaged[0], fetched.index(damaged[0])
         if intact := range(first.calls.start, first.missing()[0]):
             return [*fetched[:position], replace(first, calls=intact)]
         if position:
             return fetched[:position]
         if attempt == 0:
-            await supervisor.storage.forget({item.location.path for item in damaged if item.location})
-        elif attempt > 1 and await _has_waited(ref, deadline):
+            await supervisor.storage.forget(set(paths))
+        elif attempt > 1 and await _has_waited(ref, paths, deadline):
             if isinstance(first.outcome, Raised):
                 return [first]  # The ledger has the exception's type and text.
-            await _report_lost(ref, damaged, rank)
+            began = since[paths[0]]
+            await _report_lost(
+                ref, [item for item, path in zip(damaged, paths, strict=True) if since[path] <= began], rank
+            )
         attempt += 1
     return []
 
@@ -86,12 +93,11 @@ def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
         if isinstance(outcome, Aborted):
             chosen += [Fetched(range(at, at + 1), outcome, None, span) for at in span[: _FETCH_OUTCOMES - len(chosen)]]
             continue
-        is_value = isinstance(outcome, Returned)
-        location = outcome.ranks[rank] if isinstance(outcome, Returned) else outcome.location
+        location = outcome.locations[min(rank, len(outcome.locations) - 1)]
         size += location.stop - location.start
         if chosen and size > _FETCH_BYTES:
             break
-        chosen.append(Fetched(span, outcome, location, outcome.calls if is_value else span))  # type: ignore[union-attr]
+        chosen.append(Fetched(span, outcome, location, outcome.calls if isinstance(outcome, Returned) else span))
     return chosen
 
 
@@ -115,14 +121,18 @@ def _is_intact(path: str, location: Location) -> bool:
     return False
 
 
-async def _has_waited(ref: RunRef, deadline: float | None) -> bool:
-    """Whether missing files have had `fs_timeout` to appear. If not, this pauses before the next attempt."""
-    supervisor, timeout, now = ref.supervisor, ref.snapshot.settings[-1].policy.fs_timeout, time.monotonic()
-    if not await (directory := supervisor.storage.directory).exists(directory.layout.manifest):
+async def _has_waited(ref: RunRef, paths: list[str], deadline: float | None) -> bool:
+    """Whether the first of these files has had `fs_timeout` to appear. If not, this pauses before the next attempt."""
+    directory, since, now = ref.supervisor.storage.directory, _missing_since[ref.supervisor], time.monotonic()
+    if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
-    since, last = _missing.get(supervisor, (now, now))
-    _missing[supervisor] = since, _ = (since if now < last + max(timeout, 10) else now), now
-    if now > since + timeout:
+    if paths[0] not in since:  # The wait begins for all that are missing, so that a thousand do not take turns.
+        sizes, outcomes = await directory.link.call(files.sizes, directory.root), ref.snapshot.outcomes
+        locations = (each for _, end in outcomes.spans(range(outcomes.size)) if end for each in end.locations)
+        paths = [*paths, *(path for path, _, stop in locations if sizes.get(path, 0) < stop)]
+    for path in paths:
+        since.setdefault(path, now)
+    if now > since[paths[0]] + ref.snapshot.settings[-1].policy.fs_timeout:
         return True
     if deadline is not None and now > deadline:
         raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; the wait for it goes on")

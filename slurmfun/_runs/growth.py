@@ -1,8 +1,10 @@
 """An executor's run, which is started by its first calls and grows by those that follow."""
 
+import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 
-from slurmfun._core.requests import AddCalls
+from slurmfun._core.requests import AddCalls, Close
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
@@ -22,7 +24,9 @@ class GrowingRun:
         self._name = name
         self._options = options
         self._writer = PayloadWriter()
+        self.classes = self._writer.classes
         self._program: Program | None = None
+        self._variables: Mapping[str, str] | None = None
 
     def add(self, catalog: Catalog, payloads: list[Payload]) -> None:
         """The calls get the modules, the directory and the variables that the process has now, as a map would."""
@@ -31,7 +35,7 @@ class GrowingRun:
         settings.check(policy, resources, len(payloads), local=site.is_local)
         folder, earlier = capture.new_folder() if self._program else 0, self._program
         files, offsets = self._writer.add(payloads)
-        function = capture.store_classes(self._writer.new_classes(), files, folder, per_call=True)
+        function = capture.store_classes(self._writer.new_classes(), files, folder, named_by_calls=True)
         sources: Files = {}
         modules = capture.store_modules(
             self._writer.code,
@@ -48,8 +52,9 @@ class GrowingRun:
         latest = Settings(self._program, environment, policy)
         if earlier:
             request = AddCalls(
-                len(payloads),
+                range(self.size, self.size + len(payloads)),
                 resources,
+                has_new_environment=catalog.environment != self._variables,
                 change=lambda _: latest,
                 files=files | sources,
                 offsets=offsets,
@@ -59,4 +64,12 @@ class GrowingRun:
         else:
             batches = [(resources, Ranges([0, len(payloads)]))]
             self.ref = creation.start_run(catalog, self._name, latest, batches, files | sources)
+            # An executor that is dropped without a shutdown must not keep its run open.
+            self._closer = weakref.finalize(self, site.loop.call_soon_threadsafe, self.ref.ask, Close())
+            self._closer.atexit = False
         self.size += len(payloads)
+        self._variables = catalog.environment
+
+    def close(self) -> None:
+        self._closer.detach()
+        self.ref.ask(Close())

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from slurmfun._errors import SlurmfunError
+from slurmfun._core.observations import Reopened
+from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._runs.supervisor import Supervisor
 
@@ -19,17 +20,22 @@ async def inspect(supervisors: list[Supervisor], *, skip_damaged: bool = False) 
         ):
             if error is None:
                 readable.append(supervisor)
+            elif skip_damaged and isinstance(error, RunNotFoundError):
+                continue  # It has been deleted since the listing.
             elif skip_damaged and isinstance(error, SlurmfunError | OSError):
                 logger.warning("%s", error)
             else:
                 raise error
-    await asyncio.gather(*(ask_scheduler(supervisor) for supervisor in readable if not supervisor.snapshot.done))
+    # What an earlier inspection has found may no longer hold, as Slurm can requeue a job that has ended.
+    uncertain = [each for each in readable if not each.snapshot.done or each.replica.is_ahead]
+    await asyncio.gather(*map(ask_scheduler, uncertain))
     return readable
 
 
 async def _read(supervisor: Supervisor) -> None:
     async with supervisor.inspecting() as is_idle:
         if is_idle:
+            supervisor.replica.observe(Reopened())
             await supervisor.replica.read(verify=False)
             supervisor.storage.go_online()
             if supervisor.replica.state.unconfirmed:
@@ -42,7 +48,7 @@ async def ask_scheduler(supervisor: Supervisor) -> None:
     async with supervisor.inspecting() as is_idle:
         # Local jobs are known only to the process that started them.
         is_local = supervisor.snapshot.manifest["scheduler"] == "local"
-        if is_idle and not (is_local and (supervisor.site.host or await supervisor.lease.is_taken())):
+        if is_idle and not (is_local and (supervisor.site.host or await supervisor.lease.is_taken_by_another())):
             supervisor.arrays.watch(lambda: None, within=0.05)
             supervisor.arrays.hurry_accounting()
             await supervisor.arrays.hear_from_scheduler()

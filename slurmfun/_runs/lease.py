@@ -34,5 +34,5 @@ class Lease:
                 if held:
                     await self._directory.link.call(files.drop_lease, self._directory.layout.lease, self._name)
 
-    async def is_taken(self) -> bool:
-        return await self._directory.link.call(files.is_leased, self._directory.layout.lease, "")
+    async def is_taken_by_another(self) -> bool:
+        return await self._directory.link.call(files.is_leased, self._directory.layout.lease, self._name)

@@ -74,10 +74,12 @@ class MirroredStorage(Storage):
         with self._guard():
             await asyncio.to_thread(files.make_private, self.local.root)
 
-    def prefetch(self, replica: Replica) -> None:
-        if (snapshot := replica.snapshot()) is not self._prefetched:
-            self._prefetched = snapshot
-            self._want({each.path: each.offset for job in replica.state.jobs.values() for each in job.journals})
+    def prefetch(self, snapshot: Snapshot) -> None:
+        for _, outcome in (
+            each for calls in snapshot.endings_since(self._prefetched) for each in snapshot.outcomes.spans(calls)
+        ):
+            self._want({path: stop for path, _, stop in (outcome.locations if outcome else ())})
+        self._prefetched = snapshot
         if self._wanted and not self._broken and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._copy_in_background())
 
@@ -94,9 +96,9 @@ class MirroredStorage(Storage):
                 self._wanted[path] = max(self._have.pop(path, 0), self._wanted.get(path, 0))
                 self._have[path] = 0  # It is written over, so what is intact in it survives if the cluster is gone.
 
-    async def finish(self, entries: int) -> None:
+    async def finish(self, replica: Replica) -> None:
         """Complete the mirror, so that the run opens without a connection."""
-        root = self.local.root
+        root, entries, marker = self.local.root, replica.entries, None
         with contextlib.suppress(ValueError):
             if (marker := await asyncio.to_thread(read_marker, root)) and marker["entries"] == entries:
                 return
@@ -104,7 +106,9 @@ class MirroredStorage(Storage):
         sizes = await self.directory.link.call(files.sizes, self.directory.root)
         description = {path: size for path, size in sizes.items() if _DESCRIPTION.fullmatch(path)}
         logs = {path: size for path, size in sizes.items() if path.startswith("/logs/")}
-        await self.forget(set(description))  # The checksum must not vouch for a copy that was damaged earlier.
+        if not (marker and "crc" in marker):  # The new checksum must not vouch for a copy that was damaged earlier.
+            await self.forget(set(description))
+        self._want({each.path: each.offset for job in replica.state.jobs.values() for each in job.journals})
         if not await self._copy(
             self._wanted | description | {p: size for p, size in logs.items() if size <= _LOG_BYTES}
         ):

@@ -84,7 +84,7 @@ class Notices:
         else:
             words, tail = f"job {job and job.id} raised {outcome.type_name}: {outcome.text}", ""
             with contextlib.suppress(SlurmfunError, OSError):
-                [data] = await self._storage.read([outcome.location])
+                [data] = await self._storage.read(outcome.locations)
                 for payload in filter(None, journal.payloads(data or b"", calls)):
                     tail = json.loads(bytes(payload).split(b"\n", 2)[1])["log_tail"]
         log = f"\n{quote_log(self._storage.directory.root + job.log, tail)}" if job else ""

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from slurmfun._core.requests import Request
+from slurmfun._core.requests import Request, RunRequest
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import ConnectError, SlurmfunError, WaitTimeoutError
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
@@ -30,6 +30,8 @@ class RunRef:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self._lock = threading.Lock()
+        self.is_replaced = False
+        self._asked: list[RunRequest] = []  # If one of these fails, it is a wait on this handle that raises.
         self._checked_at = 0.0
 
     @property
@@ -49,6 +51,7 @@ class RunRef:
         self.supervisor.check_process()  # A forked child's copy of the lock may be held for good.
         with self._lock:
             self.supervisor.ask(request)
+            self._asked += [request] if isinstance(request, RunRequest) else []
 
     def detach(self) -> None:
         with self._lock:
@@ -60,6 +63,7 @@ class RunRef:
                 other.ask(request)
             if self.supervisor.detached:
                 other.detach()
+            self.is_replaced = True
             self.supervisor = other
 
     def holds(self, condition: Condition) -> bool:
@@ -75,7 +79,7 @@ class RunRef:
         try:
             async with asyncio.timeout(timeout) as limit:
                 while True:
-                    self.supervisor.raise_error()
+                    self._raise_error()
                     if self.holds(condition):
                         return self.snapshot
                     if self.supervisor.phase is Phase.IDLE:
@@ -86,6 +90,13 @@ class RunRef:
                 raise
             left = f"{self.snapshot.outcomes.pending:,} of {plural(self.snapshot.size, 'call')} not ended"
             raise WaitTimeoutError(f"run {self.snapshot.id} has {left} after {timeout:g} s; it goes on") from None
+
+    def _raise_error(self) -> None:
+        while self._asked and self._asked[0] not in self.supervisor.requests.copy():
+            if error := self._asked.pop(0).error:
+                self.supervisor.forget_error(error)
+                raise error
+        self.supervisor.raise_error()
 
     async def catch_up(self) -> None:
         """An idle supervisor does not hear of other processes' resubmissions, so a failure is checked before use."""
@@ -151,6 +162,8 @@ class RunRef:
             await supervisor.next_tick(None)
         if pending := self.snapshot.outcomes.pending:
             raise SlurmfunError(f"run {self.snapshot.id} has {plural(pending, 'call')} under way; cancel it first")
+        if not self.snapshot.closed and (supervisor.expects_calls or await supervisor.lease.is_taken_by_another()):
+            raise SlurmfunError(f"run {self.snapshot.id} belongs to an executor that is in use; shut that down first")
 
         def jobs_have_left() -> bool:
             jobs = supervisor.replica.state.jobs.live.values()

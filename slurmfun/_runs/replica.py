@@ -5,6 +5,7 @@ neither must keep a failure from the user. Such entries are written when that be
 written its own in the meantime, the copy is built afresh, and what this process had seen is carried over.
 """
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -38,6 +39,10 @@ class Replica:
         self._journals = JournalReader(self.state, self.observe)
         self._snapshot: Snapshot | None = None
 
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._unwritten)
+
     def snapshot(self) -> Snapshot:
         """It is the same object for as long as nothing has happened."""
         if self._snapshot is None or self.state.has_changed:
@@ -69,9 +74,9 @@ class Replica:
         for data in await source.read_entries(self.entries):
             try:
                 self.state.apply(codec.decode(self.state.manifest, self.entries, data))
-            except (ValueError, LookupError, TypeError) as error:
+            except (ValueError, LookupError, TypeError):
                 path = source.layout.entry(self.entries)
-                raise SlurmfunError(f"the run's ledger is damaged at {path}: {error!r}") from None
+                raise SlurmfunError(f"the run's ledger is damaged at {path}") from None
             self.entries += 1
 
     async def _build_afresh(self) -> None:
@@ -147,7 +152,10 @@ class Replica:
         """What a job wrote after its last record is the output of the call that it died in."""
         starts = {job: max((each.log_offset for each in job.last_start()), default=0) for job in action.jobs}
         calls = [(self.directory.root + job.log, logs.TAIL_LINES, start) for job, start in starts.items()]
-        for job, tail in zip(starts, await self.directory.link.each(logs.tail, calls), strict=True):
+        tails: list[str | None] = [""] * len(calls)
+        with contextlib.suppress(OSError):  # A log that cannot be read must not keep its job from being judged.
+            tails = await self.directory.link.each(logs.tail, calls)
+        for job, tail in zip(starts, tails, strict=True):
             self.observe(LogRead(job, tail))
 
     async def fence(self, action: actions.FenceSlices) -> bool:

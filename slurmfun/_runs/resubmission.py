@@ -8,11 +8,12 @@ from slurmfun._core.outcomes import Returned
 from slurmfun._core.requests import Cancel, Request, Resubmit
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError
+from slurmfun._format.events import Requested
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.settings import Modules, Program, Settings
+from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
-from slurmfun._options import OWN_OPTIONS, Layer, Resources, merge
+from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
 from slurmfun._program.packing import Sender
 from slurmfun._runs import settings
@@ -35,7 +36,7 @@ def resubmit(
         advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
         raise OptionError(f"resubmit cannot change {name}; {advice}")
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
-    count, earlier_resources = _concerned(snapshot, calls, queued)
+    count, batches = _concerned(snapshot, calls, queued)
     layer = settings.with_absolute_paths(layer)
     function = new_modules = None
 
@@ -43,8 +44,8 @@ def resubmit(
         """This is tried now, to refuse a mistake at once, and is used when the request's turn comes."""
         environment, policy = settings.override(latest.environment, latest.policy, layer, remote=bool(site.host))
         capture.check_count(count, packed=bool(policy.workers))
-        for each in earlier_resources:
-            settings.check(policy, merge(each, resources), count, local=site.is_local)
+        for batch in batches:
+            settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
         return replace(latest, program=program, environment=environment, policy=policy)
 
@@ -54,12 +55,14 @@ def resubmit(
     expected = change(expected)
     files: Files = {}
     sender, folder, stored = Sender(), capture.new_folder(), expected.program.modules
+    in_use = [snapshot.settings[batch.settings] for batch in batches] if snapshot.manifest["executor"] else [expected]
+    sources = [each.program.modules.sources for each in in_use if count]
     if fn is not None:
         classes = {
             key: name for each in (*snapshot.settings, expected) for key, name in each.program.function.classes.items()
         }
         function = capture.store_function(fn, sender, files, folder, classes)
-    if _wants_current_code(stored, code, corrected=fn is not None or "ship" in layer, needed=count > 0):
+    if _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer):
         same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
         new_modules = capture.store_modules(
             sender.code, expected.environment, files, folder, stored, shared_disk=not site.host, same_python=same_python
@@ -88,8 +91,8 @@ def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
         logger.warning("run %s was started in local processes, so its calls run there again", snapshot.id)
 
 
-def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) -> tuple[int, list[Resources]]:
-    """How many of `calls` will have failed once the queued cancellations are through, and their resources."""
+def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) -> tuple[int, list[Requested]]:
+    """How many of `calls` will have failed once the queued cancellations are through, and their batches."""
     everything, cancelled, count = Ranges([0, snapshot.size]), Ranges(), 0
     batches: set[int] = set()
     for request in queued:
@@ -102,15 +105,16 @@ def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) 
         elif outcome and not isinstance(outcome, Returned):
             count += len(span)
             batches.add(outcome.batch)
-    return count, [snapshot.resources[batch] for batch in batches]
+    return count, [snapshot.batches[batch] for batch in batches]
 
 
-def _wants_current_code(stored: Modules, code: str | None, *, corrected: bool, needed: bool) -> bool:
+def _wants_current_code(sources: list[dict[str, list[str]]], code: str | None, *, corrected: bool) -> bool:
     if code is not None:
         if (choice := str(code).strip().lower()) not in ("current", "original"):
             raise OptionError(f'code must be "current" or "original", not {code!r}')
         return choice == "current"
-    if not corrected and needed and (changed := modules.changed(stored.sources)):
+    distinct = {id(each): each for each in sources}.values()
+    if not corrected and (changed := sorted({path for each in distinct for path in modules.changed(each)})):
         raise OptionError(
             f"{', '.join(changed[:5])} changed after this run was submitted. "
             'Say code="current" to run what is there now, or code="original" to run what was submitted.'

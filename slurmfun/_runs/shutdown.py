@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from slurmfun._core import decide
-from slurmfun._core.requests import Cancel
+from slurmfun._core.requests import Cancel, Close
 from slurmfun._jobs.site import Site, sites
 from slurmfun._log import logger, plural
 from slurmfun._loop import block
@@ -18,9 +18,8 @@ from slurmfun._runs.supervisor import Supervisor, busy
 
 _SENDING_SECONDS = 30
 
-before_exit: list[Callable[[bool], None]] = []  # Each is told whether Ctrl-C has ended the program.
+_handlers: list[Callable[[], None]] = []
 _registered_in: set[int] = set()
-_exited_in: set[int] = set()
 
 
 def _busy_at(site: Site) -> list[Supervisor]:
@@ -33,8 +32,9 @@ async def _flush(site: Site) -> None:
     waits_for_jobs = bool(site.host or site.is_local)
 
     def ready() -> bool:
-        unready = (not each.settled or (waits_for_jobs and each.snapshot.done) for each in _busy_at(site))
-        return not site.background_tasks and not any(unready)
+        is_ending = any(each.snapshot.done and not each.expects_calls for each in _busy_at(site))
+        is_settled = not site.background_tasks and all(each.settled for each in _busy_at(site))
+        return is_settled and not (waits_for_jobs and is_ending)
 
     supervisors = _busy_at(site)
     for supervisor in supervisors:
@@ -58,6 +58,8 @@ async def _leave(site: Site, *, interrupted: bool) -> None:
         if interrupted and each.submitted_here and not each.detached and (each.requests or not each.snapshot.done):
             logger.warning("run %s: interrupted, so its jobs are cancelled", each.snapshot.id)
             each.ask(Cancel())
+        if each.expects_calls:
+            each.ask(Close())
     await _flush(site)
     for supervisor in _busy_at(site):
         _say_what_is_left(supervisor)
@@ -83,26 +85,35 @@ def _say_what_is_left(supervisor: Supervisor) -> None:
             logger.warning("run %s is still running; get its results with %s", id, attach)
 
 
+def ended_by_ctrl_c() -> bool:
+    """This is for exit handlers. In a REPL or a notebook, the last interrupt only ended a wait."""
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+
+
+def at_exit(handler: Callable[[], None]) -> None:
+    """As with atexit, the handler that was registered last runs first."""
+    _handlers.append(atexit.register(handler))
+
+
 def prepare_child_process() -> None:
-    """A child of multiprocessing runs no atexit handlers, but it does run multiprocessing's own."""
+    """A child of multiprocessing may run no atexit handlers, but it does run multiprocessing's own."""
+
+    def run_handlers() -> None:
+        for handler in reversed(_handlers):
+            atexit.unregister(handler)
+            handler()
+
     util = sys.modules.get("multiprocessing.util")
     if util and os.getpid() not in _registered_in and sys.modules["multiprocessing"].parent_process():
         _registered_in.add(os.getpid())
-        util.Finalize(None, _at_exit, exitpriority=0)
+        util.Finalize(None, run_handlers, exitpriority=0)
 
 
-@atexit.register
-def _at_exit() -> None:
-    # In a REPL or a notebook, the last interrupt only ended a wait.
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-
-    async def leave_all() -> None:
+@at_exit
+def _leave_all_sites() -> None:
+    async def leave_all(interrupted: bool) -> None:
         await asyncio.gather(*(_leave(site, interrupted=interrupted) for site in list(sites)))
 
-    if os.getpid() not in _exited_in:
-        _exited_in.add(os.getpid())
-        for handler in before_exit:
-            handler(interrupted)
-        if sites:
-            with contextlib.suppress(KeyboardInterrupt):
-                block(leave_all())
+    if sites:
+        with contextlib.suppress(KeyboardInterrupt):
+            block(leave_all(ended_by_ctrl_c()))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from slurmfun._core.outcomes import Location
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._format import journal
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.replica import Replica
@@ -62,6 +63,6 @@ class Storage:
 
     async def begin(self) -> None: ...
 
-    def prefetch(self, replica: Replica) -> None: ...
+    def prefetch(self, snapshot: Snapshot) -> None: ...
 
-    async def finish(self, entries: int) -> None: ...
+    async def finish(self, replica: Replica) -> None: ...

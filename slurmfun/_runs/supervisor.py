@@ -15,6 +15,7 @@ from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
 from slurmfun._core.requests import Cancel, Request, RunRequest, next_request
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
+from slurmfun._format.events import Added, Configured, Requested
 from slurmfun._format.layout import Manifest
 from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
@@ -52,6 +53,7 @@ class Supervisor:
         self.notices = Notices(storage, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
         self.detached = False
+        self._created_here = phase is Phase.CREATING
         self._driver = Driver(
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
@@ -77,6 +79,12 @@ class Supervisor:
         if self.following:
             return self._up_to_date and not self.requests and not self.arrays.commands
         return self.phase is not Phase.CREATING and not self.requests
+
+    @property
+    def expects_calls(self) -> bool:
+        """Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do,
+        so that no other process submits those calls with its own variables."""
+        return self._created_here and not self.snapshot.closed
 
     def ask(self, request: Request) -> None:
         """Waits see the request at once, so none of them returns with what held before it."""
@@ -120,8 +128,12 @@ class Supervisor:
     def raise_error(self) -> None:
         """An error is raised once, and the next wait tries again, unless the run does not exist."""
         if error := self.error:
-            self.error = error if self.phase in FINAL else None
+            self.forget_error(error)
             raise error
+
+    def forget_error(self, error: BaseException) -> None:
+        if self.error is error and self.phase not in FINAL:
+            self.error = None
 
     async def next_tick(self, at_most: float | None = _LONGEST_PAUSE) -> None:
         """Wait for a whole tick that begins after now."""
@@ -214,7 +226,7 @@ class Supervisor:
             while True:
                 await self._tick_until_over(is_new=is_new)
                 with contextlib.suppress(OSError):
-                    await despite_outages(lambda: self.storage.finish(self.replica.entries))
+                    await despite_outages(lambda: self.storage.finish(self.replica))
                 await self.lease.drop()
                 self._enter(Phase.WATCHING)
                 if not self.requests:
@@ -261,7 +273,7 @@ class Supervisor:
             self._disk.ended()
         self._publish()
         self._direct_monitor(some_job_has_left=self.snapshot.journals_closed > before.journals_closed)
-        self.storage.prefetch(self.replica)
+        self.storage.prefetch(self.snapshot)
         await self.notices.tell(self.snapshot, [job.number for job in changed_jobs])
         self._up_to_date = not self._woken.is_set()
         self._announce()
@@ -283,18 +295,25 @@ class Supervisor:
 
     async def _serve_run_request(self, request: RunRequest) -> None:
         """If this one request cannot be served, the rest of the run goes on."""
-        replica = self.replica
+        replica, files = self.replica, request.files
         try:
-            if request.events(replica.state):
-                settings = request.change(replica.state.settings[-1])
-                await upload.add_files(self.site, replica.directory, settings, request.files, request.offsets)
-                self.arrays.use_environment(request.environment)
-            while (events := request.events(replica.state)) and not await replica.append(events):
-                pass
+            for event in request.events(replica.state):
+                if isinstance(event, Configured | Added):
+                    settings = event.settings or replica.state.settings[-1]
+                    await upload.add_files(self.site, replica.directory, settings, files, request.offsets)
+                    files = {}
+            while events := request.events(replica.state):
+                first = min(event.settings for event in events if isinstance(event, Requested))
+                self.arrays.use_environment(request.environment, first)
+                if await replica.append(events):
+                    break
         except OSError as error:
-            self._report(SubmitError(f"cannot write to the run in {replica.directory.root}: {error}"))
+            request.error = SubmitError(f"cannot write to the run in {replica.directory.root}: {error}")
         except (OptionError, SetupError, SubmitError) as error:
-            self._report(error)
+            request.error = error
+        if request.error:
+            logger.error("run %s: %s", self.snapshot.id, request.error)
+        request.files, self._began = {}, time.monotonic()  # New work is watched closely, as a new run is.
 
     def _cancel_directly(self) -> None:
         """A cancellation must reach Slurm even if the run directory hangs, is unreadable or is gone."""
@@ -319,7 +338,7 @@ class Supervisor:
 
     def _is_over(self) -> bool:
         state = self.replica.state
-        if not self.settled or not state.done or state.jobs.live_submissions or state.unconfirmed:
+        if self.expects_calls or not self.settled or not state.done or state.jobs.live_submissions or state.unconfirmed:
             return False
         return self._skip_accounting or not self.arrays.awaits_accounting()
 
@@ -346,25 +365,22 @@ class Supervisor:
             self._task.cancel()
 
     def _fail(self, error: BaseException) -> None:
-        only_cancelling = self.only_cancelling_ended_run
+        trace = None if isinstance(error, SlurmfunError) else error
+        logger.error("run %s: %s", self.snapshot.id, error, exc_info=trace)
+        # The results of a run that has ended can still be read, from the mirror perhaps, so no wait need fail.
+        self.error = None if self.only_cancelling_ended_run else error
         self.site.background_tasks.start(self.lease.drop())
         self._cancel_directly()
-        self._report(error)
-        self.requests.clear()
-        if only_cancelling:  # Its results can still be read, from the mirror perhaps, so no wait need fail.
-            self.error = None
+        while self.requests:
+            if isinstance(request := self.requests[0], RunRequest):
+                request.error = error
+            self.requests.popleft()
 
     @property
     def only_cancelling_ended_run(self) -> bool:
         """Cancelling a run that has ended changes nothing, unless another process has resubmitted some of it."""
         requests = list(self.requests)
         return bool(requests) and self.snapshot.done and all(isinstance(request, Cancel) for request in requests)
-
-    def _report(self, error: BaseException) -> None:
-        self.error = error
-        logger.error(
-            "run %s: %s", self.snapshot.id, error, exc_info=None if isinstance(error, SlurmfunError) else error
-        )
 
     def _announce(self) -> None:
         self.changes.announce()

@@ -61,7 +61,8 @@ class Claimer:
 
     def _list_batches(self) -> set[int]:
         names = os.listdir(self._layout.pool(self._pool))
-        return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
+        batches = (int(name.removesuffix(".json")) for name in names if name.endswith(".json"))
+        return {batch for batch in batches if batch >= self._assignment["first_batch"]}
 
     def _unclaimed(self, batch: int) -> Iterator[int]:
         directory, slices = self._layout.claims(batch), self._batch(batch)["slices"]

@@ -103,7 +103,9 @@ def test_local_jobs_end_with_their_driver_and_attach_runs_the_rest(place, script
     script.kill()
     eventually(lambda: not alive(pid))
     stage.open()
-    assert place.cluster.attach("step").result() == [0, 1, 2]
+    run = place.cluster.attach("step")
+    assert run.result() == [0, 1, 2]
+    eventually(lambda: not (run.path / "lease").exists(), 30)  # No accounting is awaited for the jobs that died.
     assert stage.counts(3) == [1, 2, 1]
 
 

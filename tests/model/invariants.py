@@ -1,6 +1,7 @@
 """What must be true of a run's state after every step, worked out the slow way."""
 
 from collections import Counter
+from itertools import pairwise
 
 from slurmfun import State
 from slurmfun._core.outcomes import Returned
@@ -12,6 +13,8 @@ def check(process):
     outcomes = [state.calls.outcomes[index] for index in range(state.calls.outcomes.size)]
     a_call_that_has_not_ended_is_in_exactly_one_batch(state, outcomes)
     what_needs_attention_is_listed(state)
+    stretches = [outcome for _, outcome in state.calls.outcomes.spans(range(len(outcomes)))]
+    assert all(left is not right for left, right in pairwise(stretches)), "equal neighbours make fetching slow"
     the_snapshot_is_up_to_date(state, process.replica.snapshot(), outcomes)
     for index, outcome in enumerate(outcomes):
         assert not isinstance(outcome, Returned) or index in process.world.ever_stored, "a success was made up"

@@ -32,14 +32,14 @@ def test_deciding_costs_the_same_after_a_long_history(tmp_path, workers):
         (root := tmp_path / str(batches)).mkdir()
         world = World(str(root), 1, Policy(workers=workers, max_running=3), grows=True)
         process = world.new_process()
-        for _ in range(batches):
+        for index in range(1, batches + 1):
             process.tick()
             for job in world.jobs.values():
                 while not job.status.over:
                     world.advance(job)
             process.hear_from_slurm()
             process.tick()
-            process.serve(AddCalls(1, RESOURCES, change=lambda settings: settings))
+            process.serve(AddCalls(range(index, index + 1), RESOURCES, change=lambda settings: settings))
         process.tick()
         assert (len(process.state.batches), len(process.state.jobs.live)) == (batches + 1, 1)
         return lines_run_by(lambda: decide.decide(process.state, Context(0)))

@@ -181,7 +181,8 @@ class RunMachine(RuleBasedStateMachine):
         def change(latest):
             return replace(latest, environment=replace(latest.environment, setup=f"{self.size}" * new_modules))
 
-        self.drivers[0].serve(AddCalls(count, RESOURCES, change=change))
+        for _ in range(2):  # A request is served again if the reply to its entry was lost.
+            self.drivers[0].serve(AddCalls(range(self.size, self.size + count), RESOURCES, change=change))
         self.size += count
         assert self.drivers[0].state.calls.outcomes.size == self.size
         if closes:
@@ -193,7 +194,7 @@ class RunMachine(RuleBasedStateMachine):
         process = self.drivers[driver]
         for index in results(process):
             outcome = process.state.calls.outcomes[index]
-            if isinstance(outcome, Returned) and not os.path.exists(self.root + outcome.ranks[0].path):
+            if isinstance(outcome, Returned) and not os.path.exists(self.root + outcome.locations[0].path):
                 process.serve(ReportLost(Ranges.of([index]), outcome, "lost"))
 
     # What must hold

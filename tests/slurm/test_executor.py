@@ -4,7 +4,9 @@ import asyncio
 import concurrent.futures as futures
 import dataclasses
 import functools
+import gc
 import operator
+import os
 import signal
 import threading
 
@@ -294,7 +296,9 @@ def test_an_executor_outlasts_workers_that_could_not_start_and_a_run_that_was_de
         (tmp_path / "ready").touch()
         assert executor.submit(abs, -2).result() == 2
         [run] = cluster.runs()
-        run.delete()
+        with pytest.raises(slurmfun.SlurmfunError, match="executor that is in use"):
+            run.delete()
+        run.path.rename(tmp_path / "moved by hand")
         assert executor.submit(abs, -3).result() == 3
     assert [run.result() for run in cluster.runs()] == [[3]]
 
@@ -349,3 +353,107 @@ def test_a_spawned_pool_finds_the_scripts_functions(place, scripts):
             print(executor.submit(abs, -1).result(), executor.submit(squares, [2, 3]).result())
     """
     assert scripts.run(code, place=place).stdout == "1 [4, 9]\n"
+
+
+@locally
+@pytest.mark.parametrize("workers", [None, 1])
+def test_each_call_keeps_the_variables_that_it_was_sent_with(cluster, stage, monkeypatch, workers):
+    def crash_once_and_read():
+        return os.environ["DATASET"] if stage.wait(stage.enter()) > 1 else work.die()
+
+    with cluster.executor(workers=workers, retries=1) as executor:
+        monkeypatch.setenv("DATASET", "first")
+        eventually((first := executor.submit(crash_once_and_read)).running)
+        monkeypatch.setenv("DATASET", "second")
+        second = executor.submit(lambda: os.environ["DATASET"])
+        eventually(lambda: len(cluster.runs()[0]) == 2)
+        stage.open()
+    assert (first.result(), second.result(), stage.runs(0)) == ("first", "second", 2)
+
+
+@on_login_node
+def test_another_process_neither_drives_nor_deletes_the_run_of_an_executor_in_use(place, scripts, stage, monkeypatch):
+    monkeypatch.setenv("DATASET", "mine")
+    code = """
+        run = cluster.attach("shared")
+        try:
+            run.wait().delete()
+        except slurmfun.SlurmfunError as error:
+            print(error)
+        run.resubmit().wait()
+    """
+    with place.cluster.executor(name="shared", keep=True) as executor:
+        assert executor.submit(lambda: (stage.enter() > 1 and stage.wait()) or 1 / 0).exception()
+        other = scripts.start(code, place=place, env={"DATASET": "theirs"})
+        eventually(lambda: stage.runs(0) == 2)
+        assert executor.submit(lambda: os.environ["DATASET"]).result() == "mine"
+        stage.open()
+    assert "executor that is in use" in other.communicate()[0]
+
+
+@locally
+def test_a_resubmitted_call_keeps_its_own_function_modules_and_directory(cluster, stage, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def describe():
+        import versioned
+
+        return 1 / (stage.enter() - 1) and (versioned.NUMBER, os.path.basename(os.getcwd()))
+
+    with cluster.executor(keep=True) as executor:
+        for number in (1, 22, 333):
+            (tmp_path / "versioned.py").write_text(f"NUMBER = {number}")
+            (folder := tmp_path / f"folder {number}").mkdir()
+            monkeypatch.chdir(folder)
+            assert isinstance(executor.submit(describe).exception(), ZeroDivisionError)
+    [run] = cluster.runs()
+    assert run.resubmit([2], fn=lambda: "corrected").calls[2].result() == "corrected"
+    with pytest.raises(slurmfun.OptionError, match=r"versioned\.py changed"):
+        run.resubmit()
+    assert run.resubmit(code="original").result() == [(1, "folder 1"), (22, "folder 22"), "corrected"]
+
+
+@locally
+def test_a_failed_request_is_the_affair_of_whoever_made_it(place, stage, monkeypatch):
+    with place.cluster.executor(name="shared", keep=True) as executor:
+        assert executor.submit(work.fail_on_odd, 1).exception()
+        held = executor.submit(stage.hold, 7)
+        eventually(lambda: stage.runs(1))
+        [archive] = (place.workdir / ".packages").iterdir()
+        with monkeypatch.context() as patch:
+            patch.setattr("slurmfun._program.package.name", lambda: "upgraded.zip")
+            archive.unlink()
+            run = place.cluster.attach("shared").resubmit()
+            eventually(lambda: run.calls[0].done())
+        stage.open()
+        assert held.result() == 7
+    with pytest.raises(slurmfun.SubmitError, match="is gone"):
+        run.wait()
+
+
+@locally
+def test_an_executor_works_in_a_forked_child_and_ends_before_earlier_exit_handlers(place, scripts, stage):
+    code = f"""
+        import atexit
+        slurmfun.map
+        atexit.register(lambda: print(held.done()))
+        stage, executor = work.Stage({str(stage.path)!r}), cluster.executor()
+        held = executor.submit(stage.hold, 1)
+        while not stage.runs(0):
+            time.sleep(0.05)
+        if (child := os.fork()) == 0:
+            print(executor.submit(abs, -7).result())
+            os._exit(0)
+        os.waitpid(child, 0)
+        stage.open()
+    """
+    assert scripts.run(code, place=place).stdout == "7\nTrue\n"
+
+
+@locally
+def test_a_kept_run_is_closed_when_its_executor_is_dropped(cluster):
+    assert cluster.executor(keep=True).submit(abs, -1).result() == 1
+    [run] = cluster.runs()
+    eventually(lambda: gc.collect() < 0 or not (run.path / "lease").exists())
+    run.delete()
+    assert cluster.runs() == []

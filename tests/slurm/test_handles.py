@@ -175,3 +175,16 @@ def test_a_jobs_hash_is_known_before_its_id_and_never_changes(cluster, wrap, tmp
     assert (len(jobs), "being submitted" in repr(first)) == (2, True)
     (tmp_path / "go").touch()
     assert (jobs[first.wait()], jobs[cluster.job(second.id)]) == ("first", "second")
+
+
+@on_login_node
+def test_what_an_inspection_found_is_checked_again_when_the_run_is_opened(place, scripts, stage):
+    code = f"""
+        stage = work.Stage({str(stage.path)!r})
+        cluster.map(lambda x: x if stage.wait(stage.enter()) > 1 else work.die(), [42], name="requeued")
+    """
+    scripts.run(code, place=place)
+    stage.open()
+    [seen] = eventually(lambda: [run for run in place.cluster.runs() if run.failed])
+    place.slurm("scontrol", "requeue", seen.jobs[0].id)
+    assert (place.cluster.attach("requeued").result(), seen.state, len(seen.jobs)) == ([42], State.finished, 1)

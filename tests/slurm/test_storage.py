@@ -92,10 +92,24 @@ def test_a_result_that_comes_back_after_it_was_given_up_is_not_lost(place, scrip
     journal = journal_with(finish_elsewhere(scripts, place, stage, fs_timeout="1s"), b"value 1;")
     hidden = journal.rename(stage.path / "hidden")
     with pytest.raises(slurmfun.CrashError, match="missing or damaged"):
-        place.cluster.attach("done").result()
+        (run := place.cluster.attach("done")).result()
     hidden.rename(journal)
     done = scripts.run("print(cluster.attach('done').resubmit().result())", place=place)
     assert (done.stdout, stage.counts(2)) == ("['value 0;', 'value 1;']\n", [1, 1])
+    assert place.cluster.attach("done").result() == run.result() == ["value 0;", "value 1;"]
+
+
+@locally
+def test_each_late_journal_gets_its_own_wait(place, scripts, stage):
+    root = finish_elsewhere(scripts, place, stage, fs_timeout="2s")
+    run = place.cluster.attach("done")
+    for index in (0, 1, 0):
+        hidden = (journal := journal_with(root, b"value %d;" % index)).rename(stage.path / "hidden")
+        with pytest.raises(slurmfun.WaitTimeoutError):
+            run.calls[index].result(timeout=0)
+        hidden.rename(journal)
+        assert run.calls[index].result() == f"value {index};"
+        time.sleep(1.1)  # The three delays together span more than `fs_timeout`.
 
 
 @locally
