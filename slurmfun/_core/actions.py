@@ -1,6 +1,7 @@
 """What `decide` can ask a driver to do."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,15 +11,13 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._options import Resources
 
 
-@dataclass(frozen=True)
-class AppendEntry:
+class AppendEntry(NamedTuple):
     """Add these events to the ledger, and then decide again."""
 
     events: list[Event]
 
 
-@dataclass(frozen=True)
-class ReadLogs:
+class ReadLogs(NamedTuple):
     """Read the ends of these jobs' logs, which may say why they died."""
 
     jobs: list[Job]
@@ -30,36 +29,31 @@ class Slices(NamedTuple):
     unclaimed_too: bool  # Whether to take those that no job has claimed yet, or to leave them for a worker.
 
 
-@dataclass(frozen=True)
-class FenceSlices:
+class FenceSlices(NamedTuple):
     """Claim slices for the driver, so that no job can start or resume them."""
 
     slices: list[Slices]
     dead: dict[str, int]  # For each job, the last of its starts that can write no more.
-    because_of: list[Job] = field(default_factory=list)
+    because_of: Sequence[Job] = ()
 
 
-@dataclass(frozen=True)
-class WriteBatches:
+class WriteBatches(NamedTuple):
     """Write the files that tell jobs which calls these batches have, and which to skip."""
 
     batches: list[Batch]
 
 
-@dataclass(frozen=True)
-class Submit:
+class Submit(NamedTuple):
     """Run sbatch or, if another driver may have done so, find out what became of that."""
 
     submission: Submission
 
 
-@dataclass(frozen=True)
-class Throttle:
+class Throttle(NamedTuple):
     submission: Submission
 
 
-@dataclass(frozen=True)
-class CancelJobs:
+class CancelJobs(NamedTuple):
     jobs: list[Job]
 
 

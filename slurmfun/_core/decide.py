@@ -25,7 +25,7 @@ _CANCEL_AGAIN_AFTER = 30
 _UNDO_SECONDS = (
     60  # A refusal this soon after a map's first sbatch cancels it all. Later, that could cost days of work.
 )
-_RECORDS_IN_AN_ENTRY = 1000
+_RECORD_BYTES = 1 << 18
 
 
 def decide(state: RunState, context: Context) -> list[Action]:
@@ -54,8 +54,9 @@ def judge_only(state: RunState, context: Context) -> list[Action]:
 
 
 def should_record(state: RunState) -> bool:
-    """Where results lie goes into the ledger with the next entry. This says whether it needs an entry of its own."""
-    return bool(state.unrecorded) and (state.done or sum(map(len, state.unrecorded.values())) >= _RECORDS_IN_AN_ENTRY)
+    """Entries are kept small, because encoding one holds up the application's threads."""
+    size = sum(100 + len(record.seconds) for records in state.unrecorded.values() for record in records)
+    return size > (0 if state.done else _RECORD_BYTES)
 
 
 def cancellations(batches: Iterable[Batch], calls: Ranges | None, failure: Failure) -> list[events.Event]:

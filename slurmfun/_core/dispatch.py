@@ -3,8 +3,7 @@
 import abc
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurmfun._core import retries
 from slurmfun._core.actions import Plan
@@ -19,8 +18,7 @@ from slurmfun._format.status import UNKNOWN
 _STEP_ROWS_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """All that a decision may depend on, besides the run's state."""
 
     now: float  # On this process's monotonic clock.

@@ -1,6 +1,6 @@
 """What a process can find out for itself about a run. Each of these goes in through `RunState.observe`."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurmfun._core.actions import Action
 from slurmfun._core.model import Batch, Job, Journal, Submission
@@ -8,61 +8,51 @@ from slurmfun._format.events import Record
 from slurmfun._format.status import JobStatus, SbatchReply
 
 
-@dataclass(frozen=True)
-class JobSeen:
+class JobSeen(NamedTuple):
     job: Job
     status: JobStatus
 
 
-@dataclass(frozen=True)
-class JournalFound:
+class JournalFound(NamedTuple):
     submission: Submission
     name: str
 
 
-@dataclass(frozen=True)
-class RecordsRead:
+class RecordsRead(NamedTuple):
     journal: Journal
     records: list[Record]
 
 
-@dataclass(frozen=True)
-class JournalsRead:
+class JournalsRead(NamedTuple):
     """Every journal that may have news has been read, as far as they can be seen."""
 
 
-@dataclass(frozen=True)
-class Reopened:
+class Reopened(NamedTuple):
     """The user has opened the run again, so results that could not be seen before are looked for once more."""
 
 
-@dataclass(frozen=True)
-class LogRead:
+class LogRead(NamedTuple):
     job: Job
     tail: str | None
 
 
-@dataclass(frozen=True)
-class SlicesFenced:
+class SlicesFenced(NamedTuple):
     batch: Batch
     last_holders: dict[int, str]
 
 
-@dataclass(frozen=True)
-class SbatchReplied:
+class SbatchReplied(NamedTuple):
     submission: int
     reply: SbatchReply
 
 
-@dataclass(frozen=True)
-class WritesTried:
+class WritesTried(NamedTuple):
     """Why the run directory could not be written this time, or None if all went well."""
 
     error: str | None
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
     """This action has been carried out, so `decide` need not ask for it again."""
 
     action: Action

@@ -5,7 +5,6 @@ The call that it was in fails or is retried, and the rest of the slice moves to 
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 
 from slurmfun._core.actions import FenceSlices, Slices
@@ -111,7 +110,7 @@ class SharedWorkers(Dispatch):
         irreplaceable = failure.cause is Cause.CANCELLED_OUTSIDE or not worked
         if not irreplaceable and self.pool.deaths >= _MOST_DEATHS_WITHOUT_A_CALL and not self.pool.calls_run:
             words = f"{_MOST_DEATHS_WITHOUT_A_CALL} workers died before any call had ended; {failure.message}"
-            failure, irreplaceable = replace(failure, message=words), True
+            failure, irreplaceable = failure._replace(message=words), True
         return Ended(job.number, job.status, failure, blamed.get(job), irreplaceable)
 
     def retry_exceptions(self, batch: Batch) -> None:

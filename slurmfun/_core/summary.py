@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from slurmfun._core.outcomes import State
 from slurmfun._format.status import ACTIVE, UNKNOWN, JobStatus, Usage
@@ -28,8 +29,7 @@ class JobStats:
     signal: int | None = None
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """One line of the progress display."""
 
     name: str

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import replace
 
 from slurmfun._core import summary
 from slurmfun._core.summary import JobStats, Progress
@@ -59,7 +58,7 @@ class GroupProgress(ProgressSource):
         # The jobs may be much older than the wait, and the speed-up must count all of their time.
         progress = self._group.progress()
         submitted = (status.submitted for _, _, status in self._group.tasks() if status.submitted)
-        return replace(progress, began=min(submitted, default=progress.began))
+        return progress._replace(began=min(submitted, default=progress.began))
 
     def ending(self) -> tuple[Iterable[JobStats], float] | None:
         if not self._group.ended():

@@ -9,8 +9,7 @@ import base64
 import json
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Record
@@ -20,8 +19,7 @@ from slurmfun._format.settings import Environment, Function, Modules, Policy, Pr
 from slurmfun._format.status import JobStatus
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     """How one kind of value becomes JSON, and how it is read back."""
 
     write: Callable[[Any], Any] = lambda value: value
@@ -120,8 +118,9 @@ def encode(manifest: Manifest, number: int, entry: Iterable[Event], driver: str)
     """
     table = {cls: (name, how) for name, (cls, how) in _FORMATS[manifest["format"]].items()}
     known = [(*table[type(event)], event) for event in entry if type(event) in table or manifest["format"] == FORMAT]
-    stored = [{"event": name, **how.write(event)} for name, how, event in known]
-    rest = json.dumps({"number": number, "driver": driver, "events": stored}).encode()[1:]
+    # Each event is encoded by itself, so that other threads can run in between.
+    stored = b", ".join([json.dumps({"event": name, **how.write(event)}).encode() for name, how, event in known])
+    rest = b'"number": %d, "driver": "%s", "events": [%s]}' % (number, driver.encode(), stored)
     return _CHECKSUM % zlib.crc32(rest) + rest
 
 

@@ -24,8 +24,7 @@ class Cause(enum.StrEnum):
     REFUSED = "refused"
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     cause: Cause
     message: str
     job: int | None = None
@@ -49,14 +48,14 @@ class Event:
     """Something that a driver has decided, or has seen. Each entry of the ledger is a list of these."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Configured(Event):
     """The settings of the map, or of a resubmission."""
 
     settings: Settings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Added(Event):
     """The run has this many more calls. It may also have new settings, which do not count as a resubmission."""
 
@@ -64,12 +63,12 @@ class Added(Event):
     settings: Settings | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Closed(Event):
     """No more calls will be added."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Requested(Event):
     """A new batch. Its calls wait until no job of the batches in `after` can still run them."""
 
@@ -84,7 +83,7 @@ class Requested(Event):
     new_pool: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Opened(Event):
     """These calls of the batch are ready, so jobs may run them."""
 
@@ -93,7 +92,7 @@ class Opened(Event):
     slices: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Submitted(Event):
     """The driver that wrote this, and no other, is about to run sbatch."""
 
@@ -106,21 +105,21 @@ class Submitted(Event):
     time: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Accepted(Event):
     submission: int
     array: str
     cluster: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Withdrawn(Event):
     """The submission has made no array."""
 
     submission: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Throttled(Event):
     """The array's share of `max_running` has grown."""
 
@@ -128,14 +127,14 @@ class Throttled(Event):
     throttle: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dismissed(Event):
     """These workers are no longer needed, so it is not a failure when they are cancelled."""
 
     jobs: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ended(Event):
     """A job is over. What that means for its calls is in the same entry. It is repeated to add accounting."""
 
@@ -146,21 +145,21 @@ class Ended(Event):
     irreplaceable: bool = False  # Another worker would end in the same way, so none takes its place.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Requeued(Event):
     """Slurm has put a job that had ended back in the queue."""
 
     job: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Failed(Event):
     batch: int
     calls: Ranges
     failure: Failure
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recorded(Event):
     """The next records of a journal. They say where results lie, so that no later process need read it."""
 
@@ -169,7 +168,7 @@ class Recorded(Event):
     records: list[Record]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lost(Event):
     """The results of these calls are no longer where they were recorded to be."""
 

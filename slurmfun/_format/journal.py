@@ -125,16 +125,27 @@ def _summarise(data: bytes, offset: int) -> list[list[Any]]:
     bounds, summaries, first = _bounds(data), [], 0
     if damaged := _damaged(data, bounds):
         del bounds[bounds.index(damaged[0]) + 1 :]
-    for kind, group in itertools.groupby([data[start] for start in bounds[:-1]]):
+    for kind, group in itertools.groupby(map(data.__getitem__, bounds[:-1])):
         count = len(list(group))
         for stop in [first + count] if kind == VALUE else range(first + 1, first + count + 1):
             start, end = bounds[first], bounds[stop]
             index, log_offset = _HEADER.unpack_from(data, start)[1], _HEADER.unpack_from(data, bounds[stop - 1])[3]
-            seconds = b"".join([data[at + _SECONDS_AT : at + _SECONDS_AT + 4] for at in bounds[first:stop]])
+            seconds = _seconds(data, bounds[first : stop + 1])
             note = _note(kind, data, start, end - _CRC.size)
             summaries.append([kind, index, offset + start, offset + end, log_offset, seconds, note])
             first = stop
     return summaries
+
+
+def _seconds(data: bytes, bounds: list[int]) -> bytes:
+    """The durations of these records. Those of one size, as numbers make, are gathered without a loop over them."""
+    start, end, step = bounds[0], bounds[-1], bounds[1] - bounds[0]
+    if bounds != list(range(start, end + 1, step)):
+        return b"".join([data[at + _SECONDS_AT : at + _SECONDS_AT + 4] for at in bounds[:-1]])
+    seconds = bytearray(4 * (len(bounds) - 1))
+    for byte in range(4):
+        seconds[byte::4] = data[start + _SECONDS_AT + byte : end : step]
+    return bytes(seconds)
 
 
 def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: bool) -> list[list[Any]]:

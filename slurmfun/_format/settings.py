@@ -1,13 +1,12 @@
 """What a run's jobs run, where they run it, and by which rules. `map` stores these, and so does each resubmission."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from slurmfun._options import RetryPolicy
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     """The stored function, with the classes that it and the arguments carry."""
 
     folder: int  # Its files are in the folder with this number, below `editions`.
@@ -17,8 +16,7 @@ class Function:
     named_by_calls: bool = False  # In an executor's run there is no one function, as each call names its own.
 
 
-@dataclass(frozen=True)
-class Modules:
+class Modules(NamedTuple):
     """The user's own modules, as they were when they were stored."""
 
     folder: int | None  # None if there are none.
@@ -27,8 +25,7 @@ class Modules:
     shared_disk: bool  # Whether the jobs can see the originals.
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     function: Function
     modules: Modules
 
@@ -60,8 +57,7 @@ class Policy:
     poll_interval: float | None = None
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     program: Program
     environment: Environment
     policy: Policy

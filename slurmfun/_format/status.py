@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 UNKNOWN = "UNKNOWN"
 
@@ -63,8 +64,7 @@ class Refusal(enum.Enum):
     STRANGE = enum.auto()  # These are not Slurm's words. They are final, unless a job turns out to exist.
 
 
-@dataclass(frozen=True)
-class SbatchReply:
+class SbatchReply(NamedTuple):
     """Which array a submission turned out to have, or why it has none."""
 
     array: str = ""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurmfun._core import summary
 from slurmfun._core.diagnosis import diagnose, how_it_ended
@@ -20,8 +20,7 @@ from slurmfun._jobs.slurm.replies import warn_if_stuck
 from slurmfun._log import FAILURES_IN_FULL, logger, quote_log
 
 
-@dataclass(frozen=True)
-class FailedJob:
+class FailedJob(NamedTuple):
     source: JobSource
     failure: Failure
     log_path: str

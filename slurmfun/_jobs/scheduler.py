@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import JobStatus, Refusal
@@ -28,8 +28,7 @@ class RefusedError(Exception):
         self.kind = kind
 
 
-@dataclass(frozen=True)
-class JobRequest:
+class JobRequest(NamedTuple):
     script: str
     resources: Resources
     cwd: str

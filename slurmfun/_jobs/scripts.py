@@ -4,7 +4,6 @@ import asyncio
 import codecs
 import os
 import posixpath
-from dataclasses import replace
 from pathlib import Path
 
 from slurmfun._errors import SubmitError
@@ -43,8 +42,7 @@ async def _submit(
     await site.link.call(files.make_private, folder)
     try:
         await site.link.call(files.write, folder, copy, text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
-        request = replace(
-            request,
+        request = request._replace(
             script=copy,
             resources=await site.with_full_paths(request.resources),
             cwd=await site.full_path(request.cwd),

@@ -1,7 +1,6 @@
 """Carrying out what `decide` asks for. Each decision is stored in the ledger before anything is done about it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from slurmfun._core import actions, decide
 from slurmfun._core.dispatch import Context
@@ -28,7 +27,7 @@ class Driver:
         replica, again, self._write_error = self._replica, True, None
         await self.commit([])
         while again:
-            context = replace(await self._arrays.context(), can_write=not self._write_error)
+            context = (await self._arrays.context())._replace(can_write=not self._write_error)
             state, again = replica.state, False
             for action in decider(state, context):
                 try:
@@ -37,10 +36,13 @@ class Driver:
                 except OSError as error:
                     self._write_error = error
                     again = context.can_write or replica.state is not state
-            if not again and not self._write_error and decide.should_record(state):
-                again = not await self.commit([], record=True)
         replica.observe(WritesTried(str(self._write_error) if self._write_error else None))
         return self._write_error
+
+    async def record_results(self) -> None:
+        """Where results lie goes into the ledger with any other entry. This gives it one of its own if need be."""
+        while not self._write_error and decide.should_record(self._replica.state):
+            await self.commit([], record=True)
 
     async def commit(self, events: Sequence[Event], *, record: bool = False) -> bool:
         """False if another process has added an entry first, so that the decision must be made again."""

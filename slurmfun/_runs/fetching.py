@@ -9,7 +9,7 @@ import contextlib
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurmfun._core.outcomes import Aborted, Location, Outcome, Raised, Returned
 from slurmfun._core.requests import ReportLost
@@ -30,8 +30,7 @@ _RETRY_SECONDS = 0.5
 _missing_since: weakref.WeakKeyDictionary[Supervisor, dict[str, float]] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Fetched:
+class Fetched(NamedTuple):
     calls: range
     outcome: Outcome
     location: Location | None
@@ -68,7 +67,7 @@ async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, ran
         paths = [item.location.path for item in damaged if item.location]
         first, position = damaged[0], fetched.index(damaged[0])
         if intact := range(first.calls.start, first.missing()[0]):
-            return [*fetched[:position], replace(first, calls=intact)]
+            return [*fetched[:position], first._replace(calls=intact)]
         if position:
             return fetched[:position]
         if attempt == 0:
@@ -107,10 +106,10 @@ async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> l
     if is_large and isinstance(first.outcome, Returned) and not original and await storage.make_local(locations):
         file = storage.local.root + locations[0].path
         intact = await asyncio.to_thread(_is_intact, file, locations[0])
-        return [replace(first, file=file) if intact else replace(first, payloads=[None])]
+        return [first._replace(file=file) if intact else first._replace(payloads=[None])]
     read = iter(await (storage.read_original if original else storage.read)(locations) if locations else [])
     return [
-        replace(item, payloads=journal.payloads(next(read) or b"", item.covers)) if item.location else item
+        item._replace(payloads=journal.payloads(next(read) or b"", item.covers)) if item.location else item
         for item in wanted
     ]
 

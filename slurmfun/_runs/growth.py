@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
 
 from slurmfun._core.requests import AddCalls, Close
 from slurmfun._format.layout import Files
@@ -46,7 +45,7 @@ class GrowingRun:
             same_python="python" not in options,
         )
         # New settings mean new workers, so the earlier ones are kept for as long as they will do.
-        if earlier and replace(modules, folder=None) == replace(earlier.modules, folder=None):
+        if earlier and modules._replace(folder=None) == earlier.modules._replace(folder=None):
             modules, sources = earlier.modules, {}
         self._program = Program(earlier.function if earlier and not function.classes else function, modules)
         latest = Settings(self._program, environment, policy)

@@ -1,7 +1,6 @@
 """Checking a resubmission and capturing its code, on the caller's thread."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from slurmfun._core.outcomes import Returned
@@ -47,7 +46,7 @@ def resubmit(
         for batch in batches:
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
-        return replace(latest, program=program, environment=environment, policy=policy)
+        return latest._replace(program=program, environment=environment, policy=policy)
 
     expected = snapshot.settings[-1]
     for request in queued:

@@ -59,6 +59,7 @@ class Supervisor:
         )
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()
+        self._recording = asyncio.Lock()
         self._disk = Outage(f"cannot use the directory of run {manifest['id']}; trying again")
         self._up_to_date = False  # Whether a whole tick has passed since anything last asked for one.
         self._has_cancelled = False
@@ -142,6 +143,9 @@ class Supervisor:
         await self.changes.until(lambda: self._up_to_date or not self._task, at_most)
 
     async def stop(self) -> None:
+        with contextlib.suppress(TimeoutError):  # An entry that is being written is given a moment to finish.
+            async with asyncio.timeout(_LONGEST_PAUSE), self._recording:
+                pass
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -277,6 +281,9 @@ class Supervisor:
         await self.notices.tell(self.snapshot, [job.number for job in changed_jobs])
         self._up_to_date = not self._woken.is_set()
         self._announce()
+        if self.phase is Phase.DRIVING:  # This comes last, since nobody who waits for results need wait for it.
+            async with self._recording:
+                await self._driver.record_results()
         return behind
 
     async def _serve_requests(self) -> None:

@@ -10,8 +10,7 @@ import pkgutil
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from slurmfun._errors import ConnectError
 from slurmfun._log import Outage
@@ -36,8 +35,7 @@ module.serve()
 """
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     """The machine that the helper runs on."""
 
     home: str
@@ -48,8 +46,7 @@ class Host:
         return time.time() + self.clock_ahead
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     code: int | None  # None if the command was stopped before it ended.
     out: str
     err: str

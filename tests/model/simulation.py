@@ -125,6 +125,7 @@ class Process:
         before_acting()
         while not now(self.driver.act(self.decide)) and any(each.reply for each in self.state.unconfirmed.values()):
             pass
+        now(self.driver.record_results())
 
     def decide(self, state, context):
         self.decisions += 1

@@ -150,7 +150,7 @@ class RunMachine(RuleBasedStateMachine):
     @rule(driver=which_driver, workers=st.sampled_from([None, 2]))
     def user_resubmits(self, driver, workers):
         def change(latest):
-            return replace(latest, policy=replace(latest.policy, workers=workers))
+            return latest._replace(policy=replace(latest.policy, workers=workers))
 
         self.drivers[driver].serve(Resubmit(None, {}, change=change))
         assert not self.drivers[driver].replica.snapshot().failed
@@ -179,7 +179,7 @@ class RunMachine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 3), new_modules=st.booleans(), closes=st.sampled_from([False, False, True]))
     def user_adds_calls(self, count, new_modules, closes):
         def change(latest):
-            return replace(latest, environment=replace(latest.environment, setup=f"{self.size}" * new_modules))
+            return latest._replace(environment=replace(latest.environment, setup=f"{self.size}" * new_modules))
 
         for _ in range(2):  # A request is served again if the reply to its entry was lost.
             self.drivers[0].serve(AddCalls(range(self.size, self.size + count), RESOURCES, change=change))

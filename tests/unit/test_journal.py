@@ -1,6 +1,7 @@
 """Whatever is done to a journal's end, reading gives only whole records, each for its own call."""
 
 import itertools
+from array import array
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +17,7 @@ stretches = st.lists(st.tuples(st.sampled_from([0, 5, 6, 261]), st.integers(1, 6
 def test_only_intact_records_are_read(tmp_path_factory, stretches, damage, draws):
     sizes = [size for size, count in stretches for _ in range(count)]
     payloads = [bytes([index + 1]) * size for index, size in enumerate(sizes)]
-    records = [journal.frame(journal.VALUE, index, 0.5, 0, payload) for index, payload in enumerate(payloads)]
+    records = [journal.frame(journal.VALUE, index, index / 2, 0, payload) for index, payload in enumerate(payloads)]
     whole = b"".join(records)
     at = draws.draw(st.integers(0, len(whole) - 1))
     data = {
@@ -28,7 +29,8 @@ def test_only_intact_records_are_read(tmp_path_factory, stretches, damage, draws
     ends = list(itertools.accumulate(map(len, records)))
     intact = sum(data[:end] == whole[:end] for end in ends)
     (path := tmp_path_factory.getbasetemp() / "journal").write_bytes(data)
-    assert sum(len(record[5]) // 4 for record in journal.scan(str(path), 0)[0]) == intact
+    seconds = array("f", b"".join(record[5] for record in journal.scan(str(path), 0)[0]))
+    assert list(seconds) == [index / 2 for index in range(intact)]
 
     found = journal.payloads(data, range(len(payloads)))
     assert found[:intact] == payloads[:intact]

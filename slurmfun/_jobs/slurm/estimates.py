@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from slurmfun._jobs.scheduler import Estimate
 from slurmfun._jobs.slurm.commands import Commands
@@ -14,8 +14,7 @@ _NODE_FORMAT = "%P|%l|%s|%N|%t|%c|%m|%f"
 _USABLE = re.compile(r"(idle|mix|alloc|comp|resv|plnd)(?!\*)")
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     name: str
     usable: bool
     cpus: int
@@ -23,8 +22,7 @@ class _Node:
     features: list[str]
 
 
-@dataclass(frozen=True)
-class _Partition:
+class _Partition(NamedTuple):
     default: bool
     max_time: int | None
     max_nodes: int | None
