@@ -27,7 +27,7 @@ _FETCH_BYTES = 2 << 20
 _FETCH_OUTCOMES = 500
 _RETRY_SECONDS = 0.5
 
-_missing_since: weakref.WeakKeyDictionary[Supervisor, dict[str, float]] = weakref.WeakKeyDictionary()
+_missing_since: weakref.WeakKeyDictionary[Supervisor, dict[Location, float]] = weakref.WeakKeyDictionary()
 
 
 class Fetched(NamedTuple):
@@ -59,26 +59,23 @@ async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, ran
         # The second attempt copies a damaged file into the mirror again, and later ones go to the original.
         fetched = await despite_outages(lambda: _read(supervisor.storage, wanted, original=attempt > 1))  # noqa: B023
         damaged, since = [item for item in fetched if item.missing()], _missing_since.setdefault(supervisor, {})
-        for item in fetched if since else ():
-            if item.location and not item.missing():
-                since.pop(item.location.path, None)
+        if since and any(item.location in since and all(item.payloads) for item in fetched):
+            since.clear()  # What kept this one away has passed, so any other that is missing gets a new wait.
         if not damaged:
             return fetched
-        paths = [item.location.path for item in damaged if item.location]
+        missing = [item.location for item in damaged if item.location]
         first, position = damaged[0], fetched.index(damaged[0])
         if intact := range(first.calls.start, first.missing()[0]):
             return [*fetched[:position], first._replace(calls=intact)]
         if position:
             return fetched[:position]
         if attempt == 0:
-            await supervisor.storage.forget(set(paths))
-        elif attempt > 1 and await _has_waited(ref, paths, deadline):
+            await supervisor.storage.forget({location.path for location in missing})
+        elif attempt > 1 and await _has_waited(ref, missing, deadline):
             if isinstance(first.outcome, Raised):
                 return [first]  # The ledger has the exception's type and text.
-            began = since[paths[0]]
-            await _report_lost(
-                ref, [item for item, path in zip(damaged, paths, strict=True) if since[path] <= began], rank
-            )
+            overdue = [item for item, at in zip(damaged, missing, strict=True) if since[at] <= since[missing[0]]]
+            await _report_lost(ref, overdue, rank)
         attempt += 1
     return []
 
@@ -120,18 +117,18 @@ def _is_intact(path: str, location: Location) -> bool:
     return False
 
 
-async def _has_waited(ref: RunRef, paths: list[str], deadline: float | None) -> bool:
-    """Whether the first of these files has had `fs_timeout` to appear. If not, this pauses before the next attempt."""
+async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | None) -> bool:
+    """Whether the first of these has had `fs_timeout` to appear. If not, this pauses before the next attempt."""
     directory, since, now = ref.supervisor.storage.directory, _missing_since[ref.supervisor], time.monotonic()
     if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
-    if paths[0] not in since:  # The wait begins for all that are missing, so that a thousand do not take turns.
+    if missing[0] not in since:  # The wait begins for all that are missing, so that a thousand do not take turns.
         sizes, outcomes = await directory.link.call(files.sizes, directory.root), ref.snapshot.outcomes
         locations = (each for _, end in outcomes.spans(range(outcomes.size)) if end for each in end.locations)
-        paths = [*paths, *(path for path, _, stop in locations if sizes.get(path, 0) < stop)]
-    for path in paths:
-        since.setdefault(path, now)
-    if now > since[paths[0]] + ref.snapshot.settings[-1].policy.fs_timeout:
+        missing = [*missing, *(each for each in locations if sizes.get(each.path, 0) < each.stop)]
+    for location in missing:
+        since.setdefault(location, now)
+    if now > since[missing[0]] + ref.snapshot.settings[-1].policy.fs_timeout:
         return True
     if deadline is not None and now > deadline:
         raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; the wait for it goes on")

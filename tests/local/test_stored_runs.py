@@ -4,7 +4,7 @@ import json
 
 import pytest
 import work
-from support import locally
+from support import eventually, locally
 
 import slurmfun
 
@@ -46,6 +46,18 @@ def test_a_resubmission_builds_on_what_was_asked_a_moment_before(cluster, stage)
     run.cancel()
     with pytest.raises(slurmfun.OptionError, match="needs Slurm"):
         run.resubmit(begin="now+1hour")
+
+
+@locally
+def test_a_resubmission_that_failed_is_forgotten_once_it_is_made_again(cluster, caplog):
+    run = cluster.map(work.fail_on_odd, [1]).wait()
+    (run.path / "editions").rename(run.path / "hidden")
+    (run.path / "editions").touch()
+    run.resubmit(fn=abs)
+    eventually(lambda: "cannot write to the run" in caplog.text)
+    (run.path / "editions").unlink()
+    (run.path / "hidden").rename(run.path / "editions")
+    assert run.resubmit(fn=abs).result() == [1]
 
 
 @locally

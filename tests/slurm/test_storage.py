@@ -113,6 +113,29 @@ def test_each_late_journal_gets_its_own_wait(place, scripts, stage):
 
 
 @locally
+def test_a_second_outage_gets_a_new_wait(place, scripts, stage):
+    journals = finish_elsewhere(scripts, place, stage, fs_timeout="1s") / "journals"
+    run = place.cluster.attach("done")
+    for index in (0, 1):
+        hidden = journals.rename(stage.path / "hidden")
+        with pytest.raises(slurmfun.WaitTimeoutError):
+            run.calls[index].result(timeout=0)
+        hidden.rename(journals)
+        assert run.calls[index].result() == f"value {index};"
+        time.sleep(1.1)
+
+
+@locally
+def test_intact_records_after_a_damaged_one_do_not_prolong_the_wait(cluster):
+    run = cluster.map(lambda x: f"value {x};" if x < 2 else 1 / 0, range(3), workers=1, chunksize=1, fs_timeout="1s")
+    run.wait().stats()
+    journal = journal_with(run.path, b"value 1;")
+    journal.write_bytes(journal.read_bytes().replace(b"value 1;", b"value 7;"))
+    results = run.result(timeout=60, return_exceptions=True)
+    assert list(map(type, results)) == [str, slurmfun.CrashError, ZeroDivisionError]
+
+
+@locally
 def test_a_damaged_large_value_and_a_lost_exception_are_named(place):
     run = place.cluster.map(lambda x: b"large" * (1 << 20) if x else 1 / 0, range(2), fs_timeout="1s").wait()
     run.stats()
