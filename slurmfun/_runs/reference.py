@@ -51,7 +51,8 @@ class RunRef:
         self.supervisor.check_process()  # A forked child's copy of the lock may be held for good.
         with self._lock:
             self.supervisor.ask(request)
-            self._asked += [request] if isinstance(request, RunRequest) else []
+            if isinstance(request, RunRequest):  # One that has failed has been logged, and this is the next attempt.
+                self._asked = [*(each for each in self._asked if not each.error), request]
 
     def detach(self) -> None:
         with self._lock:
@@ -70,7 +71,7 @@ class RunRef:
         """Whether a condition is true of the run, with all that the user has asked for so far."""
         supervisor = self.supervisor
         is_stored = supervisor.phase is not Phase.CREATING and not self.is_gone
-        is_current = not supervisor.requests or supervisor.only_cancelling_ended_run
+        is_current = not supervisor.requests or supervisor.requests_change_nothing
         return is_stored and is_current and bool(condition(supervisor.snapshot))
 
     async def until(self, condition: Condition, timeout: float | None = None) -> Snapshot:
@@ -92,10 +93,11 @@ class RunRef:
             raise WaitTimeoutError(f"run {self.snapshot.id} has {left} after {timeout:g} s; it goes on") from None
 
     def _raise_error(self) -> None:
-        while self._asked and self._asked[0] not in self.supervisor.requests.copy():
-            if error := self._asked.pop(0).error:
-                self.supervisor.forget_error(error)
-                raise error
+        with self._lock:
+            while self._asked and self._asked[0] not in self.supervisor.requests.copy():
+                if error := self._asked.pop(0).error:
+                    self.supervisor.forget_error(error)
+                    raise error
         self.supervisor.raise_error()
 
     async def catch_up(self) -> None:
@@ -134,6 +136,10 @@ class RunRef:
             statuses = (job.status for job in self.snapshot.jobs.values())
             return all(status.accounted or (ended_only and not status.over) for status in statuses)
 
+        def is_accounted_enough() -> bool:
+            is_over = not self.supervisor.following or self.supervisor.resting
+            return is_over or (not self.snapshot.done and accounted(ended_only=True))
+
         await self.catch_up()
         if self.supervisor.following or self.supervisor.phase is Phase.CREATING:
             await self.until(lambda snapshot: True)
@@ -142,10 +148,7 @@ class RunRef:
         if (supervisor := self.supervisor).following:
             supervisor.arrays.hurry_accounting()
             supervisor.site.monitor.ask_within(1)
-            await supervisor.changes.until(
-                lambda: not supervisor.following or (not self.snapshot.done and accounted(ended_only=True)),
-                ACCOUNTING_SECONDS,
-            )
+            await supervisor.changes.until(is_accounted_enough, ACCOUNTING_SECONDS)
         return self.snapshot
 
     async def delete(self) -> None:

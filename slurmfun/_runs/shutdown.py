@@ -16,7 +16,7 @@ from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import attach_hint
 from slurmfun._runs.supervisor import Supervisor, busy
 
-_SENDING_SECONDS = 30
+_SENDING_SECONDS, _CLOSING_SECONDS = 30, 3
 
 _handlers: list[Callable[[], None]] = []
 _registered_in: set[int] = set()
@@ -26,17 +26,24 @@ def _busy_at(site: Site) -> list[Supervisor]:
     return [supervisor for supervisor in list(busy) if supervisor.site is site]
 
 
+def _at_work(site: Site) -> list[Supervisor]:
+    return [supervisor for supervisor in _busy_at(site) if not supervisor.resting]
+
+
 async def _flush(site: Site) -> None:
     """Send what can be sent, within a bounded time."""
     # A mirror is completed only when the jobs have ended, and nobody but us knows how local jobs have ended.
     waits_for_jobs = bool(site.host or site.is_local)
 
     def ready() -> bool:
-        is_ending = any(each.snapshot.done and not each.expects_calls for each in _busy_at(site))
-        is_settled = not site.background_tasks and all(each.settled for each in _busy_at(site))
+        is_ending = any(each.snapshot.done for each in _at_work(site))
+        is_settled = not site.background_tasks and all(each.settled for each in _at_work(site))
         return is_settled and not (waits_for_jobs and is_ending)
 
-    supervisors = _busy_at(site)
+    resting = [each for each in _busy_at(site) if each.resting]
+    # Little is lost if a run stays open, so a cluster that does not answer is not given long to close it.
+    await site.changes.until(lambda: not any(each.requests for each in resting), _CLOSING_SECONDS)
+    supervisors = _at_work(site)
     for supervisor in supervisors:
         supervisor.skip_accounting(bool(site.host))
         supervisor.follow()
@@ -61,7 +68,7 @@ async def _leave(site: Site, *, interrupted: bool) -> None:
         if each.expects_calls:
             each.ask(Close())
     await _flush(site)
-    for supervisor in _busy_at(site):
+    for supervisor in _at_work(site):
         _say_what_is_left(supervisor)
     driving = [each for each in _busy_at(site) if each.phase is Phase.DRIVING and each.settled and not site.is_local]
     await asyncio.gather(*(supervisor.stop() for supervisor in driving))

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import Cancel, Request, RunRequest, next_request
+from slurmfun._core.requests import Cancel, Close, Request, RunRequest, next_request
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured, Requested
 from slurmfun._format.layout import Manifest
@@ -53,7 +53,9 @@ class Supervisor:
         self.notices = Notices(storage, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
         self.detached = False
-        self._created_here = phase is Phase.CREATING
+        # Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do, so
+        # that no other process submits those calls with its own variables.
+        self.expects_calls = phase is Phase.CREATING and manifest["executor"]
         self._driver = Driver(
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
@@ -62,6 +64,7 @@ class Supervisor:
         self._recording = asyncio.Lock()
         self._disk = Outage(f"cannot use the directory of run {manifest['id']}; trying again")
         self._up_to_date = False  # Whether a whole tick has passed since anything last asked for one.
+        self._rested_at: int | None = None  # How long the ledger was when an executor's run last came to rest.
         self._has_cancelled = False
         self._skip_accounting = False
         self._cancel_timer: asyncio.TimerHandle | None = None
@@ -82,16 +85,17 @@ class Supervisor:
         return self.phase is not Phase.CREATING and not self.requests
 
     @property
-    def expects_calls(self) -> bool:
-        """Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do,
-        so that no other process submits those calls with its own variables."""
-        return self._created_here and not self.snapshot.closed
+    def resting(self) -> bool:
+        """Whether it follows the run only because an executor might add to it. Then nobody need wait for it."""
+        return self._rested_at == self.replica.entries and all(isinstance(each, Close) for each in self.requests.copy())
 
     def ask(self, request: Request) -> None:
         """Waits see the request at once, so none of them returns with what held before it."""
         self.check_process()
         self.submitted_here |= isinstance(request, RunRequest)
         self.requests.append(request)
+        if isinstance(request, Close):
+            self.expects_calls = False
         soon(self.follow)
 
     def detach(self) -> None:
@@ -253,9 +257,18 @@ class Supervisor:
                 self._disk.began(error)
                 self._cancel_directly()
             if self._is_over():
-                return
+                if not self.expects_calls:
+                    return
+                await self._come_to_rest()
             is_new = False
             await wait_for_event(self._woken, 0 if behind else self._pause(began))
+
+    async def _come_to_rest(self) -> None:
+        if not self.resting:
+            with contextlib.suppress(UnreachableError, OSError):  # The next tick tries again.
+                await self.storage.finish(self.replica)
+                self._rested_at = self.replica.entries
+                self._announce()
 
     async def _tick(self, *, read: bool) -> bool:
         """True if there is more to read. Journals are read after the scheduler's news, and before any decision."""
@@ -284,6 +297,7 @@ class Supervisor:
         if self.phase is Phase.DRIVING:  # This comes last, since nobody who waits for results need wait for it.
             async with self._recording:
                 await self._driver.record_results()
+            self._publish()  # In doing so it may have come upon another process's entry.
         return behind
 
     async def _serve_requests(self) -> None:
@@ -345,7 +359,7 @@ class Supervisor:
 
     def _is_over(self) -> bool:
         state = self.replica.state
-        if self.expects_calls or not self.settled or not state.done or state.jobs.live_submissions or state.unconfirmed:
+        if not self.settled or not state.done or state.jobs.live_submissions or state.unconfirmed:
             return False
         return self._skip_accounting or not self.arrays.awaits_accounting()
 
@@ -375,7 +389,7 @@ class Supervisor:
         trace = None if isinstance(error, SlurmfunError) else error
         logger.error("run %s: %s", self.snapshot.id, error, exc_info=trace)
         # The results of a run that has ended can still be read, from the mirror perhaps, so no wait need fail.
-        self.error = None if self.only_cancelling_ended_run else error
+        self.error = None if self.requests_change_nothing else error
         self.site.background_tasks.start(self.lease.drop())
         self._cancel_directly()
         while self.requests:
@@ -384,10 +398,10 @@ class Supervisor:
             self.requests.popleft()
 
     @property
-    def only_cancelling_ended_run(self) -> bool:
-        """Cancelling a run that has ended changes nothing, unless another process has resubmitted some of it."""
+    def requests_change_nothing(self) -> bool:
+        """Closing or cancelling an ended run changes no outcome, unless another process has resubmitted some of it."""
         requests = list(self.requests)
-        return bool(requests) and self.snapshot.done and all(isinstance(request, Cancel) for request in requests)
+        return bool(requests) and self.snapshot.done and all(isinstance(each, Cancel | Close) for each in requests)
 
     def _announce(self) -> None:
         self.changes.announce()

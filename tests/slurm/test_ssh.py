@@ -316,6 +316,21 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
     assert proxy.cluster().attach("partly").result() == [0, 1]
 
 
+def test_an_idle_executor_has_its_mirror_complete_and_needs_no_connection(proxy, monkeypatch):
+    monkeypatch.setattr("slurmfun._runs.shutdown._SENDING_SECONDS", None)
+    with proxy.cluster() as cluster:
+        executor = cluster.executor(keep=True, name="idle")
+        assert executor.submit(abs, -1).result() == 1
+        run = cluster.attach("idle")
+        eventually((run.path / "mirrored.json").exists)
+        run.stats()
+        proxy.open = False
+        proxy.cut()
+        executor.shutdown()
+    assert run.result() == [1]
+    proxy.open = True
+
+
 def test_an_older_runs_mirror_does_not_stand_in_for_the_newest(proxy):
     with proxy.cluster().options(name="fits") as cluster:
         older = cluster.map(abs, [1]).wait()
