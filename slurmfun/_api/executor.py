@@ -5,6 +5,7 @@ that a callback can wait for another future.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import queue
@@ -66,7 +67,7 @@ class ClusterExecutor(Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         capture.check_keywords(fn, kwargs)
-        future: CallFuture[T] = CallFuture(self._run_callback)
+        future: CallFuture[T] = CallFuture(functools.partial(_run_callback, self._local))
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -126,9 +127,8 @@ class ClusterExecutor(Executor):
     def _join(self) -> None:
         # `Thread.join` will not do, since Python 3.11 takes the thread for dead once that has been interrupted.
         for thread, (executor, ended) in _busy.copy().items():
-            is_awaited = executor is self and not hasattr(
-                self._local, "callbacks"
-            )  # A callback cannot wait for itself.
+            # A callback cannot wait for itself.
+            is_awaited = executor is self and not hasattr(self._local, "callbacks")
             while is_awaited and thread.is_alive() and not ended.wait(INTERRUPT_SECONDS):
                 pass
 
@@ -143,12 +143,6 @@ class ClusterExecutor(Executor):
                 _busy[thread] = self, threading.Event()
                 thread.start()
             self._is_working = True
-
-    def _run_callback(self, callback: Callable[[], object]) -> None:
-        if getattr(self._local, "callbacks", None):
-            self._local.callbacks.put(callback)
-        else:
-            callback()
 
     def _run_callbacks(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
         self._local.callbacks = None
@@ -206,6 +200,14 @@ class ClusterExecutor(Executor):
         if group and (unsent := self._runs[-1].send(group)):
             with self._lock:
                 self._gathered[:0] = unsent
+
+
+def _run_callback(local: threading.local, callback: Callable[[], object]) -> None:
+    """This is no method, since a future that is kept must not keep its executor, and with it a run, open."""
+    if getattr(local, "callbacks", None):
+        local.callbacks.put(callback)
+    else:
+        callback()
 
 
 def _finish_at_exit() -> None:

@@ -120,9 +120,11 @@ class _Round:
             self.plan.events.append(events.Failed(batch.id, calls, Failure(Cause.REFUSED, message)))
 
     def stop_on_error(self) -> None:
-        if self.state.policy.stop_on_error and (index := self.state.first_failure) is not None:
+        if (index := self.state.first_failure) is not None:
             failure = Failure(Cause.CANCELLED, f"cancelled by stop_on_error after call {index} failed", because=index)
-            self.plan.events += cancellations(self.state.calls.active.values(), None, failure)
+            self.plan.events += cancellations(
+                filter(self.state.stops_on_error, self.state.calls.active.values()), None, failure
+            )
 
     def give_up_writing(self) -> None:
         """No job can be submitted while the run directory cannot be written. After `fs_timeout`, say so."""

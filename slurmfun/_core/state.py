@@ -47,7 +47,7 @@ class RunState:
         self._journals_closed = 0
 
         # These start afresh at each resubmission.
-        self.first_failure: int | None = None
+        self.first_failure: int | None = None  # Only calls with `stop_on_error` count.
         self.first_submitted: float | None = None
         self.refusal: Failure | None = None
         self.submit_limit = SubmitLimit()
@@ -75,6 +75,9 @@ class RunState:
     @property
     def done(self) -> bool:
         return not self.calls.outcomes.pending
+
+    def stops_on_error(self, batch: Batch) -> bool:
+        return self.settings[self.settings_to_resubmit(batch)].policy.stop_on_error
 
     def settings_to_resubmit(self, batch: Batch) -> int:
         """A map's calls share the latest function and options. An executor's calls each keep their own."""
@@ -348,5 +351,6 @@ class RunState:
 
     def _note_failure(self, batch: Batch, index: int) -> None:
         # While a run of format 1 is being opened, failures from before its last resubmission look like new ones.
-        if self.first_failure is None and (self._read_in_order or batch.pool.generation == self.generation):
+        is_new = self._read_in_order or batch.pool.generation == self.generation
+        if self.first_failure is None and is_new and self.stops_on_error(batch):
             self.first_failure = index

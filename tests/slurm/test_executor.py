@@ -451,8 +451,40 @@ def test_an_executor_works_in_a_forked_child_and_ends_before_earlier_exit_handle
 
 
 @locally
+def test_a_resubmission_that_stops_on_error_spares_the_other_futures(cluster, stage):
+    with cluster.executor(keep=True) as executor:
+        assert executor.submit(work.fail_on_odd, 1).exception()
+        eventually((held := executor.submit(stage.hold, 7)).running)
+        [run] = cluster.runs()
+        assert isinstance(run.resubmit(stop_on_error=True).calls[0].exception(), ValueError)
+        stage.open()
+    assert held.result() == 7
+
+
+@locally
+def test_statistics_do_not_wait_for_the_executor_to_shut_down(cluster, monkeypatch):
+    monkeypatch.setattr("slurmfun._runs.reference.ACCOUNTING_SECONDS", None)
+    with cluster.executor(keep=True) as executor:
+        assert executor.submit(abs, -1).result() == 1
+        assert len(cluster.runs()[0].stats().rows()) == 1
+
+
+@locally
+def test_a_run_that_could_not_be_closed_is_no_longer_in_use(cluster):
+    with cluster.executor(keep=True) as executor:
+        assert executor.submit(abs, -1).result() == 1
+        [run] = cluster.runs()
+        run.stats()
+        hidden = (run.path / "ledger").rename(run.path / "hidden")
+    hidden.rename(run.path / "ledger")
+    cluster.attach(run.id).delete()
+    assert cluster.runs() == []
+
+
+@locally
 def test_a_kept_run_is_closed_when_its_executor_is_dropped(cluster):
-    assert cluster.executor(keep=True).submit(abs, -1).result() == 1
+    future = cluster.executor(keep=True).submit(abs, -1)
+    assert future.result() == 1
     [run] = cluster.runs()
     eventually(lambda: gc.collect() < 0 or not (run.path / "lease").exists())
     run.delete()
