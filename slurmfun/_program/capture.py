@@ -17,7 +17,7 @@ from slurmfun._errors import OptionError, SerializationError
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._options import Options
-from slurmfun._program import modules, package, values
+from slurmfun._program import lazy_annotations, modules, package, values
 from slurmfun._program.packing import Sender, first_unpicklable, pack_classes
 
 MAX_CALLS = 10_000_000
@@ -171,7 +171,7 @@ def check_keywords(fn: Callable[..., Any], kwargs: dict[str, Any]) -> None:
     """`submit(f, mem="4G")` looks like a request for memory, but every keyword is the function's."""
     for name in kwargs.keys() & Options.__annotations__.keys():
         try:
-            signature = inspect.signature(fn)
+            signature = lazy_annotations.signature(fn)
         except (TypeError, ValueError):
             return
         try:

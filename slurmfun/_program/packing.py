@@ -2,12 +2,12 @@
 
 import pickle
 import sys
-from types import CodeType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
-from slurmfun._program import reductions
+from slurmfun._program import lazy_annotations, reductions
 from slurmfun._program.values import MAX_VALUE_BYTES, class_by_key, key_for
 
 _HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
@@ -45,7 +45,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce(self, obj: Any) -> Any:
         if special := reductions.reduce(obj):
             return special
-        reduced = super().reducer_override(obj)
+        try:
+            reduced = super().reducer_override(obj)
+        except Exception:
+            if not (lazy_annotations.ARE_LAZY and isinstance(obj, FunctionType)):
+                raise
+            reduced = super().reducer_override(lazy_annotations.evaluated_copy(obj))
         by_value = isinstance(obj, type) and reduced is not NotImplemented
         return reductions.complete_class(obj, reduced) if by_value else reduced
 

@@ -10,7 +10,7 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-from slurmfun._program import rebuilding
+from slurmfun._program import lazy_annotations, rebuilding
 
 _CACHED_FUNCTION = type(functools.cache(abs))
 # These are found by class name. A copy of a global generator would give every job the same numbers, however seeded.
@@ -34,6 +34,8 @@ def reduce(obj: Any) -> Any:
         return rebuilding.imported, place
     if isinstance(obj, BaseException):
         return Rebuilt(obj).__reduce__() if _has_own_constructor(cls) and _rebuilds(obj) else None
+    if cls.__module__ == "annotationlib" and cls.__name__ == "ForwardRef":
+        return lazy_annotations.reduce_forward_reference(obj)
     if cls.__module__ == "typing":
         return _reduce_alias(obj)
     return _reduce_script_value(obj) if cls.__module__ == "__main__" and isinstance(obj, enum.Enum | tuple) else None
@@ -61,6 +63,8 @@ def _reduce_script_value(obj: Any) -> Any:
 
 def complete_class(cls: type, reduced: Any) -> Any:
     """Add what cloudpickle leaves out of a class that it sends by value."""
+    if lazy_annotations.ARE_LAZY and vars(cls).get("__annotate_func__"):
+        reduced[2][0]["__annotations__"] = lazy_annotations.of(cls)
     if reduced[0].__name__ == "_make_skeleton_class" and "__slots__" in vars(cls) and not issubclass(cls, tuple):
         # Rebuilt without them, its instances would come back with a __dict__ that the real class lacks.
         reduced[1][3]["__slots__"] = vars(cls)["__slots__"]

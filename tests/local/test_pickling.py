@@ -209,3 +209,42 @@ def test_a_value_beyond_the_limit_is_refused_without_being_copied(cluster, tmp_p
     with pytest.raises(slurmfun.SerializationError, match=r"the result.*over 16 GiB"):
         cluster.submit(Huge).result()
     (tmp_path / "sparse").unlink()
+
+
+@locally
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="before Python 3.14, an annotation cannot use an undefined name")
+def test_an_annotation_may_use_a_name_that_only_a_type_checker_knows(place, scripts):
+    code = """
+        import dataclasses, threading, typing
+        if typing.TYPE_CHECKING:
+            from pandas import DataFrame
+        UNRELATED = threading.Lock()
+        @dataclasses.dataclass
+        class Table:
+            rows: int
+            frame: DataFrame | None = None
+            def grown(self, other: list[DataFrame]) -> Table: return Table(self.rows + 1)
+        def grow(table: Table, *, name: DataFrame = None) -> DataFrame:
+            return table.grown([]), name, grow.__annotations__["table"] is Table, list(Table.__annotations__)
+        print(*cluster.submit(grow, Table(1), name="first").result())
+    """
+    assert scripts.run(code, place=place).stdout == "Table(rows=2, frame=None) first True ['rows', 'frame']\n"
+
+
+@locally
+def test_a_class_keeps_its_annotations(place, scripts):
+    code = """
+        import dataclasses, typing
+        class Plain:
+            rate: float = 0.5
+        @dataclasses.dataclass
+        class Settings:
+            plain: Plain
+        class Point(typing.NamedTuple):
+            x: int
+        class Row(typing.TypedDict):
+            name: str
+        hints = lambda: [typing.get_type_hints(cls) for cls in (Plain, Settings, Point, Row)]
+        print(cluster.submit(hints).result() == [{"rate": float}, {"plain": Plain}, {"x": int}, {"name": str}])
+    """
+    assert scripts.run(code, place=place).stdout == "True\n"
