@@ -144,7 +144,7 @@ class Call(Generic[T]):
 
     def _load_arguments(self, data: bytes | memoryview) -> Arguments:
         try:
-            args = self._run._results.unpickle(data)
+            args = self._run._results.load_arguments(data)
         except Exception as error:
             raise SerializationError(f"the arguments of call {self._index} cannot be loaded here: {error}") from error
         if (sharing := self._run._ref.snapshot.manifest["calls_per_pickle"]) > 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +17,7 @@ from slurmfun._format import journal
 from slurmfun._format.events import Cause, Failure
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
-from slurmfun._program import rebuilding, values
+from slurmfun._program import other_python, rebuilding, values
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.reference import RunRef, attach_hint
@@ -64,11 +63,11 @@ def error_for(failure: Failure, job: Job | None) -> errors.SlurmfunError:
     return _ERRORS[failure.cause](printable(failure.message), job, failure.log_tail)
 
 
-def _load_large(file: str, start: int) -> Any:
+def _load_large(file: str, start: int, pickled_by: str) -> Any:
     """It is read straight from the file, so that the value is in memory once and not twice."""
     with open(file, "rb") as stream:
         stream.seek(start + journal.PAYLOAD_AT)
-        return pickle.load(stream)
+        return other_python.Unpickler(stream, pickled_by).load()
 
 
 class Results:
@@ -87,7 +86,8 @@ class Results:
             if not isinstance(item.outcome, Returned):
                 loaded.fail(self._load_error(item.calls.start, item.outcome, item))
             elif item.file and item.location:
-                self._load_one(item.calls.start, functools.partial(_load_large, item.file, item.location.start), loaded)
+                load = functools.partial(_load_large, item.file, item.location.start, self._pickled_by(item))
+                self._load_one(item.calls.start, load, loaded)
             else:
                 self._neighbours = item if len(item.covers) > 1 else self._neighbours
                 self._load_values(item, loaded)
@@ -100,16 +100,23 @@ class Results:
             return None
         if not (payload := item.payloads[index - item.covers.start]):
             return None
-        self._load_one(index, functools.partial(pickle.loads, payload), loaded := Loaded())
+        loads = other_python.loads_for(self._pickled_by(item))
+        self._load_one(index, functools.partial(loads, payload), loaded := Loaded())
         return loaded
+
+    def _pickled_by(self, item: Fetched) -> str:
+        """A job's Python has the same minor version as the one that stored its function."""
+        snapshot = self._ref.snapshot
+        return snapshot.settings[snapshot.batches[item.outcome.batch].settings].program.function.python_version
 
     def _load_values(self, item: Fetched, loaded: Loaded) -> None:
         payloads: Any = item.own_payloads()
+        loads = other_python.loads_for(self._pickled_by(item))
         if len(payloads) > 1:
             with contextlib.suppress(Exception):  # Then they are loaded one at a time, to find out which has failed.
-                return loaded.items.extend(list(map(pickle.loads, payloads)))
+                return loaded.items.extend(list(map(loads, payloads)))
         for index, payload in zip(item.calls, payloads, strict=True):
-            self._load_one(index, functools.partial(pickle.loads, payload), loaded)
+            self._load_one(index, functools.partial(loads, payload), loaded)
         return None
 
     def _load_one(self, index: int, load: Callable[[], Any], loaded: Loaded) -> None:
@@ -123,15 +130,31 @@ class Results:
             error.__cause__ = cause
             loaded.fail(error)
 
-    def unpickle(self, data: bytes | memoryview) -> Any:
-        return self._with_classes(lambda: pickle.loads(data))
+    def load_arguments(self, data: bytes | memoryview) -> Any:
+        return self._unpickle(data, self._ref.snapshot.settings[0].program.function.python_version)
+
+    def _unpickle(self, data: bytes | memoryview, pickled_by: str) -> Any:
+        return self._with_classes(lambda: other_python.loads_for(pickled_by)(data))
 
     def _with_classes(self, load: Callable[[], Any]) -> Any:
         try:
             return load()
         except values.UnknownClassError:
-            self.keep_alive(list(map(values.load_classes, block(fetching.stored_classes(self._ref)))))
-        return load()
+            refusal = self._load_stored_classes()
+        try:
+            return load()
+        except values.UnknownClassError as error:
+            raise refusal or error from None
+
+    def _load_stored_classes(self) -> other_python.OtherPythonError | None:
+        """Classes of another Python are passed over, since the value may not need them. This gives the reason."""
+        refusal = None
+        for data, pickled_by in block(fetching.stored_classes(self._ref)):
+            try:
+                self.keep_alive(values.load_classes(data, pickled_by))
+            except other_python.OtherPythonError as error:
+                refusal = error
+        return refusal
 
     def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
         supervisor = self._ref.supervisor
@@ -148,8 +171,9 @@ class Results:
             details = json.loads(line)
         error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
         with contextlib.suppress(Exception):
+            own = self._unpickle(pickled, self._pickled_by(item))
             # Raised here as itself, a timeout of a wait inside the call would pass for one of our own wait.
-            error = error if isinstance(own := self.unpickle(pickled), errors.WaitTimeoutError) else own
+            error = error if isinstance(own, errors.WaitTimeoutError) else own
         notes = [*vars(error).get("__notes__", ()), self._note(index, job, details["log_tail"])]
         cause = errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
         rebuilding.fill(error, {"__notes__": notes, "__cause__": cause})

@@ -10,9 +10,10 @@ import importlib.util
 import io
 import marshal
 import os
-import sys
 import zlib
 from collections.abc import Iterator
+
+from slurmfun._program.other_python import THIS_VERSION
 
 _CARRIED = {"slurmfun": "", "cloudpickle": "", "tenacity": "spares/"}
 # Only what a worker imports is worth compiling.
@@ -26,7 +27,7 @@ CARRIED_PACKAGES = frozenset(_CARRIED)
 
 
 def python_version() -> str:
-    return "{}.{}".format(*sys.version_info)
+    return THIS_VERSION
 
 
 @functools.cache

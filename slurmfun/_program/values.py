@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
-from slurmfun._program import rebuilding
+from slurmfun._program import other_python, rebuilding
 
 # Pickles of format 1 name these two modules by the places that they had then.
 sys.modules.update({"slurmfun._store.values": sys.modules[__name__], "slurmfun._store.rebuilding": rebuilding})
@@ -98,9 +98,9 @@ def _rehash(loaded: Iterable[Any]) -> None:
             container.update(dict(items) if isinstance(container, dict) else items)
 
 
-def load_classes(data: bytes) -> dict[type, str]:
+def load_classes(data: bytes, pickled_by: str = other_python.THIS_VERSION) -> dict[type, str]:
     """Make stored classes known. They stay known for as long as the caller keeps them."""
-    return _register(_ClassUnpickler(io.BytesIO(data)).load())
+    return _register(_ClassUnpickler(io.BytesIO(data), pickled_by).load())
 
 
 def _register(table: dict[str, type]) -> dict[type, str]:
@@ -110,7 +110,7 @@ def _register(table: dict[str, type]) -> dict[type, str]:
     return {cls: key for key, cls in table.items()}
 
 
-class _ClassUnpickler(pickle.Unpickler):
+class _ClassUnpickler(other_python.Unpickler):
     """Leaves alone the classes that are already live in this process."""
 
     def find_class(self, module: str, name: str) -> Any:

@@ -161,7 +161,9 @@ async def argument_pickle(ref: RunRef, index: int) -> bytes | memoryview:
     return arguments.split_function(data)[1] if manifest["executor"] else data
 
 
-async def stored_classes(ref: RunRef) -> list[bytes]:
+async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:
+    """Each file of classes, with the version of Python that pickled it."""
     directory, functions = ref.supervisor.storage.readable, [each.program.function for each in ref.snapshot.settings]
-    paths = {(directory.layout.classes(function.folder),): None for function in functions if function.classes}
-    return list(filter(None, await directory.link.each(files.read, paths)))
+    versions = {(directory.layout.classes(each.folder),): each.python_version for each in functions if each.classes}
+    contents = await directory.link.each(files.read, versions)
+    return [(data, version) for data, version in zip(contents, versions.values(), strict=True) if data]
