@@ -43,4 +43,5 @@ def evaluated_copy(function: FunctionType) -> FunctionType:
 def reduce_forward_reference(reference: Any) -> Any:
     """Only its text travels. It also holds all the globals of its module, which may be large or unpicklable."""
     keywords = {"module": reference.__forward_module__, "is_class": reference.__forward_is_class__}
-    return functools.partial(type(reference), **keywords), (reference.__forward_arg__,)
+    cls: Callable[..., Any] = type(reference)
+    return functools.partial(cls, **keywords), (reference.__forward_arg__,)
