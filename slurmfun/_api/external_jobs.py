@@ -16,7 +16,7 @@ from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, fir
 from slurmfun._jobs.site import Site
 from slurmfun._log import printable, quote_log
 from slurmfun._loop import soon
-from slurmfun._options import OWN_OPTIONS, Layer, Options, resources_of
+from slurmfun._options import OWN_OPTIONS, Layer, Options, one_node_for_gpus, resources_of
 from slurmfun._runs.catalog import Catalog
 from slurmfun._site.retry import retry_on
 
@@ -98,7 +98,7 @@ async def earliest(site: Site, alternatives: list[tuple[Options, Layer]]) -> Est
 
 
 async def _estimate(site: Site, options: Options, layer: Layer) -> Estimate:
-    resources = await site.with_full_paths(resources_of(layer))
+    resources = await site.with_full_paths(one_node_for_gpus(resources_of(layer), layer.get("launch")))
     try:
         return await retry_on(
             lambda: site.scheduler.estimate(resources, options),

@@ -64,8 +64,7 @@ class InspectedRun:
         """Since its last result, or the last entry in its ledger."""
         journals = block(self._directory.link.call(files.sizes, f"{self.path}/journals"))
         paths = [self._directory.layout.ledger, *(f"{self.path}/journals{path}" for path in journals)]
-        ages = block(self._directory.link.each(files.age, [(path,) for path in paths]))
-        return min((age for age in ages if age is not None), default=0)
+        return min(block(self._directory.link.call(files.ages, self.path, paths)), default=0)
 
     def read_logs(self, starts: dict[str, int], size: int) -> list[bytes | None]:
         """At most `size` bytes of each log, from these offsets. Logs are named as in `JobSnapshot.log`."""

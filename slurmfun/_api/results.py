@@ -11,8 +11,8 @@ from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
+from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, Returned
-from slurmfun._core.snapshot import JobSnapshot
 from slurmfun._format import journal
 from slurmfun._format.events import Cause, Failure
 from slurmfun._log import plural, printable, quote_log
@@ -157,31 +157,43 @@ class Results:
         return refusal
 
     def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
-        supervisor = self._ref.supervisor
-        snapshot = supervisor.snapshot
-        job = None if outcome.job is None else snapshot.jobs[outcome.job]
-        if isinstance(outcome, Aborted):
-            last = job or next((snapshot.jobs[number] for number in snapshot.attempts.get(index, ())[::-1]), None)
-            error: BaseException = error_for(outcome.failure, last and Job(RunJob(supervisor, last)))
-            error.add_note(self._note(index, job, outcome.failure.log_tail))
+        if isinstance(outcome, Raised):
+            error, log_tail = self._load_exception(outcome, item)
+            notes = [*vars(error).get("__notes__", ()), self._note(index, outcome.job, log_tail)]
+            rebuilding.fill(error, {"__notes__": notes})
             return error
-        details, pickled = {"text": outcome.text, "traceback": "", "log_tail": ""}, b""
+        supervisor, failure = self._ref.supervisor, outcome.failure
+        carriers = (
+            supervisor.snapshot.jobs_of(index) if failure.job is None else [supervisor.snapshot.jobs[failure.job]]
+        )
+        last = carriers[-1] if carriers else None
+        if failure.cause is Cause.CANCELLED and last and last.status.nodes:
+            failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
+        error = error_for(failure, last and Job(RunJob(supervisor, last)))
+        error.add_note(self._note(index, outcome.job, failure.log_tail))
+        if outcome.raised:
+            error.__cause__ = self._load_exception(outcome.raised, item)[0]
+        return error
+
+    def _load_exception(self, raised: Raised, item: Fetched) -> tuple[BaseException, str]:
+        """What the call has raised, and the end of its output."""
+        details, pickled = {"text": raised.text, "traceback": "", "log_tail": ""}, b""
         for payload in filter(None, item.payloads):
             _, line, pickled = bytes(payload).split(b"\n", 2)
             details = json.loads(line)
-        error = errors.RemoteError(outcome.type_name, printable(details["text"]), details["traceback"])
+        error: BaseException = errors.RemoteError(raised.type_name, printable(details["text"]), details["traceback"])
         with contextlib.suppress(Exception):
             own = self._unpickle(pickled, self._pickled_by(item))
             # Raised here as itself, a timeout of a wait inside the call would pass for one of our own wait.
             error = error if isinstance(own, errors.WaitTimeoutError) else own
-        notes = [*vars(error).get("__notes__", ()), self._note(index, job, details["log_tail"])]
-        cause = errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")
-        rebuilding.fill(error, {"__notes__": notes, "__cause__": cause})
-        return error
+        rebuilding.fill(error, {"__cause__": errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")})
+        return error, details["log_tail"]
 
-    def _note(self, index: int, job: JobSnapshot | None, log_tail: str) -> str:
+    def _note(self, index: int, job_number: int | None, log_tail: str) -> str:
         supervisor = self._ref.supervisor
-        lines = [f"This is call {index} of run {supervisor.snapshot.id}" + (f", in job {job.id}." if job else ".")]
+        job = None if job_number is None else supervisor.snapshot.jobs[job_number]
+        place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
+        lines = [f"This is call {index} of run {supervisor.snapshot.id}{place}."]
         if job:
             lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
         if pending := supervisor.snapshot.outcomes.pending:

@@ -251,8 +251,10 @@ class Run(Generic[T]):
     def __repr__(self) -> str:
         if self._ref.never_stored:
             return f"<Run {self.id} failed: {printable(str(self._ref.supervisor.error))}>"
-        counts = self._ref.snapshot.counts
-        return f"<Run {self.id} {self.state}{''.join(f', {n:,} {state}' for state, n in counts.items() if n)}>"
+        snapshot = self._ref.snapshot
+        counts = "".join(f", {count:,} {state}" for state, count in snapshot.counts.items() if count)
+        warnings = "".join(f"; warning: {printable(warning)}" for warning in snapshot.warnings())
+        return f"<Run {self.id} {self.state}{counts}{warnings}>"
 
     def _repr_html_(self) -> str:
         from slurmfun._display.notebook import run_table

@@ -8,7 +8,7 @@ from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import Json
 from slurmfun._cli.output import Exit, say, say_json, tell
 from slurmfun._core.summary import local_time
-from slurmfun._display.tables import Table
+from slurmfun._display.tables import Table, one_line
 from slurmfun._display.terminal import STYLES
 from slurmfun._options import format_size
 
@@ -29,7 +29,12 @@ def facts(inspected: InspectedRun) -> dict[str, Any]:
     """What `--json` says of every run."""
     run, snapshot = inspected.run, inspected.snapshot
     about = {"id": run.id, "name": run.name, "state": run.state, "created": local_time(snapshot.manifest["created"])}
-    return about | {"path": inspected.path, "calls": len(run), "counts": snapshot.counts}
+    return about | {
+        "path": inspected.path,
+        "calls": len(run),
+        "counts": snapshot.counts,
+        "warnings": snapshot.warnings(),
+    }
 
 
 def entries_of(runs: list[InspectedRun]) -> list[dict[str, Any]]:
@@ -53,4 +58,6 @@ def listing(entries: list[dict[str, Any]]) -> Text:
     texts, column = list(map(Text, lines)), header.index("STATE")
     for text, entry in zip(texts, entries, strict=True):
         text.stylize(STYLES[entry["state"]], column, column + len(entry["state"]))
+    warnings = [(entry["id"], one_line(warning)) for entry in entries for warning in entry["warnings"]]
+    texts += [Text(f"Warning: in {id}, {warning}", style="yellow") for id, warning in warnings]
     return Text("\n").join([Text(header, style="bold"), *texts])

@@ -31,6 +31,8 @@ def status(
     inspected = inspector.open(name)
     if watch:
         _watch(inspector, inspected, quietly=json)
+    if inspected.snapshot.live:
+        inspected.ask_about_jobs()
     driven = not inspected.run.done() and inspected.is_driven()
     if json:
         say_json(_as_json(inspected, driven=driven))
@@ -47,6 +49,7 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
     ]
     if not snapshot.done and (remarks := wording.remarks(progress)):
         lines.append(Text(one_line(remarks)))
+    lines += [Text(f"Warning: {one_line(warning)}", style="yellow") for warning in snapshot.warnings()]
     groups = failure_groups(snapshot)
     for group in groups[:_MOST_CAUSES]:
         calls = f" (call{'s' if len(group.calls) > 1 else ''} {group.some_calls()})"

@@ -47,6 +47,14 @@ class Submit(NamedTuple):
     """Run sbatch or, if another driver may have done so, find out what became of that."""
 
     submission: Submission
+    bad_nodes: tuple[str, ...] = ()
+
+
+class ExcludeNodes(NamedTuple):
+    """Keep the jobs of an array that are still waiting from these nodes, and from no others that we have named."""
+
+    submission: Submission
+    bad_nodes: tuple[str, ...]
 
 
 class Throttle(NamedTuple):
@@ -57,7 +65,7 @@ class CancelJobs(NamedTuple):
     jobs: list[Job]
 
 
-Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | Throttle | CancelJobs
+Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | ExcludeNodes | Throttle | CancelJobs
 
 
 @dataclass

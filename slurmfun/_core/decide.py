@@ -10,7 +10,18 @@ and the next round starts from there.
 import sys
 from collections.abc import Iterable
 
-from slurmfun._core.actions import Action, CancelJobs, FenceSlices, Plan, Slices, Submit, Throttle, WriteBatches
+from slurmfun._core.actions import (
+    Action,
+    CancelJobs,
+    ExcludeNodes,
+    FenceSlices,
+    Plan,
+    Slices,
+    Submit,
+    Throttle,
+    WriteBatches,
+)
+from slurmfun._core.diagnosis import job_on
 from slurmfun._core.dispatch import Context, Dispatch, dead_starts
 from slurmfun._core.job_per_call import JobPerCall
 from slurmfun._core.model import Batch, Job, Pool, Submission
@@ -20,6 +31,7 @@ from slurmfun._format import events
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import Refusal
+from slurmfun._options import one_node_for_gpus
 
 _CANCEL_AGAIN_AFTER = 30
 _UNDO_SECONDS = (
@@ -106,6 +118,8 @@ class _Round:
         if not submission.batch and pool.live:
             return  # The workers that there are go on, and another is asked for later.
         batches = submission.batches()
+        if "nodes" in one_node_for_gpus(pool.resources, pool.policy.launch).keys() - pool.resources.keys():
+            words += "\nThe GPUs were asked for on one node, since a single process cannot use those of another."
         if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
             temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
         elif pool.generation == state.generation and not any(batch.request.reason for batch in batches):
@@ -150,7 +164,9 @@ class _Round:
             elif status.accounted and not job.ended.accounted:
                 add(events.Ended(job.number, status))
             elif (batch := job.pending_in()) and job.call is not None and job not in state.jobs.missing_journals:
-                words = f"job {job.id} has ended, but the journal with its result is missing or damaged"
+                words = (
+                    f"{job_on(job.id, job.nodes())} has ended, but the journal with its result is missing or damaged"
+                )
                 add(events.Failed(batch.id, Ranges.of([job.call]), Failure(Cause.CRASH, words, job.number)))
         for pool, jobs in by_pool.items():
             self.dispatch(pool).judge(jobs)
@@ -225,5 +241,9 @@ class _Round:
             actions += [
                 Throttle(each) for each in state.jobs.live_submissions.values() if each.throttle != each.throttle_sent
             ]
-            actions += [Submit(each) for each in state.unconfirmed.values() if not each.reply]
+            for each in state.jobs.live_submissions.values():
+                if (nodes := state.bad_nodes.to_avoid(each, self.context.cluster_time)) != each.excluded:
+                    actions.append(ExcludeNodes(each, nodes))
+            for each in (each for each in state.unconfirmed.values() if not each.reply):
+                actions.append(Submit(each, state.bad_nodes.to_avoid(each, self.context.cluster_time)))
         return actions

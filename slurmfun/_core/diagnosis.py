@@ -5,12 +5,12 @@ import signal
 import sys
 
 from slurmfun._format.events import Cause
-from slurmfun._format.layout import EXIT_BROKEN, EXIT_CANNOT_STORE, EXIT_RAISED
+from slurmfun._format.layout import EXIT_BROKEN, EXIT_CANNOT_STORE, EXIT_INTERRUPTED, EXIT_RAISED, OOM_KILL_LINE
 from slurmfun._format.status import UNKNOWN, JobStatus
 from slurmfun._options import format_duration, format_size
 
 _OUT_OF_MEMORY = re.compile(
-    r"error: .*(oom[-_]kill event|[Ee]xceeded (job |virtual )?memory limit|task \d+: Out Of Memory)"
+    rf"error: .*(oom[-_]kill event|[Ee]xceeded (job |virtual )?memory limit|task \d+: Out Of Memory)|{OOM_KILL_LINE}"
 )
 _NOTICE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+( DUE TO [A-Z ]+?)?( DUE to SIGNAL .*?)?(,.*)? \*\*\*")
 _NOTICE_STATES = {
@@ -24,24 +24,21 @@ _CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown a
 
 
 def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, load_error: str = "") -> tuple[Cause, str]:
-    """The cause, and words that follow "job 123". `began` says whether the function was reached."""
+    """The cause, and words that follow `job_on`. `began` says whether the function was reached."""
     log, state = log_tail or "", status.state
     if state == UNKNOWN and (notices := _NOTICE.findall(log)):
         state = _NOTICE_STATES.get(notices[-1][0], UNKNOWN)
-    on_node = f" on {status.nodes}" if status.nodes else ""
-    if state in ("TIMEOUT", "DEADLINE"):
-        limit = f" of {format_duration(status.time_limit)}" if status.time_limit else ""
-        return (
-            Cause.TIME_LIMIT,
-            "missed its deadline" if state == "DEADLINE" else f"reached its time limit{limit}",
-        )
     if state in ("NODE_FAIL", "BOOT_FAIL"):
-        return Cause.NODE_FAILURE, f"lost its node{on_node.replace(' on', ',')}"
-    if state == "PREEMPTED":
-        return Cause.PREEMPTED, f"was preempted{on_node}"
+        return Cause.NODE_FAILURE, "lost its node"
+    if state == "PREEMPTED" or (status.preempted and state == "FAILED"):
+        return Cause.PREEMPTED, "was preempted"
     if ran_out_of_memory(status) or _OUT_OF_MEMORY.search(log):
         given = f" (it had {format_size(status.mem << 20)})" if status.mem else ""
-        return Cause.OUT_OF_MEMORY, f"ran out of memory{given}"
+        # The kernel kills only the largest process, and the others may wait for it until the time is up.
+        return Cause.OUT_OF_MEMORY, f"ran out of memory{given}" + ", and then out of time" * (state == "TIMEOUT")
+    if state in ("TIMEOUT", "DEADLINE"):
+        limit = f" of {format_duration(status.time_limit)}" if status.time_limit else ""
+        return Cause.TIME_LIMIT, "missed its deadline" if state == "DEADLINE" else f"reached its time limit{limit}"
     if state == "CANCELLED":
         return Cause.CANCELLED_OUTSIDE, "was cancelled from outside slurmfun"
     if state == UNKNOWN and log_tail is None and not began:
@@ -67,7 +64,12 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
             Cause.CRASH,
             f"{how_it_ended(status)} but no result appeared; did the call use os._exit, or was its journal deleted?",
         )
-    return Cause.CRASH, f"{how_it_ended(status)}{on_node}"
+    return Cause.CRASH, how_it_ended(status)
+
+
+def job_on(id: str, nodes: str) -> str:
+    """How every error speaks of a job."""
+    return f"job {id} on {nodes}" if nodes else f"job {id}"
 
 
 def ran_out_of_memory(status: JobStatus) -> bool:
@@ -76,7 +78,9 @@ def ran_out_of_memory(status: JobStatus) -> bool:
 
 def exited_by_itself(status: JobStatus) -> bool:
     """Whether the job's exit code says that its journal is complete."""
-    return status.state == "COMPLETED" or (status.state, status.exit_code) == ("FAILED", EXIT_RAISED)
+    return status.state == "COMPLETED" or (
+        status.state == "FAILED" and status.exit_code in (EXIT_RAISED, EXIT_INTERRUPTED)
+    )
 
 
 def may_have_left_records(status: JobStatus) -> bool:

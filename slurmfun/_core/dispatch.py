@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from slurmfun._core import retries
 from slurmfun._core.actions import Plan
-from slurmfun._core.diagnosis import diagnose, may_have_left_records
+from slurmfun._core.diagnosis import diagnose, job_on, may_have_left_records
 from slurmfun._core.model import Batch, Job, Pool
 from slurmfun._core.state import RunState
-from slurmfun._format.events import Failed, Failure, Submitted
+from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
 from slurmfun._format.layout import RAISED_LINE
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.status import UNKNOWN
-
-_STEP_ROWS_SECONDS = 2
+from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
 
 
 class Context(NamedTuple):
@@ -88,11 +86,12 @@ class Dispatch(abc.ABC):
             return False
         if job.status.state == UNKNOWN and not job.status.accounted:
             return self.has_waited_for_files(job, job.status.forgotten_for or 0)
-        # A step's row in accounting may be all that tells running out of memory from any other SIGKILL.
-        unexplained = job.status.state == "FAILED" and not job.status.accounted and self.context.wait_for_steps
-        if unexplained and self.context.now < (job.over_at or 0) + _STEP_ROWS_SECONDS:
+        unexplained = job.status.state in UNEXPLAINED and not job.status.accounted
+        if unexplained and self.context.wait_for_steps and self.context.now < (job.over_at or 0) + STEP_ROWS_SECONDS:
             return False
-        expects_records = may_have_left_records(job.status) or RAISED_LINE in (job.log_tail or "")
+        # srun ends the other ranks when one raises, so only the log tells how many exceptions there are to find.
+        lacks_an_exception = (job.log_tail or "").count(RAISED_LINE) > sum(each.failed for each in job.journals)
+        expects_records = may_have_left_records(job.status) or lacks_an_exception
         # A requeued job that leaves without beginning its call has found that an earlier start recorded it.
         is_complete = job.closed() and any(journal.batch or journal.load_error for journal in job.last_start())
         return not expects_records or is_complete or self.has_waited_for_files(job)
@@ -112,7 +111,13 @@ def failure_of(job: Job, *, began: bool = False) -> Failure:
     began = began or any(journal.batch for journal in journals)
     load_error = next(filter(None, (journal.load_error for journal in journals)), "")
     cause, words = diagnose(job.status, job.log_tail, began=began, load_error=load_error)
-    return Failure(cause, f"job {job.id} {words}", job.number, job.log_tail or "")
+    return Failure(cause, f"{job_on(job.id, job.nodes())} {words}", job.number, job.log_tail or "")
+
+
+def confirmation(job: Job) -> Confirmed | None:
+    """An interrupted exception is the call's own if its job is over, and Slurm was not what ended it."""
+    journal = job.interrupted()
+    return Confirmed(job.number, journal.name) if journal and failure_of(job).cause is Cause.CRASH else None
 
 
 def dead_starts(jobs: Iterable[Job], being_judged: Iterable[Job] = ()) -> dict[str, int]:

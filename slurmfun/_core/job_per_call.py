@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from slurmfun._core.dispatch import Dispatch, failure_of
+from slurmfun._core.dispatch import Dispatch, confirmation, failure_of
 from slurmfun._core.model import Batch, Job
 from slurmfun._format.events import Cause, Ended
 from slurmfun._format.ranges import Ranges
@@ -43,6 +43,8 @@ class JobPerCall(Dispatch):
         if self.died_with_its_driver(job):
             self.plan.events.append(Ended(job.number, job.status))
             return self.plan.request(batch, call, attempt=attempt - (not job.journals))
+        if confirmed := confirmation(job):
+            return self.plan.events.extend([Ended(job.number, job.status), confirmed])
         failure, journals = failure_of(job), job.last_start()
         wants_more = any(journal.continued for journal in journals)
         paused = wants_more and job.status.state == "COMPLETED"

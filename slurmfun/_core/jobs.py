@@ -6,7 +6,7 @@ from slurmfun._core.diagnosis import exited_by_itself
 from slurmfun._core.model import Batch, Job, Submission
 from slurmfun._core.snapshot import JobSnapshot
 from slurmfun._format import claims
-from slurmfun._format.events import Cause, Ended
+from slurmfun._format.events import Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
 
@@ -61,7 +61,7 @@ class Jobs(dict[int, Job]):
                 pool.irreplaceable += event.irreplaceable
                 pool.last_failure = event.failure if event.irreplaceable else None
             job.cause = event.failure.cause if event.failure else None
-            pool.deaths += job.cause is not None
+            pool.deaths_in_a_row += counts_as_death(job, event.failure)
         job.status = job.ended = event.status
         self.note_change(job)
         self.to_judge.add(job)  # Its journal may not have been read to the end.
@@ -109,6 +109,13 @@ class Jobs(dict[int, Job]):
         if job.cause is None:
             return exited_by_itself(job.ended) and not job.closed()
         return not job.journals and job.cause not in (Cause.SETUP, Cause.CANCELLED_OUTSIDE)
+
+
+def counts_as_death(job: Job, failure: Failure | None) -> bool:
+    """Whether a worker was spent on a single call, in a way that may be the function's doing."""
+    if failure is None:
+        return job.interrupted() is not None and not job.has_run_a_call()
+    return failure.cause not in (Cause.PREEMPTED, Cause.NODE_FAILURE) and not job.has_run_a_call()
 
 
 def _needs_judging(job: Job) -> bool:

@@ -6,8 +6,9 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from slurmfun._core.outcomes import Location
+from slurmfun._core.outcomes import Location, Raised
 from slurmfun._format.events import Cause, Failure, Requested, Submitted
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
@@ -30,8 +31,8 @@ class Pool:
     active: dict[int, Batch] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
-    deaths: int = 0
-    calls_run: int = 0
+    deaths_in_a_row: int = 0  # How many workers have died in their first call since any call last ended.
+    false_alarms: int = 0  # How many interrupted exceptions have turned out to be their calls' own.
     irreplaceable: int = 0  # How many workers could not start, or were cancelled from outside. None replaces them.
     last_failure: Failure | None = None  # Why the worker that ended last did so, if it was one of those.
 
@@ -91,6 +92,7 @@ class Submission:
     first_job: int
     throttle: int | None
     throttle_sent: int | None
+    excluded: tuple[str, ...] = ()  # The bad nodes that this process has last tried to keep its jobs from.
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
     array: str = ""
     cluster: str = ""
@@ -144,9 +146,31 @@ class Job:
         journals = self.last_start()
         return bool(journals) and len(journals) == journals[0].ranks and all(journal.closed for journal in journals)
 
+    def interrupted(self) -> Journal | None:
+        """The journal of its latest start that has an interrupted exception. Among ranks, that is the earliest."""
+        found = ((each.interruption.time, each.rank, each) for each in self.last_start() if each.interruption)
+        return min(found, default=(0, 0, None))[2]
+
+    def has_run_a_call(self) -> bool:
+        return any(journal.calls_run for journal in self.last_start())
+
+    def nodes(self) -> str:
+        """A journal says where a job runs long before the next squeue does, and Slurm forgets it at a requeue."""
+        named = sorted({journal.node for journal in self.last_start() if journal.node})
+        return self.status.nodes if self.status.nodes and (self.status.over or len(named) != 1) else ",".join(named)
+
     def current_call(self) -> tuple[Batch, int] | None:
         """The call that it is in, or that it was in when it was stopped."""
         return next(filter(None, (journal.current_call() for journal in self.last_start())), None)
+
+
+class Interruption(NamedTuple):
+    """An exception that the end of its job may have caused. Its call has not ended until Slurm has said so."""
+
+    call: int
+    raised: Raised
+    types: list[str]
+    time: float
 
 
 @dataclass(eq=False, slots=True)
@@ -158,6 +182,7 @@ class Journal:
     restart: int
     rank: int
     ranks: int = 1
+    node: str = ""
     offset: int = 0  # How much of it has been read.
     log_offset: int = 0
     batch: Batch | None = None
@@ -168,6 +193,7 @@ class Journal:
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
     continued: bool = False  # Whether its call has raised `Continue`.
     counted: bool = False  # Whether that counts against `max_continues`.
+    interruption: Interruption | None = None
     load_error: str = ""
     failed: bool = False
     usage: Usage = field(default_factory=dict)
@@ -178,7 +204,7 @@ class Journal:
         return f"{RELATIVE.journals(self.job.submission.id)}/{self.name}"
 
     def current_call(self) -> tuple[Batch, int] | None:
-        if self.batch is None or self.closed:
+        if self.batch is None or (self.closed and not self.interruption):
             return None
         ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
         return (self.batch, ahead.edges[0]) if ahead else None

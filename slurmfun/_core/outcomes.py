@@ -65,7 +65,11 @@ class Aborted:
 
     batch: int
     failure: Failure
-    locations = ()
+    raised: Raised | None = None  # The exception that the end of its job has caused in the call.
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        return self.raised.locations if self.raised else ()
 
     @property
     def job(self) -> int | None:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from slurmfun._core.model import Batch, Journal, Submission
+from slurmfun._core.model import Batch, Interruption, Journal, Submission
 from slurmfun._core.outcomes import Location, Raised, Returned
 from slurmfun._format import journal as kinds
 from slurmfun._format.events import Record
@@ -30,7 +30,7 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
     """Move on by one record. False if it names a batch that is not in what has been read of the ledger."""
     match record.kind:
         case kinds.START:
-            journal.ranks = note["size"]
+            journal.ranks, journal.node = note["size"], note.get("node", "")
         case kinds.BEGIN:
             if note["batch"] >= len(batches) or not batches[note["batch"]].opened:
                 return False
@@ -40,9 +40,16 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
             journal.load_error, journal.failed = note["text"], True
         case kinds.EXIT:
             journal.usage, journal.closed = note["usage"], True
+        case kinds.RAISED if "interrupted" in note:
+            journal.interruption = Interruption(
+                record.first, _raised(journal, record, note), note["types"], note["time"]
+            )
+            journal.next_call, journal.failed = record.first, True
         case _:
             _pass_calls(journal, record, counted=note.get("counted", False))
-    journal.offset, journal.log_offset = record.stop, record.log_offset
+    journal.offset = record.stop
+    if not journal.interruption:  # Otherwise the job is judged as if it had died in the call, by the call's output.
+        journal.log_offset = record.log_offset
     return True
 
 
@@ -54,7 +61,7 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     journal.seconds += sum(seconds)
     if record.kind in (kinds.VALUE, kinds.RAISED):
         journal.calls_run += len(seconds)
-        journal.batch.pool.calls_run += len(seconds)
+        journal.batch.pool.deaths_in_a_row = 0
     if record.kind == kinds.VALUE:
         journal.value = Location(journal.path, record.start, record.stop)
     elif record.kind == kinds.CONTINUE:
@@ -68,13 +75,29 @@ def outcome_of(journal: Journal, record: Record, note: dict[str, Any]) -> Return
     """How the calls of a record that has been followed have ended, if they have."""
     if journal.batch is None or record.kind not in (kinds.VALUE, kinds.RAISED):
         return None
-    batch, job, location = journal.batch.id, journal.job.number, Location(journal.path, record.start, record.stop)
     if record.kind == kinds.RAISED:
-        name, where = sys.intern(note["types"][0].rpartition(".")[2]), sys.intern(note["where"])
-        return Raised(batch, job, array("f", record.seconds)[0], (location,), name, note["text"], where)
+        # When one rank is interrupted, the others soon raise too, and that is no more their own doing.
+        peers = _ranks_beside(journal)
+        is_interrupted = any(each.interruption and each.interruption.time <= note["time"] for each in peers)
+        return None if is_interrupted else _raised(journal, record, note)
+    batch, job, location = journal.batch.id, journal.job.number, Location(journal.path, record.start, record.stop)
     ranks: tuple[Location, ...] = (location,)
     if journal.ranks > 1:
-        peers = sorted((each for each in journal.job.journals if each.restart == journal.restart), key=lambda j: j.rank)
-        if len(ranks := tuple(peer.value for peer in peers if peer.value)) < journal.ranks:
+        ranks = tuple(peer.value for peer in _ranks_beside(journal) if peer.value)
+        if len(ranks) < journal.ranks:
             return None
     return Returned(batch, job, range(record.first, record.first + len(record.seconds) // 4), record.seconds, ranks)
+
+
+def _ranks_beside(journal: Journal) -> list[Journal]:
+    """The journals of the same start, its own among them, in the order of their ranks."""
+    return sorted(
+        (each for each in journal.job.journals if each.restart == journal.restart), key=lambda each: each.rank
+    )
+
+
+def _raised(journal: Journal, record: Record, note: dict[str, Any]) -> Raised:
+    assert journal.batch
+    name, where = sys.intern(note["types"][0].rpartition(".")[2]), sys.intern(note["where"])
+    seconds, location = array("f", record.seconds)[0], Location(journal.path, record.start, record.stop)
+    return Raised(journal.batch.id, journal.job.number, seconds, (location,), name, note["text"], where)

@@ -4,18 +4,20 @@ When a worker dies, the driver fences the slices that it held, so that it cannot
 The call that it was in fails or is retried, and the rest of the slice moves to a new batch for the other workers.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
 from slurmfun._core.actions import FenceSlices, Slices
-from slurmfun._core.dispatch import Dispatch, dead_starts, failure_of
+from slurmfun._core.dispatch import Dispatch, confirmation, dead_starts, failure_of
+from slurmfun._core.jobs import counts_as_death
 from slurmfun._core.model import Batch, Job
 from slurmfun._format import claims
-from slurmfun._format.events import Cause, Dismissed, Ended
+from slurmfun._format.events import Cause, Confirmed, Dismissed, Ended
 from slurmfun._format.ranges import Ranges
 
 _SLICES_PER_WORKER = 32
-_MOST_DEATHS_WITHOUT_A_CALL = 100  # With too little memory, say, each of a million calls would otherwise cost a job.
+_MOST_DEATHS_IN_A_ROW = 100  # With too little memory, say, each of a million calls would otherwise cost a job.
 
 
 class SharedWorkers(Dispatch):
@@ -55,6 +57,7 @@ class SharedWorkers(Dispatch):
             return
         over = {job.id: job for job in jobs if job.status.over}
         blamed: dict[Job, int | None] = {}
+        confirmed: dict[Job, Confirmed] = {}
         for batch in self.pool.busy():
             for first, holder in batch.fenced.items():
                 calls = batch.pending.within(*batch.bounds(first))
@@ -69,10 +72,29 @@ class SharedWorkers(Dispatch):
                     blamed[job] = index = self._call_to_blame(job, batch, first, calls)
                     if index is not None:
                         calls.remove(index, index + 1)
-                        self.retry_or_fail(batch, Ranges.of([index]), failure_of(job, began=True))
-                if calls:
-                    self.plan.request(batch, calls)
-        self.plan.events += [self._ending(job, blamed) for job in over.values()]
+                        if self.pool.deaths_in_a_row < _MOST_DEATHS_IN_A_ROW and (own := confirmation(job)):
+                            confirmed[job] = own
+                        else:
+                            self.retry_or_fail(batch, Ranges.of([index]), failure_of(job, began=True))
+                self._hand_on(batch, first, calls, self.pool.jobs.get(id))
+        deaths = self.pool.deaths_in_a_row
+        for job in over.values():
+            ending = Ended(job.number, job.status) if job in confirmed else self._ending(job, blamed)
+            deaths += counts_as_death(job, ending.failure)
+            if deaths >= _MOST_DEATHS_IN_A_ROW and ending.failure and not ending.irreplaceable:
+                words = f"{_MOST_DEATHS_IN_A_ROW} workers died in a row with no call ending; {ending.failure.message}"
+                ending.failure, ending.irreplaceable = ending.failure._replace(message=words), True
+            self.plan.events.append(ending)
+        self.plan.events += confirmed.values()
+
+    def _hand_on(self, batch: Batch, first: int, calls: Ranges, holder: Job | None) -> None:
+        """Move what is left of a slice to a new batch. For a call that was cut short, that is another attempt."""
+        starts = (each for each in (holder.journals if holder else ()) if (each.batch, each.slice) == (batch, first))
+        cut_short = Counter(current[1] for each in starts if (current := each.current_call()) and current[1] in calls)
+        for index, times in cut_short.items():
+            self.plan.request(batch, Ranges.of([index]), attempt=batch.request.attempt + times)
+        if rest := calls - Ranges.of(sorted(cut_short)):
+            self.plan.request(batch, rest)
 
     def _fence_first(self, jobs: list[Job]) -> bool:
         """Ask for the fences that the ends of these jobs call for, if they are not up yet."""
@@ -96,7 +118,8 @@ class SharedWorkers(Dispatch):
         if job.dismissed or self.died_with_its_driver(job):
             return None
         journal = next(iter(job.last_start()), None)
-        if journal and journal.calls_run and failure_of(job, began=True).cause is Cause.TIME_LIMIT:
+        is_out_of_time = job.status.state == "TIMEOUT" or failure_of(job, began=True).cause is Cause.TIME_LIMIT
+        if job.has_run_a_call() and is_out_of_time:
             return None  # Other calls used some of the time, so this one may well fit in the next job.
         if journal and (journal.batch, journal.slice) == (batch, first) and (current := journal.current_call()):
             return current[1] if current[1] in calls else None
@@ -108,9 +131,6 @@ class SharedWorkers(Dispatch):
         worked = job in blamed or any(journal.batch for journal in job.journals)
         failure = failure_of(job, began=worked)
         irreplaceable = failure.cause is Cause.CANCELLED_OUTSIDE or not worked
-        if not irreplaceable and self.pool.deaths >= _MOST_DEATHS_WITHOUT_A_CALL and not self.pool.calls_run:
-            words = f"{_MOST_DEATHS_WITHOUT_A_CALL} workers died before any call had ended; {failure.message}"
-            failure, irreplaceable = failure._replace(message=words), True
         return Ended(job.number, job.status, failure, blamed.get(job), irreplaceable)
 
     def retry_exceptions(self, batch: Batch) -> None:
@@ -144,4 +164,4 @@ class SharedWorkers(Dispatch):
 
 
 def _left_by_choice(job: Job) -> bool:
-    return job.closed() and not job.last_start()[0].load_error
+    return job.closed() and not job.last_start()[0].load_error and not job.interrupted()

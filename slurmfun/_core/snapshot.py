@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
 from slurmfun._core import summary
+from slurmfun._core.diagnosis import job_on, ran_out_of_memory
 from slurmfun._core.model import Job
 from slurmfun._core.outcomes import Aborted, Outcomes, Raised, Returned, State
 from slurmfun._format.events import Cause, Failure, Requested
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
-from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage
+from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
+from slurmfun._log import plural
 from slurmfun._options import Resources
 
 
@@ -40,7 +43,10 @@ class JobSnapshot(NamedTuple):
     ranks: int = 1
     calls_run: int = 0
     seconds: float = 0
-    measured: tuple[Usage, ...] = ()
+    interrupted: bool = False
+    measured: tuple[Usage, ...] = ()  # For each rank of its latest start.
+    measured_earlier: tuple[Usage, ...] = ()  # The same for its earlier starts.
+    earlier_seconds: float = 0  # How long those lasted.
 
     @classmethod
     def of(cls, job: Job) -> JobSnapshot:
@@ -50,7 +56,10 @@ class JobSnapshot(NamedTuple):
         if not job.journals:
             return snapshot
         latest, current = job.last_start(), job.current_call()
+        earlier = [journal for journal in job.journals if journal.restart < (latest[0].restart if latest else math.inf)]
         return snapshot._replace(
+            status=job.status if job.nodes() == job.status.nodes else replace(job.status, nodes=job.nodes()),
+            interrupted=job.interrupted() is not None,
             started=bool(latest),
             closed=job.closed(),
             failed=any(journal.failed for journal in latest),
@@ -58,7 +67,9 @@ class JobSnapshot(NamedTuple):
             ranks=max(journal.ranks for journal in job.journals),
             calls_run=sum(journal.calls_run for journal in job.journals if not journal.rank),
             seconds=sum(journal.seconds for journal in job.journals if not journal.rank),
-            measured=tuple(journal.usage for journal in latest if journal.usage),
+            measured=tuple(journal.usage for journal in latest),
+            measured_earlier=tuple(journal.usage for journal in earlier),
+            earlier_seconds=sum(journal.usage.get("elapsed") or 0 for journal in earlier if not journal.rank),
         )
 
     @property
@@ -76,9 +87,15 @@ class JobSnapshot(NamedTuple):
 
     @property
     def usage(self) -> Usage:
-        """Accounting merged with the job's own figures. The ranks' CPU times add up, and the rest are peaks."""
-        cpu_time = sum(usage["cpu_time"] or 0 for usage in self.measured) or None
-        return merge_usage(self.status.usage, *self.measured, {"cpu_time": cpu_time})
+        """Accounting merged with the job's own figures. The ranks' CPU times add up, and the rest are peaks.
+
+        The peaks of memory are those of all its starts, and the other figures are those of the latest.
+        """
+        cpu_time = sum(usage.get("cpu_time") or 0 for usage in self.measured) or None
+        sums: Usage = {"cpu_time": cpu_time, "earlier_elapsed": self.earlier_seconds or None}
+        usage = merge_usage(self.status.usage, *self.measured, *map(memory_peaks, self.measured_earlier), sums)
+        is_whole = all(each.get("needed_rss") for each in (*self.measured, *self.measured_earlier))
+        return usage if is_whole else usage | {"needed_rss": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +154,22 @@ class Snapshot:
     def waiting(self) -> tuple[Counter[str], datetime | None]:
         return summary.waiting(job.status for job in self.live_jobs if not job.started)
 
+    @cached_property
+    def kept_despite_memory(self) -> list[JobSnapshot]:
+        return [job for job in self.jobs.values() if self.is_kept_despite_memory(job)]
+
+    def is_kept_despite_memory(self, job: JobSnapshot) -> bool:
+        """Whether a job has stored results although Slurm says that it ran out of memory."""
+        if not ran_out_of_memory(job.status):
+            return False
+        if job.call is None:
+            return job.closed and job.calls_run > 0 and not job.interrupted
+        return isinstance(outcome := self.outcomes[job.call], Returned) and outcome.job == job.number
+
+    def warnings(self) -> list[str]:
+        """What is said wherever the run is shown."""
+        return [memory_warning(self.kept_despite_memory)] if self.kept_despite_memory else []
+
     def endings_since(self, earlier: Snapshot | None) -> tuple[range, ...]:
         """The calls that have ended since then. If the state has been built afresh, these are all that have ended."""
         known = earlier.endings if earlier else ()
@@ -183,3 +216,15 @@ class Snapshot:
     @cached_property
     def _stopped_in(self) -> dict[tuple[int, int], int]:
         return {job.current_call: job.number for job in self.jobs.values() if job.call is None and job.current_call}
+
+
+def memory_warning(jobs: list[JobSnapshot]) -> str:
+    first, others = jobs[0], len(jobs) - 1
+    stored = (
+        "stored its results, which are" if first.call is None else f"returned the result of call {first.call}, which is"
+    )
+    return (
+        f"{job_on(first.id, first.status.nodes)} {stored} kept, but Slurm says that it ran out of memory: "
+        "a process that it started may have been killed"
+        + (f" (and the same for {plural(others, 'more job')})" if others else "")
+    )

@@ -2,7 +2,7 @@
 
 from slurmfun._core.model import Submission
 from slurmfun._core.state import RunState
-from slurmfun._options import Resources
+from slurmfun._options import Resources, one_node_for_gpus
 
 
 def resources_for(state: RunState, submission: Submission) -> Resources:
@@ -12,7 +12,7 @@ def resources_for(state: RunState, submission: Submission) -> Resources:
     """
     pool, request = submission.pool, submission.request
     batches = submission.batches()
-    resources: Resources = {"job_name": state.manifest["name"], **pool.resources}
+    resources: Resources = {"job_name": state.manifest["name"], **one_node_for_gpus(pool.resources, pool.policy.launch)}
     dependency = str(resources.get("dependency", ""))
     met = {name for name, value in pool.resources.items() if (name, value) in state.conditions_met}
     if state.manifest["executor"] and any(not batch.request.after and not batch.begun for batch in batches):

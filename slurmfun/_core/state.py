@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable
 
 from slurmfun._core import actions, observations, records
+from slurmfun._core.bad_nodes import BadNodes
 from slurmfun._core.calls import Calls
 from slurmfun._core.jobs import Jobs
 from slurmfun._core.model import Batch, Job, Journal, Pool, Submission
@@ -38,6 +39,7 @@ class RunState:
         self.pools: list[Pool] = []
         self.submissions: list[Submission] = []
         self.jobs = Jobs(manifest)
+        self.bad_nodes = BadNodes()
         self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
@@ -120,6 +122,8 @@ class RunState:
                     self.generation += 1
                     self.first_failure = self.first_submitted = self.refusal = None
                     self.submit_limit = SubmitLimit()
+                    if self.settings and settings._replace(policy=self.policy) != self.settings[-1]:
+                        self.bad_nodes = BadNodes()  # The old function or setup may have been what killed the jobs.
                     self._add_settings(settings)
                 case events.Added(count, new_settings):
                     self.calls.outcomes.grow(count)
@@ -144,9 +148,13 @@ class RunState:
                 case events.Dismissed(jobs):
                     self.jobs.dismiss(jobs)
                 case events.Ended():
+                    if self.jobs[event.job].ended is None:
+                        self.bad_nodes.note_end(self.jobs[event.job], event)
                     self.jobs.end(self.jobs[event.job], event)
                     if event.blamed is not None:
                         self.calls.note_attempt(event.blamed, self.jobs[event.job])
+                case events.Confirmed(job, name):
+                    self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
                     self._requeue(self.jobs[job])
                 case events.Failed(batch, calls, failure):
@@ -187,6 +195,8 @@ class RunState:
                 self.to_write.difference_update(batches)
             case observations.Done(actions.Throttle(submission)):
                 submission.throttle_sent = submission.throttle
+            case observations.Done(actions.ExcludeNodes(submission, nodes) | actions.Submit(submission, nodes)):
+                submission.excluded = nodes
             case observations.Done(actions.CancelJobs(jobs)):
                 for job in jobs:
                     job.cancelled_at = now
@@ -318,8 +328,20 @@ class RunState:
             self.calls.end(range(index, index + 1), raised)
             self._note_failure(batch, index)
 
+    def _confirm(self, journal: Journal) -> None:
+        assert journal.interruption
+        index, raised, types, _ = journal.interruption
+        journal.calls_run += 1
+        journal.seconds += raised.seconds
+        journal.job.submission.pool.false_alarms += 1
+        self.jobs.note_change(journal.job)
+        self._raise(index, raised, types)
+
     def _fail(self, batch: Batch, calls: Ranges, failure: Failure) -> None:
-        calls, aborted = self.calls.take(batch, calls), Aborted(batch.id, failure)
+        journal = None if failure.job is None else self.jobs[failure.job].interrupted()
+        interruption = journal.interruption if journal else None
+        raised = interruption.raised if interruption and calls == Ranges.of([interruption.call]) else None
+        calls, aborted = self.calls.take(batch, calls), Aborted(batch.id, failure, raised)
         for span in calls.spans():
             self.calls.end(span, aborted)
         if failure.cause in (Cause.CANCELLED, Cause.REFUSED):

@@ -7,12 +7,14 @@ from slurmfun._core.outcomes import Aborted, State
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._display.usage import JobRow
 from slurmfun._format.events import Cause
+from slurmfun._format.status import Usage
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size
 
 _SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
 _AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.
 _LEAST_MIB = 100
+_NOTABLE_CACHE = 0.5  # The share of the peak that a job must have read or written for that to be mentioned.
 _CPU_NOISE = 0.2
 
 
@@ -20,23 +22,29 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     # A kill that a retry has made up for says less than the retry's own figures.
     failures = (outcome.failure for _, outcome in snapshot.outcomes.failures() if isinstance(outcome, Aborted))
     killed = {snapshot.jobs[failure.job].id: failure.cause for failure in failures if failure.job is not None}
+    killed |= dict.fromkeys((job.id for job in snapshot.kept_despite_memory), Cause.OUT_OF_MEMORY)
     # Jobs that all failed early say nothing about what the work needs.
     worked = any(row.state == State.finished or row.calls_run > 1 for row in rows)
     measured = rows if worked else []
     ranks = max((job.ranks for job in snapshot.jobs.values()), default=1)
-    advice = list(_memory(measured, [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY], ranks))
+    needed = {job.id: job.usage.get("needed_rss") for job in snapshot.jobs.values()}
+    advice = list(_memory(measured, [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY], needed, ranks))
     if not snapshot.settings[-1].policy.checkpoint:  # Such jobs are meant to reach their limit.
         advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
     return [*advice, *_cpus(measured, ranks)]
 
 
-def _memory(rows: list[JobRow], killed: list[JobRow], ranks: int) -> Iterator[str]:
-    peak, asked = _most(row.max_rss for row in rows), _most(row.mem for row in rows)
+def _memory(rows: list[JobRow], killed: list[JobRow], needed: Usage, ranks: int) -> Iterator[str]:
+    """Slurm's peak may include the page cache, which fills what it is given. So a job's own figure comes first."""
+    peak, asked = _most(needed[row.job] or row.max_rss for row in rows), _most(row.mem for row in rows)
+    doubtful = [row for row in rows if row.max_rss == peak and not needed[row.job]]
+    may_be_cache = any((row.disk_read or 0) + (row.disk_write or 0) > peak * _NOTABLE_CACHE for row in doubtful)
     if limit := _most(row.mem for row in killed):
         more = _size(max(limit * _AFTER_A_KILL, peak * _SPARE_MEMORY))
         yield f'{plural(len(killed), "job")} ran out of memory with {format_size(limit)}: try mem="{more}"'
     elif peak:
         facts = (f"asked for {format_size(asked)}, " if asked else "") + f"peak {format_size(peak)}"
+        facts += " (which may include cached files, so less may do)" if may_be_cache else ""
         if ranks > 1:  # The peak is one rank's, and `mem` is for all the ranks on a node.
             cpus_per_rank = max(1, _most(row.cpus for row in rows) // ranks)
             yield f'{facts} in one rank: use mem_per_cpu="{_size(peak * _SPARE_MEMORY / cpus_per_rank)}"'

@@ -69,5 +69,6 @@ def run_table(ref: RunRef, state: str) -> str:
         rows = [[f"{len(group.calls):,}", group.cause, group.example, group.some_calls()] for group in groups]
         html += Table(["count", "cause", "for example", "calls"], rows[:_MOST_CAUSES]).html()
     more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
-    notes = filter(None, [more, wording.remarks(progress), str(ref.supervisor.error or "")])
+    warnings = [f"Warning: {warning}" for warning in run.warnings()]
+    notes = filter(None, [more, *warnings, wording.remarks(progress), str(ref.supervisor.error or "")])
     return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

@@ -39,6 +39,7 @@ class Report:
         self._calls, self._done = snapshot.size, snapshot.done
         self._jobs = usage.rows_of(snapshot)
         self._advice = advice.advise(snapshot, self._jobs)
+        self._warnings = snapshot.warnings()
         self._slowest = dict(heapq.nlargest(_SLOWEST, snapshot.durations(), key=lambda item: item[1]))
 
     def rows(self) -> list[dict[str, Any]]:
@@ -90,11 +91,16 @@ class Report:
 
     def _table(self) -> Table:
         jobs = self._jobs
+        gpu_rows = [
+            _compare("GPUs", [job.gpus for job in jobs], [job.gpu_util and job.gpu_util / 100 for job in jobs], _count),
+            ["GPU memory", "", *_median_and_most([job.gpu_mem for job in jobs], format_size), ""],
+        ]
         return Table(
             ["each job", "requested", "median", "most", "share used"],
             [
                 _compare("memory", [job.mem for job in jobs], [job.max_rss for job in jobs], format_size),
-                _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _cpus),
+                _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _count),
+                *gpu_rows[: any(job.gpus for job in jobs) + any(job.gpu_mem for job in jobs)],
                 _compare("time", [job.time_limit for job in jobs], [job.elapsed for job in jobs], format_duration),
                 ["queue wait", "", *_median_and_most([job.queue_wait for job in jobs], format_duration), ""],
             ],
@@ -103,7 +109,10 @@ class Report:
     def _notes(self) -> list[str]:
         slowest = ", ".join(f"{index} ({format_duration(seconds)})" for index, seconds in self._slowest.items())
         heading = "Next time:" if self._done else "Next time, judging by the jobs so far:"
-        return [f"Slowest calls: {slowest}"] * bool(slowest) + [heading] * bool(self._advice)
+        notes = [f"Warning: {warning}" for warning in self._warnings]
+        if hours := sum(job.gpu_hours or 0 for job in self._jobs):
+            notes.append(f"GPU hours: {hours:,.{1 if hours >= 1 else 4}f}")
+        return notes + [f"Slowest calls: {slowest}"] * bool(slowest) + [heading] * bool(self._advice)
 
 
 def _compare(what: str, requested: Figures, used: Figures, show: Callable[[float], str]) -> list[str]:
@@ -119,7 +128,7 @@ def _median_and_most(figures: Figures, show: Callable[[float], str]) -> list[str
     return [show(statistics.median(known)), show(max(known))] if known else ["-", "-"]
 
 
-def _cpus(count: float) -> str:
+def _count(count: float) -> str:
     return f"{round(count, 2):g}"
 
 

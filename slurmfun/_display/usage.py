@@ -6,7 +6,9 @@ from datetime import datetime, timedelta
 from slurmfun._core import summary
 from slurmfun._core.outcomes import State
 from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._format.events import Cause
 from slurmfun._format.status import UNKNOWN
+from slurmfun._options import count_gpus
 
 _SHORTEST_FOR_CPU_USE = 1.0  # Python's start-up is in a worker's CPU time, and not in its elapsed time.
 
@@ -39,26 +41,33 @@ class JobRow:
     disk_write: int | None
     exit_code: int | None
     signal: int | None
+    gpus: int | None
+    gpu_hours: float | None  # Over all of its starts.
+    gpu_mem: int | None
+    gpu_util: float | None  # As a percentage of one GPU.
 
 
 def rows_of(snapshot: Snapshot) -> list[JobRow]:
-    return [_row(snapshot.manifest["name"], job) for job in snapshot.jobs.values()]
+    return [_row(snapshot, job) for job in snapshot.jobs.values()]
 
 
-def _row(run: str, job: JobSnapshot) -> JobRow:
-    status, state = job.status, job.last_known_state
-    stats = summary.stats_of(status, job.usage)
+def _row(snapshot: Snapshot, job: JobSnapshot) -> JobRow:
+    status, state, usage = job.status, job.last_known_state, job.usage
+    stats = summary.stats_of(status, usage)
     elapsed, cpu_time = _seconds(stats.elapsed), _seconds(stats.cpu_time)
     mem = status.mem or _requested(job, "mem")
+    gpus = (count_gpus(job.resources) if status.gpus is None else status.gpus) or None
+    all_starts = (elapsed or 0) + (usage.get("earlier_elapsed") or 0)
+    cause = Cause.OUT_OF_MEMORY if snapshot.is_kept_despite_memory(job) else job.cause
     heard_of = status.over or status.submitted is not None
     return JobRow(
-        run=run,
+        run=snapshot.manifest["name"],
         job=job.id,
         call=job.call,
         calls_run=job.calls_run,
         state=state.value,
         slurm_state=status.state if heard_of and status.state != UNKNOWN else None,
-        cause=job.cause.value if job.cause else None,
+        cause=cause.value if cause else None,
         nodes=status.nodes or None,
         submitted=summary.local_time(status.submitted or job.submitted),
         started=None if summary.status_state(status) is State.queued else summary.local_time(status.started),
@@ -76,6 +85,10 @@ def _row(run: str, job: JobSnapshot) -> JobRow:
         disk_write=stats.disk_write,
         exit_code=stats.exit_code,
         signal=stats.signal,
+        gpus=gpus,
+        gpu_hours=gpus * all_starts / 3600 if gpus and all_starts else None,
+        gpu_mem=int(usage.get("gpu_mem") or 0) or None,
+        gpu_util=usage.get("gpu_util"),
     )
 
 

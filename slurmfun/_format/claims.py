@@ -7,10 +7,14 @@ later start of the same job, or a driver that knows the holder to be dead, takes
 
 from __future__ import annotations
 
+import errno
 import os
+import time
 from collections.abc import Callable
 
 DRIVER = "driver"
+
+_EMPTY_SECONDS = 30
 
 
 def start_name(job: str, restart: int) -> str:
@@ -28,12 +32,22 @@ def claim(path: str, name: str) -> str:
     try:
         os.symlink(name, path)
     except FileExistsError:
-        return os.readlink(path)
+        return _read(path)
     return name
 
 
 def holder_of(path: str) -> str:
-    return os.readlink(path) if os.path.islink(path) else ""
+    return _read(path) if os.path.islink(path) else ""
+
+
+def _read(path: str) -> str:
+    """On BeeGFS, a link that has just been made can be read as empty for a moment."""
+    deadline = time.monotonic() + _EMPTY_SECONDS
+    while not (holder := os.readlink(path)):
+        if time.monotonic() > deadline:
+            raise OSError(errno.EIO, "the claim is still empty", path)
+        time.sleep(0.05)
+    return holder
 
 
 def take(directory: str, first: int, name: str, is_dead: Callable[[str, int], bool]) -> list[str] | None:

@@ -68,10 +68,9 @@ def _event(cls: type[Event], names: str, **special: Value) -> tuple[type[Event],
 _RANGES = Value(lambda ranges: ranges.edges, Ranges)
 _COUNT = Value(len, lambda count: Ranges([0, count]))
 _FAILURE = fields(Failure, "cause message job log_tail because", cause=Value(str, Cause))
-_STATUS = fields(
-    JobStatus,
+_STATUS = (
     "state reason nodes raw_id restarts submitted started ended exit_code signal time_limit mem cpus "
-    "step_out_of_memory usage accounted forgotten_for",
+    "step_out_of_memory usage accounted forgotten_for"
 )
 _RECORDS = Value(
     lambda records: [[*each[:5], base64.b64encode(each.seconds).decode(), each.note.decode()] for each in records],
@@ -83,6 +82,7 @@ _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
 _SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, _POLICY)
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
+_ENDED = "job status fault:failure blamed lost:irreplaceable"
 
 _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_1)),
@@ -95,7 +95,7 @@ _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
     "Withdrawn": _event(events.Withdrawn, "submission"),
     "Throttled": _event(events.Throttled, "submission throttle"),
     "Dismissed": _event(events.Dismissed, "jobs"),
-    "Ended": _event(events.Ended, "job status fault:failure blamed lost:irreplaceable", status=_STATUS),
+    "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, _STATUS)),
     "Revived": _event(events.Requeued, "job"),
     "Failed": _event(events.Failed, "batch calls fault:failure"),
 }
@@ -103,6 +103,8 @@ _FORMAT_2 = _FORMAT_1 | {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
     "Added": _event(events.Added, "count settings", settings=_SETTINGS_2),
+    "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, f"{_STATUS} gpus preempted")),
+    "Confirmed": _event(events.Confirmed, "job journal"),
     "Closed": _event(events.Closed, ""),
     "Recorded": _event(events.Recorded, "job journal records", records=_RECORDS),
     "Lost": _event(events.Lost, "calls fault:failure"),

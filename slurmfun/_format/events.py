@@ -146,6 +146,14 @@ class Ended(Event):
 
 
 @dataclass
+class Confirmed(Event):
+    """Slurm did not end this job, so the interrupted exception in this journal is the call's own."""
+
+    job: int
+    journal: str
+
+
+@dataclass
 class Requeued(Event):
     """Slurm has put a job that had ended back in the queue."""
 

@@ -10,12 +10,14 @@ from typing import TypedDict
 
 FORMAT = 2
 
-# How a worker exits, besides 0. After 0 or EXIT_RAISED its journal is complete, whether or not it can be seen yet.
+# How a worker exits, besides 0.
 EXIT_RAISED = 81
 EXIT_BROKEN = 82
 EXIT_CANNOT_STORE = 83
+EXIT_INTERRUPTED = 84  # Its call has raised, perhaps only because the job is being ended.
 # Under srun the exit code may be that of another rank, so a rank whose call has raised also logs this line.
 RAISED_LINE = "slurmfun: the call above raised an exception"
+OOM_KILL_LINE = "the kernel has killed one of the job's processes for lack of memory"
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -47,6 +49,8 @@ class Assignment(TypedDict):
     ranked: bool
     max_continues: int | None  # None unless the run has `checkpoint=`.
     fs_timeout: float
+    detects_interruptions: bool  # Format 1 has no event with which a driver could confirm an interrupted exception.
+    guesses_from_text: bool  # Whether the text of an exception is enough to take it for interrupted.
 
 
 class BatchFile(TypedDict):

@@ -19,3 +19,14 @@ def tail(path: str, lines: int = TAIL_LINES, start: int = 0) -> str | None:
         return None
     kept = data.split(b"\n")[-lines - data.endswith(b"\n") :] if lines else []
     return b"\n".join(kept).decode(errors="replace")
+
+
+def last_words(path: str, start: int = 0) -> str | None:
+    """The tail that goes with an error."""
+    text = tail(path, TAIL_LINES, start)
+    return text and without_overwritten(text)
+
+
+def without_overwritten(text: str) -> str:
+    """A progress bar writes its line again and again, after carriage returns. This keeps only its last state."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))

@@ -22,7 +22,13 @@ ENDED = frozenset(
 )
 ACTIVE = frozenset({"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT"})
 
-# Seconds for elapsed and cpu_time; bytes for max_rss, max_vmsize, disk_read and disk_write.
+# In these states, a step's row in accounting may be all that tells running out of memory from any other death.
+# The row reaches the database a moment after the job's end, so it is awaited for a few seconds.
+UNEXPLAINED = frozenset({"FAILED", "TIMEOUT"})
+STEP_ROWS_SECONDS = 5
+
+# Seconds for elapsed and cpu_time, and for earlier_elapsed, which is the time of the starts before the last. Bytes for
+# max_rss, needed_rss, max_vmsize, disk_read, disk_write and gpu_mem. A percentage of one GPU for gpu_util.
 Usage = dict[str, float | None]
 
 
@@ -41,7 +47,9 @@ class JobStatus:
     time_limit: int | None = None  # In seconds.
     mem: int | None = None  # In MiB, on each node.
     cpus: int | None = None
+    gpus: int | None = None
     step_out_of_memory: bool = False
+    preempted: bool = False  # The state of a job that has ended in its grace time may not say so.
     usage: Usage = field(default_factory=dict)
     accounted: bool = False  # Whether accounting has nothing more to add.
     forgotten_for: float | None = None  # If it has left the queue, it has been over for at least this long.
@@ -82,3 +90,7 @@ def merge_usage(*usages: Usage) -> Usage:
             if figure is not None:
                 merged[name] = max(figure, merged.get(name) or 0)
     return merged
+
+
+def memory_peaks(usage: Usage) -> Usage:
+    return {name: usage.get(name) for name in ("max_rss", "needed_rss", "max_vmsize", "gpu_mem")}

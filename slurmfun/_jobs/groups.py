@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurmfun._core import summary
-from slurmfun._core.diagnosis import diagnose, how_it_ended
+from slurmfun._core.diagnosis import diagnose, how_it_ended, job_on
 from slurmfun._core.outcomes import State
 from slurmfun._core.summary import Progress
 from slurmfun._errors import SubmitError
@@ -84,10 +84,12 @@ class Group:
             if first is None or len(self._told) <= FAILURES_IN_FULL:
                 tail = ""
                 with contextlib.suppress(OSError):  # It may be another user's.
-                    tail = await source.log(logs.TAIL_LINES, job)
+                    tail = logs.without_overwritten(await source.log(logs.TAIL_LINES, job))
                 cause, words = diagnose(status, tail)
                 words = how_it_ended(status) if cause in (Cause.CRASH, Cause.SETUP) else words
-                failed = FailedJob(source, Failure(cause, f"job {job} {words}", log_tail=tail), source.log_path(job))
+                failed = FailedJob(
+                    source, Failure(cause, f"{job_on(job, status.nodes)} {words}", log_tail=tail), source.log_path(job)
+                )
                 first = first or failed
                 if len(self._told) <= FAILURES_IN_FULL:
                     logger.error("%s\n%s", failed.failure.message, quote_log(failed.log_path, tail))

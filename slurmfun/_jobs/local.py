@@ -12,8 +12,10 @@ from typing import Any
 
 from slurmfun._errors import ConnectError
 from slurmfun._format.status import UNKNOWN, JobStatus, Refusal
+from slurmfun._jobs import local_gpus
 from slurmfun._jobs.scheduler import Estimate, JobRequest, Listing, RefusedError, array_of
-from slurmfun._options import Options, Resources
+from slurmfun._log import logger, plural
+from slurmfun._options import Options, Resources, count_gpus
 from slurmfun._site import processes
 from slurmfun._site.link import Link
 from slurmfun._worker.script import WARNING_SIGNAL
@@ -26,6 +28,8 @@ class _Array:
     request: JobRequest
     cpus: int
     mem: int
+    gpus: int
+    usable_gpus: list[str]
     throttle: int | None
     jobs: dict[str, JobStatus]
     waiting: deque[str]
@@ -44,6 +48,7 @@ class Local:
         self._max_jobs = max_jobs or self._cpus
         self._arrays: dict[str, _Array] = {}
         self._stopping: dict[str, str] = {}  # For each job that is being stopped, the state that it will end in.
+        self._has_warned_of_gpus = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def submit(self, request: JobRequest) -> tuple[str, str]:
@@ -52,9 +57,12 @@ class Local:
         array = str(random.SystemRandom().randrange(10**8, 10**9))
         cpus, mem = self._needs(request.resources)
         limit = int(request.resources.get("time", 0)) or None
-        pending = JobStatus(reason="Resources", submitted=time.time(), time_limit=limit, mem=mem or None, cpus=cpus)
+        gpus, usable = await self._gpus_for(request)
+        pending = JobStatus(
+            reason="Resources", submitted=time.time(), time_limit=limit, mem=mem or None, cpus=cpus, gpus=gpus
+        )
         jobs = {f"{array}_{task}": pending for task in request.tasks or [0]}
-        self._arrays[array] = _Array(request, cpus, mem, request.throttle, jobs, deque(jobs))
+        self._arrays[array] = _Array(request, cpus, mem, gpus, usable, request.throttle, jobs, deque(jobs))
         self._start_what_fits()
         return array, ""
 
@@ -87,6 +95,9 @@ class Local:
             self._arrays[array].throttle = running
             self._start_what_fits()
 
+    async def exclude(self, cluster: str, array: str, nodes: str) -> None:
+        """There is no other node to go to."""
+
     async def estimate(self, resources: Resources, options: Options) -> Estimate:
         if reason := self._why_too_large(resources):
             return Estimate(False, options, reason=reason)
@@ -95,6 +106,15 @@ class Local:
     def _needs(self, resources: Resources) -> tuple[int, int]:
         cpus = int(resources.get("cpus_per_task", 1))
         return cpus, int(resources.get("mem", int(resources.get("mem_per_cpu", 0)) * cpus))
+
+    async def _gpus_for(self, request: JobRequest) -> tuple[int, list[str]]:
+        """A script that is meant for a cluster can be tried on a laptop, so a lack of GPUs is no refusal."""
+        wanted = count_gpus(request.resources)
+        usable = await local_gpus.find(self._link, request.environment or {}) if wanted else []
+        if 0 < len(usable) < wanted and not self._has_warned_of_gpus:
+            self._has_warned_of_gpus = True
+            logger.warning("jobs ask for %d GPUs, and get the %s of this machine", wanted, plural(len(usable), "GPU"))
+        return min(wanted, len(usable)), usable
 
     def _why_too_large(self, resources: Resources) -> str | None:
         cpus, mem = self._needs(resources)
@@ -105,6 +125,8 @@ class Local:
     def _start_what_fits(self) -> None:
         for id, array in self._arrays.items():
             while array.waiting and len(array.running) < (array.throttle or self._max_jobs) and self._fits(array):
+                if (gpus := local_gpus.take(array.usable_gpus, array.gpus, self._start_what_fits)) is None:
+                    break
                 job = array.waiting.popleft()
                 array.running.add(job)
                 array.jobs[job] = replace(
@@ -114,7 +136,7 @@ class Local:
                     started=time.time(),
                     nodes=os.uname().nodename,
                 )
-                self._keep(self._run(id, array, job))
+                self._keep(self._run(id, array, job, gpus))
         self._on_change()
 
     def _fits(self, candidate: _Array) -> bool:
@@ -122,11 +144,12 @@ class Local:
         cpus, mem = sum(job.cpus for job in jobs), sum(job.mem for job in jobs)
         return len(jobs) <= self._max_jobs and cpus <= self._cpus and mem <= self._mem
 
-    async def _run(self, id: str, array: _Array, job: str) -> None:
+    async def _run(self, id: str, array: _Array, job: str, gpus: list[str]) -> None:
         request, loop, timers = array.request, asyncio.get_running_loop(), []
         environment = {
             name: value for name, value in (request.environment or {}).items() if name != "SLURM_RESTART_COUNT"
         }
+        environment |= {local_gpus.VARIABLE: ",".join(gpus)} if gpus else {}
         argv, log = ["/bin/bash", request.script, job], f"{request.logs}/{job}.log"
         code, reason = None, ""
         try:
@@ -153,6 +176,7 @@ class Local:
             accounted=True,
         )
         self._forget_if_over(id)
+        local_gpus.give_back(gpus)
         self._start_what_fits()
 
     def _forget_if_over(self, id: str) -> None:

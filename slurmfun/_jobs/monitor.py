@@ -19,6 +19,7 @@ _JOBS_PER_SECOND = 300  # A long queue costs more to list, so it is listed less 
 ACCOUNTING_SECONDS = 15  # How long a user is kept waiting for statistics.
 _ACCOUNTING_BATCH = 500
 _OUTAGE_SECONDS = 600  # How long the database may be down before we do without it.
+_ASK_AGAIN_SECONDS = 2
 
 _Waiter = asyncio.Future[dict[str, Listing] | None]
 
@@ -76,7 +77,10 @@ class Monitor:
             for cluster in {watch.cluster for watch in watches} | {cluster for cluster, _ in waiters}:
                 futures = [future for wanted, future in waiters if wanted == cluster]
                 await self._tick(cluster, [watch for watch in watches if watch.cluster == cluster], futures)
-            self._due = min(self._due, time.monotonic() + pause)
+            now = time.monotonic()
+            if any(watch.awaits_steps(job, now) for watch in watches for job in watch.unaccounted):
+                pause = min(pause, _ASK_AGAIN_SECONDS)
+            self._due = min(self._due, now + pause)
         self._task = None
 
     async def _tick(self, cluster: str, watches: list[Watch], waiters: list[_Waiter]) -> None:

@@ -91,6 +91,9 @@ class Scheduler(Protocol):
 
     async def throttle(self, cluster: str, array: str, running: int) -> None: ...
 
+    async def exclude(self, cluster: str, array: str, nodes: str) -> None:
+        """Replace the list of nodes that the array's waiting jobs must not get."""
+
     async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
 
 

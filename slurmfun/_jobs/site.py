@@ -98,7 +98,7 @@ class Site:
         while searches:
             queue = await self.monitor.next_queue(cluster, within=_BETWEEN_SEARCHES / 2)
             for array, listing in (queue or {}).items():
-                if listing.script == script:
+                if f"{listing.script} ".startswith(f"{script} "):  # Some releases list its arguments after it.
                     return SbatchReply(array, cluster)
             searches -= queue is not None
             if searches:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from slurmfun._format.layout import EXIT_RAISED
-from slurmfun._format.status import UNKNOWN, JobStatus
+from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN, JobStatus
 from slurmfun._jobs.scheduler import Listing
 
 _GATHER_SECONDS = 300  # How long ended jobs may wait for a batch of accounting to fill.
@@ -49,6 +49,8 @@ class Watch:
                 del self.statuses[self.array]
         for job in self.statuses.keys() | listed.keys() if self.discover else list(self.statuses):
             old, new = self.statuses.get(job), listed.get(job)
+            if new and old and new.state == "PENDING" and new.restarts < old.restarts:
+                new = replace(new, restarts=old.restarts)  # squeue has put it in one row with the tasks that never ran.
             if new and not (old and old.over and not old.forgotten and new.over and new.restarts <= old.restarts):
                 never_ran = new.over and not new.started
                 self._update(job, replace(new, accounted=True) if never_ran else new)
@@ -68,9 +70,14 @@ class Watch:
     def needs_accounting_now(self, job: str, now: float) -> bool:
         status = self.statuses[job]
         needs_explaining = status.state != "COMPLETED" and status.exit_code != EXIT_RAISED
-        return (
-            self.eager or (needs_explaining and job not in self.asked) or now > self.unaccounted[job] + _GATHER_SECONDS
-        )
+        is_due = (needs_explaining and job not in self.asked) or now > self.unaccounted[job] + _GATHER_SECONDS
+        return self.eager or is_due or self.awaits_steps(job, now)
+
+    def awaits_steps(self, job: str, now: float) -> bool:
+        """Whether the verdict on a job that has just died is waiting for its row in accounting."""
+        status = self.statuses[job]
+        has_died = status.state in UNEXPLAINED and status.exit_code != EXIT_RAISED
+        return has_died and now < self.unaccounted[job] + STEP_ROWS_SECONDS
 
     def take_record(self, job: str, records: Listing, now: float) -> None:
         status = self.statuses[job]

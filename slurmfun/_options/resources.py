@@ -1,4 +1,6 @@
-"""The options that go to sbatch, and their flags."""
+"""The options that go to sbatch: what they ask for, and their flags."""
+
+import re
 
 from slurmfun._options import units
 from slurmfun._options.keywords import CONVERTERS, OWN_OPTIONS
@@ -6,9 +8,41 @@ from slurmfun._options.layers import Layer
 
 Resources = dict[str, str | int | bool]
 
+_WIDTH = ("nodes", "ntasks", "ntasks_per_node", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_gpu")
+
 
 def resources_of(layer: Layer) -> Resources:
     return {key: value for key, value in layer.items() if key not in OWN_OPTIONS and value is not None}
+
+
+def several_tasks(resources: Resources) -> list[str]:
+    """The options among these that give a job more than one task."""
+    return [name for name in _WIDTH if max(map(int, re.findall(r"\d+", str(resources.get(name, 1))))) > 1]
+
+
+def one_node_for_gpus(resources: Resources, launch: str | None) -> Resources:
+    """Slurm counts `gpus` over the whole job and adds nodes to reach it, but a process can use only its own node's."""
+    may_span = launch == "srun" or several_tasks(resources) or (launch and {"nodelist", "nodefile"} & resources.keys())
+    return resources if may_span or not resources.get("gpus") else {"nodes": 1} | resources
+
+
+def count_gpus(resources: Resources) -> int:
+    """How many GPUs a job asks for. A range of nodes counts as its fewest."""
+
+    def number(name: str) -> int:
+        return int(re.findall(r"\d+", str(resources.get(name, 1)))[0])
+
+    def gpus(specs: list[str]) -> int:
+        counts = (spec.rpartition(":")[2].strip() for spec in specs if spec)
+        return sum(int(count) if count.isdecimal() else 1 for count in counts)
+
+    def given(name: str) -> list[str]:
+        return str(resources.get(name, "")).split(",")
+
+    in_gres = [spec for spec in given("gres") if re.match(r"\s*(gres[:/])?gpu(:|$)", spec)]
+    on_each_node = gpus(in_gres) or gpus(given("gpus_per_node")) or gpus(given("gpus_per_socket"))
+    tasks = max(number("ntasks"), number("nodes") * number("ntasks_per_node"))
+    return gpus(given("gpus")) or on_each_node * number("nodes") or gpus(given("gpus_per_task")) * tasks
 
 
 def to_flags(resources: Resources) -> list[str]:

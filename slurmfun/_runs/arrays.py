@@ -23,6 +23,7 @@ from slurmfun._jobs.scheduler import JobRequest
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.watch import Watch
 from slurmfun._loop import Background
+from slurmfun._runs.exclusions import Exclusions
 from slurmfun._runs.replica import Replica
 from slurmfun._site.link import despite_outages
 
@@ -35,6 +36,7 @@ class Arrays:
         self._site = site
         self._replica = replica
         self._environments: dict[int, Mapping[str, str] | None] = {0: None}
+        self._exclusions = Exclusions(site, replica.state.manifest["id"])
         self._awaiting_reply: set[int] = set()
         self._watches: dict[Submission, Watch] = {}
         self._watched_state = replica.state
@@ -49,7 +51,7 @@ class Arrays:
         host = self._site.link.host or await self._site.link.connect()
         return Context(time.monotonic(), host.now(), self._site.scheduler.array_limit)
 
-    async def submit(self, submission: Submission) -> None:
+    async def submit(self, submission: Submission, bad_nodes: tuple[str, ...]) -> None:
         """Write the submission's files, and start sbatch."""
         site, state, layout = self._site, self._replica.state, self._replica.directory.layout
         cwd = await site.full_path(submission.pool.settings.environment.cwd)
@@ -68,7 +70,16 @@ class Arrays:
             logs=layout.logs(submission.id),
             warn_before=submission.pool.policy.checkpoint,
         )
-        self._await_reply(submission.id, lambda: site.submit(request))
+
+        async def sbatch() -> SbatchReply:
+            return await site.submit(request._replace(resources=await self._exclusions.add(resources, bad_nodes)))
+
+        self._await_reply(submission.id, sbatch)
+
+    def exclude(self, submission: Submission, bad_nodes: tuple[str, ...]) -> None:
+        if any(job.status.state == "PENDING" and not job.last_start() for job in submission.jobs.values()):
+            resources = start_conditions.resources_for(self._replica.state, submission)
+            self.commands.start(self._exclusions.update(submission, resources, bad_nodes))
 
     def recover(self, submission: Submission) -> None:
         """Learn what became of a submission whose driver died before it could say."""

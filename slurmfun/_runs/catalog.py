@@ -108,7 +108,8 @@ class Catalog:
         await supervisor.next_tick(ANSWER_SECONDS if supervisor.snapshot.settings else None)
         if supervisor.following and supervisor.replica.state.unconfirmed:
             await supervisor.changes.until(lambda: not supervisor.replica.state.unconfirmed, ANSWER_SECONDS)
-        if supervisor.following and not supervisor.snapshot.done:
+        # A driver often leaves before its last jobs do, and then nobody knows yet whether they ran out of memory.
+        if supervisor.following and (supervisor.snapshot.live or not supervisor.snapshot.done):
             await supervisor.arrays.hear_from_scheduler()
             await supervisor.next_tick()
         supervisor.raise_error()

@@ -30,7 +30,7 @@ class RunDirectory:
         return RunNotFoundError(f"the run in {self.root} has been deleted, by hand or by keep=False")
 
     async def exists(self, path: str) -> bool:
-        return await self.link.call(files.age, path) is not None
+        return await self.link.call(files.exists, path)
 
     async def read_manifest(self) -> Manifest:
         try:
@@ -111,6 +111,9 @@ class RunDirectory:
             ranked=policy.launch == "srun",
             max_continues=policy.max_continues if policy.checkpoint else None,
             fs_timeout=policy.fs_timeout,
+            detects_interruptions=manifest["format"] > 1,
+            # A wrong guess costs a shared worker its job, so after one, the workers that follow need better evidence.
+            guesses_from_text=request.batch is not None or not (pool.false_alarms or manifest["scheduler"] == "local"),
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         contents: Files = {

@@ -76,16 +76,19 @@ class Driver:
                 self._arrays.cancel(jobs)
             case actions.Throttle(submission):
                 self._arrays.throttle(submission)
-            case actions.Submit(submission) if submission.id in self._ours:
+            case actions.ExcludeNodes(submission, nodes):
+                self._arrays.exclude(submission, nodes)
+            case actions.Submit(submission, nodes) if submission.id in self._ours:
                 try:
                     if self._write_error:
                         raise self._write_error
-                    await self._arrays.submit(submission)
+                    await self._arrays.submit(submission, nodes)
                 except OSError:
                     self._replica.observe(SbatchReplied(submission.id, SbatchReply()))  # It is withdrawn, for now.
                     raise
                 self._ours.remove(submission.id)
             case actions.Submit(submission):
                 self._arrays.recover(submission)
+                return False  # Its bad nodes, if there are new ones, are excluded once it has an array.
         self._replica.observe(Done(action))
         return False

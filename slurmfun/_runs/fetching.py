@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slurmfun._core.outcomes import Aborted, Location, Outcome, Raised, Returned
+from slurmfun._core.diagnosis import job_on
+from slurmfun._core.outcomes import Location, Outcome, Returned
 from slurmfun._core.requests import ReportLost
 from slurmfun._errors import SlurmfunError, WaitTimeoutError
 from slurmfun._format import arguments, journal
@@ -72,7 +73,7 @@ async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, ran
         if attempt == 0:
             await supervisor.storage.forget({location.path for location in missing})
         elif attempt > 1 and await _has_waited(ref, missing, deadline):
-            if isinstance(first.outcome, Raised):
+            if not isinstance(first.outcome, Returned):
                 return [first]  # The ledger has the exception's type and text.
             overdue = [item for item, at in zip(damaged, missing, strict=True) if since[at] <= since[missing[0]]]
             await _report_lost(ref, overdue, rank)
@@ -86,7 +87,7 @@ def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
     for span, outcome in ref.snapshot.outcomes.spans(calls):
         if outcome is None or len(chosen) == _FETCH_OUTCOMES:
             break
-        if isinstance(outcome, Aborted):
+        if not outcome.locations:
             chosen += [Fetched(range(at, at + 1), outcome, None, span) for at in span[: _FETCH_OUTCOMES - len(chosen)]]
             continue
         location = outcome.locations[min(rank, len(outcome.locations) - 1)]
@@ -140,7 +141,9 @@ async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
     for item in damaged:
         if isinstance(item.outcome, Returned) and item.location:
             job, path = ref.snapshot.jobs[item.outcome.job], ref.supervisor.storage.directory.root + item.location.path
-            message = f"job {job.id} stored a result, but its journal {path} is missing or damaged"
+            message = (
+                f"{job_on(job.id, job.status.nodes)} stored a result, but its journal {path} is missing or damaged"
+            )
             if rank:  # The call keeps its result, which is that of the first rank.
                 raise SlurmfunError(message)
             ref.ask(ReportLost(Ranges.of(item.missing()), item.outcome, message))

@@ -64,8 +64,8 @@ class JournalReader:
         """NFS may serve a listing that is a minute old, and no job must be judged without its records."""
         expected = [(job.submission, name) for job in jobs for name in _missing_names(job)]
         paths = [(f"{directory.layout.journals(submission.id)}/{name}",) for submission, name in expected]
-        for (submission, name), age in zip(expected, await directory.link.each(files.age, paths), strict=True):
-            if age is not None:
+        for (submission, name), exists in zip(expected, await directory.link.each(files.exists, paths), strict=True):
+            if exists:
                 self._observe(JournalFound(submission, name))
 
     async def _scan(self, directory: RunDirectory, offsets: dict[Journal, int], *, verify: bool) -> dict[Journal, int]:

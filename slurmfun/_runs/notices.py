@@ -4,9 +4,9 @@ import contextlib
 import json
 from collections.abc import Iterable, Sequence
 
-from slurmfun._core.diagnosis import ran_out_of_memory
-from slurmfun._core.outcomes import Aborted, Raised, Returned, State
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.diagnosis import job_on
+from slurmfun._core.outcomes import Aborted, Raised, State
+from slurmfun._core.snapshot import Snapshot, memory_warning
 from slurmfun._core.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal
@@ -24,6 +24,7 @@ class Notices:
         self._prefix = f"run {snapshot.id}: "
         self._quiet = False
         self._failures = 0
+        self._has_looked_back = False
         self._warned: set[str] = set()
 
     def set_quiet(self, quiet: bool) -> None:
@@ -49,16 +50,15 @@ class Notices:
                 )
 
     async def tell(self, snapshot: Snapshot, changed_jobs: list[int]) -> None:
-        for job in filter(None, map(snapshot.jobs.get, changed_jobs)):
+        changed = list(filter(None, map(snapshot.jobs.get, changed_jobs)))
+        for job in changed:
             warn_if_stuck(self._prefix, job.id, job.status, self._warned)
-            succeeded = job.closed if job.call is None else isinstance(snapshot.outcomes[job.call], Returned)
-            if succeeded and ran_out_of_memory(job.status) and job.id not in self._warned:
-                self._warned.add(job.id)
-                logger.warning(
-                    "%sjob %s returned its result, which is kept, but Slurm says that it ran out of memory: "
-                    "a process that it started may have been killed",
-                    *(self._prefix, job.id),
-                )
+        # An earlier driver may have seen such a job end, but this process is about to use its results.
+        suspects = changed if self._has_looked_back else snapshot.jobs.values()
+        self._has_looked_back = True
+        if kept := [job for job in suspects if snapshot.is_kept_despite_memory(job) and job.id not in self._warned]:
+            self._warned.update(job.id for job in kept)
+            logger.warning("%s%s", self._prefix, memory_warning(kept))
         earlier, self._told = self._told, snapshot
         for calls in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[calls.start]
@@ -82,7 +82,7 @@ class Notices:
         if isinstance(outcome, Aborted):
             words, tail = outcome.failure.message, outcome.failure.log_tail
         else:
-            words, tail = f"job {job and job.id} raised {outcome.type_name}: {outcome.text}", ""
+            words, tail = f"{job and job_on(job.id, job.status.nodes)} raised {outcome.type_name}: {outcome.text}", ""
             with contextlib.suppress(SlurmfunError, OSError):
                 [data] = await self._storage.read(outcome.locations)
                 for payload in filter(None, journal.payloads(data or b"", calls)):

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,13 +11,11 @@ from typing import Any, TypeVar
 from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize
+from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize, several_tasks
 
 T = TypeVar("T", Environment, Policy)
 
 MAX_SLICES = 1_000_000
-
-_WIDTH = ("nodes", "ntasks", "ntasks_per_node", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_gpu")
 
 
 def default_python(*, remote: bool) -> str:
@@ -63,7 +60,7 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
     if policy.workers and (policy.checkpoint or policy.launch == "srun"):
         option = "checkpoint" if policy.checkpoint else 'launch="srun"'
         raise OptionError(f"{option} needs a job for each call, so it cannot go with workers=; use max_running=")
-    wide = [name for name in _WIDTH if max(map(int, re.findall(r"\d+", str(resources.get(name, 1))))) > 1]
+    wide = several_tasks(resources)
     if wide and not policy.launch:
         raise OptionError(
             f'{wide[0]}={resources[wide[0]]} gives a job several tasks. Say launch="srun" to run the call on each, '

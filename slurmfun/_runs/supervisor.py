@@ -354,7 +354,8 @@ class Supervisor:
             self.arrays.watch(self._wake, 0 if self.site.is_local else within)
         if state.done and not state.jobs.live:
             self.arrays.hurry_accounting()
-        if some_job_has_left and (state.done or state.submit_limit.known or state.policy.max_running):
+        awaits_its_end = state.done or state.submit_limit.known or state.policy.max_running
+        if some_job_has_left and (awaits_its_end or any(job.interrupted for job in self.snapshot.live_jobs)):
             self.site.monitor.ask_within(within)
 
     def _is_over(self) -> bool:

@@ -110,10 +110,28 @@ def listing(path: str, known: int = -1, prefix: str = "") -> list[str] | None:
     return [] if len(names) == known else names
 
 
-def age(path: str) -> float | None:
-    """Seconds since a file was last written."""
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, this raises if the file system cannot tell."""
+    return _written_at(path) is not None
+
+
+def ages(directory: str, paths: list[str]) -> list[float]:
+    """Seconds since each of these files was last written, for those that exist.
+
+    Their times come from the file server's clock, which may be minutes from this machine's. So the present is read
+    from a new file in `directory`, if one can be made.
+    """
+    times = [written for written in map(_written_at, paths) if written is not None]
+    now = time.time()
+    if times:
+        with contextlib.suppress(OSError), _draft(directory, f"{directory}/clock", b"") as draft:
+            now = os.stat(draft).st_mtime
+    return [now - written for written in times]
+
+
+def _written_at(path: str) -> float | None:
     try:
-        return time.time() - os.stat(path).st_mtime
+        return os.stat(path).st_mtime
     except FileNotFoundError:
         return None
 
@@ -141,7 +159,7 @@ def publish(draft: str, root: str, prefix: str | None, known: int) -> bool:
     try:
         os.mkdir(lock)
     except FileExistsError:
-        if (age(lock) or 0) > _STALE_LOCK_SECONDS:
+        if min(ages(workdir, [lock]), default=0) > _STALE_LOCK_SECONDS:
             remove(lock)
         return False
     try:
@@ -165,15 +183,17 @@ def leftovers(workdir: str, seconds: float) -> list[str]:
     """The hidden folders that a process which was killed has left, and that nothing has written to for so long."""
     names = os.listdir(workdir) if os.path.isdir(workdir) else []
     folders = [f"{workdir}/{name}" for name in names if name.startswith((".draft-", ".deleted-", ".script-"))]
-    return [top for top in sorted(folders) if all((age(top + path) or 0) > seconds for path in ["", *sizes(top)])]
+    paths = {top: [top + path for path in ["", *sizes(top)]] for top in sorted(folders)}
+    return [top for top in paths if min(ages(workdir, paths[top]), default=0) > seconds]
 
 
 def is_leased(path: str, except_to: str) -> bool:
     """Whether another driver has the run, and is alive as far as can be told from here."""
-    fields, seconds = (read(path) or b"").decode().split(), age(path)
-    if len(fields) != 3 or fields[0] == except_to or seconds is None or seconds > LEASE_SECONDS:
+    fields = (read(path) or b"").decode().split()
+    if len(fields) != 3 or fields[0] == except_to:
         return False
-    return fields[1] != socket.gethostname() or _is_alive(int(fields[2]))
+    is_alive = fields[1] != socket.gethostname() or _is_alive(int(fields[2]))
+    return is_alive and any(seconds <= LEASE_SECONDS for seconds in ages(os.path.dirname(path), [path]))
 
 
 def hold_lease(root: str, path: str, driver: str) -> bool:

@@ -41,7 +41,7 @@ def describe(error: BaseException) -> dict[str, object]:
 def details(error: BaseException, packer: Packer, log: str, log_offset: int) -> bytes:
     """The rest of the record: a second line of JSON, and the pickle if there can be one."""
     trace = report(error)
-    tail, ending = logs.tail(log, start=log_offset) or "", trace.splitlines(keepends=True)[-logs.TAIL_LINES :]
+    tail, ending = logs.last_words(log, log_offset) or "", trace.splitlines(keepends=True)[-logs.TAIL_LINES :]
     if ending[-1][-80:] not in tail:  # srun has not passed it on yet, or the log cannot be written.
         tail += "".join(ending)
     fields = {"text": _text(error), "traceback": trace, "log_tail": tail}

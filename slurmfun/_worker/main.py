@@ -16,11 +16,12 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
-from slurmfun._format import arguments, claims, journal
-from slurmfun._format.layout import EXIT_BROKEN, EXIT_RAISED, RAISED_LINE, Assignment, Layout
+from slurmfun._format import arguments, claims, journal, logs
+from slurmfun._format.layout import EXIT_BROKEN, EXIT_INTERRUPTED, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
 from slurmfun._worker import context, frozen, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
+from slurmfun._worker.interruptions import Interruptions
 from slurmfun._worker.recorder import Recorder, give_up, say
 from slurmfun._worker.slices import Claimer, Slice
 
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from slurmfun._program.packing import Packer
 
 _CHECK_SKIPS_EVERY = 1.0
+_LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
+_SIGNAL_SPREADS_SECONDS = 0.5
 _LINGER_SECONDS = 120
 
 
@@ -61,7 +64,7 @@ def _exit_anyway(code: int) -> None:
 
 class Worker:
     def __init__(self, layout: Layout, submission: int, job: str, restart: int) -> None:
-        self._started = time.monotonic()
+        self._meter = usage.Meter()
         self._layout, self._log = layout, layout.log(submission, job)
         with open(layout.assignment(submission), "rb") as file:
             self._assignment: Assignment = json.load(file)
@@ -74,7 +77,9 @@ class Worker:
         self._claimer = Claimer(layout, submission, self._assignment, job, restart)
         path = layout.journal(submission, job, restart, rank)
         self._recorder = Recorder(path, self._assignment["fs_timeout"])
-        self._recorder.note(journal.START, size=size, time=time.time())
+        node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+        self._recorder.note(journal.START, size=size, time=time.time(), node=node)
+        self._interruptions = Interruptions(ranks=size, may_guess=self._assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
         self._function: Any = None
@@ -89,11 +94,13 @@ class Worker:
         if self._set_up():
             for work in self._claimer:
                 self._run_slice(work)
+                if self._exit_code == EXIT_INTERRUPTED:
+                    break
         if self._event_loop:
             self._event_loop.close()
-        self._recorder.note(journal.EXIT, usage=usage.measure(time.monotonic() - self._started))
+        self._recorder.note(journal.EXIT, usage=self._meter.read())
         self._recorder.sync()
-        if self._exit_code == EXIT_RAISED and self._assignment["ranked"]:
+        if self._exit_code in (EXIT_RAISED, EXIT_INTERRUPTED) and self._assignment["ranked"]:
             say(f"{RAISED_LINE}\n")
         return self._exit_code
 
@@ -136,6 +143,7 @@ class Worker:
             for index, data in zip(span, rows, strict=True):
                 if now >= check_skips_at:
                     skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
+                    self._interruptions.forget_oom_kills()
                 if skips is not None and index in skips:
                     self._recorder.note(journal.SKIPPED, index)
                     continue
@@ -155,6 +163,8 @@ class Worker:
                 except BaseException as error:
                     now = clock()
                     self._record_exception(error, work, now - began)
+                    if self._exit_code == EXIT_INTERRUPTED:
+                        return  # Slurm gives its verdict only when the job has ended.
                 else:
                     record(index, now - began, parts)
                     del parts
@@ -187,16 +197,27 @@ class Worker:
 
         if self._recorder.in_forked_child:
             raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
+        own_output = self._recorder.log_offset
         if isinstance(error, Continue):
             refusal = self._continue(work, seconds)
             if refusal is None:
                 return
             error = refusal.with_traceback(error.__traceback__)
-        own_output = self._recorder.log_offset
+        sign = self._sign_of_interruption(error, own_output)
         self._recorder.flush_log()
         rest = failures.details(error, self._packer, self._log, own_output)
-        self._recorder.note(journal.RAISED, self._context.index, seconds, rest, **failures.describe(error))
-        self._exit_code = EXIT_RAISED
+        if sign:
+            say(f"slurmfun: the exception above may be due to the end of the job, as {sign}\n")
+        note = failures.describe(error) | ({"interrupted": True} if sign else {})
+        self._recorder.note(journal.RAISED, self._context.index, seconds, rest, **note)
+        self._exit_code = EXIT_INTERRUPTED if sign else EXIT_RAISED
+
+    def _sign_of_interruption(self, error: BaseException, own_output: int) -> str | None:
+        if not self._assignment["detects_interruptions"]:
+            return None
+        sign = self._interruptions.sign(error, logs.tail(self._log, _LINES_SEARCHED, own_output) or "")
+        is_terminated = self._signals and context.TERMINATED in self._signals.seen(fresh=True)
+        return sign or ("the job has been told to stop" if is_terminated else None)
 
     def _continue(self, work: Slice, seconds: float) -> SlurmfunError | None:
         """Ask for the call to be run again, or give the reason why it may not be."""
@@ -225,6 +246,17 @@ def _listen(directory: str) -> StopSignals:
     """Survive SIGTERM, so that the call has KillWait to save in. Its own handler, set later, wins."""
     import signal
 
-    signals = StopSignals(directory)
-    signal.signal(signal.SIGTERM, lambda *_: signals.send(context.TERMINATED))
+    signals, worker = StopSignals(directory), os.getpid()
+
+    def on_sigterm(*_: object) -> None:
+        if os.getpid() == worker:
+            return signals.send(context.TERMINATED)
+        # A forked child inherits this handler. It survives Slurm's signal too, but not one that is for it alone.
+        time.sleep(_SIGNAL_SPREADS_SECONDS)
+        if context.TERMINATED not in signals.seen(fresh=True):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        return None
+
+    signal.signal(signal.SIGTERM, on_sigterm)
     return signals

@@ -1,4 +1,9 @@
-"""The writing end of a journal."""
+"""The writing end of a journal.
+
+NFS accepts a write into its cache, and reports a full disk only at a later write or at `fsync`, having dropped the
+data by then. So records are kept in memory until they have been synced, and after any error all of those are written
+again.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +19,20 @@ from collections.abc import Sequence
 from slurmfun._format import journal
 from slurmfun._format.layout import EXIT_CANNOT_STORE
 
+_MOST_UNSYNCED_BYTES = 16 << 20
 _TOO_SHORT_TO_PRINT = 1e-6  # For a call of fewer seconds than this, looking at the log would cost more than the call.
 
 
 class Recorder:
     def __init__(self, path: str, timeout: float) -> None:
         self._timeout = timeout
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         # Under srun or a container the log is a pipe. The descriptor is copied, since the call may redirect it.
         self._log = os.dup(1) if stat.S_ISREG(os.fstat(1).st_mode) else None
         self._streams = (sys.stdout, sys.stderr)
-        self._unsynced = False
+        self._unsynced: list[bytes] = []
+        self._synced_bytes = self._written_bytes = 0
+        self._syncing = threading.Lock()
         self.log_offset = 0 if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
         os.register_at_fork(after_in_child=self._close_in_child)
 
@@ -36,6 +44,7 @@ class Recorder:
         else:
             for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
                 self._write(piece)
+            self.sync()  # The pieces are views of a large result, which must not be kept, and which a call may change.
 
     def note(self, kind: int, index: int = 0, seconds: float = 0, rest: bytes = b"", **fields: object) -> None:
         self.flush_log()
@@ -52,34 +61,45 @@ class Recorder:
             self.log_offset = os.lseek(self._log, 0, os.SEEK_CUR)
 
     def _write(self, data: bytes) -> None:
+        self._unsynced.append(data)
+        self._written_bytes += len(data)
         try:
-            written = os.write(self._file, data)
+            is_written = os.write(self._file, data) == len(data)
         except OSError:
-            written = 0
-        if written < len(data):
-            self._keep_writing(memoryview(data)[written:])
-        self._unsynced = True
+            is_written = False
+        if not is_written:
+            self.sync(write_again=True)
+            os.lseek(self._file, self._written_bytes, os.SEEK_SET)
+        elif self._written_bytes > self._synced_bytes + _MOST_UNSYNCED_BYTES:
+            self.sync()
 
-    def _keep_writing(self, rest: memoryview) -> None:
+    def sync(self, *, write_again: bool = False) -> None:
         """Keep trying for a while: the result may have taken days, and a full disk may be cleared."""
         if self.in_forked_child:
             os._exit(0)  # A child that the call forked has returned into the worker.
-        deadline = time.monotonic() + self._timeout
-        while rest:
-            try:
-                rest = rest[os.write(self._file, rest) :]
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    give_up(error)
-                time.sleep(1)
+        with self._syncing:
+            deadline = time.monotonic() + self._timeout
+            while records := self._unsynced.copy():
+                try:
+                    if write_again:
+                        self._write_at(self._synced_bytes, records)
+                    os.fsync(self._file)
+                except OSError as error:
+                    if time.monotonic() > deadline:
+                        give_up(error)
+                    time.sleep(1)
+                    write_again = True
+                else:
+                    del self._unsynced[: len(records)]
+                    self._synced_bytes += sum(map(len, records))
+                    return
 
-    def sync(self) -> None:
-        if self._unsynced:
-            self._unsynced = False
-            try:
-                os.fsync(self._file)
-            except OSError as error:  # NFS reports a full disk only now.
-                give_up(error)
+    def _write_at(self, offset: int, records: list[bytes]) -> None:
+        for record in records:
+            rest = memoryview(record)
+            while rest:
+                written = os.pwrite(self._file, rest, offset)
+                rest, offset = rest[written:], offset + written
 
     def sync_every_second(self) -> None:
         def keep_syncing() -> None:

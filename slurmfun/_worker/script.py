@@ -21,6 +21,17 @@ exec 2>&1"""
 # $HOSTNAME may be the login node's. The port is below the range that Linux hands out to outgoing connections.
 _MASTER_ADDRESS = "export MASTER_ADDR=$(uname -n) MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
 
+# When a preempted job's grace time begins, Slurm signals only its steps, so one is started to listen. Before 22.05 it
+# would keep the call's own steps from starting.
+_LISTEN_IN_A_STEP = f"""\
+if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BASH_REMATCH[1] >= 22)); then
+    srun --overlap --nodes=1 --ntasks=1 --mpi=none --export=ALL --job-name=slurmfun-listener /bin/bash -c \\
+        'trap "mkdir \\"\\$0\\"; exit" TERM; sleep 2147483647 & wait' \\
+        "$slurmfun_signals/{TERMINATED}" </dev/null &>/dev/null &
+    trap "kill $! 2>/dev/null" EXIT
+    disown
+fi"""
+
 # Any Python can parse this, so a wrong one says so instead of failing obscurely.
 _BOOT = """\
 import sys
@@ -43,6 +54,8 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
     lines = ["#!/bin/bash", _IDENTITY]
     if policy.checkpoint:
         lines.append(_relay_signals(layout))
+    if policy.checkpoint and policy.launch != "srun":
+        lines.append(_LISTEN_IN_A_STEP)
     # Slurm itself would quietly start in /tmp instead, and the call's files would land there.
     message = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
     lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {message}; exit {EXIT_BROKEN}; }}")

@@ -29,7 +29,7 @@ class Claimer:
         self._batches: dict[int, BatchFile] = {}
         self._recorded = Ranges()
         self._continues = 0
-        self._interrupted: tuple[int, int] | None = None
+        self._interrupted: tuple[int, int] | None = None  # The batch and the slice of this job's previous start.
 
     def __iter__(self) -> Iterator[Slice]:
         if self._restart:
@@ -118,12 +118,16 @@ class Claimer:
                     begun = json.loads(note)["batch"], calls.start
                     if begun != self._interrupted:
                         self._interrupted, self._recorded = begun, Ranges()
-                elif (
-                    kind == journal.VALUE and all(_has(rank, journal.VALUE) for rank in ranks[1:])
-                ) or kind == journal.RAISED:
+                returned = kind == journal.VALUE and all(_has(rank, journal.VALUE) for rank in ranks[1:])
+                if returned or (kind == journal.RAISED and size == 1 and "interrupted" not in json.loads(note)):
                     self._recorded.add(calls.start, calls.stop)
             others = [entry for rank in ranks[1:] for entry in rank]
-            self._recorded |= Ranges.of(calls.start for kind, calls, _ in others if kind == journal.RAISED)
+            # Among ranks the first exception counts, since it has caused the others.
+            raised = [(json.loads(note), calls) for kind, calls, note in notes + others if kind == journal.RAISED]
+            if size > 1 and raised:
+                first, calls = min(raised, key=lambda each: each[0]["time"])
+                if "interrupted" not in first:
+                    self._recorded.add(calls.start, calls.stop)
             self._continues += any(
                 kind == journal.CONTINUE and json.loads(note)["counted"] for kind, _, note in notes + others
             )

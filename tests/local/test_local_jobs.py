@@ -77,7 +77,7 @@ def test_the_time_limit_blames_only_a_call_that_had_the_job_to_itself(cluster, s
 def test_workers_that_all_die_are_not_replaced_for_ever(cluster):
     run = cluster.map(lambda x: work.die(), range(10_000), workers=2).wait()
     assert (len(run.failed), len(run.jobs) < 110) == (10_000, True)
-    assert "100 workers died before any call had ended" in str(run.calls[4321].exception())
+    assert "100 workers died in a row with no call ending" in str(run.calls[4321].exception())
 
 
 @locally

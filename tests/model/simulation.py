@@ -14,7 +14,7 @@ from slurmfun._core.dispatch import Context
 from slurmfun._core.observations import JobSeen, SbatchReplied
 from slurmfun._core.requests import RunRequest
 from slurmfun._format import claims, events, journal
-from slurmfun._format.layout import EXIT_RAISED
+from slurmfun._format.layout import EXIT_INTERRUPTED, EXIT_RAISED
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Program, Settings
 from slurmfun._format.status import JobStatus, Refusal, SbatchReply
@@ -135,7 +135,7 @@ class Process:
     async def context(self):
         return Context(self.world.clock, 0, self.world.array_limit)
 
-    async def submit(self, submission):
+    async def submit(self, submission, bad_nodes):
         world, outcome = self.world, self.sbatch
         await world.directory.write_submission(world.manifest, submission, "/")
         self.sbatch = "full" if outcome == "full" else "accepted"
@@ -162,6 +162,9 @@ class Process:
             if self.scancel and not job.status.over:
                 self.world.end(job, "CANCELLED")
 
+    def exclude(self, submission, bad_nodes):
+        assert bad_nodes != submission.excluded
+
     def throttle(self, submission):
         assert submission.throttle > submission.throttle_sent
 
@@ -186,20 +189,29 @@ class World:
         return process
 
     def advance(self, job, raises=False):
-        """Start a pending job, or end the call that a running one is in and begin its next."""
+        """Start a pending job, or end the call that a running one is in and begin its next.
+
+        `raises` may also be "interrupted". The job then leaves at its next step.
+        """
         try:
             if job.worker is None:
-                job.status, job.worker = replace(job.status, state="RUNNING", started=1), self._work(job)
+                job.status, job.worker = replace(job.status, state="RUNNING", started=1, nodes="n1"), self._work(job)
                 job.call = next(job.worker)
             else:
                 job.call = job.worker.send(raises)
         except StopIteration as stopped:
-            self.end(job, "FAILED" if stopped.value else "COMPLETED", exit_code=EXIT_RAISED * bool(stopped.value))
+            self.end(job, "FAILED" if stopped.value else "COMPLETED", exit_code=stopped.value)
 
     def end(self, job, state, **more):
         status = job.status
         job.status = JobStatus(
-            state, restarts=status.restarts, started=status.started, time_limit=60, accounted=True, **more
+            state,
+            restarts=status.restarts,
+            started=status.started,
+            nodes=status.nodes,
+            time_limit=60,
+            accounted=True,
+            **more,
         )
         job.worker = job.call = None
 
@@ -219,10 +231,10 @@ class World:
             self.stored = {index: holder for index, holder in self.stored.items() if holder != path}
 
     def _work(self, job):
-        array, restart, failed, path = job.id.partition("_")[0], job.status.restarts, False, self.journal_of(job)
+        array, restart, code, path = job.id.partition("_")[0], job.status.restarts, 0, self.journal_of(job)
         open(self.layout.log(job.submission, job.id), "a").close()
         if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
-            return False
+            return 0
         with open(self.layout.assignment(job.submission)) as file:
             claimer = Claimer(self.layout, job.submission, json.load(file), job.id, restart)
         if self.next_journal_is_late:
@@ -245,12 +257,18 @@ class World:
                     "it ran twice at once"
                 )
                 self.executions[index] += 1
-                if (yield index):
-                    failed = True
-                    write(journal.RAISED, index, types=["builtins.KeyError"], text="", where="", time=self.clock)
+                error = {"types": ["builtins.KeyError"], "text": "", "where": "", "time": self.clock}
+                if (raises := (yield index)) == "interrupted":
+                    write(journal.RAISED, index, **error, interrupted=True)
+                    write(journal.EXIT, usage={})
+                    yield None
+                    return EXIT_INTERRUPTED
+                elif raises:
+                    code = EXIT_RAISED
+                    write(journal.RAISED, index, **error)
                 else:
                     self.stored[index] = path
                     self.ever_stored.add(index)
                     write(journal.VALUE, index)
         write(journal.EXIT, usage={})
-        return failed
+        return code

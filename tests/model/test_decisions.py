@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import RESOURCES, World
 
 from slurmfun import Retry
-from slurmfun._core.outcomes import Returned
+from slurmfun._core.outcomes import Raised, Returned
 from slurmfun._core.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
@@ -112,6 +112,32 @@ class RunMachine(RuleBasedStateMachine):
     def job_dies(self, number, state):
         for job in self.pick(number):
             self.world.end(job, state, signal=9)
+
+    @precondition(lambda self: self.world.manifest["format"] > 1)
+    @rule(number=which_job, end=st.sampled_from(["leaves", "lingers", "requeue", *DEATHS]), seen_first=st.booleans())
+    def call_raises_as_its_job_is_ending(self, number, end, seen_first):
+        for job in self.pick(number):
+            if job.worker is None:
+                self.world.advance(job)
+            if (call := job.call) is None:
+                return
+            self.world.advance(job, "interrupted")
+            if seen_first:
+                self.driver_ticks(0, False, "accepted", False, 0)
+            if end == "leaves":
+                self.world.advance(job)
+            elif end == "requeue":
+                self.world.requeue(job)
+                self.requeued = True
+            elif end != "lingers":
+                self.world.end(job, end, signal=9)
+            self.driver_ticks(0, True, "accepted", False, 0)
+            state = self.drivers[0].state
+            if isinstance(outcome := state.calls.outcomes[call], Raised) and state.jobs[outcome.job].id == job.id:
+                is_from_this_start = outcome.locations[0].path.endswith(
+                    f".{job.status.restarts - (end == 'requeue')}.0"
+                )
+                assert end in ("leaves", "FAILED") or not is_from_this_start, "an exception outranked Slurm's verdict"
 
     @rule(number=which_job, even_ended=st.booleans())
     def slurm_requeues(self, number, even_ended):

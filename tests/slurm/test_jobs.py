@@ -104,10 +104,8 @@ def test_wait_for_jobs_takes_jobs_tasks_arrays_and_unknown_ids(place, script, tm
     assert [job.state.value for job in jobs] == ["finished", "failed", "finished", "finished", "finished", "unknown"]
     assert [job.log() for job in jobs] == ["fine\n", "task 1\n", "task 0\n", "", "", ""]
     assert (jobs[1].id, jobs[1].stats.exit_code, jobs[5].stats) == (array, 1, slurmfun.JobStats())
-    assert (
-        f"job {array}_2 exited with code 2\nIts log is {tmp_path}/slurm-{array}_2.out, which ends:\n  | task 2"
-        in caplog.text
-    )
+    failure = f"job {array}_2 on {place.slurm.show(f'{array}_2')['NodeList']} exited with code 2"
+    assert f"{failure}\nIts log is {tmp_path}/slurm-{array}_2.out, which ends:\n  | task 2" in caplog.text
     assert "job 9999999 is unknown" in caplog.text
     raw_id = place.slurm.show(f"{array}_1")["JobId"]
     assert place.cluster.job(raw_id).wait().log() == "task 1\n"

@@ -12,6 +12,7 @@ from slurmfun._options import (
     OWN_OPTIONS,
     Options,
     Retry,
+    count_gpus,
     format_duration,
     format_size,
     merge,
@@ -252,3 +253,17 @@ def test_retry_policy():
 def test_a_wrong_retry_is_refused_at_once(fields, message):
     with pytest.raises(OptionError, match=message):
         Retry(**{"times": 1, **fields})
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        ({"gres": "scratch:2", "gpus": 0}, 0),
+        ({"gpus": ["a100:2", "v100:1"]}, 3),
+        ({"gres": "gpu,gpumem:8"}, 1),
+        ({"gres": "gpu:a100:2", "nodes": "3-4"}, 6),
+        ({"gpus_per_task": 2, "nodes": 2, "ntasks_per_node": 4}, 16),
+    ],
+)
+def test_gpus_are_counted_however_they_are_asked_for(options, gpus):
+    assert count_gpus(resources_of(layer(**options))) == gpus

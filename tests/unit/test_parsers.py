@@ -67,7 +67,7 @@ def test_sizes_with_units_in_sacct(recorded):
 
 def test_a_job_whose_step_has_not_ended_has_no_record_yet():
     def row(id, state):
-        return parsers.SEPARATOR.join([id, "7", state, "0:125", *["1"] * 5, *[""] * 6, "n1", "name", "/"])
+        return parsers.SEPARATOR.join([id, "7", state, "0:125", *["1"] * 5, *[""] * 6, "n1", "", "name", "/"])
 
     assert parsers.parse_account(f"{row('7', 'FAILED')}\n{row('7.0', 'RUNNING')}")["7"].jobs == {}
     assert (
@@ -80,7 +80,21 @@ def test_a_job_whose_step_has_not_ended_has_no_record_yet():
     [("768", 3, None), ("9", None, 9), ("139", None, 11), ("3:0", 3, None), ("0:9", None, 9)],
 )
 def test_squeue_rows_old_and_new(code, exit_code, signal):
-    fields = ["5", "2", "8", "FAILED", "1", code, "10", "20", "30", "1-00:00:00", "cpu=4,mem=1.50G,node=2", "n[1-2]"]
+    fields = [
+        "5",
+        "2",
+        "8",
+        "FAILED",
+        "1",
+        code,
+        "10",
+        "20",
+        "30",
+        "N/A",
+        "1-00:00:00",
+        "cpu=4,mem=1.50G,node=2",
+        "n[1-2]",
+    ]
     row = parsers.SEPARATOR.join(
         [*fields, "RaisedSignal:9(Killed)", "a|b\nc", "/x.sh", "%x-%4a.out", "/here", "me", ""]
     )
@@ -117,6 +131,10 @@ def test_recorded_refusals(recorded):
     [
         ("Unable to contact slurm controller (connect failure)", None),
         ("Rate limit exceeded, please retry later", None),
+        ("Protocol authentication error", None),
+        ("Unable to contact slurm controller (shutdown failure)", None),
+        ("There is a problem talking to the database: Connection refused.", None),
+        ("Unexpected message received", Refusal.LOST),
         ("MaxJobCount limit reached", Refusal.FULL),
         ("Unable to contact slurm controller (receive failure)", Refusal.LOST),
         ("Zero Bytes were transmitted or received", Refusal.LOST),
@@ -161,7 +179,10 @@ def test_the_log_tells_the_cause_when_slurm_no_longer_does(recorded):
             Cause.OUT_OF_MEMORY,
         ),
         (JobStatus("FAILED", exit_code=137), "RuntimeError: CUDA out of memory", Cause.CRASH),
-        (JobStatus("TIMEOUT"), "error: Detected 1 oom_kill event in StepId=7.batch", Cause.TIME_LIMIT),
+        (JobStatus("TIMEOUT"), "error: Detected 1 oom_kill event in StepId=7.batch", Cause.OUT_OF_MEMORY),
+        (JobStatus("TIMEOUT", step_out_of_memory=True), "", Cause.OUT_OF_MEMORY),
+        (JobStatus("FAILED", exit_code=143, preempted=True), "", Cause.PREEMPTED),
+        (JobStatus("CANCELLED", preempted=True), "", Cause.CANCELLED_OUTSIDE),
         (JobStatus("BOOT_FAIL"), None, Cause.NODE_FAILURE),
     ],
 )
@@ -177,15 +198,18 @@ def test_only_some_pending_reasons_deserve_a_warning():
         "JobArrayTaskLimit",
         "QOSMaxSubmitJobPerUserLimit",
         "QOSMaxCpuPerUserLimit",
+        "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions",
     ]
     never = [
         "DependencyNeverSatisfied",
         "PartitionTimeLimit",
         "AssocMaxCpuPerJobLimit",
         "QOSMinGRES",
+        "Job's account not permitted to use this partition (gpu allows lab not guests)",
         "uid 5 not in group permitted",
     ]
     assert {replies.outlook(reason) for reason in passing} == {None}
     assert {replies.outlook(reason) for reason in never} == {"can never start as submitted"}
     assert "released" in replies.outlook("launch failed requeued held")
     assert "indefinitely" in replies.outlook("ReqNodeNotAvail, Reserved for maintenance")
+    assert "indefinitely" in replies.outlook("Waiting for the site's own plugin")

@@ -5,29 +5,35 @@ our own and whatever does not fit the frame is passed over. Times arrive as epoc
 """
 
 import functools
+import math
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from slurmfun._format.status import ENDED, JobStatus, Usage, merge_usage
+from slurmfun._format.status import ENDED, JobStatus, Usage, memory_peaks, merge_usage
 from slurmfun._jobs.scheduler import Listing, array_of
 from slurmfun._options import parse_slurm_time
 
 SEPARATOR = "|\x1f"  # With a control character, which no name or path has.
 
 QUEUE_FORMAT = (
-    "ArrayJobID,ArrayTaskID,JobID,State,RestartCnt,exit_code,SubmitTime,StartTime,EndTime,TimeLimit,"
+    "ArrayJobID,ArrayTaskID,JobID,State,RestartCnt,exit_code,SubmitTime,StartTime,EndTime,PreemptTime,TimeLimit,"
     "tres-alloc,NodeList,Reason,Name,Command,StdOut,WorkDir,UserName,"
 ).replace(",", f":0{SEPARATOR},")[:-1]
 ACCOUNT_FORMAT = (
     "JobID,JobIDRaw,State,ExitCode,Submit,Start,End,ElapsedRaw,TotalCPU,MaxRSS,MaxVMSize,MaxDiskRead,"
-    "MaxDiskWrite,AllocTRES,TimelimitRaw,NodeList,JobName,WorkDir"
+    "MaxDiskWrite,AllocTRES,TimelimitRaw,NodeList,TRESUsageInMax,JobName,WorkDir"
 )
 
-_ROW_START = re.compile(rf"^(\d+){re.escape(SEPARATOR)}(\d+|N/A){re.escape(SEPARATOR)}", re.MULTILINE)
+_ROW_START = re.compile(rf"^(\d+){re.escape(SEPARATOR)}(\d[\d,:%.-]*|N/A){re.escape(SEPARATOR)}", re.MULTILINE)
 _ACCOUNT_ID = re.compile(r"(\d+)(?:_(\d+)|_\[([\d,:%-]+)\]|\+\d+)?(\.\S+)?")
+_ENDS_OF_A_START = ("REQUEUED", "PREEMPTED", "NODE_FAIL", "RESIZING")
 _SIZE = re.compile(r"([\d.]+)([KMGTP]?)")
+
+
+class TasksCutShortError(Exception):
+    """squeue has listed only the beginning of a long range of tasks."""
 
 
 def parse_queue(text: str) -> dict[str, Listing]:
@@ -37,18 +43,24 @@ def parse_queue(text: str) -> dict[str, Listing]:
         status, about = _parse_queue_row(rest)
         if array not in listings:
             listings[array] = Listing(*about, jobs={})
-        listings[array].jobs[array if task == "N/A" else f"{array}_{task}"] = status
+        if "..." in task:
+            raise TasksCutShortError
+        # Tasks that wait for the same reason share a row.
+        jobs = [array] if task == "N/A" else [f"{array}_{index}" for index in _indices(task)]
+        listings[array].jobs.update(dict.fromkeys(jobs, status))
     return listings
 
 
-@functools.lru_cache(maxsize=2048)  # An array's pending tasks share all but their index.
+@functools.lru_cache(maxsize=2048)  # Most rows are the same from one tick to the next.
 def _parse_queue_row(row: str) -> tuple[JobStatus, tuple[str, str, str, str, str]]:
-    raw_id, state, restarts, code, submit, start, end, limit, tres, nodes, reason, *about = row.split(SEPARATOR)
+    raw_id, state, restarts, code, submit, start, end, preempt, limit, tres, nodes, reason, *about = row.split(
+        SEPARATOR
+    )
     name, script, log, cwd, user = about[-6:-1] if len(about) > 5 else [""] * 5
     ended = state in ENDED
     ran = bool(nodes) or state != "CANCELLED"
     exit_code, signal = _exit(code) if ended and ran else (None, None)
-    mem, cpus = _allocation(tres)
+    mem, cpus, gpus = _allocation(tres)
     status = JobStatus(
         state=state,
         reason="" if reason == "None" else reason,
@@ -63,6 +75,8 @@ def _parse_queue_row(row: str) -> tuple[JobStatus, tuple[str, str, str, str, str
         time_limit=parse_slurm_time(limit),
         mem=mem,
         cpus=cpus,
+        gpus=gpus,
+        preempted=ended and (_integer(preempt) or 0) >= (_integer(start) or math.inf),
     )
     return status, (name, script, log, cwd, user)
 
@@ -71,6 +85,7 @@ def parse_account(text: str) -> dict[str, Listing]:
     """The jobs whose own row and steps have all ended, with their usage merged over the steps."""
     listings: dict[str, Listing] = {}
     steps: dict[str, list[JobStatus]] = {}
+    earlier: dict[str, Usage] = {}
     width = ACCOUNT_FORMAT.count(",") + 1
     for fields in (line.split(SEPARATOR) for line in text.split("\n")):
         # A newline in a name cuts the row short, but only after the figures.
@@ -83,26 +98,36 @@ def parse_account(text: str) -> dict[str, Listing]:
                 steps.setdefault(job, []).append(status)
             else:
                 about = Listing(name=fields[width - 2], cwd=fields[-1])
-                listings.setdefault(array, about).jobs[job] = status
-                steps[job] = []  # Steps before this row belong to an older job of the same id.
+                jobs = listings.setdefault(array, about).jobs
+                # A row before this one is of an earlier start, or else of an older job that had the same id.
+                is_requeued = job in jobs and jobs[job].state in _ENDS_OF_A_START
+                earlier[job] = _with_start(earlier[job], jobs[job], steps[job]) if is_requeued else {}
+                jobs[job], steps[job] = status, []
     for job, its_steps in steps.items():
         jobs = listings.get(array_of(job), Listing()).jobs
         status = jobs.pop(job, JobStatus())
         if status.over and all(step.over for step in its_steps):
             jobs[job] = replace(
                 status,
-                usage=merge_usage(status.usage, *(step.usage for step in its_steps)),
+                usage=merge_usage(earlier[job], status.usage, *(step.usage for step in its_steps)),
                 step_out_of_memory=any(step.state == "OUT_OF_MEMORY" for step in its_steps),
                 accounted=bool(its_steps) or not status.started,  # Steps reach the database separately.
             )
     return listings
 
 
+def _with_start(earlier: Usage, start: JobStatus, steps: list[JobStatus]) -> Usage:
+    """Add one more start to what a job's earlier starts have used."""
+    elapsed = (earlier.get("earlier_elapsed") or 0) + (start.usage["elapsed"] or 0)
+    return merge_usage(earlier, *(memory_peaks(each.usage) for each in (start, *steps)), {"earlier_elapsed": elapsed})
+
+
 def _parse_account_row(fields: list[str]) -> JobStatus:
     _, raw_id, state, code, submit, start, end, elapsed, cpu, rss, vm, read, written, tres, limit, nodes = fields[:16]
     ran = nodes != "None assigned"
     exit_code, signal = _exit(code) if ran else (None, None)
-    mem, cpus = _allocation(tres)
+    mem, cpus, gpus = _allocation(tres)
+    peaks = _amounts(fields[16])
     usage: Usage = {
         "elapsed": _integer(elapsed) or None,
         "cpu_time": _cpu_seconds(cpu) or None,
@@ -111,6 +136,8 @@ def _parse_account_row(fields: list[str]) -> JobStatus:
         "max_vmsize": _bytes(vm) or None,
         "disk_read": _bytes(read) if _bytes(rss) else None,
         "disk_write": _bytes(written) if _bytes(rss) else None,
+        "gpu_mem": _bytes(peaks.get("gres/gpumem", "")) or None,
+        "gpu_util": _integer(peaks.get("gres/gpuutil", "")) if _bytes(peaks.get("gres/gpumem", "")) else None,
     }
     return JobStatus(
         state=state.partition(" ")[0],
@@ -124,6 +151,7 @@ def _parse_account_row(fields: list[str]) -> JobStatus:
         time_limit=(_integer(limit) or 0) * 60 or None,
         mem=mem,
         cpus=cpus,
+        gpus=gpus,
         usage=usage,
     )
 
@@ -176,11 +204,16 @@ def _exit(text: str) -> tuple[int | None, int | None]:
     return (None, number) if number else (status, None)
 
 
-def _allocation(tres: str) -> tuple[int | None, int | None]:
-    """MiB on each node, and CPUs in all."""
-    amounts = {name: amount for name, _, amount in (item.partition("=") for item in tres.split(","))}
+def _allocation(tres: str) -> tuple[int | None, int | None, int | None]:
+    """MiB on each node, and CPUs and GPUs in all. GPUs are there only if the site accounts for them."""
+    amounts = _amounts(tres)
+    nodes, cpus, gpus = (_integer(amounts.get(name, "")) for name in ("node", "cpu", "gres/gpu"))
     mem = _bytes(amounts.get("mem", ""))
-    return mem and (mem >> 20) // (_integer(amounts.get("node", "")) or 1), _integer(amounts.get("cpu", ""))
+    return mem and (mem >> 20) // (nodes or 1), cpus, gpus
+
+
+def _amounts(tres: str) -> dict[str, str]:
+    return {name: amount for name, _, amount in (item.partition("=") for item in tres.split(","))}
 
 
 def _cpu_seconds(text: str) -> float:

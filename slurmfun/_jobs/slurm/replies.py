@@ -18,6 +18,12 @@ _NOT_NOW = re.compile(
     r"\(connect failure\)|Requested nodes are busy|standby mode|Rate limit exceeded|System submissions disabled"
     r"|I/O error writing script|Job creation temporarily disabled"
 )
+# munge, slurmdbd, the controller or the file system that has slurm.conf may be away for a moment, or for good.
+_MAY_PASS = re.compile(
+    r"[Aa]uthentication (error|credential)|Munge (en|de)code failed|Failed to create MUNGE|\(shutdown failure\)"
+    r"|problem talking to the database|Unable to connect to database|failed to open persistent connection"
+    r"|Unable to process configuration file|Could not establish a configuration source"
+)
 # The first match decides.
 _REFUSALS = [
     (
@@ -29,7 +35,8 @@ _REFUSALS = [
     (Refusal.TOO_LARGE, r"Invalid job array specification"),
     (
         Refusal.LOST,
-        r"Socket timed out|Zero Bytes were|\((receive|send) failure\)|missing socket|Connection (timed out|reset)",
+        r"Socket timed out|Zero Bytes were|\((receive|send) failure\)|missing socket|Connection (timed out|reset)"
+        r"|Unexpected message received",
     ),
     (Refusal.FINAL, r"Batch job submission failed|sbatch: (fatal|unrecognized|invalid option)|Invalid --"),
 ]
@@ -37,9 +44,15 @@ _REFUSALS = [
 _NEVER = re.compile(
     r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|MaxMemPerLimit|Invalid(Account|QOS)"
     r"|(Account|QOS)NotAllowed|ReservationInvalid|QOSMin|^(QOS|Assoc)Max(?!Submit).*Per(Job|Node)|not in group"
+    r"|not permitted|not known"
 )
 _HELD = re.compile(r"JobHeld|JobHold|BadConstraints|ReservationDeleted|held|special exit|was deleted")
 _INDEFINITE = re.compile(r"Partition(Down|Inactive)|ReqNodeNotAvail|QOSUsageThreshold|Grp.*(Minutes|Wall)")
+_PASSING_SENTENCE = "Nodes required for job are DOWN"  # Slurm also says this of nodes that are merely busy.
+
+
+class MayPassError(UnavailableError):
+    """sbatch has made no job, for a reason that usually passes."""
 
 
 def read_sbatch(output: Output) -> tuple[str, str]:
@@ -55,9 +68,11 @@ def read_sbatch(output: Output) -> tuple[str, str]:
     verdict = "\n".join(re.findall(r"^sbatch: .*", output.err, re.MULTILINE)) or output.err
     if _NOT_NOW.search(verdict):
         raise UnavailableError(words)
-    for kind, pattern in _REFUSALS:
-        if re.search(pattern, verdict):
-            raise RefusedError(kind, words)
+    kind = next((kind for kind, pattern in _REFUSALS if re.search(pattern, verdict)), None)
+    if kind in (None, Refusal.FINAL) and output.code is not None and _MAY_PASS.search(verdict):
+        raise MayPassError(words)
+    if kind:
+        raise RefusedError(kind, words)
     if output.code is None or output.code < 0:
         raise RefusedError(Refusal.LOST, "sbatch did not answer in time")
     raise RefusedError(Refusal.FINAL if output.code == NOT_FOUND else Refusal.STRANGE, words)
@@ -76,6 +91,7 @@ def outlook(reason: str) -> str | None:
         return "can never start as submitted"
     if _HELD.search(reason):
         return "is held, and will not start until it is released"
-    if _INDEFINITE.search(reason):
+    # Where Slurm or a site's plugin has a sentence in place of a code, something is usually wrong.
+    if _INDEFINITE.search(reason) or (" " in reason and not reason.startswith(_PASSING_SENTENCE)):
         return "may wait indefinitely"
     return None

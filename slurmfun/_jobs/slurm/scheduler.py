@@ -28,6 +28,7 @@ _CONFIG_LIFETIME = 600
 _NOW_SECONDS = 5
 _LIMITED_BY = ("clusters", "account", "qos", "partition")
 _LONGEST_PAUSE = 15
+_PASSING_ERROR_SECONDS = 600  # An error that lasts longer is taken for a machine that is not set up for Slurm.
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Slurm:
         self.array_limit: int | None = None
         self._link = link
         self._submit_queues: dict[tuple[object, ...], _SubmitQueue] = {}
+        self._failing_since: float | None = None
         self._had_jobs_at: dict[str, float] = {}
         self._configs: dict[str, tuple[float, dict[str, str]]] = {}
 
@@ -93,7 +95,14 @@ class Slurm:
 
     async def _sbatch(self, argv: list[str], request: JobRequest) -> tuple[str, str]:
         output = await self.commands.sbatch(argv, request.environment, request.cwd, replies.SLEEPING)
-        return replies.read_sbatch(output)
+        failing_since, self._failing_since = self._failing_since or time.monotonic(), None
+        try:
+            return replies.read_sbatch(output)
+        except replies.MayPassError as error:
+            if time.monotonic() > failing_since + _PASSING_ERROR_SECONDS:
+                raise RefusedError(Refusal.FINAL, str(error)) from None
+            self._failing_since = failing_since
+            raise
 
     async def _has_jobs(self, cluster: str) -> bool:
         """A recent yes is not checked again, since the worst that it can cause is a wait."""
@@ -124,12 +133,12 @@ class Slurm:
         return await estimates.ask(self.commands, await self._resolve_exclusive(resources), options)
 
     async def queue(self, cluster: str, others: Sequence[str] = ()) -> dict[str, Listing]:
+        """`--array` is not used, as it leaves out the tasks beyond the MaxArraySize of this machine's slurm.conf."""
         base = [
             "squeue",
             *await self._cluster_flag(cluster),
             "--all",
             "--noheader",
-            "--array",
             f"--Format={parsers.QUEUE_FORMAT}",
         ]
         listings = await self._list(*base, "--me", "--states=all")
@@ -155,12 +164,14 @@ class Slurm:
             raise UnavailableError(error_line(output))
         try:
             return parsers.parse_queue(output.out)
+        except parsers.TasksCutShortError:  # A wrapper has dropped the variable that asks for all of them.
+            return await self._list(*argv, "--array")
         except ValueError:
             raise UnavailableError("squeue's answer was cut short") from None
 
     async def account(self, cluster: str, jobs: Sequence[str]) -> dict[str, Listing]:
         output = await self.commands.attempt(
-            *("sacct", *await self._cluster_flag(cluster), "--noheader", "--parsable2", "--noconvert"),
+            *("sacct", *await self._cluster_flag(cluster), "--noheader", "--parsable2", "--noconvert", "--duplicates"),
             *(
                 f"--delimiter={parsers.SEPARATOR}",
                 f"--format={parsers.ACCOUNT_FORMAT}",
@@ -187,6 +198,11 @@ class Slurm:
         # scontrol reports an error for the tasks that have ended, but still updates the others.
         await self.commands.attempt(
             "scontrol", *await self._cluster_flag(cluster), "update", f"JobId={array}", f"ArrayTaskThrottle={running}"
+        )
+
+    async def exclude(self, cluster: str, array: str, nodes: str) -> None:
+        await self.commands.attempt(
+            "scontrol", *await self._cluster_flag(cluster), "update", f"JobId={array}", f"ExcNodeList={nodes}"
         )
 
     async def config(self, cluster: str, *, fresh: bool = False) -> dict[str, str]:

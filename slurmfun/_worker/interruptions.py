@@ -1,0 +1,104 @@
+"""Telling whether a call's exception may have been caused by the end of its job.
+
+Training libraries turn SIGTERM into an exception, and a call also raises when one of its child processes or another of
+its ranks is killed. Only Slurm knows whether that was a preemption, the time limit or a lack of memory. So at any sign
+of this the worker stores the exception as *interrupted* and leaves, and the driver waits for Slurm's verdict on the
+job. If that turns out to be an ordinary failure, the exception is the call's own after all, and has only come later.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # Importing `signal` would slow the start of every job.
+import contextlib
+import os
+
+from slurmfun._format.layout import OOM_KILL_LINE
+
+_OWN_CGROUPS, _CGROUP_ROOT = "/proc/self/cgroup", "/sys/fs/cgroup"
+_KILLED = (
+    r"SIG(KILL|TERM)|[Ss]ignal:? \(?(9|15|Killed|Terminated)\b|BrokenProcessPool|(was|been|got) killed"
+    r"|(?i:exit|ended|code|died).*[ (=](-9|-15|137|143)\b"
+)
+_LOST_RANK = r"ConnectionError|EOFError|Dist\w+Error|NCCL|[Gg]loo|MPI_|by peer|[Cc]onnection (closed|reset|refused)"
+
+
+class Interruptions:
+    def __init__(self, *, ranks: int, may_guess: bool) -> None:
+        self._ranks, self._may_guess = ranks, may_guess
+        self._counter = _find_oom_counter()
+        self._oom_kills = _read_oom_kills(self._counter)
+        # Python writes each signal's number to this pipe, whichever handler the call has set for it.
+        self._signals, self._wakeup = os.pipe()
+        os.set_blocking(self._signals, False)
+        os.set_blocking(self._wakeup, False)
+        _signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=self._stop_in_child)
+
+    def forget_oom_kills(self) -> None:
+        """A kill that one call has survived says nothing about the exceptions of later calls."""
+        self._oom_kills = _read_oom_kills(self._counter)
+
+    def sign(self, error: BaseException, output: str) -> str | None:
+        """A reason to think that this exception is not the call's own. `output` is the end of the call's log."""
+        import re
+
+        # Slurm logs this just before it sends any signal, so it is there even if a child process was reached first.
+        job = os.environ.get("SLURM_JOB_ID")
+        if notice := re.search(rf"\*\*\* (JOB|STEP) {job}\b.* CANCELLED AT .*", output):
+            return f"Slurm has said {notice[0]}"
+        if self._was_terminated():
+            return "the job has been sent SIGTERM"
+        if _read_oom_kills(self._counter) > self._oom_kills:
+            return OOM_KILL_LINE
+        if self._may_guess and not self._counter and re.search(_KILLED, _describe(error)):
+            return "it speaks of a process that was killed"
+        if self._ranks > 1 and re.search(f"{_LOST_RANK}|{_KILLED}", _describe(error)):
+            return "it speaks of a lost connection or process, which may be another rank"
+        return None
+
+    def _was_terminated(self) -> bool:
+        with contextlib.suppress(OSError):  # The pipe is empty.
+            return _signal.SIGTERM in os.read(self._signals, 1 << 16)
+        return False
+
+    def _stop_in_child(self) -> None:
+        """A call may end its own child with SIGTERM, and that says nothing about the job."""
+        if (earlier := _signal.set_wakeup_fd(-1)) != self._wakeup:
+            _signal.set_wakeup_fd(earlier)
+
+
+def _describe(error: BaseException) -> str:
+    """The classes and texts of an exception, and of those that led to it."""
+    import traceback
+
+    words: dict[int, str] = {}
+    waiting: list[BaseException | None] = [error]
+    while waiting:
+        if (each := waiting.pop()) is not None and id(each) not in words:
+            names = " ".join(cls.__name__ for cls in type(each).__mro__)
+            words[id(each)] = f"{names}\n{''.join(traceback.format_exception_only(each))[:2000]}"
+            waiting += [each.__cause__, each.__context__]
+            waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return "\n".join(words.values())
+
+
+def _find_oom_counter() -> str | None:
+    """The file in which the kernel counts its kills for memory in this job, if Slurm has given the job a cgroup."""
+    with contextlib.suppress(OSError), open(_OWN_CGROUPS) as file:
+        for _, controllers, path in (line.rstrip("\n").split(":", 2) for line in file):
+            if "/step_" not in path:
+                continue
+            if "memory" in controllers.split(","):  # In version 1, only the process's own cgroup counts the kill.
+                counter = f"{_CGROUP_ROOT}/memory{path}/memory.oom_control"
+            else:  # In version 2, the job's cgroup counts those of all its steps.
+                counter = f"{_CGROUP_ROOT}{path.partition('/step_')[0]}/memory.events"
+            if os.access(counter, os.R_OK):
+                return counter
+    return None
+
+
+def _read_oom_kills(counter: str | None) -> int:
+    if counter:
+        with contextlib.suppress(OSError), open(counter) as file:
+            return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+    return 0

@@ -1,0 +1,151 @@
+"""Ways in which real sites differ from a tidy cluster: their commands, their accounting and their file systems."""
+
+import os
+import re
+import sys
+import time
+import traceback
+
+import pytest
+import work
+from support import eventually, locally, on_login_node
+
+import slurmfun
+from slurmfun import Continue, current
+
+FAILED = "sbatch: error: Batch job submission failed:"
+
+
+@on_login_node
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"echo '{FAILED} Protocol authentication error' >&2",
+        "echo 'sbatch: fatal: Unable to process configuration file' >&2",
+        f"""$real "$@" >/dev/null; echo '{FAILED} Unexpected message received' >&2""",
+    ],
+)
+def test_an_error_of_sbatch_that_passes_costs_nothing(cluster, stage, wrap, body):
+    wrap("sbatch", f"if [ $call = 1 ]; then {body}; exit 1; fi")
+    assert (cluster.map(stage.count, [5]).result(), stage.counts(1)) == ([5], [1])
+
+
+@on_login_node
+def test_an_error_of_sbatch_that_should_pass_and_does_not_is_a_refusal(cluster, wrap, monkeypatch):
+    monkeypatch.setattr("slurmfun._jobs.slurm.scheduler._PASSING_ERROR_SECONDS", 2)
+    wrap("sbatch", f"echo '{FAILED} Protocol authentication error' >&2; exit 1")
+    with pytest.raises(slurmfun.SubmitError, match="Protocol authentication error"):
+        cluster.submit(abs, 1).result()
+    assert len(wrap.calls("sbatch")) > 1
+
+
+@on_login_node
+def test_a_script_with_arguments_is_found_when_the_reply_is_lost(cluster, wrap, tmp_path):
+    wrap(
+        "sbatch", f"""$real "$@" >{tmp_path}/id; echo '{FAILED} Socket timed out on send/recv operation' >&2; exit 1"""
+    )
+    (script := tmp_path / "job.sh").write_text('#!/bin/sh\necho "$2"\n')
+    job = cluster.sbatch(script, "one", "two words").wait()
+    assert (job.id, job.log()) == ((tmp_path / "id").read_text().strip(), "two words\n")
+
+
+@on_login_node
+def test_only_the_variable_that_makes_sbatch_wait_is_dropped(cluster, monkeypatch):
+    monkeypatch.setenv("SBATCH_WAIT", "1")
+    monkeypatch.setenv("SBATCH_WAIT_ALL_NODES", "1")
+    assert cluster.map(os.getenv, ["SBATCH_WAIT", "SBATCH_WAIT_ALL_NODES"]).result() == [None, "1"]
+
+
+@on_login_node
+@pytest.mark.parametrize("fault", ["a small MaxArraySize", "a wrapper that drops variables"])
+def test_waiting_tasks_are_seen_whatever_the_login_node_has(place, wrap, tmp_path, fault):
+    conf = (place.slurm.directory / "slurm.conf").read_text()
+    (tmp_path / "slurm.conf").write_text(re.sub(r"MaxArraySize=\d+", "MaxArraySize=4", conf))
+    wrap("squeue", f"export SLURM_CONF={tmp_path}/slurm.conf" if "Size" in fault else "unset SLURM_BITSTR_LEN")
+    run = place.cluster.map(abs, range(90), hold=True).submitted()
+    # The gaps make the list of the waiting tasks too long for squeue's usual limit.
+    cancelled = [index for index in range(90) if index % 3 == 1]
+    for index in cancelled:
+        run.calls[index].cancel()
+    asked = len(wrap.calls("squeue"))
+    eventually(lambda: len(wrap.calls("squeue")) > asked + 6)
+    waiting = [job for index, job in enumerate(run.jobs) if index not in cancelled]
+    assert [(job.slurm_state, job.reason) for job in waiting] == [("PENDING", "JobHeldUser")] * 60
+
+
+def test_a_reason_that_is_a_sentence_gets_its_warning(own_slurm, caplog):
+    own_slurm("EnforcePartLimits=NO", "PartitionName=short Nodes=n[1-2] AllowQos=tight")
+    with slurmfun.map(abs, [1], partition="short", poll_interval=1):
+        eventually(lambda: re.search("can never start as submitted: .*QOS", caplog.text))
+
+
+def advised_mib(report):
+    return int(re.search(r'use mem="(\d+)M"', str(report))[1])
+
+
+@on_login_node
+@pytest.mark.parametrize("first_start", ["continues", "is killed"])
+def test_the_peak_of_memory_is_that_of_all_starts(place, stage, first_start):
+    def train(_):
+        if current().attempt == 1:
+            ballast = b"x" * (300 << 20)
+            time.sleep(3)
+            stage.enter()
+            raise Continue(len(ballast)) if first_start == "continues" else stage.wait()
+
+    run = place.cluster.map(train, [0], mem="1G", **{"checkpoint": "10s"} if first_start == "continues" else {})
+    if first_start == "is killed":
+        eventually(lambda: stage.runs(0))
+        place.slurm("scontrol", "requeue", run.jobs[0].id)
+    report = run.wait().stats()
+    assert (report.rows()[0]["max_rss"] > 300 << 20, 360 <= advised_mib(report) < 500) == (True, True)
+
+
+@on_login_node
+def test_advice_on_memory_does_not_count_cached_files(cluster, wrap):
+    """With cgroup v2, MaxRSS grows to the limit in a job that reads files. Here the real answer is reworded."""
+    wrap("sacct", r"""$real "$@" | awk -F'\037' -v OFS='\037' '/^[0-9_]+\.batch/ { $10 = "900M|" } 1'; exit""")
+
+    def read(with_a_child):
+        with open("/dev/zero", "rb") as file:
+            for _ in range(600):
+                file.read(1 << 20)
+        return with_a_child and os.system("true")
+
+    alone, parent = (cluster.map(read, [flag], mem="900M").wait().stats() for flag in (False, True))
+    assert (alone.rows()[0]["max_rss"], advised_mib(alone)) == (900 << 20, 100)
+    assert (advised_mib(parent) > 900, "may include cached files" in str(parent)) == (True, True)
+
+
+@pytest.mark.parametrize("end", [ZeroDivisionError, slurmfun.CrashError])
+def test_an_error_has_only_the_last_state_of_a_progress_bar(cluster, end):
+    def train():
+        print("a line from Windows\r", flush=True)
+        for step in range(1, 501):
+            print(f"\r{step}/500", end="", file=sys.stderr)
+        print(file=sys.stderr)
+        return 1 / 0 if end is ZeroDivisionError else work.die()
+
+    call = cluster.submit(train)
+    story = "".join(traceback.format_exception(call.exception()))
+    assert (type(call.exception()), re.findall(r"(\d+)/500", story)) == (end, ["500"])
+    assert "| a line from Windows\n" in story
+    assert "\r499/500" in call.job.log()
+
+
+@locally
+@pytest.mark.parametrize("workers", [None, 1])
+@pytest.mark.parametrize("size", [10, 1 << 20])
+def test_records_that_a_failed_fsync_has_dropped_are_written_again(place, scripts, workers, size):
+    def like_nfs_with_a_full_disk(x):
+        def fsync(file):
+            os.fsync = real
+            os.ftruncate(file, 0)
+            raise OSError(122, "Disk quota exceeded")
+
+        real, os.fsync = os.fsync, fsync
+        return b"x" * size
+
+    run = place.cluster.map(like_nfs_with_a_full_disk, [0], workers=workers).submitted()
+    assert run.jobs[0].wait().state == "finished"
+    assert scripts.run(f"print(len(cluster.attach({run.id!r}).result()[0]))", place=place).stdout == f"{size}\n"

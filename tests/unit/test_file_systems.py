@@ -1,0 +1,60 @@
+"""The helper's file operations, on file systems that behave as network ones do."""
+
+import os
+import time
+
+import pytest
+
+from slurmfun._format import claims
+from slurmfun._site import files
+from slurmfun._worker import interruptions
+
+
+def test_a_claim_that_is_read_as_empty_is_read_again(tmp_path, monkeypatch):
+    os.symlink("7_1.0", path := f"{tmp_path}/0.0")
+    answers = iter(["", "", "7_1.0"] * 3)
+    monkeypatch.setattr("os.readlink", lambda path: next(answers))
+    assert [claims.holder_of(path), claims.claim(path, "7_2.0")] == ["7_1.0"] * 2
+    assert claims.fence(str(tmp_path), [0], {"7_1": 0}, False) == {0: "7_1.0"}
+    monkeypatch.setattr("os.readlink", lambda path: "")
+    monkeypatch.setattr(claims, "_EMPTY_SECONDS", 0)
+    with pytest.raises(OSError, match="still empty"):
+        claims.holder_of(path)
+
+
+@pytest.mark.parametrize("ahead", [-600, 600])
+def test_ages_are_by_the_file_servers_clock(tmp_path, monkeypatch, ahead):
+    server_time = time.time()
+    monkeypatch.setattr("time.time", lambda: server_time + ahead)
+    (lease := tmp_path / "lease").write_text("driver another-host 1")
+    (draft := tmp_path / ".draft-1").mkdir()
+    assert (files.is_leased(str(lease), "me"), files.leftovers(str(tmp_path), 100)) == (True, [])
+    for path in (lease, draft):
+        os.utime(path, (server_time - 200, server_time - 200))
+    assert (files.is_leased(str(lease), "me"), files.leftovers(str(tmp_path), 100)) == (False, [str(draft)])
+
+
+@pytest.mark.parametrize(
+    ("membership", "counter"),
+    [
+        (
+            "0::/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0",
+            "/system.slice/slurmstepd.scope/job_7/memory.events",
+        ),
+        ("5:memory:/slurm/uid_1/job_7/step_0/task_0", "/memory/slurm/uid_1/job_7/step_0/task_0/memory.oom_control"),
+    ],
+)
+def test_where_the_kernel_counts_kills_for_memory_that_count_decides(tmp_path, monkeypatch, membership, counter):
+    (tmp_path / "cgroup").write_text(f"7:cpuset:/slurm/uid_1/job_7/step_0\n{membership}\n")
+    (file := tmp_path / counter[1:]).parent.mkdir(parents=True)
+    file.write_text("oom_kill_disable 0\noom_kill 2\n")
+    monkeypatch.setattr(interruptions, "_OWN_CGROUPS", str(tmp_path / "cgroup"))
+    monkeypatch.setattr(interruptions, "_CGROUP_ROOT", str(tmp_path))
+    monkeypatch.setattr("_signal.set_wakeup_fd", lambda *_, **__: -1)
+    monkeypatch.setattr("os.register_at_fork", lambda **_: None)
+    watcher = interruptions.Interruptions(ranks=1, may_guess=True)
+    assert watcher.sign(RuntimeError("a worker was killed by SIGKILL"), "") is None
+    file.write_text("oom_kill_disable 0\noom_kill 3\n")
+    assert "lack of memory" in watcher.sign(KeyError("batch"), "")
+    watcher.forget_oom_kills()
+    assert watcher.sign(KeyError("batch"), "") is None
