@@ -17,7 +17,7 @@ from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._log import logger
 from slurmfun._loop import Background, Changes, background_loop
 from slurmfun._options import Resources
-from slurmfun._site import channel
+from slurmfun._site import channel, login
 from slurmfun._site.link import Link
 from slurmfun._site.retry import retry_on
 
@@ -147,7 +147,7 @@ def site_here(*, local: bool, max_jobs: int | None = None) -> Site:
 
 
 def site_over_ssh(host: str, ssh: Ssh, python: str, setup: str) -> Site:
-    first_line = channel.login_command(python, setup)
+    first_line = login.first_line(python, setup)
     opener: channel.Opener | None = None
 
     async def connect() -> channel.Channel:

@@ -7,19 +7,11 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from shlex import quote
 
 from slurmfun._errors import ConnectError
-from slurmfun._options import with_env
+from slurmfun._site import login
 
-READY = b"\0slurmfun is ready\n"
 READ_LIMIT = 1 << 24
-
-# It first announces itself, because start-up files may print anything, and then runs the source that it is sent.
-_BOOT = (
-    "import sys, marshal; sys.path[:] = filter(None, sys.path); "
-    f"sys.stdout.buffer.write({READY!r}); sys.stdout.flush(); exec(marshal.load(sys.stdin.buffer))"
-)
 
 
 class UnreachableError(ConnectError):
@@ -50,30 +42,22 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 async def open_pipe() -> Channel:
     """A helper on this machine, in its own session so that Ctrl-C cannot kill it mid-sbatch."""
-    return await _spawn([sys.executable, "-S", "-c", _BOOT], "the helper process ended", own_session=True)
+    return await _spawn([sys.executable, "-S", "-c", login.BOOT], "the helper process ended", own_session=True)
 
 
 async def open_command(command: list[str], host: str, first_line: bytes) -> Channel:
-    """A helper through the system's ssh, which keeps the terminal for its prompts but ignores Ctrl-C."""
-    ssh = [*command, "-T", "-o", "ServerAliveInterval=15", "-o", "ConnectTimeout=30", "--", host]
-    argv = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *ssh]
-    channel = await _spawn(argv, f"cannot connect to {host}", own_session=False)
+    """A helper through the system's ssh."""
+    # As an option, our command replaces a RemoteCommand in the configuration. As an argument it would conflict with it.
+    options = ["ServerAliveInterval=15", "ConnectTimeout=30", f"RemoteCommand={login.REMOTE_COMMAND}"]
+    ssh = [*command, "-T", *(word for option in options for word in ("-o", option)), "--", host]
+    channel = await _spawn(ignoring_ctrl_c(ssh), f"cannot connect to {host}", own_session=False)
     channel.write(first_line)
     return channel
 
 
-def login_command(python: str, setup: str) -> bytes:
-    """The line that turns a login shell, of the sh or the csh family, into a helper."""
-    start = f"-S -c {quote(_BOOT)}"
-    script = f"""\
-python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && exec python3 {start}
-{{ :
-{setup}
-}} </dev/null
-exec {with_env(python)} {start}"""
-    # Octal escapes mean the same inside every shell's single quotes.
-    escaped = "".join(chr(byte) if bytes([byte]).isalnum() else f"\\0{byte:03o}" for byte in script.encode())
-    return f"""exec /bin/bash -c 'eval "$(printf %b "{escaped}")"'\n""".encode()
+def ignoring_ctrl_c(command: list[str]) -> list[str]:
+    """The command can still prompt on the terminal, but Ctrl-C leaves it running, so that jobs can be cancelled."""
+    return ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
 
 
 async def _spawn(argv: list[str], failure: str, *, own_session: bool) -> Channel:
@@ -111,8 +95,11 @@ async def _spawn(argv: list[str], failure: str, *, own_session: bool) -> Channel
         reap()
 
     def explain() -> ConnectError:
-        words = error_text.decode(errors="replace").strip() or f"no reason was given (exit code {process.poll()})"
-        lasting = "Permission denied" in words or "Host key verification failed" in words
+        words = error_text.decode(errors="replace").strip()
+        if process.poll() is None and not own_session:
+            words = f"{words}\n{login.STUCK_ADVICE}".strip()
+        words = words or f"no reason was given (exit code {process.poll()})"
+        lasting = any(sign in words for sign in ("Permission denied", "Host key verification failed", login.NO_PYTHON))
         return (ConnectError if lasting else UnreachableError)(f"{failure}: {words}")
 
     loop.add_reader(errors_read, listen)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from slurmfun._errors import ConnectError
 from slurmfun._log import Outage
 from slurmfun._site import helper, processes
-from slurmfun._site.channel import READY, Channel, Opener, UnreachableError
+from slurmfun._site.channel import Channel, Opener, UnreachableError
+from slurmfun._site.login import READY
 from slurmfun._site.retry import retry_on
 
 P = ParamSpec("P")
@@ -122,8 +123,9 @@ class Link:
             [facts] = await connection.request(processes.hello, [()])
         except (OSError, EOFError, asyncio.LimitOverrunError) as error:
             await asyncio.sleep(0.1)  # The reason may come a moment after the end of the stream.
+            explanation = channel.explain()
             channel.close()
-            raise channel.explain() from error
+            raise explanation from error
         except asyncio.CancelledError:
             channel.close()
             raise

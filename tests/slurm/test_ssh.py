@@ -89,7 +89,7 @@ def test_a_refused_login_and_a_closed_port_fail_at_once(sshd):
     sshd("login", key=False)
     with pytest.raises(slurmfun.ConnectError, match=r"Permission denied.*ssh-add"):
         slurmfun.Cluster("login").runs()
-    for ssh in ({"port": free_port()}, f"ssh -p {free_port()}", {"prot": 22}):
+    for ssh in ({"port": free_port()}, f"ssh -F /dev/null -p {free_port()}", {"prot": 22}):
         with pytest.raises(slurmfun.ConnectError, match=r"cannot connect to 127\.0\.0\.1"):
             slurmfun.Cluster("127.0.0.1", ssh=ssh).map(abs, [1]).submitted()
         with pytest.raises(slurmfun.ConnectError, match="cannot connect"):
@@ -119,6 +119,14 @@ def test_a_password_is_asked_for_and_never_shown(sshd):
     sshd("login", key=False, password="sesame", settings=["AuthenticationMethods password", "PermitRootLogin yes"])
     code = "print('got', slurmfun.Cluster('login', progress=False).submit(abs, -7).result())"
     assert "sesame" not in converse(code, [("password: ", "wrong"), ("password: ", "sesame"), ("got 7", "")])
+
+
+def test_a_proxy_command_can_prompt_on_the_terminal(sshd, laptop):
+    settings = ["AuthenticationMethods password", "PermitRootLogin yes"]
+    sshd("gate", "PubkeyAuthentication no", password="sesame", settings=settings)
+    sshd("login", f"ProxyCommand ssh -F {laptop}/config -W %h:%p gate")
+    code = "print('runs:', slurmfun.Cluster('login').runs())"
+    assert "sesame" not in converse(code, [("password: ", "sesame"), ("runs: []", "")])
 
 
 def test_a_one_time_code_is_asked_for(laptop, tmp_path):
@@ -161,7 +169,7 @@ def test_the_systems_ssh_uses_an_open_control_master(sshd, laptop):
 
 
 @pytest.mark.parametrize("ssh", [None, "ssh -F {}/config"])
-@pytest.mark.parametrize("shell", ["/bin/bash", "/bin/tcsh"])
+@pytest.mark.parametrize("shell", ["/bin/bash", "/bin/tcsh", "/usr/bin/fish"])
 def test_a_noisy_login_shell_with_slurm_only_in_its_profile(sshd, shared_slurm, laptop, tmp_path, shell, ssh):
     (bare := tmp_path / "bare").mkdir()
     server, conf = sshd("login", shell=shell, path=bare), shared_slurm.facts["slurm_conf"]
@@ -170,20 +178,54 @@ def test_a_noisy_login_shell_with_slurm_only_in_its_profile(sshd, shared_slurm, 
         (server.home / name).write_text(noise)
     (server.home / ".bash_profile").write_text(f"{noise}export PATH=/usr/bin SLURM_CONF={conf}\n")
     (server.home / ".login").write_text(f"{noise}setenv PATH /usr/bin\nsetenv SLURM_CONF {conf}\n")
+    (fish := server.home / ".config/fish").mkdir(parents=True)
+    (fish / "config.fish").write_text(f"{noise}status is-login; and set -gx PATH /usr/bin\nset -gx SLURM_CONF {conf}\n")
     cluster = slurmfun.Cluster("login", ssh=ssh and ssh.format(laptop), setup="export NOTE='a!b'")
     assert cluster.submit(lambda: (os.environ["SHELL"], os.environ["NOTE"])).result() == (shell, "a!b")
 
 
-def test_a_login_node_whose_own_python_is_too_old_uses_the_named_one(sshd, tmp_path):
-    server = sshd("login")
-    (server.home / "python3").write_text("#!/bin/sh\nexit 1\n")
-    (server.home / "python3").chmod(0o755)
-    (server.home / "good").symlink_to("/usr/bin/python3")
-    with open(server.home / ".bash_profile", "a") as profile:
-        profile.write("PATH=$HOME:$PATH\n")
-    with pytest.raises(slurmfun.ConnectError, match=r"cannot start Python on login(.|\n)*python="):
-        slurmfun.Cluster("login").runs()
-    assert slurmfun.Cluster("login", python="~/good").submit(lambda: sys.executable).result() == f"{server.home}/good"
+@pytest.fixture
+def old_login_node(sshd, tmp_path):
+    """Its PATH has Slurm and a `python3` that says it is 3.6. This gives the directory that is its whole PATH."""
+    (tools := tmp_path / "old-tools").mkdir()
+    for tool in Path("/usr/bin").iterdir():
+        if not tool.name.startswith("python"):
+            (tools / tool.name).symlink_to(tool)
+    (tools / "python3").write_text(
+        '#!/bin/sh\ncode=$3; shift 3; exec /usr/bin/python3 -c "import sys; sys.version_info = (3, 6); $code" "$@"\n'
+    )
+    (tools / "python3").chmod(0o755)
+    with open(sshd("login").home / ".bash_profile", "a") as profile:
+        profile.write(f"PATH={tools}\n")
+    return tools
+
+
+@pytest.fixture
+def container(tmp_path):
+    """A command like `apptainer exec image python`, whose Python is new enough but does not find Slurm."""
+    (tmp_path / "container").write_text('#!/bin/sh\nPATH=/nowhere INSIDE=yes exec /usr/bin/python3 "$@"\n')
+    return f"sh {tmp_path}/container"
+
+
+def test_a_login_node_whose_own_python_is_too_old_uses_the_named_one(old_login_node, tmp_path):
+    (good := tmp_path / "login/home/good").symlink_to("/usr/bin/python3")
+    assert slurmfun.Cluster("login", python="~/good").submit(lambda: sys.executable).result() == str(good)
+
+
+@pytest.mark.parametrize("found", ["by its version", "after setup"])
+def test_the_helper_finds_a_python_outside_the_jobs_container(old_login_node, container, found):
+    if found == "by its version":
+        (old_login_node / "python3.11").symlink_to("/usr/bin/python3")
+    setup = "set -eu; PATH=$PATH:/usr/bin" if found == "after setup" else ""
+    cluster = slurmfun.Cluster("login", python=container, setup=setup)
+    assert cluster.submit(os.getenv, "INSIDE").result() == "yes"
+
+
+@pytest.mark.parametrize("ssh", [None, "ssh -F {}/config"])
+def test_without_a_usable_python_the_error_says_what_is_needed(old_login_node, container, laptop, ssh):
+    for python, reason in (("python3", r"It is Python 3\.6"), (container, "It does not find sbatch")):
+        with pytest.raises(slurmfun.ConnectError, match=rf"(?s){reason}.*needs Python 3\.8 or later.*setup="):
+            slurmfun.Cluster("login", ssh=ssh and ssh.format(laptop), python=python).runs()
 
 
 @over_ssh
