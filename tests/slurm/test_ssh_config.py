@@ -223,10 +223,43 @@ def test_the_agent_is_not_used_when_the_configuration_forbids_it(laptop, agent):
         assert laptop.place_of(line.split()[0], 3) in laptop.refusal()
 
 
+def test_a_key_with_a_passphrase_needs_the_agent_or_the_argument(laptop, agent):
+    asyncssh.read_private_key(laptop.values["key"]).write_private_key(
+        laptop.directory / "locked", "pkcs8-pem", "sesame"
+    )
+    laptop.configure(KNOWN, "IdentityFile {dir}/locked")
+    assert laptop.logs_in()
+    assert laptop.logs_in({"agent_path": None, "passphrase": "sesame"})
+    assert "ssh-add" in laptop.refusal({"agent_path": None})
+
+
+def test_variables_reach_the_login(laptop, shared_slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOTE_SENT", "sent")
+    monkeypatch.setenv("NOTE_KEPT", "kept")
+    server = Sshd(shared_slurm, tmp_path / "server", settings=["AcceptEnv NOTE_*"])
+    try:
+        (server.home / ".bash_profile").write_text('echo "$NOTE_SENT,$NOTE_KEPT,$NOTE_SET" > ~/seen\n')
+        laptop.write("known_hosts", "127.0.0.1 {host_key}")
+        laptop.configure(KEY, f"Port {server.port}", "SendEnv NOTE_SENT NOTE_KEPT -*KEPT", 'SetEnv NOTE_SET="a b"')
+        assert laptop.logs_in()
+    finally:
+        server.stop()
+    assert (server.home / "seen").read_text() == "sent,,a b\n"
+
+
 def test_several_jump_hosts_are_each_used_once(laptop, gates):
     laptop.configure(KEY, "Host login", "ProxyJump one,root@two:{second} # Two hops.", "Host one", "Port {first}")
     assert laptop.logs_in()
     assert [gate.connections for gate in gates] == [1, 1]
+
+
+def test_a_dropped_jump_host_is_reconnected(laptop, gates):
+    laptop.configure(KEY, "Host login", "ProxyJump one:{first}")
+    with laptop.cluster() as cluster:
+        cluster.runs()
+        gates[0].cut()
+        assert cluster.runs() == []
+    assert gates[0].connections == 2
 
 
 @pytest.mark.parametrize("hop", ["one", "two"])
