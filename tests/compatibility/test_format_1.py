@@ -38,6 +38,10 @@ from slurmfun import State
 
 RUNS, MIRRORS = (Path(__file__).with_name(name) for name in ("format-1", "format-1-mirrors"))
 
+needs_their_python = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="the stored results hold classes whose bytecode only Python 3.11 can run"
+)
+
 
 def copy(originals, directory):
     """Git keeps no modes, and a run that others could write to is refused."""
@@ -93,6 +97,7 @@ def columns(run, *names):
     return [tuple(row[name] for name in names) for row in run.stats().rows()]
 
 
+@needs_their_python
 def test_it_opens_whole(stored, without_slurm):
     run = slurmfun.Cluster(workdir=stored).attach("study")
     reading, raised, killed, retried, cancelled, plain = run.result(return_exceptions=True)
@@ -116,6 +121,7 @@ def test_a_run_of_numbers_opens_whole(stored, without_slurm):
     assert [call.arguments() for call in run.failed] == [(258,)]
 
 
+@needs_their_python
 def test_it_can_be_resubmitted(stored, new_slurm, tmp_path):
     run = slurmfun.Cluster(workdir=stored).attach("study")
     run.resubmit(fn=lambda x, label: label, python=[sys.executable], chdir=tmp_path)
@@ -164,6 +170,7 @@ def test_a_run_with_a_dismissed_worker_opens_whole(attach):
     ]
 
 
+@needs_their_python
 def test_an_executors_run_opens_whole(attach):
     run = attach("pool")
     inverse, point, raised, chunk = run.result(return_exceptions=True)
@@ -228,6 +235,7 @@ def test_calls_with_several_ranks_open_whole(attach):
     assert columns(run, "nodes", "cpus", "exit_code") == [("n[1-2]", 2, 0), ("n[1-2]", 2, 81)]
 
 
+@needs_their_python
 def test_a_refused_call_an_executors_and_one_with_ranks_can_be_resubmitted(stored, new_slurm, tmp_path):
     sweep, pool, ranks = map(slurmfun.Cluster(workdir=stored).attach, ["sweep", "pool", "ranks"])
     here = {"python": [sys.executable], "chdir": tmp_path}
@@ -266,6 +274,7 @@ def test_an_unfinished_run_opens_whole_and_can_be_completed(new_slurm, tmp_path)
     assert [new_slurm.show(call.job.id)["MinMemoryNode"] for call in run.calls[2:]] == ["100M", "200M", "300M", "300M"]
 
 
+@needs_their_python
 def test_a_finished_mirror_opens_with_no_connection(mirrors, closed_door, without_slurm):
     run = slurmfun.Cluster("127.0.0.1", ssh={"port": closed_door.port}).attach("whole-20261226-085931-0eca55")
     assert (run.state, repr(run.result())) == (State.finished, "[Point(x=1, y=6), Point(x=2, y=3)]")
@@ -275,6 +284,7 @@ def test_a_finished_mirror_opens_with_no_connection(mirrors, closed_door, withou
     assert closed_door.connections == 0
 
 
+@needs_their_python
 def test_a_mirror_with_a_failure_stands_in_for_a_cluster_that_is_out_of_reach(mirrors, closed_door, caplog):
     run = slurmfun.Cluster("127.0.0.1", ssh={"port": closed_door.port}).attach("partly")
     assert (closed_door.connections > 0, "from its mirror" in caplog.text) == (True, True)
@@ -285,6 +295,7 @@ def test_a_mirror_with_a_failure_stands_in_for_a_cluster_that_is_out_of_reach(mi
     assert columns(run, "exit_code", "max_rss") == [(0, 14692352), (81, 14786560)]
 
 
+@needs_their_python
 def test_a_mirrored_run_can_be_resubmitted_over_ssh_and_its_mirror_goes_on(mirrors, new_slurm, closed_door):
     copy(RUNS.glob("partly-*"), new_slurm.directory / "home/.slurmfun")
     with slurmfun.Cluster("127.0.0.1", ssh=new_slurm.ssh | {"username": new_slurm.facts["ssh_user"]}) as cluster:

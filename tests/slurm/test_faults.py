@@ -207,7 +207,9 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
     with pytest.raises(TimeoutError):
         run.wait(timeout=2)
     assert ((place.workdir / journal).exists(), (stale / journal).exists()) == (True, False)
-    subprocess.run(["/usr/bin/mount", "--internal-only", "-o", "remount", stale], check=True)  # This empties the cache.
+    # This empties the cache. FUSE refuses it through the newer system calls that mount would use.
+    remount = ["/usr/bin/mount", "--internal-only", "-o", "remount", stale]
+    subprocess.run(remount, check=True, env={"LIBMOUNT_FORCE_MOUNT2": "always"})
     assert (run.result(), stage.counts(1), len(run.jobs)) == ([7], [1], 1)
 
 

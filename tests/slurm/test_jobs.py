@@ -1,6 +1,7 @@
 """Jobs that are not functions, options in other dialects, and asking when a job would start."""
 
 import os
+import re
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -188,9 +189,10 @@ def test_drmaa_options_that_need_a_cluster_set_up_for_them(own_slurm, stage):
         ("--requeue", "Requeue", "1"),
         ("--time_limit=2:00", "TimeLimit", "02:00:00"),
         ("--reservation=r", "Reservation", "r"),
-        ("--gres=scratch:2", "TresPerNode", "gres:scratch:2"),
+        ("--gres=scratch:2", "TresPerNode", "scratch:2"),
     ):
-        assert slurm.show(submit(native, hold=True).jobs[0].id)[key] == value
+        shown = slurm.show(submit(native, hold=True).jobs[0].id)[key]
+        assert re.sub("^gres[:/]", "", shown) == value  # The prefix depends on the release of Slurm.
 
     # scontrol shows neither of these, so they are seen by what Slurm does.
     with pytest.raises(slurmfun.SubmitError, match="Invalid accounting frequency"):
