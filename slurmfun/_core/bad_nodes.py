@@ -20,7 +20,8 @@ _MAY_BE_THE_NODE = {Cause.CRASH, Cause.NODE_FAILURE, Cause.SETUP}
 
 @dataclass
 class _Deaths:
-    calls: Counter[int] = field(default_factory=Counter)  # A job that died in no call is here under a negative number.
+    calls: Counter[int] = field(default_factory=Counter)
+    outside_calls: int = 0  # How many workers died before they had begun a call.
     latest: float = math.inf
 
 
@@ -39,14 +40,17 @@ class BadNodes:
         if event.failure and event.failure.cause in _MAY_BE_THE_NODE:
             call = event.blamed if job.call is None else job.call
             deaths = self._deaths.setdefault(node, _Deaths())
-            deaths.calls[-1 - job.number if call is None else call] += 1
+            if call is None:
+                deaths.outside_calls += 1
+            else:
+                deaths.calls[call] += 1
             deaths.latest = event.status.ended or math.inf
 
     def to_avoid(self, submission: Submission, now: float) -> tuple[str, ...]:
         """The nodes that this submission's jobs should not get, in the order in which they first killed a job."""
 
         def is_bad(node: str, deaths: _Deaths) -> bool:
-            if len(deaths.calls) >= _DIFFERENT_CALLS:
+            if len(deaths.calls) + deaths.outside_calls >= _DIFFERENT_CALLS:
                 return node not in self._have_worked or now < deaths.latest + _SECOND_CHANCE_AFTER
             repeated = [call for call, count in deaths.calls.items() if count >= _SAME_CALL]
             return any(call in batch.pending for call in repeated for batch in submission.batches())

@@ -34,6 +34,7 @@ from slurmfun._format.status import Refusal
 from slurmfun._options import one_node_for_gpus
 
 _CANCEL_AGAIN_AFTER = 30
+_REVIEW_EXCLUSION_AFTER = 300
 _UNDO_SECONDS = (
     60  # A refusal this soon after a map's first sbatch cancels it all. Later, that could cost days of work.
 )
@@ -118,7 +119,7 @@ class _Round:
         if not submission.batch and pool.live:
             return  # The workers that there are go on, and another is asked for later.
         batches = submission.batches()
-        if "nodes" in one_node_for_gpus(pool.resources, pool.policy.launch).keys() - pool.resources.keys():
+        if one_node_for_gpus(pool.resources, pool.policy.launch) != pool.resources:
             words += "\nThe GPUs were asked for on one node, since a single process cannot use those of another."
         if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
             temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
@@ -242,8 +243,14 @@ class _Round:
                 Throttle(each) for each in state.jobs.live_submissions.values() if each.throttle != each.throttle_sent
             ]
             for each in state.jobs.live_submissions.values():
-                if (nodes := state.bad_nodes.to_avoid(each, self.context.cluster_time)) != each.excluded:
+                nodes = state.bad_nodes.to_avoid(each, self.context.cluster_time)
+                if nodes != each.excluded or (nodes and self._should_review_exclusion(each)):
                     actions.append(ExcludeNodes(each, nodes))
             for each in (each for each in state.unconfirmed.values() if not each.reply):
                 actions.append(Submit(each, state.bad_nodes.to_avoid(each, self.context.cluster_time)))
         return actions
+
+    def _should_review_exclusion(self, submission: Submission) -> bool:
+        """The other nodes may have gone down since, and then jobs that are waiting need the bad ones after all."""
+        is_due = self.context.now > submission.excluded_at + _REVIEW_EXCLUSION_AFTER
+        return is_due and any(job.status.state == "PENDING" for job in submission.jobs.values())

@@ -93,6 +93,7 @@ class Submission:
     throttle: int | None
     throttle_sent: int | None
     excluded: tuple[str, ...] = ()  # The bad nodes that this process has last tried to keep its jobs from.
+    excluded_at: float = 0
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
     array: str = ""
     cluster: str = ""

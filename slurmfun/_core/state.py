@@ -196,7 +196,7 @@ class RunState:
             case observations.Done(actions.Throttle(submission)):
                 submission.throttle_sent = submission.throttle
             case observations.Done(actions.ExcludeNodes(submission, nodes) | actions.Submit(submission, nodes)):
-                submission.excluded = nodes
+                submission.excluded, submission.excluded_at = nodes, now
             case observations.Done(actions.CancelJobs(jobs)):
                 for job in jobs:
                     job.cancelled_at = now

@@ -20,13 +20,15 @@ class Exclusions:
         """These resources, with as many of the bad nodes in `exclude` as Slurm says that the job can do without."""
         if self._is_users_choice(resources):
             return resources
-        question = {name: value for name, value in resources.items() if name not in START_CONDITIONS}
-        for nodes in (bad_nodes[:count] for count in range(len(bad_nodes), 0, -1)):
-            exclude = {"exclude": ",".join([*filter(None, [str(resources.get("exclude", ""))]), *nodes])}
-            if await self._can_run(question | exclude):
-                self._warn(nodes)
-                return resources | exclude
-        return resources
+        if not bad_nodes or await self._can_run(_without(resources, bad_nodes)):
+            nodes = bad_nodes
+        else:
+            nodes = ()
+            for node in bad_nodes if len(bad_nodes) > 1 else ():
+                if await self._can_run(_without(resources, (*nodes, node))):
+                    nodes = (*nodes, node)
+        self._warn(nodes)
+        return _without(resources, nodes)
 
     async def update(self, submission: Submission, resources: Resources, bad_nodes: tuple[str, ...]) -> None:
         """Do the same for the jobs of an array that have not started."""
@@ -42,7 +44,8 @@ class Exclusions:
         return self._site.is_local or names_nodes or "/" in str(resources.get("exclude", ""))
 
     async def _can_run(self, resources: Resources) -> bool:
-        return (await self._site.keep_trying(lambda: self._site.scheduler.estimate(resources, {}))).runnable
+        question = {name: value for name, value in resources.items() if name not in START_CONDITIONS}
+        return (await self._site.keep_trying(lambda: self._site.scheduler.estimate(question, {}))).runnable
 
     def _warn(self, nodes: tuple[str, ...]) -> None:
         for node in (node for node in nodes if node not in self._warned):
@@ -53,3 +56,8 @@ class Exclusions:
                 self._run,
                 node,
             )
+
+
+def _without(resources: Resources, nodes: tuple[str, ...]) -> Resources:
+    own = [str(resources["exclude"])] if resources.get("exclude") else []
+    return resources | {"exclude": ",".join([*own, *nodes])} if nodes else resources

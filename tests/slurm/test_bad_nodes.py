@@ -90,3 +90,15 @@ def test_workers_are_replaced_only_while_calls_keep_ending(cluster, monkeypatch,
     assert "4 workers died in a row" in str(rest[-1])
     patchy = cluster.map(lambda x: end() if x % 3 else x, range(10), workers=1, chunksize=10)
     assert patchy.result(return_exceptions=True)[::3] == [0, 3, 6, 9]
+
+
+def test_an_exclusion_is_lifted_when_the_other_nodes_go_down(own_slurm, monkeypatch):
+    monkeypatch.setattr("slurmfun._core.decide._REVIEW_EXCLUSION_AFTER", 2)
+    slurm = own_slurm()
+    slurm("sbatch", "--nodelist=n2", "--exclusive", "--output=/dev/null", "--wrap=sleep 600")
+    run = slurmfun.map(
+        lambda x: node() if slurmfun.current().attempt > 2 else work.die(), [0], retries=2, poll_interval=1
+    )
+    eventually(lambda: len(run.jobs) == 3 and slurm.show(run.jobs[2].id)["ExcNodeList"] == "n1")
+    slurm("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=repair")
+    assert run.result() == ["n1"]
