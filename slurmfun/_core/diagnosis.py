@@ -5,7 +5,14 @@ import signal
 import sys
 
 from slurmfun._format.events import Cause
-from slurmfun._format.layout import EXIT_BROKEN, EXIT_CANNOT_STORE, EXIT_INTERRUPTED, EXIT_RAISED, OOM_KILL_LINE
+from slurmfun._format.layout import (
+    EXIT_BROKEN,
+    EXIT_CANNOT_STORE,
+    EXIT_INTERRUPTED,
+    EXIT_RAISED,
+    OOM_KILL_LINE,
+    PREEMPTED_LINE,
+)
 from slurmfun._format.status import UNKNOWN, JobStatus
 from slurmfun._options import format_duration, format_size
 
@@ -30,7 +37,7 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
         state = _NOTICE_STATES.get(notices[-1][0], UNKNOWN)
     if state in ("NODE_FAIL", "BOOT_FAIL"):
         return Cause.NODE_FAILURE, "lost its node"
-    if state == "PREEMPTED" or (status.preempted and state == "FAILED"):
+    if state == "PREEMPTED" or (state in ("FAILED", UNKNOWN) and (status.preempted or PREEMPTED_LINE in log)):
         return Cause.PREEMPTED, "was preempted"
     if ran_out_of_memory(status) or _OUT_OF_MEMORY.search(log):
         given = f" (it had {format_size(status.mem << 20)})" if status.mem else ""
@@ -45,15 +52,16 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
         return Cause.CANCELLED_OUTSIDE, "left the queue without a trace of having run"
     if load_error:
         return Cause.SETUP, f"could not load the function: {load_error}"
-    if status.exit_code == EXIT_CANNOT_STORE:
-        words = "could not write to the run directory; is its disk full, or its quota used up?"
-        return Cause.CRASH if began else Cause.SETUP, words
+    # Newer releases of Slurm create the log's directory, so a node that lacks the work directory has a log of its own.
     if not began and (log_tail is None or status.signal == _CANNOT_OPEN_LOG):
         facts = ", ".join(filter(None, [status.state, status.reason]))
         return (
             Cause.SETUP,
             f"ended ({facts}) before it had a log; can the nodes see, and write to, the work directory?",
         )
+    if status.exit_code == EXIT_CANNOT_STORE:
+        words = "could not write to the run directory; is its disk full, or its quota used up?"
+        return Cause.CRASH if began else Cause.SETUP, words
     if not began and (status.exit_code == EXIT_BROKEN or not (_signal(status) or may_have_left_records(status))):
         last_words = log.strip().rpartition("\n")[2].removeprefix("slurmfun: ")
         return Cause.SETUP, f"{how_it_ended(status)} before the function started" + (last_words and f": {last_words}")
@@ -70,6 +78,13 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
 def job_on(id: str, nodes: str) -> str:
     """How every error speaks of a job."""
     return f"job {id} on {nodes}" if nodes else f"job {id}"
+
+
+def a_rank_died_first(log: str) -> bool:
+    """Whether srun says that it stopped the ranks because one had died, and not because one had raised."""
+    before, stopped, _ = log.partition("*** STEP ")
+    endings = re.findall(r"^srun: error: \S+ tasks? [\d,-]+: (.*)", before if stopped else "", re.MULTILINE)
+    return bool(endings) and not endings[0].endswith((f" {EXIT_RAISED}", f" {EXIT_INTERRUPTED}"))
 
 
 def ran_out_of_memory(status: JobStatus) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slurmfun._core import retries
 from slurmfun._core.actions import Plan
-from slurmfun._core.diagnosis import diagnose, job_on, may_have_left_records
+from slurmfun._core.diagnosis import a_rank_died_first, diagnose, job_on, may_have_left_records
 from slurmfun._core.model import Batch, Job, Pool
 from slurmfun._core.state import RunState
 from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
@@ -115,9 +115,11 @@ def failure_of(job: Job, *, began: bool = False) -> Failure:
 
 
 def confirmation(job: Job) -> Confirmed | None:
-    """An interrupted exception is the call's own if its job is over, and Slurm was not what ended it."""
+    """An interrupted exception is the call's own if its job is over, and neither Slurm nor another rank ended it."""
     journal = job.interrupted()
-    return Confirmed(job.number, journal.name) if journal and failure_of(job).cause is Cause.CRASH else None
+    if not journal or failure_of(job).cause is not Cause.CRASH:
+        return None
+    return None if journal.ranks > 1 and a_rank_died_first(job.log_tail or "") else Confirmed(job.number, journal.name)
 
 
 def dead_starts(jobs: Iterable[Job], being_judged: Iterable[Job] = ()) -> dict[str, int]:

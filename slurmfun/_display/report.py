@@ -9,7 +9,7 @@ import io
 import os
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SLOWEST = 5
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
-Figures = list[float | None]
+Figures = Sequence[float | None]
 
 
 class Report:
@@ -91,16 +91,17 @@ class Report:
 
     def _table(self) -> Table:
         jobs = self._jobs
-        gpu_rows = [
-            _compare("GPUs", [job.gpus for job in jobs], [job.gpu_util and job.gpu_util / 100 for job in jobs], _count),
-            ["GPU memory", "", *_median_and_most([job.gpu_mem for job in jobs], format_size), ""],
-        ]
+        gpu_rows = []
+        if any(gpus := [job.gpus for job in jobs]):
+            gpu_rows.append(_compare("GPUs", gpus, [job.gpu_util and job.gpu_util / 100 for job in jobs], _count))
+        if any(gpu_memory := [job.gpu_mem for job in jobs]):
+            gpu_rows.append(["GPU memory", "", *_median_and_most(gpu_memory, format_size), ""])
         return Table(
             ["each job", "requested", "median", "most", "share used"],
             [
                 _compare("memory", [job.mem for job in jobs], [job.max_rss for job in jobs], format_size),
                 _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _count),
-                *gpu_rows[: any(job.gpus for job in jobs) + any(job.gpu_mem for job in jobs)],
+                *gpu_rows,
                 _compare("time", [job.time_limit for job in jobs], [job.elapsed for job in jobs], format_duration),
                 ["queue wait", "", *_median_and_most([job.queue_wait for job in jobs], format_duration), ""],
             ],

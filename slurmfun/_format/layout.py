@@ -18,6 +18,7 @@ EXIT_INTERRUPTED = 84  # Its call has raised, perhaps only because the job is be
 # Under srun the exit code may be that of another rank, so a rank whose call has raised also logs this line.
 RAISED_LINE = "slurmfun: the call above raised an exception"
 OOM_KILL_LINE = "the kernel has killed one of the job's processes for lack of memory"
+PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 

@@ -21,6 +21,10 @@ def tail(path: str, lines: int = TAIL_LINES, start: int = 0) -> str | None:
     return b"\n".join(kept).decode(errors="replace")
 
 
+def size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
 def last_words(path: str, start: int = 0) -> str | None:
     """The tail that goes with an error."""
     text = tail(path, TAIL_LINES, start)

@@ -150,7 +150,7 @@ class Local:
             name: value for name, value in (request.environment or {}).items() if name != "SLURM_RESTART_COUNT"
         }
         environment |= {local_gpus.VARIABLE: ",".join(gpus)} if gpus else {}
-        argv, log = ["/bin/bash", request.script, job], f"{request.logs}/{job}.log"
+        argv, log = ["/bin/bash", request.script, job], _log(array, job)
         code, reason = None, ""
         try:
             await self._link.call(processes.start_job, job, argv, environment, log)
@@ -186,7 +186,7 @@ class Local:
     def _stop(self, job: str, state: str) -> None:
         if job not in self._stopping:
             self._stopping[job] = state
-            self._signal(job, "TERM")
+            self._keep(self._link.call(processes.terminate_job, job, _log(self._arrays[array_of(job)], job)))
             asyncio.get_running_loop().call_later(_KILL_WAIT, self._signal, job, "KILL")
 
     def _signal(self, job: str, name: str) -> None:
@@ -195,3 +195,7 @@ class Local:
     def _keep(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+
+
+def _log(array: _Array, job: str) -> str:
+    return f"{array.request.logs}/{job}.log"

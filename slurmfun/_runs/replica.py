@@ -150,7 +150,7 @@ class Replica:
 
     async def read_logs(self, action: actions.ReadLogs) -> None:
         """What a job wrote after its last record is the output of the call that it died in."""
-        starts = {job: max((each.log_offset for each in job.last_start()), default=0) for job in action.jobs}
+        starts = {job: min((each.log_offset for each in job.last_start()), default=0) for job in action.jobs}
         calls = [(self.directory.root + job.log, start) for job, start in starts.items()]
         tails: list[str | None] = [""] * len(calls)
         with contextlib.suppress(OSError):  # A log that cannot be read must not keep its job from being judged.

@@ -69,6 +69,13 @@ def wait_for_job(name: str) -> int:
     return code
 
 
+def terminate_job(name: str, log: str) -> None:
+    """As Slurm does, say so in the log first. By that, a worker knows why its call has raised."""
+    with contextlib.suppress(OSError), open(log, "a") as output:
+        output.write(f"slurmfun: *** JOB {name} CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')} ***\n")
+    signal_job(name, "TERM", True)
+
+
 def signal_job(name: str, signal_name: str, whole_group: bool) -> None:
     if process := _jobs.get(name):
         number = signal.Signals[f"SIG{signal_name}"]

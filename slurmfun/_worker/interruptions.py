@@ -11,20 +11,28 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # Importing `signal` would slow the start of every job.
 import contextlib
 import os
+import time
+import warnings
 
-from slurmfun._format.layout import OOM_KILL_LINE
+from slurmfun._format.layout import OOM_KILL_LINE, PREEMPTED_LINE
+from slurmfun._worker.recorder import say
 
 _OWN_CGROUPS, _CGROUP_ROOT = "/proc/self/cgroup", "/sys/fs/cgroup"
+_ANSWER_SECONDS = 10
+_RANKS_STAY_SECONDS = 2
+
+# For example: "died with <Signals.SIGKILL: 9>", "is killed by signal: Killed" and "returned non-zero exit status 137".
 _KILLED = (
     r"SIG(KILL|TERM)|[Ss]ignal:? \(?(9|15|Killed|Terminated)\b|BrokenProcessPool|(was|been|got) killed"
-    r"|(?i:exit|ended|code|died).*[ (=](-9|-15|137|143)\b"
+    r"|(?i:\bexit(ed with)?[ _]?(code|status)?|\breturn[ _]?code)( of| was)?[ :=(]+(-9|-15|137|143)\b"
 )
 _LOST_RANK = r"ConnectionError|EOFError|Dist\w+Error|NCCL|[Gg]loo|MPI_|by peer|[Cc]onnection (closed|reset|refused)"
 
 
 class Interruptions:
-    def __init__(self, *, ranks: int, may_guess: bool) -> None:
-        self._ranks, self._may_guess = ranks, may_guess
+    def __init__(self, job: str, *, ranks: int, may_guess: bool) -> None:
+        self._job, self._ranks, self._may_guess = job, ranks, may_guess
+        self.was_told_to_stop = False
         self._counter = _find_oom_counter()
         self._oom_kills = _read_oom_kills(self._counter)
         # Python writes each signal's number to this pipe, whichever handler the call has set for it.
@@ -32,6 +40,8 @@ class Interruptions:
         os.set_blocking(self._signals, False)
         os.set_blocking(self._wakeup, False)
         _signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        # Trio takes the pipe's place while it runs. That does no harm, but it would warn the user.
+        warnings.filterwarnings("ignore", "It looks like Trio's signal handling code might have collided")
         os.register_at_fork(after_in_child=self._stop_in_child)
 
     def forget_oom_kills(self) -> None:
@@ -42,12 +52,12 @@ class Interruptions:
         """A reason to think that this exception is not the call's own. `output` is the end of the call's log."""
         import re
 
-        # Slurm logs this just before it sends any signal, so it is there even if a child process was reached first.
-        job = os.environ.get("SLURM_JOB_ID")
-        if notice := re.search(rf"\*\*\* (JOB|STEP) {job}\b.* CANCELLED AT .*", output):
-            return f"Slurm has said {notice[0]}"
-        if self._was_terminated():
-            return "the job has been sent SIGTERM"
+        # This is logged just before any signal is sent, so it is there even if a child process was reached first.
+        ids = f"{self._job}|{os.environ.get('SLURM_JOB_ID')}"
+        notice = re.search(rf"\*\*\* (JOB|STEP) ({ids})\b.* CANCELLED AT .*", output)
+        self.was_told_to_stop = bool(notice) or self._was_terminated()
+        if self.was_told_to_stop:
+            return f"the log says {notice[0]}" if notice else "the job has been sent SIGTERM"
         if _read_oom_kills(self._counter) > self._oom_kills:
             return OOM_KILL_LINE
         if self._may_guess and not self._counter and re.search(_KILLED, _describe(error)):
@@ -55,6 +65,14 @@ class Interruptions:
         if self._ranks > 1 and re.search(f"{_LOST_RANK}|{_KILLED}", _describe(error)):
             return "it speaks of a lost connection or process, which may be another rank"
         return None
+
+    def leave_evidence(self, rank: int) -> None:
+        """Before an interrupted worker leaves, get into the log what a driver could not find out later."""
+        stay_until = time.monotonic() + _RANKS_STAY_SECONDS
+        if rank == 0 and "SLURM_JOB_ID" in os.environ and _is_preempted(self._job):
+            say(f"{PREEMPTED_LINE}\n")
+        if self._ranks > 1:  # If another rank has died, srun should name that one as the first to end.
+            time.sleep(max(0, stay_until - time.monotonic()))
 
     def _was_terminated(self) -> bool:
         with contextlib.suppress(OSError):  # The pipe is empty.
@@ -65,6 +83,19 @@ class Interruptions:
         """A call may end its own child with SIGTERM, and that says nothing about the job."""
         if (earlier := _signal.set_wakeup_fd(-1)) != self._wakeup:
             _signal.set_wakeup_fd(earlier)
+
+
+def _is_preempted(job: str) -> bool:
+    """A job that ends in its grace time is simply FAILED. Only the queue knows better, and it forgets in minutes."""
+    import subprocess
+
+    command = ["squeue", "--noheader", f"--jobs={job}", "--Format=PreemptTime,StartTime"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+        answer = subprocess.run(command, env=environment, capture_output=True, timeout=_ANSWER_SECONDS).stdout
+        preempted, started = map(int, answer.split())
+        return preempted >= started
+    return False
 
 
 def _describe(error: BaseException) -> str:

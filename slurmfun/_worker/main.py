@@ -34,6 +34,7 @@ _CHECK_SKIPS_EVERY = 1.0
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
 _SIGNAL_SPREADS_SECONDS = 0.5
 _LINGER_SECONDS = 120
+_LINGER_WHILE_A_VERDICT_WAITS = 5
 
 
 def main() -> None:
@@ -51,7 +52,7 @@ def main() -> None:
         return give_up(error)
     code = worker.run()
     # Python would wait for ever for a thread or process that a call has left running, and hold the job's place.
-    timer = threading.Timer(_LINGER_SECONDS, _exit_anyway, [code])
+    timer = threading.Timer(worker.linger_seconds(), _exit_anyway, [code])
     timer.daemon = True
     timer.start()
     sys.exit(code)
@@ -76,17 +77,17 @@ class Worker:
         self._context = context.active = Context(layout, job, rank, size, self._signals)
         self._claimer = Claimer(layout, submission, self._assignment, job, restart)
         path = layout.journal(submission, job, restart, rank)
-        self._recorder = Recorder(path, self._assignment["fs_timeout"])
-        node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-        self._recorder.note(journal.START, size=size, time=time.time(), node=node)
-        self._interruptions = Interruptions(ranks=size, may_guess=self._assignment["guesses_from_text"])
+        self._recorder = Recorder(path, self._assignment["fs_timeout"], logs.size(self._log) if restart else 0)
+        self._recorder.note(journal.START, size=size, time=time.time(), node=_node())
+        self._interruptions = Interruptions(job, ranks=size, may_guess=self._assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
         self._function: Any = None
         self._function_offset: int | None = None  # In an executor's run, which function that is.
 
     def run(self) -> int:
-        faulthandler.enable()
+        # From Python 3.14 on, a dump of the C stack would push the call's last words out of the log's tail.
+        faulthandler.enable(**{"c_stack": False} if sys.version_info >= (3, 14) else {})
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A crash must not take the output with it.
         if self._assignment["batch"] is None:
@@ -102,7 +103,14 @@ class Worker:
         self._recorder.sync()
         if self._exit_code in (EXIT_RAISED, EXIT_INTERRUPTED) and self._assignment["ranked"]:
             say(f"{RAISED_LINE}\n")
+        if self._exit_code == EXIT_INTERRUPTED:
+            self._interruptions.leave_evidence(self._context.rank)
         return self._exit_code
+
+    def linger_seconds(self) -> float:
+        """An interrupted call ends only with its job, which must not dawdle if Slurm is not ending it."""
+        is_awaited = self._exit_code == EXIT_INTERRUPTED and not self._interruptions.was_told_to_stop
+        return _LINGER_WHILE_A_VERDICT_WAITS if is_awaited else _LINGER_SECONDS
 
     @functools.cached_property
     def _packer(self) -> Packer:
@@ -226,10 +234,14 @@ class Worker:
             return SlurmfunError("the call raised slurmfun.Continue, which needs the checkpoint= option")
         counted = context.TERMINATED not in self._signals.seen(fresh=True)
         if counted and work.continues >= limit:
-            return TimeLimitError(f"the call asked to continue more than max_continues={limit} times")
+            return TimeLimitError(f"the call on {_node()} asked to continue more than max_continues={limit} times")
         self._recorder.note(journal.CONTINUE, self._context.index, seconds, counted=counted)
         self._signals.send(context.CONTINUING)
         return None
+
+
+def _node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
 def _join_ranks() -> tuple[int, int]:

@@ -20,11 +20,13 @@ from slurmfun._format import journal
 from slurmfun._format.layout import EXIT_CANNOT_STORE
 
 _MOST_UNSYNCED_BYTES = 16 << 20
+_MOST_COPIED_BYTES = 4 << 20
 _TOO_SHORT_TO_PRINT = 1e-6  # For a call of fewer seconds than this, looking at the log would cost more than the call.
 
 
 class Recorder:
-    def __init__(self, path: str, timeout: float) -> None:
+    def __init__(self, path: str, timeout: float, earlier_output: int) -> None:
+        """`earlier_output` is how many bytes of the log are from the job's earlier starts."""
         self._timeout = timeout
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         # Under srun or a container the log is a pipe. The descriptor is copied, since the call may redirect it.
@@ -33,7 +35,7 @@ class Recorder:
         self._unsynced: list[bytes] = []
         self._synced_bytes = self._written_bytes = 0
         self._syncing = threading.Lock()
-        self.log_offset = 0 if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
+        self.log_offset = earlier_output if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
         os.register_at_fork(after_in_child=self._close_in_child)
 
     def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:
@@ -41,6 +43,8 @@ class Recorder:
             self.flush_log()
         if len(parts) == 1:
             self._write(journal.frame(journal.VALUE, index, seconds, self.log_offset, parts[0]))
+        elif sum(map(len, parts)) <= _MOST_COPIED_BYTES:
+            self._write(b"".join(journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts)))
         else:
             for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
                 self._write(piece)
@@ -62,15 +66,15 @@ class Recorder:
 
     def _write(self, data: bytes) -> None:
         self._unsynced.append(data)
-        self._written_bytes += len(data)
         try:
             is_written = os.write(self._file, data) == len(data)
         except OSError:
             is_written = False
         if not is_written:
             self.sync(write_again=True)
-            os.lseek(self._file, self._written_bytes, os.SEEK_SET)
-        elif self._written_bytes > self._synced_bytes + _MOST_UNSYNCED_BYTES:
+            os.lseek(self._file, self._written_bytes + len(data), os.SEEK_SET)
+        self._written_bytes += len(data)
+        if self._written_bytes > self._synced_bytes + _MOST_UNSYNCED_BYTES:
             self.sync()
 
     def sync(self, *, write_again: bool = False) -> None:
@@ -80,6 +84,9 @@ class Recorder:
         with self._syncing:
             deadline = time.monotonic() + self._timeout
             while records := self._unsynced.copy():
+                # The last record may still be on its way to the file, and that write may yet fail.
+                if not write_again and self._synced_bytes + sum(map(len, records)) > self._written_bytes:
+                    records.pop()
                 try:
                     if write_again:
                         self._write_at(self._synced_bytes, records)

@@ -149,3 +149,29 @@ def test_records_that_a_failed_fsync_has_dropped_are_written_again(place, script
     run = place.cluster.map(like_nfs_with_a_full_disk, [0], workers=workers).submitted()
     assert run.jobs[0].wait().state == "finished"
     assert scripts.run(f"print(len(cluster.attach({run.id!r}).result()[0]))", place=place).stdout == f"{size}\n"
+
+
+@locally
+def test_a_write_that_fails_only_after_a_sync_has_passed_it_is_made_again(cluster):
+    def like_a_slow_file_server(x):
+        def write(file, data):
+            os.write = real
+            time.sleep(2.5)
+            raise OSError(28, "No space left on device")
+
+        real = os.write
+        os.write = write if x == 1 else real
+        return x
+
+    assert cluster.map(like_a_slow_file_server, range(3), workers=1, chunksize=3).result() == [0, 1, 2]
+
+
+@locally
+def test_modest_results_do_not_cost_a_sync_each(cluster):
+    def produce(x):
+        if x == 0:
+            real, os.syncs = os.fsync, []
+            os.fsync = lambda file: os.syncs.append(real(file))
+        return len(os.syncs), b"x" * 100_000
+
+    assert cluster.map(produce, range(500), workers=1).result()[-1][0] < 100

@@ -10,6 +10,7 @@ import threading
 import time
 
 import pytest
+import work
 from support import eventually, locally, on_login_node, on_slurm
 
 import slurmfun
@@ -282,3 +283,63 @@ def test_a_checkpointing_call_can_end_its_own_child(cluster, stage):
         sys.exit(f"{child.exitcode} {current().stopping}")
 
     assert cluster.options(checkpoint="10s").submit(step).exception().text == "-15 False"
+
+
+def test_a_preemption_in_the_grace_time_is_known_after_the_queue_has_forgotten(own_slurm, scripts, stage):
+    slurm = own_slurm("PartitionName=main Nodes=n[1-2] Default=YES DefaultTime=60 GraceTime=600", "MinJobAge=2")
+    code = f"""
+        import signal, subprocess
+        stage = work.Stage({str(stage.path)!r})
+        def train():
+            signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+            stage.enter("ranks")
+            stage.wait()
+        def start_a_step():
+            step = f"import work; s = work.Stage({{str(stage.path)!r}}); s.enter('step'); s.wait()"
+            subprocess.run(["srun", sys.executable, "-c", step], check=True, cwd={os.path.dirname(work.__file__)!r})
+        slurmfun.options(name="ranks", no_requeue=True, **{RANKS}).submit(train).run.submitted()
+        slurmfun.options(name="step", no_requeue=True).submit(start_a_step).run.submitted()
+    """
+    scripts.run(code)
+    eventually(lambda: (stage.runs("ranks"), stage.runs("step")) == (2, 1))
+    slurm(*URGENT)
+    eventually(lambda: not slurm("squeue", "--noheader", "--states=all", "--name=ranks,step"))
+    errors = [slurmfun.attach(name).calls[0].exception() for name in ("ranks", "step")]
+    assert [type(error) for error in errors] == [slurmfun.PreemptedError] * 2
+    assert [type(error.__cause__) for error in errors] == [ZeroDivisionError, subprocess.CalledProcessError]
+
+
+@on_login_node
+def test_a_rank_that_crashes_outranks_the_exception_of_its_peer(cluster, stage):
+    def step():
+        if current().attempt > 1:
+            return "trained"
+        if current().rank:
+            stage.wait()
+            work.die(signal.SIGSEGV)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        stage.open()
+        raise ConnectionResetError
+
+    error = cluster.options(**RANKS).submit(step).exception()
+    assert (type(error), type(error.__cause__)) == (slurmfun.CrashError, ConnectionResetError)
+    assert cluster.options(**RANKS, retries=1).submit(step).result() == "trained"
+
+
+@locally
+def test_a_local_time_limit_is_noticed_through_asyncio(cluster):
+    async def serve():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+        await asyncio.sleep(600)
+
+    error = cluster.options(time="4s").submit(serve).exception()
+    assert (type(error), error.__cause__.type_name) == (slurmfun.TimeLimitError, "CancelledError")
+
+
+@on_login_node
+def test_a_thread_that_is_left_running_does_not_turn_a_false_alarm_into_a_time_limit(cluster, stage):
+    def step():
+        threading.Thread(target=stage.wait).start()
+        raise ValueError("the solver was killed")
+
+    assert type(cluster.options(time="1m").submit(step).exception()) is ValueError

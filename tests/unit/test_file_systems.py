@@ -52,9 +52,32 @@ def test_where_the_kernel_counts_kills_for_memory_that_count_decides(tmp_path, m
     monkeypatch.setattr(interruptions, "_CGROUP_ROOT", str(tmp_path))
     monkeypatch.setattr("_signal.set_wakeup_fd", lambda *_, **__: -1)
     monkeypatch.setattr("os.register_at_fork", lambda **_: None)
-    watcher = interruptions.Interruptions(ranks=1, may_guess=True)
+    watcher = interruptions.Interruptions("7_0", ranks=1, may_guess=True)
     assert watcher.sign(RuntimeError("a worker was killed by SIGKILL"), "") is None
     file.write_text("oom_kill_disable 0\noom_kill 3\n")
     assert "lack of memory" in watcher.sign(KeyError("batch"), "")
     watcher.forget_oom_kills()
     assert watcher.sign(KeyError("batch"), "") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "is_a_sign"),
+    [
+        ("Command 'bwa' returned non-zero exit status 137.", True),
+        ("Command 'bwa' died with <Signals.SIGKILL: 9>.", True),
+        ("DataLoader worker (pid 7) is killed by signal: Killed.", True),
+        ("process 1 terminated with exit code -9", True),
+        ("the solver exited with 143", True),
+        ("the child has exitcode=-15", True),
+        ("'utf-8' codec can't decode byte 0xff in position 137: invalid start byte", False),
+        ("cannot decode: line 1 column 144 (char 143)", False),
+        ("Command 'bwa' returned non-zero exit status 1 after 137 reads", False),
+        ("the experiment ended at -15 degrees", False),
+    ],
+)
+def test_without_that_count_only_words_of_a_killed_process_are_a_sign(monkeypatch, text, is_a_sign):
+    monkeypatch.setattr(interruptions, "_OWN_CGROUPS", os.devnull)
+    monkeypatch.setattr("_signal.set_wakeup_fd", lambda *_, **__: -1)
+    monkeypatch.setattr("os.register_at_fork", lambda **_: None)
+    watcher = interruptions.Interruptions("7_0", ranks=1, may_guess=True)
+    assert bool(watcher.sign(ValueError(text), "")) == is_a_sign

@@ -95,7 +95,8 @@ class Slurm:
 
     async def _sbatch(self, argv: list[str], request: JobRequest) -> tuple[str, str]:
         output = await self.commands.sbatch(argv, request.environment, request.cwd, replies.SLEEPING)
-        failing_since, self._failing_since = self._failing_since or time.monotonic(), None
+        failing_since = self._failing_since or time.monotonic()
+        self._failing_since = None  # Any other answer ends a series of errors that may pass.
         try:
             return replies.read_sbatch(output)
         except replies.MayPassError as error:
