@@ -33,6 +33,6 @@ def test_a_configuration_is_read_as_openssh_reads_it(name, alias, tmp_path):
     (tmp_path / "2.conf").write_text("User b\nPort 2\nHost nobody\n")
     (path := tmp_path / "config").write_text(CONFIGURATIONS[name].format(dir=tmp_path))
     printed = subprocess.check_output(["ssh", "-G", "-T", "-F", path, alias], text=True)
-    theirs = dict(line.split(" ", 1) for line in printed.splitlines())
+    theirs = dict(line.partition(" ")[::2] for line in printed.splitlines())
     ours = HostConfig(alias, [str(path)], None, None)
     assert (ours.hostname, ours.user, str(ours.port)) == (theirs["hostname"], theirs["user"], theirs["port"])
