@@ -182,4 +182,5 @@ def test_1200_ended_jobs_cost_three_sacct_queries(own_slurm, wrap):
     assert {(job.state, job.stats.exit_code) for job in jobs} == {(State.finished, 0)}
     assert sum(job.stats.cpu_time is not None for job in jobs) > 600
     assert [call.rpartition("--jobs=")[2].count(",") + 1 for call in wrap.calls("sacct")] == [500, 500, 200]
-    assert len(wrap.calls("squeue")) <= 2
+    # Before Slurm 22.05, each tick also has a query without this flag.
+    assert sum("--states=all" in call for call in wrap.calls("squeue")) <= 2

@@ -1,5 +1,6 @@
 """The lines that apply to a host are the ones that `ssh -G` finds."""
 
+import re
 import shutil
 import subprocess
 
@@ -23,12 +24,20 @@ CONFIGURATIONS = {
     "Include in order": "Include {dir}/*.conf {dir}/missing\nUser c\nHostName node",
     "Include under a Host": "Host other\nInclude {dir}/1.conf\nHost login\nInclude {dir}/2.conf\nHostName node",
 }
+SINCE_OPENSSH_8_7 = {"comments", "quotes and equals signs"}
+
+
+def openssh_version():
+    printed = subprocess.check_output(["ssh", "-V"], stderr=subprocess.STDOUT, text=True)
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)", printed).groups()))
 
 
 @pytest.mark.skipif(not shutil.which("ssh"), reason="OpenSSH is not installed")
 @pytest.mark.parametrize("alias", ["login", "Login", "other"])
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_a_configuration_is_read_as_openssh_reads_it(name, alias, tmp_path):
+    if name in SINCE_OPENSSH_8_7 and openssh_version() < (8, 7):
+        pytest.skip("This OpenSSH does not read single quotes, or comments after a value.")
     (tmp_path / "1.conf").write_text("Host login\nUser a\n")
     (tmp_path / "2.conf").write_text("User b\nPort 2\nHost nobody\n")
     (path := tmp_path / "config").write_text(CONFIGURATIONS[name].format(dir=tmp_path))
