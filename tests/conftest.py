@@ -111,6 +111,8 @@ def own_slurm(monkeypatch):
         return cluster
 
     yield start
+    for log in directory.glob("log/slurmctld.log"):  # pytest shows this if the test has failed.
+        print(*log.read_text().splitlines()[-40:], sep="\n")
     stop_all_runs()
     control("down", directory)
 

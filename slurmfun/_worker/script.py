@@ -21,13 +21,29 @@ exec 2>&1"""
 # $HOSTNAME may be the login node's. The port is below the range that Linux hands out to outgoing connections.
 _MASTER_ADDRESS = "export MASTER_ADDR=$(uname -n) MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"
 
-# When a preempted job's grace time begins, Slurm signals only its steps, so one is started to listen. Before 22.05 it
-# would keep the call's own steps from starting.
+# The listener is given the directory to make, and the job's id. A grace time may have begun before it was listening.
+_LISTENER = """\
+trap 'mkdir -p "$0"; exit 0' TERM
+read -r preempted started < <(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$1" --Format=PreemptTime,StartTime)
+[[ $preempted$started =~ ^[0-9]+$ ]] && ((preempted >= started)) && kill $$
+sleep 2147483647 &
+wait"""
+
+# When a preempted job's grace time begins, Slurm signals only its steps, so one is started to listen. It is started
+# again if it fails, as it does when the signal comes too early. Before 22.05 it would keep the call's own steps from
+# starting.
 _LISTEN_IN_A_STEP = f"""\
 if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BASH_REMATCH[1] >= 22)); then
-    srun --overlap --nodes=1 --ntasks=1 --mpi=none --export=ALL --job-name=slurmfun-listener /bin/bash -c \\
-        'trap "mkdir \\"\\$0\\"; exit" TERM; sleep 2147483647 & wait' \\
-        "$slurmfun_signals/{TERMINATED}" </dev/null &>/dev/null &
+    (
+        trap 'kill $!; exit' TERM
+        for pause in 1 2 4 8 16; do
+            srun --overlap --nodes=1 --ntasks=1 --mpi=none --export=ALL --job-name=slurmfun-listener \\
+                /bin/bash -c {quote(_LISTENER)} "$slurmfun_signals/{TERMINATED}" "$slurmfun_job" &
+            wait $! && exit
+            sleep $pause &
+            wait $!
+        done
+    ) </dev/null &>/dev/null &
     trap "kill $! 2>/dev/null" EXIT
     disown
 fi"""

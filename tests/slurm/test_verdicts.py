@@ -248,10 +248,17 @@ def test_a_kept_result_has_its_warning_wherever_the_run_is_shown(place, scripts,
     assert (run.state, run.stats().rows()[0]["cause"]) == (State.finished, "out of memory")
 
 
-def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm, stage):
+@pytest.mark.parametrize("listener", ["on time", "late", "failing once"])
+def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm, stage, wrap, tmp_path, listener):
     slurm = own_slurm("PartitionName=main Nodes=n[1-2] Default=YES DefaultTime=60 GraceTime=600")
     if slurm("srun", "--version").split()[1] < "22":
         pytest.skip("before Slurm 22.05 a step that listens would keep the call's own steps from starting")
+    trouble = {
+        "on time": "true",
+        "late": f"until [[ -e {tmp_path}/preempted ]]; do sleep 0.1; done",
+        "failing once": f"mkdir {tmp_path}/failed && exit 1",
+    }
+    wrap("srun", f"if [[ $* = *slurmfun-listener* ]]; then {trouble[listener]}; fi")
 
     def saves():
         if current().attempt > 1:
@@ -268,7 +275,8 @@ def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm
     eventually(lambda: stage.runs("saves") and stage.runs(0) == 2)
     slurm(*URGENT)
     assert type(ranked.exception()) is slurmfun.PreemptedError
-    assert saving.result() == "resumed"
+    (tmp_path / "preempted").touch()
+    assert saving.result(120) == "resumed"
 
 
 @on_login_node
