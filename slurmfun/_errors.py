@@ -2,6 +2,11 @@
 
 from typing import Any
 
+RELAUNCH_ADVICE = (
+    "the call has tried to start its script again, as PyTorch Lightning does to add processes, and that cannot work in "
+    'a job. Let Slurm start the processes instead, with launch="srun" and ntasks_per_node=.'
+)
+
 
 class SlurmfunError(Exception):
     """The base of slurmfun's own errors. A call's exception keeps its own type instead."""

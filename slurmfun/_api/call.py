@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overload
 
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
 from slurmfun._core.outcomes import Returned, State
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._errors import SerializationError
+from slurmfun._errors import OptionError, SerializationError
+from slurmfun._format import arguments
 from slurmfun._format.ranges import Ranges
+from slurmfun._log import logger
 from slurmfun._loop import block, bridge
+from slurmfun._program import modules
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
@@ -63,6 +66,11 @@ class Call(Generic[T]):
         durations = self._run._ref.snapshot.durations(range(self._index, self._index + 1))
         return next((timedelta(seconds=took) for _, took in durations), None)
 
+    @property
+    def progress(self) -> dict[str, Any]:
+        """The latest values that the call has given to `current().report`, as far as they have been seen."""
+        return self._run._ref.supervisor.reports.of(self._index)
+
     def done(self) -> bool:
         return self._run._is_past(self._ended)
 
@@ -102,6 +110,26 @@ class Call(Generic[T]):
 
     async def arguments_async(self) -> Arguments:
         return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
+
+    def run_here(self, fn: Callable[..., Any] | None = None) -> T:
+        """Run the call in this process, so that a debugger works. It returns or raises, and nothing is stored.
+
+        `fn` takes the place of the stored function, which is how a correction can be tried.
+        """
+        from slurmfun._runs import stored_calls
+        from slurmfun._worker import here
+
+        if fn is not None and not callable(fn):
+            raise OptionError(f"run_here takes a function or nothing, not a {type(fn).__name__}")
+        call = block(stored_calls.fetch(self._run._ref, self._index))
+        if changed := modules.changed(call.settings.program.modules.sources):
+            logger.warning(
+                "%s changed after the run was submitted, and here the call uses what is there now", changed[0]
+            )
+        if fn is None:
+            return cast(T, here.run_stored(call))
+        initializer = self._run._results.load_initializer(call.settings)
+        return cast(T, here.run_other(call, fn, initializer, lambda: self._load_arguments(call.arguments)))
 
     def cancel(self) -> None:
         self._run._cancel(Ranges.of([self._index]))
@@ -143,6 +171,8 @@ class Call(Generic[T]):
         return await fetching.argument_pickle(self._run._ref, self._index)
 
     def _load_arguments(self, data: bytes | memoryview) -> Arguments:
+        if self._run._ref.snapshot.manifest["executor"]:
+            data = arguments.split_function(data)[1]
         try:
             args = self._run._results.load_arguments(data)
         except Exception as error:

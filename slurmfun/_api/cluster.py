@@ -82,7 +82,7 @@ class Cluster:
             raise OptionError("map needs at least one iterable; submit makes a single call")
         for iterable in iterables:
             capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, capture.zip_rows(iterables), layer, capture.calls_per_pickle(iterables))
+        return self._start(fn, capture.zip_rows(iterables), layer, iterables, capture.calls_per_pickle(iterables))
 
     @overload
     def starmap(
@@ -98,7 +98,7 @@ class Cluster:
         """Call `fn(*item)` for each item."""
         layer = self._with(options)
         capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, map(capture.star_row, iterable), layer)
+        return self._start(fn, map(capture.star_row, iterable), layer, (iterable,))
 
     @overload
     def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
@@ -207,9 +207,17 @@ class Cluster:
     def _with(self, options: Mapping[str, object]) -> Layer:
         return merge(self._defaults, normalize(options))
 
-    def _start(self, fn: Callable[..., Any], rows: capture.Rows, layer: Layer, calls_per_pickle: int = 1) -> Run[Any]:
+    def _start(
+        self,
+        fn: Callable[..., Any],
+        rows: capture.Rows,
+        layer: Layer,
+        iterables: tuple[Iterable[Any], ...] = (),
+        calls_per_pickle: int = 1,
+    ) -> Run[Any]:
+        sender = capture.new_sender(fn, layer, iterables)
         catalog = self._destination.catalog(layer, to_run=True)
-        ref, classes = creation.start_map(catalog, fn, rows, layer, calls_per_pickle)
+        ref, classes = creation.start_map(catalog, sender, rows, layer, calls_per_pickle)
         return Run(ref, layer, classes=classes, keep=layer.get("keep", True))
 
     def _open(self, name: str, *, drive: bool) -> Later[Run[Any]]:

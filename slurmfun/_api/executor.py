@@ -58,7 +58,7 @@ class ClusterExecutor(Executor):
     def _reset(self) -> None:
         """A forked child does this again, since the futures, runs and threads that it has inherited are not its own."""
         self._lock = threading.RLock()
-        self._pickler = PayloadPickler()
+        self._pickler = PayloadPickler(capture.initializer(self._options))
         self._gathered: list[Submitted] = []
         self._first_at = self._send_at = 0.0
         self._runs: list[ExecutorRun] = []  # Only the last can take more calls. The others are being finished.
@@ -194,7 +194,8 @@ class ClusterExecutor(Executor):
             if self._gathered and not (self._runs and self._runs[-1].takes_more):
                 self._runs.append(ExecutorRun(self._destination, self._options, self._gathered[0].name))
             room = self._runs[-1].room if self._gathered else 0
-            group, self._gathered, self._pickler = self._gathered[:room], self._gathered[room:], PayloadPickler()
+            group, self._gathered = self._gathered[:room], self._gathered[room:]
+            self._pickler.start_group()
             if group:
                 self._runs[-1].expect(group)
         if group and (unsent := self._runs[-1].send(group)):

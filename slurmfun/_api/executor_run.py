@@ -55,7 +55,7 @@ class ExecutorRun:
             catalog = self._destination.catalog(self._options, to_run=True)
             self._growing.add(catalog, [submitted.payload for submitted in group])
             if self._run is None:
-                self._run = Run(self._growing.ref, self._options, classes=self._growing.classes)
+                self._run = Run(self._growing.ref, self._options, classes=self._growing.definitions)
                 self._endings = Endings(self._growing.ref)
             block(self._growing.ref.until(lambda snapshot: snapshot.size >= self._growing.size))
         except BaseException as error:  # Whatever it is, no future may be left waiting.

@@ -1,6 +1,7 @@
 """What the command line needs besides the public API. Unless a method says so, it changes nothing on the cluster."""
 
 import asyncio
+import os
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -14,10 +15,11 @@ from slurmfun._core.summary import Progress
 from slurmfun._display.progress import progress_of
 from slurmfun._errors import ConnectError, SubmitError
 from slurmfun._format import logs
+from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
-from slurmfun._runs import checks, inspection
+from slurmfun._runs import checks, inspection, stored_calls
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.checks import Finding as Finding
 from slurmfun._site import files
@@ -41,6 +43,14 @@ class InspectedRun:
 
     def progress(self) -> Progress:
         return progress_of(self.run._ref)
+
+    def reports(self, count: int) -> dict[int, Values]:
+        return self._supervisor.reports.latest(self.snapshot, count, running_only=False)
+
+    def starting_directory(self, index: int) -> str | None:
+        """Where the call's job starts, if that is on this machine."""
+        directory = stored_calls.settings_of(self.snapshot, index).environment.cwd
+        return directory if not self._supervisor.site.host and os.path.isdir(directory) else None
 
     def is_driven(self) -> bool:
         return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())

@@ -15,12 +15,13 @@ from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, Returned
 from slurmfun._format import journal
 from slurmfun._format.events import Cause, Failure
+from slurmfun._format.settings import Settings
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
-from slurmfun._program import other_python, rebuilding, values
+from slurmfun._program import capture, loader, other_python, rebuilding, values
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.reference import RunRef, attach_hint
+from slurmfun._runs.reference import RunRef, attach_hint, debug_hint
 from slurmfun._runs.run_job import RunJob
 
 _ERRORS: dict[Cause, type[errors.JobError]] = {
@@ -133,6 +134,12 @@ class Results:
     def load_arguments(self, data: bytes | memoryview) -> Any:
         return self._unpickle(data, self._ref.snapshot.settings[0].program.function.python_version)
 
+    def load_initializer(self, settings: Settings) -> Any:
+        """That of the calls with these settings, or None."""
+        history = self._ref.snapshot.settings
+        key = capture.initializer_key([each.program.function for each in history[: history.index(settings) + 1]])
+        return key and self._with_classes(lambda: values.class_by_key(key, "", ""))
+
     def _unpickle(self, data: bytes | memoryview, pickled_by: str) -> Any:
         return self._with_classes(lambda: other_python.loads_for(pickled_by)(data))
 
@@ -151,15 +158,16 @@ class Results:
         refusal = None
         for data, pickled_by in block(fetching.stored_classes(self._ref)):
             try:
-                self.keep_alive(values.load_classes(data, pickled_by))
+                self.keep_alive(loader.load_table(data, pickled_by))
             except other_python.OtherPythonError as error:
                 refusal = error
         return refusal
 
     def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
         if isinstance(outcome, Raised):
-            error, log_tail = self._load_exception(outcome, item)
-            notes = [*vars(error).get("__notes__", ()), self._note(index, outcome.job, log_tail)]
+            error, details = self._load_exception(outcome, item)
+            note = self._note(index, outcome.job, details["log_tail"], can_be_debugged=True)
+            notes = [*vars(error).get("__notes__", ()), *filter(None, [printable(details.get("hint", ""))]), note]
             rebuilding.fill(error, {"__notes__": notes})
             return error
         supervisor, failure = self._ref.supervisor, outcome.failure
@@ -169,14 +177,15 @@ class Results:
         last = carriers[-1] if carriers else None
         if failure.cause is Cause.CANCELLED and last and last.status.nodes:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
+        is_own_doing = failure.cause in (Cause.CRASH, Cause.SETUP)
         error = error_for(failure, last and Job(RunJob(supervisor, last)))
-        error.add_note(self._note(index, outcome.job, failure.log_tail))
+        error.add_note(self._note(index, outcome.job, failure.log_tail, can_be_debugged=is_own_doing))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error
 
-    def _load_exception(self, raised: Raised, item: Fetched) -> tuple[BaseException, str]:
-        """What the call has raised, and the end of its output."""
+    def _load_exception(self, raised: Raised, item: Fetched) -> tuple[BaseException, dict[str, str]]:
+        """What the call has raised, and what its job has noted about that."""
         details, pickled = {"text": raised.text, "traceback": "", "log_tail": ""}, b""
         for payload in filter(None, item.payloads):
             _, line, pickled = bytes(payload).split(b"\n", 2)
@@ -187,17 +196,22 @@ class Results:
             # Raised here as itself, a timeout of a wait inside the call would pass for one of our own wait.
             error = error if isinstance(own, errors.WaitTimeoutError) else own
         rebuilding.fill(error, {"__cause__": errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")})
-        return error, details["log_tail"]
+        return error, details
 
-    def _note(self, index: int, job_number: int | None, log_tail: str) -> str:
+    def _note(self, index: int, job_number: int | None, log_tail: str, *, can_be_debugged: bool) -> str:
         supervisor = self._ref.supervisor
         job = None if job_number is None else supervisor.snapshot.jobs[job_number]
         place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
         lines = [f"This is call {index} of run {supervisor.snapshot.id}{place}."]
         if job:
             lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
+        if "slurmfun._worker.spawned" in log_tail:  # A Python that lacks slurmfun cannot run the module that says so.
+            lines.append(f"It seems that {errors.RELAUNCH_ADVICE}")
         if pending := supervisor.snapshot.outcomes.pending:
             lines.append(f"Still under way: {plural(pending, 'call')}.")
         attach = attach_hint(supervisor)
         lines.append(f"With run = {attach}, run.resubmit() runs what failed again, and run.cancel() stops the rest.")
+        if can_be_debugged:
+            command = debug_hint(supervisor, index)
+            lines.append(f"To debug it on this machine, use run.calls[{index}].run_here(), or the command `{command}`.")
         return printable("\n".join(lines))

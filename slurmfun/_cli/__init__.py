@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from slurmfun._cli import cancel, clean, doctor, estimate, logs, ls, resubmit, stats, status, wait
+from slurmfun._cli import cancel, clean, debug, doctor, estimate, logs, ls, resubmit, stats, status, wait
 from slurmfun._cli.arguments import inspector_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
@@ -19,6 +19,7 @@ _COMMANDS: list[Callable[..., Exit]] = [
     ls.ls,
     status.status,
     logs.logs,
+    debug.debug,
     stats.stats,
     wait.wait,
     resubmit.resubmit,

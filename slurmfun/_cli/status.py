@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from math import inf
 from typing import Annotated, Any
 
 from rich.text import Text
@@ -19,6 +20,7 @@ from slurmfun._display.tables import one_line
 from slurmfun._log import plural
 
 _MOST_CAUSES = 20
+_MOST_REPORTS, _MOST_REPORTS_IN_JSON = 10, 1000
 
 
 def status(
@@ -49,6 +51,7 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
     ]
     if not snapshot.done and (remarks := wording.remarks(progress)):
         lines.append(Text(one_line(remarks)))
+    lines += [Text(f"  {words}") for words in wording.report_lines(inspected.reports(_MOST_REPORTS))]
     lines += [Text(f"Warning: {one_line(warning)}", style="yellow") for warning in snapshot.warnings()]
     groups = failure_groups(snapshot)
     for group in groups[:_MOST_CAUSES]:
@@ -85,6 +88,11 @@ def _as_json(inspected: InspectedRun, *, driven: bool) -> dict[str, Any]:
         "stale": progress.stale,
         "waiting": dict(progress.reasons),
         "expected_start": progress.expected_start,
+        "progress": [
+            # JSON has no words for infinity and NaN, so they become text.
+            {"call": index, "values": {k: v if v == v and v not in (inf, -inf) else str(v) for k, v in values.items()}}
+            for index, values in inspected.reports(_MOST_REPORTS_IN_JSON).items()
+        ],
         "failures": [
             {"cause": group.cause, "count": len(group.calls), "example": group.example, "calls": group.first_calls()}
             for group in failure_groups(inspected.snapshot)

@@ -51,7 +51,7 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
     if state == UNKNOWN and log_tail is None and not began:
         return Cause.CANCELLED_OUTSIDE, "left the queue without a trace of having run"
     if load_error:
-        return Cause.SETUP, f"could not load the function: {load_error}"
+        return Cause.SETUP, load_error
     # Newer releases of Slurm create the log's directory, so a node that lacks the work directory has a log of its own.
     if not began and (log_tail is None or status.signal == _CANNOT_OPEN_LOG):
         facts = ", ".join(filter(None, [status.state, status.reason]))

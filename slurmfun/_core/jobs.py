@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from slurmfun._core.diagnosis import exited_by_itself
-from slurmfun._core.model import Batch, Job, Submission
+from slurmfun._core.model import Batch, Job, Journal, Submission
 from slurmfun._core.snapshot import JobSnapshot
 from slurmfun._format import claims
 from slurmfun._format.events import Cause, Ended, Failure
@@ -20,6 +20,7 @@ class Jobs(dict[int, Job]):
         self.to_judge: set[Job] = set()  # They have ended or been requeued, and that may still call for a decision.
         self.to_cancel: set[Job] = set()
         self.missing_journals: set[Job] = set()  # They seem to have stored results that cannot be seen yet.
+        self.reporting: list[Journal] = []  # The journals that have announced a file of reports.
         self.changed: dict[Job, None] = {}  # Since the last snapshot.
         self._manifest = manifest
         self._snapshots: dict[int, JobSnapshot] = {}

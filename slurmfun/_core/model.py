@@ -195,7 +195,7 @@ class Journal:
     continued: bool = False  # Whether its call has raised `Continue`.
     counted: bool = False  # Whether that counts against `max_continues`.
     interruption: Interruption | None = None
-    load_error: str = ""
+    load_error: str = ""  # Why the function never started, in words that follow the job's name.
     failed: bool = False
     usage: Usage = field(default_factory=dict)
     closed: bool = False

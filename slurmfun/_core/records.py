@@ -37,7 +37,13 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
             journal.batch, journal.slice, journal.next_call = batches[note["batch"]], record.first, note["next"]
             journal.batch.begun.add(record.first)
         case kinds.BROKEN:
-            journal.load_error, journal.failed = note["text"], True
+            journal.load_error, journal.failed = (
+                note.get("words") or f"could not load the function: {note['text']}",
+                True,
+            )
+        case kinds.REPORTING:
+            journal.offset = record.stop
+            return True  # It comes in the middle of a call, whose output began earlier.
         case kinds.EXIT:
             journal.usage, journal.closed = note["usage"], True
         case kinds.RAISED if "interrupted" in note:

@@ -146,7 +146,7 @@ class Snapshot:
 
     @cached_property
     def counts(self) -> dict[State, int]:
-        counts, running = self.outcomes.counts, len(self._running)
+        counts, running = self.outcomes.counts, len(self.running)
         ended = {state: counts[state] for state in (State.finished, State.failed, State.cancelled)}
         return {State.queued: counts[State.queued] - running, State.running: running, **ended}
 
@@ -179,7 +179,7 @@ class Snapshot:
     def call_state(self, index: int) -> State:
         if outcome := self.outcomes[index]:
             return outcome.state
-        return State.running if index in self._running else State.queued
+        return State.running if index in self.running else State.queued
 
     def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
         """How long each of these calls, or of all, took to return or raise."""
@@ -195,7 +195,7 @@ class Snapshot:
         """The jobs that have carried a call, oldest first."""
         numbers, outcome = list(self.attempts.get(index, ())), self.outcomes[index]
         if outcome is None:
-            numbers += [self._running[index]] if index in self._running else []
+            numbers += [self.running[index]] if index in self.running else []
         elif outcome.job is not None:
             numbers += [outcome.job] if isinstance(outcome, Returned) else []
         if isinstance(outcome, Aborted) and (outcome.batch, index) in self._stopped_in:
@@ -203,7 +203,7 @@ class Snapshot:
         return [self.jobs[number] for number in dict.fromkeys(numbers)]
 
     @cached_property
-    def _running(self) -> dict[int, int]:
+    def running(self) -> dict[int, int]:
         """The job of each running call. A call whose own job is over counts, since its verdict is moments away."""
         running = {}
         for job in self.live_jobs:

@@ -19,7 +19,7 @@ from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Record
-from slurmfun._format.journal import VALUE
+from slurmfun._format.journal import REPORTING, VALUE
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy, Settings
@@ -295,6 +295,7 @@ class RunState:
                 if not records.follow(journal, record, note, self.batches):
                     break
                 new.append(record)
+                self.jobs.reporting += [journal] if record.kind == REPORTING else []
                 self._journals_closed += journal.closed
             elif not (journal in self.lost and record.kind == VALUE):
                 continue

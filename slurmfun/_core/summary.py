@@ -1,12 +1,14 @@
 """What a scheduler says about jobs, in the terms that users see."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from types import MappingProxyType
 from typing import NamedTuple
 
 from slurmfun._core.outcomes import State
+from slurmfun._format.reports import Values
 from slurmfun._format.status import ACTIVE, UNKNOWN, JobStatus, Usage
 
 _ENDED_JOB = {"COMPLETED": State.finished, "CANCELLED": State.cancelled, UNKNOWN: State.unknown}
@@ -38,6 +40,7 @@ class Progress(NamedTuple):
     reasons: Counter[str]  # Why jobs wait.
     expected_start: datetime | None
     stale: bool  # Whether Slurm has stopped answering.
+    reports: Mapping[int, Values] = MappingProxyType({})  # The latest of a few running calls.
 
 
 def group_state(states: Iterable[State]) -> State:

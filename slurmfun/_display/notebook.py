@@ -23,7 +23,8 @@ def _frame(progress: Progress, closing: str | None) -> dict[str, str]:
         for state, colour in COLOURS.items()
     )
     line = f"{', '.join(words for _, words in wording.counts(progress))} ({wording.elapsed(progress)})"
-    name, below = printable(progress.name), printable(closing or wording.remarks(progress))
+    lines = [closing or wording.remarks(progress), *wording.report_lines(progress.reports)]
+    name, below = printable(progress.name), printable("\n".join(filter(None, lines)))
     html = (
         f'<b>{escape(name)}</b> <span style="display:inline-flex;width:14em;height:0.7em">{bar}</span> {escape(line)}'
         f'<div style="opacity:0.7;white-space:pre-line">{escape(below)}</div>'
@@ -70,5 +71,6 @@ def run_table(ref: RunRef, state: str) -> str:
         html += Table(["count", "cause", "for example", "calls"], rows[:_MOST_CAUSES]).html()
     more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
     warnings = [f"Warning: {warning}" for warning in run.warnings()]
-    notes = filter(None, [more, *warnings, wording.remarks(progress), str(ref.supervisor.error or "")])
+    reports = wording.report_lines(progress.reports)
+    notes = filter(None, [more, *warnings, wording.remarks(progress), *reports, str(ref.supervisor.error or "")])
     return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

@@ -12,6 +12,8 @@ from slurmfun._core.summary import JobStats, Progress
 from slurmfun._jobs.groups import Group
 from slurmfun._runs.reference import RunRef
 
+_MOST_REPORTS = 4
+
 
 class ProgressSource(abc.ABC):
     """Something whose progress can be shown. It is read from the display's thread."""
@@ -30,7 +32,8 @@ class ProgressSource(abc.ABC):
 def progress_of(ref: RunRef) -> Progress:
     snapshot, stale = ref.snapshot, ref.supervisor.site.monitor.outage.ongoing
     began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
-    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale)
+    reports = ref.supervisor.reports.latest(snapshot, _MOST_REPORTS, running_only=True)
+    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale, reports)
 
 
 class RunProgress(ProgressSource):

@@ -57,7 +57,10 @@ def _render(progress: Progress, width: int) -> RenderableType:
         Text(wording.elapsed(progress), style="dim"),
     )
     remarks = one_line(wording.remarks(progress))
-    return Group(line, Text(f"  {remarks}", style="dim")) if remarks else line
+    reports = (
+        Text(f"  {words}", no_wrap=True, overflow="ellipsis") for words in wording.report_lines(progress.reports)
+    )
+    return Group(line, *([Text(f"  {remarks}", style="dim")] if remarks else []), *reports)
 
 
 class Terminal:

@@ -2,10 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from slurmfun._core.outcomes import State
 from slurmfun._core.summary import JobStats, Progress
+from slurmfun._display.tables import one_line
+from slurmfun._format.reports import Values
 from slurmfun._options import format_duration, format_size
 
 ENDED = (State.finished, State.failed, State.cancelled, State.unknown)
@@ -35,6 +37,16 @@ def remarks(progress: Progress) -> str:
         soon = start.timestamp() < time.time() + 20 * 3600
         words.append(f"next expected {start:%H:%M}" if soon else f"next expected {start:%a %d %b %H:%M}")
     return "; ".join(["Slurm is not answering", *words] if progress.stale else words)
+
+
+def report_lines(reports: Mapping[int, Values]) -> list[str]:
+    def shown(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    return [
+        one_line(f"call {index}: " + ", ".join(f"{name}={shown(value)}" for name, value in values.items()))
+        for index, values in reports.items()
+    ]
 
 
 def spread(figures: Iterable[float | None], show: Callable[[float], str]) -> str | None:

@@ -1,7 +1,8 @@
 """A run's arguments: pickles, and an index of their offsets so that a job reads only its own.
 
 A pickle holds the tuple of one call. If `calls_per_pickle` is above 1, it holds a list of that many tuples. In an
-executor's run both files grow, and each pickle follows the offset of its call's function in the file of functions.
+executor's run both files grow, and each pickle follows two offsets in the file of functions: that of the script's
+state, and that of the call's function.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from slurmfun._format import journal
 from slurmfun._format.layout import Layout
 
 OFFSET = struct.Struct("<Q")
+FUNCTION_OFFSETS = struct.Struct("<QQ")
 
 
 def index_bounds(calls: range, calls_per_pickle: int) -> tuple[int, int]:
@@ -27,9 +29,9 @@ def parse_index(data: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(data) // OFFSET.size}Q", data)
 
 
-def split_function(data: bytes | memoryview) -> tuple[int, memoryview]:
-    """The offset of an executor's call's function, and the pickle of its arguments."""
-    return OFFSET.unpack_from(data)[0], memoryview(data)[OFFSET.size :]
+def split_function(data: bytes | memoryview) -> tuple[tuple[int, ...], memoryview]:
+    """For a call of an executor, the offsets of its script's state and of its function, and its arguments' pickle."""
+    return FUNCTION_OFFSETS.unpack_from(data), memoryview(data)[FUNCTION_OFFSETS.size :]
 
 
 def refresh(layout: Layout) -> None:

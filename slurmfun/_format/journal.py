@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
-VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT = range(1, 9)
+VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING = range(1, 10)
 
 _HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
 PAYLOAD_AT = _HEADER.size

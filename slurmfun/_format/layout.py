@@ -19,6 +19,7 @@ EXIT_INTERRUPTED = 84  # Its call has raised, perhaps only because the job is be
 RAISED_LINE = "slurmfun: the call above raised an exception"
 OOM_KILL_LINE = "the kernel has killed one of the job's processes for lack of memory"
 PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
+PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes that its call starts.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -52,6 +53,9 @@ class Assignment(TypedDict):
     fs_timeout: float
     detects_interruptions: bool  # Format 1 has no event with which a driver could confirm an interrupted exception.
     guesses_from_text: bool  # Whether the text of an exception is enough to take it for interrupted.
+    takes_reports: bool  # A driver of format 1 does not know the record that announces them.
+    cpus: int | None
+    is_local: bool
 
 
 class BatchFile(TypedDict):
@@ -91,6 +95,9 @@ class Layout:
     def origins(self, folder: int) -> str:
         return f"{self.programs}/{folder}/origins.json"
 
+    def written(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/written"
+
     def pool(self, pool: int) -> str:
         return f"{self.root}/lanes/{pool}"
 
@@ -123,6 +130,9 @@ class Layout:
 
     def log(self, submission: int, job: str) -> str:
         return f"{self.logs(submission)}/{job}.log"
+
+    def reports(self, start: str) -> str:
+        return f"{self.root}/reports/{start}"
 
     def signals(self, start: str) -> str:
         return f"{self.root}/signals/{start}"

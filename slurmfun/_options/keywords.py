@@ -159,6 +159,8 @@ class _OwnOptions(TypedDict, total=False):
     name: Annotated[str | None, values.line]
     workdir: Annotated[_Path | None, values.workdir]
     keep: _Boolean
+    initializer: Annotated[Callable[..., object] | None, values.function]
+    initargs: Annotated[Sequence[Any] | None, values.arguments]
     python: Annotated[_Path | Sequence[_Path] | None, values.command]
     setup: Annotated[str | Sequence[str] | None, values.shell_lines]
     env: Annotated[Mapping[str, _Path | int] | None, values.environment]

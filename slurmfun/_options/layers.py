@@ -23,6 +23,7 @@ _SYNONYMS = {
     "timeout_min": "time",
     "walltime": "time",
 }
+_MISSPELLING = 0.75  # From this likeness on, a keyword is taken for a slip, and no other advice is given.
 
 
 def normalize(options: Mapping[str, object]) -> Layer:
@@ -86,7 +87,12 @@ def _check_keyword(keyword: object) -> None:
 
     name = str(keyword).strip(" -").lower().replace("-", "_").removeprefix("slurm_")
     nearest = difflib.get_close_matches(name, [*CONVERTERS, *_SYNONYMS, "sbatch"], n=1)
-    advice = "Give your function its constants with functools.partial, and Slurm a site's flag with sbatch=."
+    advice = (
+        f"If it is an argument of your function, pass functools.partial(fn, {name}=...). If it is a flag that only "
+        "your site's sbatch has, put it in sbatch=."
+    )
     if nearest:
-        advice = f"Did you mean {_SYNONYMS.get(nearest[0], nearest[0])!r}? {advice}"
+        suggestion = f"Did you mean {_SYNONYMS.get(nearest[0], nearest[0])!r}?"
+        is_misspelling = difflib.SequenceMatcher(None, name, nearest[0]).ratio() >= _MISSPELLING
+        advice = suggestion if is_misspelling else f"{suggestion} {advice}"
     raise OptionError(f"Unknown option {keyword!r}. {advice}")

@@ -221,7 +221,7 @@ def with_env(command: str) -> str:
     program = next((word for word in words if not re.match(r"""['"]?(\w+=|-)""", word)), "")
     if "=" in program:
         command = command.replace(program, f"""/bin/sh -c 'exec "$@"' sh {program}""", 1)
-    return f"env {command}"
+    return f"/usr/bin/env {command}"
 
 
 def shell_lines(value: object, option: str) -> str:
@@ -245,6 +245,18 @@ def shipment(value: object, option: str) -> list[str] | bool:
     if isinstance(value, bool):
         return [] if value else False
     return [item.__name__ if isinstance(item, ModuleType) else line(item, option) for item in _items(value)]
+
+
+def function(value: object, option: str) -> object:
+    if not callable(value):
+        raise OptionError(f"{option} must be a function, not a {type(value).__name__}. Its arguments go in initargs.")
+    return value
+
+
+def arguments(value: object, option: str) -> tuple[object, ...]:
+    if not isinstance(value, tuple | list):
+        raise OptionError(f"{option} must be a tuple, not a {type(value).__name__}. For one argument, write (value,).")
+    return tuple(value)
 
 
 def per_call(value: object, option: str) -> object:

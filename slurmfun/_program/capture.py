@@ -9,21 +9,25 @@ import operator
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sized
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._errors import OptionError, SerializationError
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
-from slurmfun._options import Options
+from slurmfun._log import logger
+from slurmfun._options import Layer, Options
 from slurmfun._program import lazy_annotations, modules, package, values
-from slurmfun._program.packing import Sender, first_unpicklable, pack_classes
+from slurmfun._program.packing import can_pickle, first_unpicklable
+from slurmfun._program.script_state import StatePickler
+from slurmfun._program.sending import FunctionPacker, Sender, initializer_of
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
 
 _NUMBERS_PER_PICKLE = 256
+_SEARCHED_BYTES = 256 << 10
 
 Rows = Iterator[tuple[Any, ...]]
 
@@ -85,7 +89,7 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
     data, index = bytearray(), array("Q", [0])
     for number, row in enumerate(itertools.islice(rows, (MAX_CALLS if packed else MAX_JOBS) + 1)):
         try:
-            for part in sender.pack(row):
+            for part in sender.pack_arguments(row):
                 data += part
         except Exception as error:
             raise _unpicklable(number, row, error) from error
@@ -117,28 +121,56 @@ def _unpicklable_part(fn: object) -> str:
     return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
 
 
-def store_function(
-    fn: Callable[..., Any], sender: Sender, files: Files, folder: int, earlier: dict[str, list[str]] | None = None
-) -> Function:
-    """Add the function to `files`, with the classes that it and the arguments carry, `earlier` ones included."""
+def initializer(options: Layer) -> FunctionType | None:
+    if options.get("initializer") is None:
+        if options.get("initargs"):
+            raise OptionError("initargs has no meaning without initializer=")
+        return None
+    return initializer_of(options["initializer"], options.get("initargs") or ())
+
+
+def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Iterable[Any], ...] = ()) -> Sender:
     if not callable(fn):
         raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
-    # The arguments of a resubmitted call should get today's classes, which may be what was corrected.
-    today = {key: values.class_named(*name) or values.find_class(key, *name) for key, name in (earlier or {}).items()}
+    runs_code = any(inspect.isgenerator(each) and each.__name__ != "<genexpr>" for each in iterables)
+    return Sender(fn, initializer(options), copies_globals=runs_code)
+
+
+def store_function(
+    sender: Sender, files: Files, folder: int, earlier: Sequence[Function] = (), *, keeps_initializer: bool = False
+) -> Function:
+    """Add the function to `files`, with the definitions that it and the arguments carry, `earlier` ones included."""
+    # The arguments of a resubmitted call should get today's classes and functions, which may be what was corrected.
+    names = {key: name for function in earlier for key, name in function.classes.items()}
+    names = {key: name for key, name in names.items() if not key.startswith(values.INITIALIZER)}
+    kept = initializer_key(earlier) if keeps_initializer else None
+    names |= {kept: ["", ""]} if kept else {}
+    today = {key: values.named(*name) or values.find(key, *name) for key, name in names.items()}
+    sender.forget_function()
     try:
-        files[RELATIVE.function(folder)], classes = sender.pack_function(
-            fn, {k: cls for k, cls in today.items() if cls}
-        )
-        return store_classes(classes, files, folder)
+        pickles = sender.pack_function(StatePickler(), {k: each for k, each in today.items() if each is not None}, kept)
+        function = store_definitions(sender.table, files, folder)
     except Exception as error:
-        raise SerializationError(f"{_unpicklable_part(fn)} cannot be pickled: {error}") from error
+        what = _unpicklable_part(sender.function) if not can_pickle(sender.function) else None
+        other = "the initializer, or one of initargs," if sender.initializer else "a class or function in the arguments"
+        raise SerializationError(f"{what or other} cannot be pickled: {error}") from error
+    files[RELATIVE.function(folder)] = b"".join(pickles)
+    for warning in dict.fromkeys(sender.warnings):
+        logger.warning("%s", warning)
+    return function._replace(classes=function.classes | ({kept: ["", ""]} if kept else {}))
 
 
-def store_classes(classes: dict[str, type], files: Files, folder: int, *, named_by_calls: bool = False) -> Function:
-    """The classes get a file of their own, for a process that loads results but does not have the function."""
-    if classes:
-        files[RELATIVE.classes(folder)] = pack_classes(classes)
-    names = {key: [cls.__module__, cls.__qualname__] for key, cls in classes.items()}
+def initializer_key(earlier: Sequence[Function]) -> str | None:
+    """That of the latest function. An executor's run stores it only with its first calls."""
+    functions = earlier if earlier[-1].named_by_calls else earlier[-1:]
+    return next((key for each in functions for key in each.classes if key.startswith(values.INITIALIZER)), None)
+
+
+def store_definitions(table: values.Table, files: Files, folder: int, *, named_by_calls: bool = False) -> Function:
+    """They get a file of their own, for a process that loads results or arguments but does not have the function."""
+    if table:
+        files[RELATIVE.classes(folder)] = b"".join(FunctionPacker().pack(table))
+    names = {key: list(values.name_of(definition)) for key, definition in table.items()}
     return Function(folder, names, package.name(), package.python_version(), named_by_calls)
 
 
@@ -152,14 +184,26 @@ def store_modules(
     shared_disk: bool,
     same_python: bool,
 ) -> Modules:
-    """Add the user's modules to `files` as they are now, those that the run had `earlier` included."""
-    ship, roots = environment.ship, modules.roots(earlier.sources if earlier else {})
-    found = modules.SourceFiles() if ship is False else modules.collect(code, ship, roots)
+    """Add the user's modules to `files` as they are now, those that the run had `earlier` included.
+
+    The pickles that are in `files` already are searched for the names of modules.
+    """
+    found = modules.SourceFiles()
+    if environment.ship is not False:
+        pickles = b"".join(files[path][:_SEARCHED_BYTES] for path in files if not path.endswith(("index", "classes")))
+        found = modules.collect(code, environment.ship, pickles, earlier.sources if earlier else {})
+    for warning in modules.warnings(found, shared_disk=shared_disk):
+        _warn_once(warning)
     if found.files:
         files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
         files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
     path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
     return Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    logger.warning("%s", warning)
 
 
 def new_folder() -> int:

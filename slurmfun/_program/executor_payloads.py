@@ -1,16 +1,23 @@
-"""The calls of an executor, each of which has a function of its own. Jobs import this module."""
+"""The calls of an executor, each of which has a function of its own. Jobs import this module.
+
+The run's file of functions starts with the executor's initializer, if only to say that there is none. The states of
+the script and the functions follow as they come, each of them once.
+"""
 
 import functools
 import hashlib
 from collections.abc import Callable, Iterable
-from types import CodeType, CoroutineType
+from types import CodeType, CoroutineType, FunctionType
 from typing import Any, NamedTuple
 
 from slurmfun._errors import SerializationError
-from slurmfun._format.arguments import OFFSET
+from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._program.packing import Sender, can_pickle, first_unpicklable
-from slurmfun._program.values import Arguments
+from slurmfun._log import logger
+from slurmfun._program.packing import can_pickle, first_unpicklable
+from slurmfun._program.script_state import StatePickler
+from slurmfun._program.sending import Initialized, Sender
+from slurmfun._program.values import Arguments, Table
 
 
 class Constant(functools.partial[Any]):
@@ -27,69 +34,114 @@ def call_each(fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> Any:
     return awaited() if CoroutineType in map(type, results) else results
 
 
-class Payload(NamedTuple):
+class Pickled(NamedTuple):
+    state: bytes
     function: bytes
-    arguments: bytes
-    classes: dict[type, str]
+    table: Table
     code: set[CodeType]
+
+
+class Payload(NamedTuple):
+    start: Pickled  # This has the initializer.
+    function: Pickled
+    arguments: bytes
 
 
 class PayloadPickler:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
-    def __init__(self) -> None:
-        self._constants: dict[tuple[Constant, frozenset[type]], Payload] = {}
-        self._functions: dict[bytes, bytes] = {}  # Equal functions take memory only once.
+    def __init__(self, initializer: FunctionType | None) -> None:
+        self._initializer = initializer
+        self._start: Pickled | None = None
+        self._initialized: Initialized | None = None
+        self._warned: set[str] = set()
+        self.start_group()
+
+    def start_group(self) -> None:
+        """Let go of what was kept for the calls that have now been sent."""
+        self._states = StatePickler()
+        self._constants: dict[Constant, tuple[Sender, dict[frozenset[str], Pickled]]] = {}
+        self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
-        sender = Sender()
+        start = self._start = self._start or self._pack_initializer()
+        sender, known = self._constants.get(fn) if isinstance(fn, Constant) and fn in self._constants else (None, {})  # type: ignore[misc]
+        sender = sender or Sender(fn, initialized=self._initialized)
         try:
-            arguments = b"".join(sender.pack(Arguments.of(args, kwargs) if kwargs else args))
-            key = (fn, frozenset(sender.classes)) if isinstance(fn, Constant) else None
-            if key in self._constants:
-                known = self._constants[key]
-                return known._replace(arguments=arguments, code=known.code | sender.code if sender.code else known.code)
-            function = sender.pack_function(fn, {})[0]
+            sender.restart()
+            arguments = b"".join(sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args))
+            if (keys := frozenset(sender.named_by_arguments.values())) not in known:
+                known[keys] = self._pack_function(sender)
         except Exception as error:
             named = first_unpicklable({**dict(enumerate(args)), **kwargs})
             what = "argument {!r}, a {},".format(*named) if named else "the function, or something that it refers to,"
             raise SerializationError(f"{what} cannot be pickled: {error}") from error
-        payload = Payload(self._functions.setdefault(function, function), arguments, sender.classes, sender.code)
-        if key:
-            self._constants[key] = payload
-        return payload
+        if isinstance(fn, Constant):
+            self._constants[fn] = sender, known
+        self._warn(sender)
+        return Payload(start, known[keys], arguments)
+
+    def _pack_function(self, sender: Sender) -> Pickled:
+        state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states))
+        return Pickled(state, function, sender.table, sender.code)
+
+    def _pack_initializer(self) -> Pickled:
+        try:
+            pickled = self._pack_function(sender := Sender(None, self._initializer))
+        except Exception as error:
+            raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
+        self._initialized = sender.as_initialized() if self._initializer else None
+        self._warn(sender)
+        return pickled
+
+    def _warn(self, sender: Sender) -> None:
+        for warning in sender.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                logger.warning("%s", warning)
 
 
 class PayloadWriter:
-    """Works out what to add to the files of one run. Equal functions are stored once."""
+    """Works out what to add to the files of one run."""
 
     def __init__(self) -> None:
         self.code: set[CodeType] = set()
-        self.classes: dict[type, str] = {}
-        self._stored_classes: set[type] = set()
-        self._offsets: dict[bytes, int] = {}  # For the digest of each function.
+        self.table: Table = {}
+        self._stored_keys: set[str] = set()
+        self._offsets: dict[bytes, int] = {}  # For the digest of each pickle in the file of functions.
         self._sizes = dict.fromkeys([RELATIVE.call_functions, RELATIVE.arguments, RELATIVE.argument_index], 0)
 
     def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int]]:
         """The new bytes of each file, and where they go."""
         starts, functions, arguments, index = self._sizes, bytearray(), bytearray(), bytearray()
-        index += b"" if starts[RELATIVE.argument_index] else OFFSET.pack(0)
-        digests = {function: hashlib.sha256(function).digest() for function in {each.function for each in payloads}}
-        for payload in payloads:
-            if (digest := digests[payload.function]) not in self._offsets:
+
+        @functools.cache
+        def offset_of(pickled: bytes) -> int:
+            if (digest := hashlib.sha256(pickled).digest()) not in self._offsets:
                 self._offsets[digest] = starts[RELATIVE.call_functions] + len(functions)
-                functions += payload.function
-            arguments += OFFSET.pack(self._offsets[digest]) + payload.arguments
+                functions.extend(pickled)
+            return self._offsets[digest]
+
+        used = {id(each.function): each.function for each in payloads}
+        if not starts[RELATIVE.argument_index]:
+            index += OFFSET.pack(0)
+            used[0] = start = payloads[0].start
+            offset_of(start.state)
+            offset_of(start.function)
+        for payload in payloads:
+            offsets = offset_of(payload.function.state), offset_of(payload.function.function)
+            arguments += FUNCTION_OFFSETS.pack(*offsets) + payload.arguments
             index += OFFSET.pack(starts[RELATIVE.arguments] + len(arguments))
-            self.classes |= payload.classes
-            self.code |= payload.code
+        for pickled in used.values():
+            self.table |= pickled.table
+            self.code |= pickled.code
         files: Files = dict(zip(starts, (functions, arguments, index), strict=True))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}
         return files, starts
 
-    def new_classes(self) -> dict[str, type]:
-        """The classes that have come since the last time. One may have become unpicklable since its call was."""
-        new = {key: cls for cls, key in self.classes.items() if cls not in self._stored_classes and can_pickle(cls)}
-        self._stored_classes.update(self.classes)
+    def new_definitions(self) -> Table:
+        """Those that have come since the last time. One may have become unpicklable since its call was."""
+        new = {key: each for key, each in self.table.items() if key not in self._stored_keys and can_pickle(each)}
+        self._stored_keys.update(self.table)
         return new

@@ -1,8 +1,8 @@
 """Pickling annotations from Python 3.14 on, where they are evaluated only when something asks for them.
 
-cloudpickle drops the annotations of a class. It also fails on a function whose annotations use a name that is not
-defined, which is usual for a name that is imported under `if TYPE_CHECKING`. Here annotations are evaluated as far as
-they can be, and an undefined name travels as a forward reference.
+An annotation may then use a name that is not defined, which is usual for one that is imported under
+`if TYPE_CHECKING`. Here annotations are evaluated as far as they can be, and an undefined name travels as a forward
+reference.
 """
 
 import functools
@@ -29,15 +29,6 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
         return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     return inspect.signature(function)
-
-
-def evaluated_copy(function: FunctionType) -> FunctionType:
-    """A copy whose annotations can be read. It shares the globals and the closure of the original."""
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
-    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__"):
-        setattr(copy, name, getattr(function, name))
-    copy.__annotations__ = of(function)
-    return copy
 
 
 def reduce_forward_reference(reference: Any) -> Any:

@@ -1,15 +1,19 @@
 """Finding the user's own modules, and freezing them for a run.
 
-A module is the user's own if it is neither in the standard library nor in an installed
-distribution. Those that are loaded travel, and so does whatever they, or the pickled functions,
-import, even inside a function. A package travels whole, but only its `.py` files.
+A module is the user's own if it is neither in the standard library nor in an installed distribution. Those that are
+loaded travel, and so does whatever they, or the pickled functions, import, even inside a function. A package travels
+whole.
+
+Two kinds of file are *optional*, since it cannot be known whether the call needs them: modules that may be imported by
+a name that is worked out in the job, and the data files of packages. They travel as far as they are small.
 """
 
-import dis
+import ast
+import contextlib
 import functools
 import glob
 import hashlib
-import importlib.util
+import itertools
 import json
 import os
 import re
@@ -17,26 +21,41 @@ import sys
 import urllib.parse
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType
 
 from slurmfun._errors import OptionError
+from slurmfun._program import definitions
+from slurmfun._program.module_files import File, find, imported_by, imported_in, source_files, walk
+from slurmfun._program.ownership import is_installed
 from slurmfun._program.package import CARRIED_PACKAGES
 
 MAX_BYTES = 50 << 20
+MAX_DATA_FILE_BYTES = 1 << 20
+MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
 
-_IMPORT = re.compile(rb"(?:^|[;:])[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import\b|import[ \t]+([\w., \t]+))", re.MULTILINE)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_OPTIONAL = "~"  # The digest of an optional file starts with this.
+_NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
+_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|resolve_name|iter_modules)\b")
+_CONSTANT = re.compile(
+    rb"^(\w+)(?:: *\w+)? *= *(-?[\d.][\w.+-]*|True|False|None|'[^'\n]*'|\"[^\"\n]*\") *(?:#.*)?\r?$", re.MULTILINE
+)
+
+Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
 
 @dataclass
 class SourceFiles:
     files: dict[str, bytes] = field(default_factory=dict)  # By path relative to the import root.
     origins: dict[str, str] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)
+    skipped: list[str] = field(default_factory=list)  # The data files that there was no room for.
     size: int = 0
 
-    def sources(self) -> dict[str, list[str]]:
-        return {path: [self.origins[path], _digest(data)] for path, data in self.files.items()}
+    def sources(self) -> Sources:
+        return {
+            path: [self.origins[path], _OPTIONAL * (path in self.optional) + _digest(data)]
+            for path, data in self.files.items()
+        }
 
     def add(self, relative: str, origin: str) -> bytes:
         if relative in self.files:
@@ -51,33 +70,136 @@ class SourceFiles:
             self.files[relative], self.origins[relative] = file.read(), origin
         return self.files[relative]
 
+    def add_optional(self, files: Iterable[File]) -> bool:
+        """All of them or, if there is no room or one cannot be read, none."""
+        room = MAX_OPTIONAL_BYTES - sum(len(self.files[path]) for path in self.optional)
+        with contextlib.suppress(OSError):
+            new = [each for each in itertools.islice(files, MAX_OPTIONAL_FILES + 1) if each[0] not in self.files]
+            is_few = len(self.optional) + len(new) <= MAX_OPTIONAL_FILES
+            if is_few and sum(os.path.getsize(origin) for _, origin in new) <= room:
+                contents = {relative: _read(origin) for relative, origin in new}
+                self.files |= contents
+                self.origins |= dict(new)
+                self.optional |= contents.keys()
+                return True
+        return False
 
-def collect(code: Iterable[CodeType], extra: Iterable[str], also_in: dict[str, str] | None = None) -> SourceFiles:
-    """`also_in` gives top-level names to take too, each with a directory to try if it is not importable."""
-    found, also_in = SourceFiles(), also_in or {}
-    wanted = {name for name in list(sys.modules) if "." not in name} | also_in.keys()
-    wanted.update(name for function in code for name in _imported_by(function))
+
+def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earlier: Sources) -> SourceFiles:
+    """A module whose name is in `pickles` may be imported by that name. Those of `earlier` are taken again."""
+    found, code, places = SourceFiles(), list(code), roots(earlier)
+    wanted = {name for name in list(sys.modules) if "." not in name}
+    wanted |= roots({path: entry for path, entry in earlier.items() if not is_optional(entry)}).keys()
+    wanted.update(name for function in code for name in imported_by(function))
     for path in extra:
-        if (
-            path.isidentifier() and not os.path.exists(path) and _find(path)
-        ):  # It names a module, which may be installed.
-            path = _location(path)
-        for relative, origin in _extra_files(os.path.abspath(os.path.expanduser(path))):
+        names_a_module = path.isidentifier() and not os.path.exists(path) and find(path)  # That may be installed.
+        for relative, origin in _extra_files(
+            os.path.abspath(os.path.expanduser(_location(path) if names_a_module else path))
+        ):
             source = found.add(relative, origin)
-            wanted.update(_imported_in(source) if relative.endswith(".py") else ())
+            wanted.update(imported_in(source) if relative.endswith(".py") else ())
     seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
     while fresh := wanted - seen:
         seen |= fresh
         for name in sorted(fresh):
-            for relative, origin in _module_files(name, also_in.get(name)):
-                wanted.update(_imported_in(found.add(relative, origin)))
+            for relative, origin in source_files(name, places.get(name)):
+                wanted.update(imported_in(found.add(relative, origin)))
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
         for path in _editable_metadata(list(found.origins.values())):
             found.add("/".join(path.split("/")[-2:]), path)
+    _add_data(found)
+    mentioned = [definitions.names_in(each) for each in code]
+    used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
+    guessed = [*places, *_named_modules([pickles, used, *found.files.values()], seen)]
+    for name in guessed:
+        if name not in seen:
+            seen.add(name)
+            before = set(found.files)
+            found.add_optional(source_files(name, places.get(name)))
+            guessed += [each for path in sorted(found.files.keys() - before) for each in imported_in(found.files[path])]
+    _add_data(found)
     return found
 
 
-def roots(sources: dict[str, list[str]]) -> dict[str, str]:
+def _named_modules(texts: list[bytes], seen: set[str]) -> list[str]:
+    """The user's other top-level modules that these texts name and, if they import by name, all the rest."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    candidates: dict[str, bool] = {}  # Whether it is surely a module. A folder without `__init__.py` may be anything.
+    for root in import_path(same_interpreter=False):
+        with contextlib.suppress(OSError):
+            for entry in sorted(os.listdir(root)):
+                name, path = entry.removesuffix(".py"), f"{root}/{entry}"
+                if name.isidentifier() and name not in seen and path != script:
+                    candidates.setdefault(name, name != entry or os.path.isfile(f"{path}/__init__.py"))
+    if not candidates:
+        return []
+    text = b"\n".join(texts)
+    # A name is followed by a dot or a colon, or by what ends a string: a quote, or pickle's code for remembering it.
+    words = set(re.findall(rb"\w{1,100}(?=[.:'\"\x94]|\r?$)", text, re.MULTILINE))
+    words |= {word[1:] for word in words}  # Before it may stand its length, which can look like a letter.
+    named = [name for name in candidates if name.encode() in words]
+    return named + (
+        [name for name, is_module in candidates.items() if is_module] if _IMPORTS_BY_NAME.search(text) else []
+    )
+
+
+def _add_data(found: SourceFiles) -> None:
+    """The smallest come first, so that a folder of samples cannot crowd out a file of settings."""
+    code = {path: origin for path, origin in found.origins.items() if "/" in path and path.endswith(".py")}
+    packages = {(top := path.partition("/")[0], origin.removesuffix(path) + top) for path, origin in code.items()}
+    data: list[tuple[int, str, str]] = []
+    for name, directory in packages:
+        with contextlib.suppress(OSError):
+            files = (each for each in walk(name, directory, code_only=False) if not each[0].endswith(_NOT_DATA))
+            for relative, origin in itertools.islice(files, 10 * MAX_OPTIONAL_FILES):
+                data += [(os.path.getsize(origin), relative, origin)] if relative not in found.files else []
+    found.skipped = [
+        relative
+        for size, relative, origin in sorted(data)
+        if size > MAX_DATA_FILE_BYTES or not found.add_optional([(relative, origin)])
+    ]
+
+
+def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:
+    if skipped := found.skipped[::-1]:
+        yield (
+            f"{skipped[0]}{f' and {len(skipped) - 1:,} more files' if skipped[1:] else ''} did not travel with the "
+            f"package, which takes along data files of up to {MAX_DATA_FILE_BYTES >> 20} MiB, and at most "
+            f"{MAX_OPTIONAL_FILES} of them or {MAX_OPTIONAL_BYTES >> 20} MiB. "
+            + ("Jobs read such a file as it is when they run." if shared_disk else "Jobs will not find such a file.")
+            + " To send it anyway, name it in ship=."
+        )
+    for path, source in found.files.items():
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        live = getattr(sys.modules.get(name), "__dict__", {}) if path.endswith(".py") else {}
+        for variable, value in _constants(source).items() if live else ():
+            if variable in live and not (type(live[variable]) is type(value) and live[variable] == value):
+                yield (
+                    f"{name}.{variable} has another value here than the {value!r} that {path} gives it. A job imports "
+                    "the module afresh, and gets that value. Pass yours as an argument, or set it in an initializer."
+                )
+
+
+@functools.lru_cache(maxsize=4096)
+def _constants(source: bytes) -> dict[str, object]:
+    """The top-level names that a module sets to a plain value, and never seems to set again."""
+    constants = {}
+    for name, literal in _CONSTANT.findall(source) if b"import *" not in source else ():
+        again = rb"\b(?:global|as|for|import|def|class)\b[\w, (]*\b%s\b|\b%s\b[\w, :]*[^\s\w=!<>]{0,2}=(?!=)" % (
+            name,
+            name,
+        )
+        with contextlib.suppress(ValueError, SyntaxError):
+            if len(re.findall(again, source)) == 1:
+                constants[name.decode()] = ast.literal_eval(literal.decode())
+    return constants
+
+
+def is_optional(entry: list[str]) -> bool:
+    return entry[1].startswith(_OPTIONAL)
+
+
+def roots(sources: Sources) -> dict[str, str]:
     """Each top-level name in the stored modules, with the directory that it was imported from."""
     return {
         path.partition("/")[0].removesuffix(".py"): origin.removesuffix(path)
@@ -86,64 +208,24 @@ def roots(sources: dict[str, list[str]]) -> dict[str, str]:
     }
 
 
-def changed(sources: dict[str, list[str]]) -> list[str]:
-    """The files of the stored modules that now read differently on this machine."""
+def changed(sources: Sources) -> list[str]:
+    """The stored files that now read differently on this machine."""
     today = {path: origin for path, (origin, _) in sources.items() if os.path.isfile(origin)}
-    today |= {path: origin for name, root in roots(sources).items() for path, origin in _module_files(name, root)}
-    different = []
-    for path in sorted(today.keys() & sources.keys()):
-        with open(today[path], "rb") as file:
-            if _digest(file.read()) != sources[path][1]:
-                different.append(path)
-    return different
+    today |= {path: origin for name, root in roots(sources).items() for path, origin in source_files(name, root)}
+    paths = sorted(today.keys() & sources.keys())
+    return [path for path in paths if _digest(_read(today[path])) != sources[path][1].removeprefix(_OPTIONAL)]
 
 
 def import_path(*, same_interpreter: bool) -> list[str]:
     """What of `sys.path` a job on the same disk should have. Another Python has its own libraries."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    return path if same_interpreter else [entry for entry in path if os.path.isdir(entry) and not _is_installed(entry)]
-
-
-def _module_files(name: str, root: str | None) -> Iterator[tuple[str, str]]:
-    spec = _find(name) or (PathFinder.find_spec(name, [root]) if root else None)
-    if spec is None or spec.name != name:
-        return
-    if spec.submodule_search_locations is not None:
-        for directory in spec.submodule_search_locations:
-            if os.path.isdir(directory) and not _is_installed(os.path.dirname(directory), name):
-                yield from _walk(name, os.path.abspath(directory), code_only=True)
-    elif (file := spec.origin or "").endswith(".py") and not _is_installed(os.path.dirname(file), name):
-        yield from [(f"{name}.py", os.path.abspath(file))] if os.path.isfile(file) else []
-
-
-def _find(name: str) -> ModuleSpec | None:
-    try:
-        return importlib.util.find_spec(name)
-    except (ValueError, ImportError, AttributeError):  # sys.modules may hold things that no import made.
-        return None
+    return path if same_interpreter else [entry for entry in path if os.path.isdir(entry) and not is_installed(entry)]
 
 
 def _location(name: str) -> str:
-    spec = _find(name)
+    spec = find(name)
     assert spec
     return next(iter(spec.submodule_search_locations or [str(spec.origin)]))
-
-
-def _is_installed(root: str, name: str = "") -> bool:
-    if "-packages" in root and {"site-packages", "dist-packages"} & set(root.split("/")):
-        return True
-    return f"{root}/".startswith(f"{_STANDARD_LIBRARY}/") or name in _installed_in(root)
-
-
-@functools.lru_cache(maxsize=64)
-def _installed_in(root: str) -> frozenset[str]:
-    """The top-level names that `pip install --target` has put in a directory."""
-    names: set[str] = set()
-    for entry in os.listdir(root) if os.path.isdir(root) else ():
-        if entry.endswith(".dist-info") and os.path.isfile(record := f"{root}/{entry}/RECORD"):
-            with open(record, encoding="utf-8") as file:
-                names.update(re.findall(r"^\w+", file.read(), re.MULTILINE))
-    return frozenset(names)
 
 
 def _editable_metadata(origins: list[str]) -> Iterator[str]:
@@ -163,39 +245,12 @@ def _extra_files(path: str) -> Iterable[tuple[str, str]]:
         raise OptionError(f"ship: {path} does not exist")
     above = [root for root in map(os.path.abspath, sys.path) if path.startswith(f"{root}/")]
     relative = os.path.relpath(path, max(above, key=len, default=os.path.dirname(path)))
-    return _walk(relative, path, code_only=False) if os.path.isdir(path) else [(relative, path)]
+    return walk(relative, path, code_only=False) if os.path.isdir(path) else [(relative, path)]
 
 
-def _walk(relative: str, directory: str, *, code_only: bool) -> Iterator[tuple[str, str]]:
-    with os.scandir(directory) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "__pycache__":
-            continue
-        if entry.is_file() and (entry.name.endswith(".py") or not code_only):
-            yield f"{relative}/{entry.name}", entry.path
-        elif (
-            entry.is_dir() and (entry.name.isidentifier() or not code_only) and not _links_to_a_parent(entry, directory)
-        ):
-            yield from _walk(f"{relative}/{entry.name}", entry.path, code_only=code_only)
-
-
-def _links_to_a_parent(entry: os.DirEntry[str], directory: str) -> bool:
-    return entry.is_symlink() and f"{os.path.realpath(directory)}/".startswith(f"{os.path.realpath(entry.path)}/")
-
-
-def _imported_in(source: bytes) -> Iterator[str]:
-    """This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm."""
-    for package, modules in _IMPORT.findall(source):
-        yield from (name.decode() for name in re.findall(rb"(?:^|,)\s*(\w+)", package or modules))
-
-
-def _imported_by(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME" and instruction.argval:
-            yield instruction.argval.partition(".")[0]
-        elif isinstance(instruction.argval, CodeType):
-            yield from _imported_by(instruction.argval)
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def _digest(data: bytes) -> str:

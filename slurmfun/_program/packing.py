@@ -1,120 +1,255 @@
-"""Pickling, with cloudpickle. A job that returns only numbers never pays for importing it."""
+"""Pickling values. A job that returns only numbers never pays for importing this.
 
+cloudpickle does the plain work. Classes and functions that go by value are taken apart by `definitions.py`, and what
+cloudpickle would get wrong is in `reductions.py` and `views.py`. Most values are pickled in one pass. One that has a
+class by value is first surveyed, so that its parts can be put in the right order.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import pickle
 import sys
-from types import CodeType, FunctionType, SimpleNamespace
+from collections.abc import Iterator
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
-from slurmfun._program import lazy_annotations, reductions
-from slurmfun._program.values import MAX_VALUE_BYTES, class_by_key, key_for
+from slurmfun._program import definitions, rebuilding, reductions, values, views
+from slurmfun._program.definitions import LOADER, Part, Step
+from slurmfun._program.loader import Loader
+from slurmfun._program.ordering import Contents, Survey
 
-_HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
+_ATOMS = values.NUMBERS | {str, bytes}
 _dump = pickle.Pickler.dump  # Without cloudpickle's wrapper, which doubles the cost of a small value.
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles values one by one, with the classes in `classes` by key."""
+class _NeedsSurveyError(Exception):
+    """The first pass has met a class that goes by value."""
 
-    def __init__(self, classes: dict[type, str]) -> None:
-        self.classes = classes
-        self._parts: list[Any] = []
-        super().__init__(SimpleNamespace(write=self._parts.append), protocol=5)
 
-    def pack(self, value: object) -> list[bytes]:
-        """The pickle in pieces. Large buffers are not copied."""
-        try:
-            _dump(self, value)
-            return self._parts.copy() if len(self._parts) == 1 else self._checked_parts()
-        finally:
-            self.memo: dict[int, Any] = {}
-            self._parts.clear()
+class Pass(cloudpickle.Pickler):  # type: ignore[misc]
+    """One pass over a value. A function is followed by its parts, unless it is among those that were `surveyed`."""
 
-    def _checked_parts(self) -> list[Any]:
-        parts = [pickle.PickleBuffer(part).raw() for part in self._parts]
-        if sum(map(len, parts)) > MAX_VALUE_BYTES:
-            raise pickle.PicklingError(f"it is over {MAX_VALUE_BYTES >> 30} GiB; write it to a file, and pass the path")
-        return parts
+    def __init__(
+        self, packer: Packer, surveyed: dict[int, Any] | None = None, links: views.Links | None = None
+    ) -> None:
+        self.pieces: list[Any] = []
+        self.definitions: dict[int, Any] = {}  # Those that it has pickled by value.
+        self.parts: dict[tuple[object, ...], Part] = {}
+        self.views: list[Any] = []
+        self._packer, self._surveyed, self._links = packer, surveyed, links or {}
+        super().__init__(SimpleNamespace(write=packer.writer(self.pieces)), protocol=5)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in self.classes:
-            return class_by_key, (self.classes[obj], obj.__module__, obj.__qualname__)
-        return self._reduce(obj)
-
-    def _reduce(self, obj: Any) -> Any:
-        if special := reductions.reduce(obj):
+        if (cls := type(obj)) is Step:
+            return NotImplemented
+        if views.is_view(cls):
+            self.views.append(obj)
+            if id(obj) in self._links or cls not in views.WEAK_CONTAINERS:
+                return self._links.get(id(obj), NotImplemented)
+            return views.reduce_weak(obj)
+        if callable(obj) and (reference := self._packer.reference(obj)):
+            return reference
+        if reductions.is_member(obj) and self._defines(cls):
+            state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())
+            return *definitions.member_shell(obj), state, None, None, rebuilding.first
+        if special := reductions.reduce(obj, self._packer.warnings):
             return special
+        if definitions.is_definition(obj):
+            self.definitions[id(obj)] = obj
+            return self._reduce_definition(obj)
+        return NotImplemented if cls is FunctionType else super().reducer_override(obj)
+
+    def _defines(self, cls: type) -> bool:
+        return self._packer.reference(cls) is None and definitions.is_definition(cls)
+
+    def _reduce_definition(self, definition: Any) -> tuple[Any, ...]:
+        if self._surveyed is None and isinstance(definition, type):
+            raise _NeedsSurveyError
+        shell = self._packer.shell(definition)
+        if id(definition) in (self._surveyed or ()):
+            return shell
+        return *shell, self.steps(self._packer.parts(definition)) + _finishing(definition), None, None, rebuilding.first
+
+    def steps(self, parts: list[Part]) -> tuple[Step, ...]:
+        new = {part.id: part for part in parts if part.id not in self.parts}
+        self.parts |= new
+        return tuple(part.step() for part in new.values())
+
+    def add(self, value: object) -> None:
+        """Append a second pickle, which may refer to the objects of the first."""
+        self._surveyed = self._surveyed or {}
+        _dump(self, value)
+
+    def note_instance(self, cls: type) -> None:
+        """Only a survey cares."""
+
+    def roots(self) -> list[object]:
+        return [part.value for part in self.parts.values()]
+
+
+class _SurveyPass(Pass):
+    """Notes what a value holds, without looking inside definitions. Its pickles are thrown away."""
+
+    def contents_of(self, value: object) -> Contents:
+        self.contents = Contents([], [])
+        if type(value) not in _ATOMS:
+            _dump(self, value)
+            self.memo: dict[int, Any] = {}
+            self.pieces.clear()
+        return self.contents
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, type) and self._packer.runs_code_to_load(obj):
+            self.note_instance(type(obj))
+        return super().reducer_override(obj)
+
+    def note_instance(self, cls: type) -> None:
+        self.contents.instances_of.append(cls)
+
+    def _reduce_definition(self, definition: Any) -> tuple[Any, ...]:
+        self.contents.definitions.append(definition)
+        return tuple, ()
+
+
+class Packer:
+    """Pickles values one by one. The definitions in `keys` are named by key, and all others go by value.
+
+    Subclasses change how a definition is referred to, and what becomes of a function's globals.
+    """
+
+    def __init__(self, keys: dict[Any, str] | None = None) -> None:
+        self.keys = {} if keys is None else keys
+        self.warnings: list[str] = []
+        self._namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
+        self._is_by_value: dict[type, bool] = {}
+        self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.
+
+    def pack(self, value: object) -> list[Any]:
+        """The pickle in pieces. Large buffers are not copied."""
+        return self.finish(self.pickle(value))
+
+    def pickle(self, value: object) -> Pass:
+        """The pass that has pickled the value. Its memo is still there to be looked at, or to be added to."""
+        latest, self._plain = self._plain or self.new_pass(), None
+        survey = None
         try:
-            reduced = super().reducer_override(obj)
-        except Exception:
-            if not (lazy_annotations.ARE_LAZY and isinstance(obj, FunctionType)):
-                raise
-            reduced = super().reducer_override(lazy_annotations.evaluated_copy(obj))
-        by_value = isinstance(obj, type) and reduced is not NotImplemented
-        return reductions.complete_class(obj, reduced) if by_value else reduced
+            _dump(latest, value)
+        except _NeedsSurveyError:
+            survey = self._survey(value)
+            latest = self._pickle_again(value, survey, {})
+        if latest.views and views.may_need_links(latest.views):
+            links = views.find_links(latest.views, latest.memo.copy(), [value, *latest.roots()], self.warnings)
+            latest = self._pickle_again(value, survey, links) if links else latest
+        return latest
+
+    def finish(self, latest: Pass) -> list[Any]:
+        pieces = latest.pieces.copy() if len(latest.pieces) == 1 else checked(latest.pieces)
+        if latest.definitions or latest.views:
+            self._is_by_value.clear()
+        if not (latest.definitions or latest._links or latest._surveyed is not None):
+            latest.memo = {}
+            latest.pieces.clear()
+            latest.views.clear()
+            self._plain = latest
+        return pieces
 
     def pack_exception(self, error: BaseException) -> bytes:
         """A pickle that gives back the same type and text, or nothing if there is none."""
         for candidate in (error, reductions.Rebuilt(error)):
-            try:
-                data = b"".join(self.pack(candidate))
-                copy = pickle.loads(data)
+            with contextlib.suppress(Exception):
+                copy = pickle.loads(data := b"".join(self.pack(candidate)))
                 if type(copy) is type(error) and (candidate is not error or str(copy) == str(error)):
                     return data
-            except Exception:
-                continue
         return b""
 
+    def _survey(self, value: object) -> Survey:
+        survey = Survey(self.new_pass(_SurveyPass).contents_of, self.parts)
+        survey.add(value)
+        return survey
 
-class Sender(Packer):
-    """Pickles a run's arguments and then its function, noting the classes and code that they carry."""
+    def _pickle_again(self, value: object, survey: Survey | None, links: views.Links) -> Pass:
+        latest: Pass = self.new_pass(Pass, survey and survey.definitions, links)
+        if survey:
+            script = vars(sys.modules["__main__"]).copy()
+            positions = {id(each): position for position, each in enumerate(script.values())}
+            # Classes are made in the script's order, which `__subclasses__` shows.
+            shells = tuple(sorted(survey.definitions.values(), key=lambda each: positions.get(id(each), 0)))
+            steps = latest.steps(survey.ordered_parts(list(script)))
+            finishing = tuple(step for each in shells for step in _finishing(each))
+            value = Step(rebuilding.last, shells, steps, finishing, value)
+        _dump(latest, value)
+        return latest
 
-    def __init__(self) -> None:
-        super().__init__({})
-        self.code: set[CodeType] = set()
-        self._defining = False
-        self._named: dict[str, object] = {}  # What the function uses of the script's own definitions.
+    # What subclasses change
 
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in self.classes and not self._defining:
-            return super().reducer_override(obj)
-        by_value = self._reduce(obj)
-        if self._defining and by_value is not NotImplemented and callable(obj):
-            name = getattr(obj, "__qualname__", "")
-            self._named |= {name: obj} if vars(sys.modules["__main__"]).get(name) is obj else {}
-        if type(obj) is CodeType:
-            self.code.add(obj)
-        elif by_value is not NotImplemented and isinstance(obj, type) and obj.__flags__ & _HEAP_TYPE:
-            self.classes[obj] = key_for(obj)
-            if not self._defining:
-                return super().reducer_override(obj)
-        return by_value
+    def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
+        return cls(self, *arguments)
 
-    def pack_function(self, function: object, aliases: dict[str, type]) -> tuple[bytes, dict[str, type]]:
-        """The function's file, and the classes in it. `aliases` gives earlier keys today's classes."""
-        self._defining = True
-        _dump(self, function)
-        table: dict[str, type] = {}
-        fresh = aliases
-        # One memo serves all these pickles, so methods and the function share their globals.
-        while fresh := fresh | {key: cls for cls, key in self.classes.items() if key not in table}:
-            _dump(self, fresh)
-            table |= fresh
-            fresh = {}
-        _dump(self, None)
-        _dump(self, self._named.copy())
-        return b"".join(self._checked_parts()), table
+    def writer(self, pieces: list[Any]) -> Any:
+        return pieces.append
+
+    def reference(self, obj: Any) -> tuple[Any, ...] | None:
+        """How to name a class or function that the other side has already."""
+        if reductions.can_have_key(obj) and obj in self.keys:
+            return values.class_by_key, (self.keys[obj], *values.name_of(obj))
+        return None
+
+    def runs_code_to_load(self, obj: object) -> bool:
+        if (cls := type(obj)) not in self._is_by_value:
+            self._is_by_value[cls] = definitions.is_definition(cls)
+        return self._is_by_value[cls]
+
+    def shell(self, definition: Any) -> tuple[Any, ...]:
+        if isinstance(definition, type):
+            return definitions.class_shell(definition)
+        return definitions.function_shell(definition, self.namespace(definition), self.key_of(definition))
+
+    def key_of(self, function: FunctionType) -> str | None:
+        """A function in a result has no key, as it must keep the globals that it had in the job."""
+        return None
+
+    def namespace(self, function: FunctionType) -> object:
+        return self.namespace_for(function.__globals__)
+
+    def namespace_for(self, namespace: dict[str, Any]) -> Step:
+        if id(namespace) not in self._namespaces:
+            names = {key: namespace[key] for key in ("__name__", "__package__", "__file__") if key in namespace}
+            self._namespaces[id(namespace)] = (
+                namespace,
+                Step(Loader.namespace, LOADER, definitions.module_of(namespace), names),
+            )
+        return self._namespaces[id(namespace)][1]
+
+    def parts(self, definition: Any) -> list[Part]:
+        if isinstance(definition, type):
+            return list(definitions.class_parts(definition))
+        return [*definitions.function_parts(definition), *self.global_parts(definition)]
+
+    def global_parts(self, function: FunctionType) -> Iterator[Part]:
+        for name, value in definitions.globals_of(function).items():
+            yield Part(Loader.set_global, (self.namespace(function), name), value)
 
 
-def pack_classes(table: dict[str, type]) -> bytes:
-    """The classes alone, for a driver that needs them but not the function."""
-    return b"".join(Packer({}).pack(table))
+def _finishing(definition: Any) -> tuple[Any, ...]:
+    is_class = isinstance(definition, type)
+    return tuple(definitions.class_finishing(definition) if is_class else definitions.submodules(definition))
+
+
+def checked(pieces: list[Any]) -> list[Any]:
+    buffers = [pickle.PickleBuffer(piece).raw() for piece in pieces]
+    if sum(map(len, buffers)) > values.MAX_VALUE_BYTES:
+        raise pickle.PicklingError(
+            f"it is over {values.MAX_VALUE_BYTES >> 30} GiB; write it to a file, and pass the path"
+        )
+    return buffers
 
 
 def can_pickle(value: object) -> bool:
     try:
-        Packer({}).pack(value)
+        Packer().pack(value)
     except Exception:
         return False
     return True

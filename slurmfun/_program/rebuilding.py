@@ -1,9 +1,56 @@
-"""What the pickles of `reductions.py` call as they load. So these names are part of the stored format."""
+"""What the pickles of `reductions.py` and `views.py` call as they load. So these names are part of the format."""
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable
+from types import CellType
 from typing import Any
+
+
+def first(*items: object) -> object:
+    """The other items are there for what loading them does."""
+    return items[0]
+
+
+def last(*items: object) -> object:
+    return items[-1]
+
+
+def cell() -> CellType:
+    return CellType()
+
+
+def sentinel(module: str, name: str) -> object:
+    """The bare `object()` that has this name, or a new one if this process has none."""
+    try:
+        found = imported(module, name)
+    except Exception:
+        return object()
+    return found if type(found) is object else object()
+
+
+def flags(cls: Any, names: tuple[str, ...]) -> object:
+    if missing := [name for name in names if name not in cls.__members__]:
+        raise ValueError(f"{cls.__name__} no longer has the flag {missing[0]}")
+    return functools.reduce(operator.or_, (cls[name] for name in names), cls(0))
+
+
+def set_fields(instance: object, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+
+
+def fill_weak(container: Any, state: tuple[list[Any], list[Any]]) -> None:
+    contents, kept = state
+    container.update(contents)
+    container._slurmfun_kept = kept
+
+
+def array_view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any, is_writeable: bool) -> object:
+    view = type(memory)(shape, dtype, memory, offset, strides)
+    view.flags.writeable = is_writeable
+    return view
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
@@ -15,13 +62,13 @@ def imported(module: str, name: str) -> object:
 
 
 def named_tuple(cls: Any, fields: tuple[str, ...], values: tuple[Any, ...]) -> object:
-    if getattr(cls, "_fields", None) in (fields, ()):  # A class that is still being loaded has no fields yet.
+    if getattr(cls, "_fields", None) in (fields, ()):  # In format 1, a class that is being loaded has no fields.
         return tuple.__new__(cls, values)
     return cls(**dict(zip(fields, values, strict=True)))
 
 
 def complete_enum(cls: Any, parts: tuple[Callable[..., object], object, dict[str, dict[str, Any]]]) -> None:
-    """Give its members what their `__init__` had set."""
+    """Give its members what their `__init__` had set. Only pickles of format 1 use this."""
     set_state, state, members = parts
     set_state(cls, state)
     for name, attributes in members.items():

@@ -3,42 +3,110 @@
 import copyreg
 import enum
 import functools
+import importlib
 import marshal
 import operator
-import pickle
 import sys
-from types import CodeType, FunctionType
+import weakref
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._program import lazy_annotations, rebuilding
+from slurmfun._program import definitions, lazy_annotations, ownership, rebuilding
 
-_CACHED_FUNCTION = type(functools.cache(abs))
-# These are found by class name. A copy of a global generator would give every job the same numbers, however seeded.
+CACHED_FUNCTION = type(functools.cache(abs))
+# A job has its own of each of these. They are found by class name. A copy of a global generator would give every job
+# the same numbers, however seeded, and a copy of the environment would put the driver's secrets on the disk.
 _ONE_TO_A_PROCESS = {
-    "Random": ("random", "_inst"),
-    "RandomState": ("numpy.random.mtrand", "_rand"),
-    "_MISSING_TYPE": ("dataclasses", "MISSING"),
+    "Random": [("random", "_inst")],
+    "RandomState": [("numpy.random.mtrand", "_rand")],
+    "_Environ": [("os", "environ"), ("os", "environb")],
+    "_MISSING_TYPE": [("dataclasses", "MISSING")],
+    "_KW_ONLY_TYPE": [("dataclasses", "KW_ONLY")],
+    "_HAS_DEFAULT_FACTORY_CLASS": [("dataclasses", "_HAS_DEFAULT_FACTORY")],
 }
+_PLACEHOLDERS = {"MockValSer", "MockCoreSchema"}  # pydantic's, in a model with a forward reference.
+
+_by_names: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
-def reduce(obj: Any) -> Any:
+def can_have_key(obj: object) -> bool:
+    return type(obj) in (FunctionType, CACHED_FUNCTION) or isinstance(obj, type)
+
+
+def is_member(obj: object) -> bool:
+    return issubclass(type(obj), enum.Enum)
+
+
+def is_cached_by_value(obj: Any) -> bool:
+    return type(obj) is CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__)
+
+
+def _is_importable(module: ModuleType) -> bool:
+    return sys.modules.get(module.__name__) is module and not definitions.is_sent_by_value(module.__name__)
+
+
+def reduce(obj: Any, warnings: list[str]) -> Any:
     """Gives None where cloudpickle does the right thing itself."""
     cls = type(obj)
     if cls is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
         return marshal.loads, (marshal.dumps(obj),)
-    if cls is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
-        return rebuilding.cached, (obj.__wrapped__, obj.cache_parameters())
+    if cls is CellType:  # Its value is a part of the functions that share it.
+        return rebuilding.cell, ()
+    if issubclass(cls, ModuleType) and _is_importable(obj):
+        return importlib.import_module, (obj.__name__,)
+    if cls is object:
+        return _reduce_sentinel(obj)
+    if is_cached_by_value(obj):
+        return _reduce_cached(obj, warnings)
     if cls is functools.cached_property:  # In Python 3.11 it holds a lock.
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-    if (place := _ONE_TO_A_PROCESS.get(cls.__name__)) and getattr(sys.modules.get(place[0]), place[1], None) is obj:
-        return rebuilding.imported, place
+    for module, name in _ONE_TO_A_PROCESS.get(cls.__name__, ()):
+        if getattr(sys.modules.get(module), name, None) is obj:
+            return rebuilding.imported, (module, name)
+    if cls.__name__ in _PLACEHOLDERS and cls.__module__.startswith("pydantic."):
+        # Pickle would look for `__setstate__` on the empty object, whose `__getattr__` then calls itself without end.
+        return copyreg.__newobj__, (cls,), object.__getstate__(obj)[1], None, None, rebuilding.set_fields  # type: ignore[attr-defined,index]
     if isinstance(obj, BaseException):
         return Rebuilt(obj).__reduce__() if _has_own_constructor(cls) and _rebuilds(obj) else None
     if cls.__module__ == "annotationlib" and cls.__name__ == "ForwardRef":
         return lazy_annotations.reduce_forward_reference(obj)
     if cls.__module__ == "typing":
         return _reduce_alias(obj)
-    return _reduce_script_value(obj) if cls.__module__ == "__main__" and isinstance(obj, enum.Enum | tuple) else None
+    return _reduce_by_names(obj) if cls is not FunctionType and _goes_by_names(cls) else None
+
+
+def _reduce_sentinel(sentinel: object) -> Any:
+    """A bare `object()` is there to be compared with `is`, so a copy of it would be of no use."""
+    module, name = _sentinels(len(sys.modules)).get(id(sentinel), ("", ""))
+    if getattr(sys.modules.get(module), name, None) is sentinel:
+        return rebuilding.sentinel, (module, name)
+    names = [name for name, value in vars(sys.modules["__main__"]).copy().items() if value is sentinel]
+    return (rebuilding.sentinel, ("__main__", names[0])) if names else None
+
+
+@functools.lru_cache(maxsize=1)
+def _sentinels(module_count: int) -> dict[int, tuple[str, str]]:
+    modules = {name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType and name[:2] != "__"}
+    return {
+        id(value): (module, name)
+        for module in modules
+        for name, value in vars(modules[module]).copy().items()
+        if type(value) is object
+    }
+
+
+def _reduce_cached(cached: Any, warnings: list[str]) -> Any:
+    function = cached.__wrapped__
+    if cached.cache_info().currsize and isinstance(function, FunctionType):
+        closure = [part.value for part in definitions.function_parts(function) if type(part.place[0]) is CellType]
+        used = [*definitions.globals_of(function).values(), *closure]
+        if any(value is not cached and not isinstance(value, ModuleType) for value in used):
+            warnings.append(
+                f"the results that {function.__name__} has cached here do not travel. The job works them out again, "
+                f"and may get others if what they depend on has changed. {function.__name__}.cache_clear() before "
+                "submitting makes both sides agree."
+            )
+    return rebuilding.cached, (function, cached.cache_parameters())
 
 
 def _reduce_alias(obj: Any) -> Any:
@@ -50,39 +118,29 @@ def _reduce_alias(obj: Any) -> Any:
     return None
 
 
-def _reduce_script_value(obj: Any) -> Any:
-    """These go by name, as a member's value may not equal its copy, and an edited class may reorder its fields."""
-    if _pickles_itself(cls := type(obj)):
-        return None
-    if isinstance(obj, enum.Enum) and obj._name_ in cls.__members__:
-        return operator.getitem, (cls, obj._name_)
-    if isinstance(obj, tuple) and hasattr(cls, "_fields"):
+def _goes_by_names(cls: type) -> bool:
+    """Pickle stores these by position or by number, which would change their meaning if the user edited the class."""
+    if (known := _by_names.get(cls)) is None:
+        is_positional = getattr(getattr(cls, "__getstate__", None), "__name__", "") == "_dataclass_getstate"
+        is_simple = issubclass(cls, enum.Enum) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+        is_own = ownership.is_users(cls.__module__) or definitions.is_definition(cls)
+        known = _by_names[cls] = (is_positional or is_simple) and is_own and not pickles_itself(cls)
+    return known
+
+
+def _reduce_by_names(obj: Any) -> Any:
+    cls: Any = type(obj)
+    if isinstance(obj, tuple) and not isinstance(obj, enum.Enum):
         return rebuilding.named_tuple, (cls, cls._fields, tuple(obj)), getattr(obj, "__dict__", None) or None
+    if not isinstance(obj, enum.Enum):
+        fields = sys.modules["dataclasses"].fields(obj)
+        state = {field.name: getattr(obj, field.name) for field in fields}
+        return copyreg.__newobj__, (cls,), state, None, None, rebuilding.set_fields  # type: ignore[attr-defined]
+    if obj._name_ in cls.__members__:
+        return operator.getitem, (cls, obj._name_)
+    if isinstance(obj, enum.Flag) and sum(flag._value_ for flag in obj) == obj._value_:
+        return rebuilding.flags, (cls, tuple(flag._name_ for flag in obj))
     return None
-
-
-def complete_class(cls: type, reduced: Any) -> Any:
-    """Add what cloudpickle leaves out of a class that it sends by value."""
-    if lazy_annotations.ARE_LAZY and vars(cls).get("__annotate_func__"):
-        reduced[2][0]["__annotations__"] = lazy_annotations.of(cls)
-    if reduced[0].__name__ == "_make_skeleton_class" and "__slots__" in vars(cls) and not issubclass(cls, tuple):
-        # Rebuilt without them, its instances would come back with a __dict__ that the real class lacks.
-        reduced[1][3]["__slots__"] = vars(cls)["__slots__"]
-    if reduced[0].__name__ != "_make_skeleton_enum":
-        return reduced
-    make, arguments, state, *_, set_state = reduced
-    fields, mixed_in = {}, vars(cls)["_member_type_"]
-    arguments[3].clear()
-    for name, member in vars(cls)["_member_map_"].items():  # This includes aliases.
-        # It is made again from its value alone.
-        if mixed_in in (int, float, str, bytes) and not (
-            isinstance(member._value_, mixed_in) and member == member._value_
-        ):
-            raise pickle.PicklingError(f"the members of {cls.__name__} differ from their values; define it in a module")
-        arguments[3][name] = enum.member(member._value_)
-        state[0].pop(name, None)
-        fields[name] = {key: value for key, value in vars(member).items() if not key[0] == key[-1] == "_"}
-    return make, arguments, (set_state, state, fields), None, None, rebuilding.complete_enum
 
 
 class Rebuilt:
@@ -104,13 +162,15 @@ class Rebuilt:
 def _has_own_constructor(cls: type) -> bool:
     """Pickle would call it with the exception's `args`, which it may not expect."""
     constructs = any(isinstance(getattr(cls, name), FunctionType) for name in ("__init__", "__new__"))
-    return constructs and not _pickles_itself(cls)
+    return constructs and not pickles_itself(cls)
 
 
-def _pickles_itself(cls: type) -> bool:
+def pickles_itself(cls: type) -> bool:
     own = [vars(base) for base in cls.__mro__ if base.__module__ not in ("builtins", "enum")]
     hooks = (names.get(hook) for names in own for hook in ("__reduce__", "__reduce_ex__", "__setstate__"))
-    return cls in copyreg.dispatch_table or any(hook and getattr(hook, "__module__", "") != "enum" for hook in hooks)
+    return cls in copyreg.dispatch_table or any(
+        hook and getattr(hook, "__module__", "") not in ("enum", "dataclasses") for hook in hooks
+    )
 
 
 def _rebuilds(error: BaseException) -> bool:

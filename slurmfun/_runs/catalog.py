@@ -150,6 +150,7 @@ class Catalog:
         if known.phase is not Phase.IDLE or known.replica.entries != supervisor.replica.entries:
             return None
         known.storage.go_offline()
+        await known.read_reports()
         return known
 
     async def _manifests(self, ids: list[str], *, strict: bool) -> list[tuple[str, Manifest]]:

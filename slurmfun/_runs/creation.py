@@ -9,8 +9,6 @@ import contextvars
 import functools
 import json
 import time
-from collections.abc import Callable
-from typing import Any
 
 from slurmfun._core.requests import Cancel
 from slurmfun._errors import OptionError, RunExistsError, SlurmfunError, SubmitError
@@ -22,7 +20,7 @@ from slurmfun._log import logger, plural
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
 from slurmfun._program import capture
-from slurmfun._program.packing import Sender
+from slurmfun._program.sending import Sender
 from slurmfun._runs import inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
@@ -36,7 +34,7 @@ _SAME_NAME_CHECKED = 10
 
 
 def start_map(
-    catalog: Catalog, fn: Callable[..., Any], rows: capture.Rows, options: Layer, calls_per_pickle: int
+    catalog: Catalog, sender: Sender, rows: capture.Rows, options: Layer, calls_per_pickle: int
 ) -> tuple[RunRef, object]:
     """Also gives what must stay alive for results to find their classes."""
     site = catalog.site
@@ -51,7 +49,7 @@ def start_map(
 
     if not site.host:
         soon(site.warm_up)
-    sender, groups = Sender(), settings.PerCall(resources)
+    groups = settings.PerCall(resources)
     if callable(per_call):
         rows = groups.add_each(rows, per_call)
     if calls_per_pickle > 1:
@@ -65,7 +63,7 @@ def start_map(
     batches = groups.batches() if per_call is not None else [(resources, Ranges([0, count]))] if count else []
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
-    function = capture.store_function(fn, sender, files, 0)
+    function = capture.store_function(sender, files, 0)
     same_python = "python" not in options
     modules = capture.store_modules(
         sender.code, environment, files, 0, shared_disk=not site.host, same_python=same_python
@@ -73,8 +71,8 @@ def start_map(
     first = Settings(Program(function, modules), environment, policy)
     if_exists = options.get("if_exists", "error") if "name" in options else "new"
     return start_run(
-        catalog, options.get("name", name_of(fn)), first, batches, files, calls_per_pickle, if_exists
-    ), sender.classes
+        catalog, options.get("name", name_of(sender.function)), first, batches, files, calls_per_pickle, if_exists
+    ), sender.table
 
 
 def name_of(fn: object) -> str:

@@ -114,6 +114,9 @@ class RunDirectory:
             detects_interruptions=manifest["format"] > 1,
             # A wrong guess costs a shared worker its job, so after one, the workers that follow need better evidence.
             guesses_from_text=request.batch is not None or not (pool.false_alarms or manifest["scheduler"] == "local"),
+            takes_reports=manifest["format"] > 1,
+            cpus=int(pool.resources.get("cpus_per_task", 0)) or None,
+            is_local=manifest["scheduler"] == "local",
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         contents: Files = {

@@ -150,7 +150,7 @@ async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
     await ref.until(lambda snapshot: True)
 
 
-async def argument_pickle(ref: RunRef, index: int) -> bytes | memoryview:
+async def argument_pickle(ref: RunRef, index: int) -> bytes:
     manifest, storage = ref.snapshot.manifest, ref.supervisor.storage
     bounds = arguments.index_bounds(range(index, index + 1), manifest["calls_per_pickle"])
     [offsets] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])
@@ -161,7 +161,7 @@ async def argument_pickle(ref: RunRef, index: int) -> bytes | memoryview:
     )
     if data is None:
         raise storage.directory.deleted()
-    return arguments.split_function(data)[1] if manifest["executor"] else data
+    return data
 
 
 async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:

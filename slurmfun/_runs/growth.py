@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Mapping
 
 from slurmfun._core.requests import AddCalls, Close
-from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._options import Layer, resources_of
@@ -23,7 +22,7 @@ class GrowingRun:
         self._name = name
         self._options = options
         self._writer = PayloadWriter()
-        self.classes = self._writer.classes
+        self.definitions = self._writer.table
         self._program: Program | None = None
         self._variables: Mapping[str, str] | None = None
 
@@ -34,19 +33,20 @@ class GrowingRun:
         settings.check(policy, resources, len(payloads), local=site.is_local)
         folder, earlier = capture.new_folder() if self._program else 0, self._program
         files, offsets = self._writer.add(payloads)
-        function = capture.store_classes(self._writer.new_classes(), files, folder, named_by_calls=True)
-        sources: Files = {}
+        function = capture.store_definitions(self._writer.new_definitions(), files, folder, named_by_calls=True)
+        with_modules = files.copy()
         modules = capture.store_modules(
             self._writer.code,
             environment,
-            sources,
+            with_modules,
             folder,
+            earlier.modules if earlier else None,
             shared_disk=not site.host,
             same_python="python" not in options,
         )
         # New settings mean new workers, so the earlier ones are kept for as long as they will do.
         if earlier and modules._replace(folder=None) == earlier.modules._replace(folder=None):
-            modules, sources = earlier.modules, {}
+            modules, with_modules = earlier.modules, files
         self._program = Program(earlier.function if earlier and not function.classes else function, modules)
         latest = Settings(self._program, environment, policy)
         if earlier:
@@ -55,14 +55,14 @@ class GrowingRun:
                 resources,
                 has_new_environment=catalog.environment != self._variables,
                 change=lambda _: latest,
-                files=files | sources,
+                files=with_modules,
                 offsets=offsets,
                 environment=catalog.environment,
             )
             self.ref.ask(request)
         else:
             batches = [(resources, Ranges([0, len(payloads)]))]
-            self.ref = creation.start_run(catalog, self._name, latest, batches, files | sources)
+            self.ref = creation.start_run(catalog, self._name, latest, batches, with_modules)
             # An executor that is dropped without a shutdown must not keep its run open.
             self._closer = weakref.finalize(self, site.loop.call_soon_threadsafe, self.ref.ask, Close())
             self._closer.atexit = False

@@ -41,6 +41,7 @@ async def _read(supervisor: Supervisor) -> None:
             if supervisor.replica.state.unconfirmed:
                 await supervisor.replica.find_arrays()
                 await supervisor.replica.read(verify=False)
+            await supervisor.read_reports()
 
 
 async def ask_scheduler(supervisor: Supervisor) -> None:

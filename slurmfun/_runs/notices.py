@@ -82,7 +82,10 @@ class Notices:
         if isinstance(outcome, Aborted):
             words, tail = outcome.failure.message, outcome.failure.log_tail
         else:
-            words, tail = f"{job and job_on(job.id, job.status.nodes)} raised {outcome.type_name}: {outcome.text}", ""
+            raised = ": ".join(filter(None, [outcome.type_name, outcome.text])) + (
+                outcome.where and f" (at {outcome.where})"
+            )
+            words, tail = f"{job and job_on(job.id, job.status.nodes)} raised {raised}", ""
             with contextlib.suppress(SlurmfunError, OSError):
                 [data] = await self._storage.read(outcome.locations)
                 for payload in filter(None, journal.payloads(data or b"", calls)):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -202,3 +203,10 @@ def attach_hint(supervisor: Supervisor) -> str:
     words += [f"workdir={workdir!r}"] if workdir != site.known_path(DEFAULT_WORKDIR) else []
     cluster = f".Cluster({', '.join(words)})" if words else ""
     return f"slurmfun{cluster}.attach({supervisor.snapshot.id!r})"
+
+
+def debug_hint(supervisor: Supervisor, index: int) -> str:
+    """The command that runs a call under a debugger."""
+    site, workdir = supervisor.site, os.path.dirname(supervisor.storage.directory.root)
+    words = ["slurmfun", "debug", supervisor.snapshot.id, str(index), *(["--host", site.host] if site.host else [])]
+    return shlex.join(words + (["--workdir", workdir] if workdir != site.known_path(DEFAULT_WORKDIR) else []))

@@ -14,7 +14,6 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
-from slurmfun._program.packing import Sender
 from slurmfun._runs import settings
 from slurmfun._runs.phases import FINAL
 from slurmfun._runs.reference import RunRef
@@ -34,6 +33,8 @@ def resubmit(
     for name in _FIXED_AT_MAP & layer.keys():
         advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
         raise OptionError(f"resubmit cannot change {name}; {advice}")
+    if fn is None and {"initializer", "initargs"} & layer.keys():
+        raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
     count, batches = _concerned(snapshot, calls, queued)
     layer = settings.with_absolute_paths(layer)
@@ -53,18 +54,23 @@ def resubmit(
         expected = request.change(expected) if isinstance(request, Resubmit) else expected
     expected = change(expected)
     files: Files = {}
-    sender, folder, stored = Sender(), capture.new_folder(), expected.program.modules
+    sender = None if fn is None else capture.new_sender(fn, layer)
+    folder, stored = capture.new_folder(), expected.program.modules
     in_use = [snapshot.settings[batch.settings] for batch in batches] if snapshot.manifest["executor"] else [expected]
     sources = [each.program.modules.sources for each in in_use if count]
-    if fn is not None:
-        classes = {
-            key: name for each in (*snapshot.settings, expected) for key, name in each.program.function.classes.items()
-        }
-        function = capture.store_function(fn, sender, files, folder, classes)
+    if sender:
+        earlier = [each.program.function for each in (*snapshot.settings, expected)]
+        function = capture.store_function(sender, files, folder, earlier, keeps_initializer="initializer" not in layer)
     if _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer):
         same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
         new_modules = capture.store_modules(
-            sender.code, expected.environment, files, folder, stored, shared_disk=not site.host, same_python=same_python
+            sender.code if sender else (),
+            expected.environment,
+            files,
+            folder,
+            stored,
+            shared_disk=not site.host,
+            same_python=same_python,
         )
         needed = modules.roots(stored.sources).keys()
         found = needed & modules.roots(new_modules.sources).keys()
@@ -76,7 +82,7 @@ def resubmit(
             "run %s: a stored result stays, so resubmit leaves out %s", snapshot.id, plural(finished, "call")
         )
     ref.ask(Resubmit(calls, resources, change=change, files=files, environment=site.capture_environment()))
-    return sender.classes
+    return sender and sender.table
 
 
 def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
@@ -113,9 +119,13 @@ def _wants_current_code(sources: list[dict[str, list[str]]], code: str | None, *
             raise OptionError(f'code must be "current" or "original", not {code!r}')
         return choice == "current"
     distinct = {id(each): each for each in sources}.values()
-    if not corrected and (changed := sorted({path for each in distinct for path in modules.changed(each)})):
+    changed = {} if corrected else {path: each[path] for each in distinct for path in modules.changed(each)}
+    if needed := sorted(path for path, entry in changed.items() if not modules.is_optional(entry)):
         raise OptionError(
-            f"{', '.join(changed[:5])} changed after this run was submitted. "
+            f"{', '.join(needed[:5])} changed after this run was submitted. "
             'Say code="current" to run what is there now, or code="original" to run what was submitted.'
         )
-    return corrected
+    if changed:  # The calls themselves may have written to these files, or may never read them.
+        words = '%s changed after this run was submitted, and is sent as it is now; code="original" would keep it'
+        logger.warning(words, min(changed))
+    return corrected or bool(changed)

@@ -28,6 +28,7 @@ from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
 from slurmfun._runs.replica import Replica
+from slurmfun._runs.reports import Reports
 from slurmfun._runs.storage import Storage
 from slurmfun._site.channel import UnreachableError
 from slurmfun._site.link import despite_outages
@@ -50,6 +51,7 @@ class Supervisor:
         self.error: BaseException | None = None
         self.arrays = Arrays(site, self.replica, self._command_done)
         self.lease = Lease(storage.directory, self.replica.name)
+        self.reports = Reports()
         self.notices = Notices(storage, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
         self.detached = False
@@ -153,6 +155,11 @@ class Supervisor:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    async def read_reports(self) -> None:
+        """This comes between reading the journals and publishing their news, so a result never precedes a report."""
+        with contextlib.suppress(OSError):  # A run must not fail for want of its reports.
+            await self.reports.read(self.storage.readable, self.replica.state.jobs.reporting)
 
     def skip_accounting(self, skip: bool) -> None:
         """At shutdown there is no time to wait for sacct."""
@@ -276,6 +283,7 @@ class Supervisor:
         self._enter(Phase.DRIVING if await self.lease.take() else Phase.WATCHING)
         behind = read and await self.replica.read()
         self.storage.go_online()
+        await self.read_reports()
         if not self.snapshot.settings:
             self._publish()
             self.notices.pass_over(self.snapshot)

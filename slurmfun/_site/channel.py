@@ -42,7 +42,9 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 async def open_pipe() -> Channel:
     """A helper on this machine, in its own session so that Ctrl-C cannot kill it mid-sbatch."""
-    return await _spawn([sys.executable, "-S", "-c", login.BOOT], "the helper process ended", own_session=True)
+    return await _spawn(
+        [sys.executable, "-S", "-X", "utf8", "-c", login.BOOT], "the helper process ended", own_session=True
+    )
 
 
 async def open_command(command: list[str], host: str, first_line: bytes) -> Channel:

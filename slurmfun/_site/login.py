@@ -34,7 +34,8 @@ NO_PYTHON = (
 
 # The argument is the path of sbatch, if the login shell has one. A Python that does not find it is in a container.
 _IS_USABLE = (
-    "import sys; sys.version_info < (3, 8) and sys.exit('It is Python %d.%d.' % sys.version_info[:2]); "
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "sys.version_info < (3, 8) and sys.exit('It is Python %d.%d.' % sys.version_info[:2]); "
     "import shutil; sys.argv[1] and not shutil.which('sbatch') and sys.exit('It does not find sbatch.')"
 )
 
@@ -46,7 +47,7 @@ def first_line(python: str, setup: str) -> bytes:
     """
     script = f"""\
 slurmfun_try() {{
-    "$@" -S -c {quote(_IS_USABLE)} "$(type -P sbatch)" </dev/null && exec "$@" -S -c {quote(BOOT)}
+    "$@" -S -c {quote(_IS_USABLE)} "$(type -P sbatch)" </dev/null && exec "$@" -S -X utf8 -c {quote(BOOT)}
 }}
 slurmfun_try python3 2>/dev/null
 {{ :

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SlurmfunError
 from slurmfun._format.layout import Layout
+from slurmfun._worker import reporter
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 WARNED, TERMINATED, CONTINUING = "warned", "terminated", "continue"
 
 _CHECK_EVERY = 0.2
+_LARGE = 1 << 62
 
 
 class Continue(BaseException):
@@ -58,10 +60,19 @@ class Context:
     size: int
     """The number of ranks: 1, unless `launch="srun"`."""
 
-    def __init__(self, layout: Layout, job_id: str, rank: int, size: int, signals: StopSignals | None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        job_id: str,
+        rank: int,
+        size: int,
+        signals: StopSignals | None,
+        writer: reporter.Reporter | None,
+    ) -> None:
         self.index, self.attempt = -1, 0
         self.job_id, self.rank, self.size = job_id, rank, size
-        self._layout, self._signals = layout, signals
+        self._layout, self._signals, self._reporter = layout, signals, writer
+        self._reported: dict[str, Any] | None = None  # It is None until the running call reports.
 
     @property
     def dir(self) -> Path:
@@ -76,6 +87,26 @@ class Context:
     def stopping(self) -> bool:
         """With `checkpoint=`: whether it is time to save and raise `Continue`."""
         return self._signals is not None and bool(self._signals.seen())
+
+    def report(self, /, **values: float | str | None) -> None:
+        """Publish numbers and short texts, such as `epoch=3, loss=0.2`. It is cheap enough for an inner loop."""
+        for name, value in values.items():
+            if (kind := type(value)) is not float and not (kind is int and -_LARGE < value < _LARGE):  # type: ignore[operator]
+                values[name] = reporter.checked(name, value)
+        if self._reported is not None and values.keys() <= self._reported.keys():
+            self._reported.update(values)
+        elif values:
+            reporter.check_names((self._reported or {}) | values)
+            if self._reported is None:
+                self._reported = values
+                if self._reporter:
+                    self._reporter.begin(self.index, self.attempt, values)
+            self._reported.update(values)
+
+    def _end_reports(self) -> None:
+        self._reported = None
+        if self._reporter:
+            self._reporter.end()
 
     def __repr__(self) -> str:
         return f"<Context of call {self.index}, attempt {self.attempt}, in job {self.job_id}>"

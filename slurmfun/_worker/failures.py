@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -9,6 +10,8 @@ import traceback
 
 from slurmfun._format import logs
 from slurmfun._program.packing import Packer
+from slurmfun._program.script_loader import ScriptLoader
+from slurmfun._worker import hints
 from slurmfun._worker.recorder import say
 
 _OWN_DIRECTORY = ("slurmfun/_worker/", "slurmfun/_program/")  # These are the names that the archive compiles in.
@@ -22,6 +25,15 @@ def report(error: BaseException) -> str:
     text = "".join(traceback.format_exception(type(error), error, trace))
     say(text)
     return text
+
+
+def why_not_started(error: BaseException, doing: str, loader: ScriptLoader) -> str:
+    """Words that follow the name of the job."""
+    report(error)
+    raised = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")[:1500]
+    if words := hints.for_loading(error, loader):
+        return f"cannot run the function, because {words} ({raised})"
+    return f"{doing}: {raised}" + (f". {hint}" if (hint := hints.for_call(error, loader)) else "")
 
 
 def describe(error: BaseException) -> dict[str, object]:
@@ -38,13 +50,12 @@ def describe(error: BaseException) -> dict[str, object]:
     }
 
 
-def details(error: BaseException, packer: Packer, log: str, log_offset: int) -> bytes:
+def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str, log_offset: int) -> bytes:
     """The rest of the record: a second line of JSON, and the pickle if there can be one."""
-    trace = report(error)
-    tail, ending = logs.last_words(log, log_offset) or "", trace.splitlines(keepends=True)[-logs.TAIL_LINES :]
-    if ending[-1][-80:] not in tail:  # srun has not passed it on yet, or the log cannot be written.
-        tail += "".join(ending)
-    fields = {"text": _text(error), "traceback": trace, "log_tail": tail}
+    tail = logs.last_words(log, log_offset) or ""  # This comes before the traceback is logged, which is stored apart.
+    fields = {"text": _text(error), "traceback": report(error), "log_tail": tail}
+    with contextlib.suppress(Exception):
+        fields["hint"] = hints.for_call(error, loader) or ""
     # Raised in the caller, these would end its loop or its program as if all were well.
     raisable = isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
     return json.dumps(fields).encode() + b"\n" + (packer.pack_exception(error) if raisable else b"")

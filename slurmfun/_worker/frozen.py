@@ -18,7 +18,12 @@ def set_up_imports(layout: Layout, assignment: Assignment) -> None:
     sys.path[:] = dict.fromkeys([package, *frozen, *assignment["path"], *filter(None, sys.path), spares])
     if folder is not None and assignment["shared_disk"]:
         with open(layout.origins(folder), "rb") as file:
-            sys.meta_path.insert(0, _FinderInPlace(layout.code(folder), json.load(file)))
+            origins: dict[str, str] = json.load(file)
+        sys.meta_path.insert(0, _FinderInPlace(layout.code(folder), origins))
+        if data := {relative: origin for relative, origin in origins.items() if not relative.endswith(".py")}:
+            from slurmfun._worker.frozen_data import FrozenData
+
+            FrozenData(layout.code(folder), data, layout.written(folder)).install()
 
 
 class _FinderInPlace:
@@ -46,6 +51,10 @@ class _LoaderInPlace(SourceFileLoader):
     def __init__(self, name: str, frozen: str, origin: str) -> None:
         super().__init__(name, frozen)
         self._origin = origin
+
+    def get_data(self, path: str) -> bytes:
+        with open(path, "rb") as file:  # So `pkgutil.get_data` too reads a data file as it was.
+            return file.read()
 
     def get_resource_reader(self, name: str | None = None) -> Any:
         return SourceFileLoader(self.name, self._origin).get_resource_reader(name)

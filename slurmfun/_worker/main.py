@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import functools
 import io
@@ -19,10 +18,12 @@ from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
 from slurmfun._format import arguments, claims, journal, logs
 from slurmfun._format.layout import EXIT_BROKEN, EXIT_INTERRUPTED, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
-from slurmfun._worker import context, frozen, spawned, usage
+from slurmfun._worker import context, frozen, process, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
 from slurmfun._worker.interruptions import Interruptions
+from slurmfun._worker.program import StoredProgram
 from slurmfun._worker.recorder import Recorder, give_up, say
+from slurmfun._worker.reporter import Reporter
 from slurmfun._worker.slices import Claimer, Slice
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _LINGER_WHILE_A_VERDICT_WAITS = 5
 
 def main() -> None:
     root, submission, job, restart = sys.argv[1:]
-    del sys.argv[1:]  # The call may parse its own command line.
+    del sys.argv[1:]  # These are not for a call that parses the command line.
     layout = Layout(root)
     array = job.partition("_")[0]
     try:
@@ -74,7 +75,11 @@ class Worker:
         self._signals = None
         if self._assignment["max_continues"] is not None:
             self._signals = _listen(layout.signals(claims.start_name(job, restart)))
-        self._context = context.active = Context(layout, job, rank, size, self._signals)
+        self._reporter = Reporter(
+            layout.reports(claims.start_name(job, restart)), lambda: self._recorder.announce_reports()
+        )
+        reporter = self._reporter if rank == 0 and self._assignment["takes_reports"] else None
+        self._context = context.active = Context(layout, job, rank, size, self._signals, reporter)
         self._claimer = Claimer(layout, submission, self._assignment, job, restart)
         path = layout.journal(submission, job, restart, rank)
         self._recorder = Recorder(path, self._assignment["fs_timeout"], logs.size(self._log) if restart else 0)
@@ -82,8 +87,7 @@ class Worker:
         self._interruptions = Interruptions(job, ranks=size, may_guess=self._assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
-        self._function: Any = None
-        self._function_offset: int | None = None  # In an executor's run, which function that is.
+        self._program = StoredProgram(layout, self._assignment["function"], spawned.Spec())
 
     def run(self) -> int:
         # From Python 3.14 on, a dump of the C stack would push the call's last words out of the log's tail.
@@ -92,6 +96,9 @@ class Worker:
             sys.stdout.reconfigure(line_buffering=True)  # A crash must not take the output with it.
         if self._assignment["batch"] is None:
             self._recorder.sync_every_second()
+        ranks_here = process.ranks_on_this_node() if self._assignment["ranked"] else 1
+        process.limit_threads(self._assignment["cpus"], is_local=self._assignment["is_local"], ranks_here=ranks_here)
+        process.refuse_breakpoints()
         if self._set_up():
             for work in self._claimer:
                 self._run_slice(work)
@@ -99,6 +106,7 @@ class Worker:
                     break
         if self._event_loop:
             self._event_loop.close()
+        self._reporter.sync()
         self._recorder.note(journal.EXIT, usage=self._meter.read())
         self._recorder.sync()
         if self._exit_code in (EXIT_RAISED, EXIT_INTERRUPTED) and self._assignment["ranked"]:
@@ -116,26 +124,28 @@ class Worker:
     def _packer(self) -> Packer:
         from slurmfun._program.packing import Packer
 
-        return Packer(values.received)
+        return Packer(self._program.keys)
 
     def _set_up(self) -> bool:
+        doing = "could not load the function"
         try:
             frozen.set_up_imports(self._layout, self._assignment)
-            if (folder := self._assignment["function"]) is not None:
-                self._load_function(self._layout.function(folder), 0)
+            spawned.offer(self._layout.root, self._assignment["function"])
+            sys.modules["__main__"] = self._program.loader.module
+            if initializer := self._program.start():
+                doing = "failed in the initializer"
+                if type(started := initializer()) is CoroutineType:
+                    self._run_coroutine(started)
+            self._program.started()
         except BaseException as error:
             from slurmfun._worker import failures
 
-            failures.report(error)
-            self._recorder.note(journal.BROKEN, text=f"{type(error).__name__}: {error}"[:2000])
+            if self._recorder.in_forked_child:
+                raise
+            words = failures.why_not_started(error, doing, self._program.loader)
+            self._recorder.note(journal.BROKEN, text=words, words=words)
             self._exit_code = EXIT_BROKEN
         return not self._exit_code
-
-    def _load_function(self, path: str, offset: int) -> None:
-        spawned.offer(path, offset)
-        with open(path, "rb") as file:
-            file.seek(offset)
-            self._function = values.load_function(file, afresh=self._assignment["function"] is None)
 
     def _run_slice(self, work: Slice) -> None:
         if self._assignment["executor"]:
@@ -143,7 +153,7 @@ class Worker:
         self._context.attempt = work.attempt
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
-        dumps, numbers = pickle.dumps, values.NUMBERS
+        program, dumps, numbers = self._program, pickle.dumps, values.NUMBERS
         skips, check_skips_at, now = None, 0.0, clock()
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
@@ -159,40 +169,44 @@ class Worker:
                 try:
                     args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
                     began = clock()
-                    value = self._function(*args) if type(args) is tuple else self._function(*args, **args.kwargs)
+                    value = program.function(*args) if type(args) is tuple else program.function(*args, **args.kwargs)
                     if type(value) is CoroutineType:
                         value = self._run_coroutine(value)
                     now = clock()
                     try:
                         parts = (dumps(value),) if type(value) in numbers else self._packer.pack(value)
                     except Exception as error:
-                        problem = f"the result, a {type(value).__name__}, cannot be pickled: {error}"
-                        raise SerializationError(problem) from error
+                        raise _cannot_pickle(value, error) from error
                 except BaseException as error:
                     now = clock()
                     self._record_exception(error, work, now - began)
                     if self._exit_code == EXIT_INTERRUPTED:
                         return  # Slurm gives its verdict only when the job has ended.
                 else:
+                    if running._reported:
+                        self._end_reports()
                     record(index, now - began, parts)
                     del parts
                 args = value = None  # Two large results should not be in memory at once.
 
-    def _load_arguments(self, data: bytes | memoryview) -> Any:
-        if self._assignment["executor"]:
-            offset, data = arguments.split_function(data)
-            # Only the latest function is kept, since arguments find their classes by keys that all functions share.
-            if self._assignment["function"] is None and offset != self._function_offset:
-                self._function_offset = None
-                self._load_function(self._layout.call_functions, offset)
-                self._function_offset = offset
+    def _load_arguments(self, data: bytes) -> Any:
+        program, earlier = self._program, self._program.offsets
         try:
-            return pickle.loads(data)
-        except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
-            for folder in sorted(map(int, os.listdir(self._layout.programs))):
-                with contextlib.suppress(FileNotFoundError), open(self._layout.classes(folder), "rb") as file:
-                    values.received.update(values.load_classes(file.read()) | values.received)
-        return pickle.loads(data)
+            args = program.load_arguments(data, is_executor=self._assignment["executor"])
+        except Exception as error:
+            from slurmfun._worker import hints
+
+            if words := hints.for_loading(error, program.loader):
+                raise SerializationError(f"the call cannot be loaded in the job, because {words}") from error
+            raise
+        if program.offsets != earlier:
+            spawned.offer(self._layout.root, None, program.offsets)
+        return args
+
+    def _end_reports(self) -> None:
+        self._context._end_reports()
+        if self._assignment["batch"] is not None:  # A shared worker leaves this to a thread, as with its journal.
+            self._reporter.sync()
 
     def _run_coroutine(self, coroutine: CoroutineType[Any, Any, Any]) -> Any:
         import asyncio
@@ -205,6 +219,8 @@ class Worker:
 
         if self._recorder.in_forked_child:
             raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
+        if self._context._reported:
+            self._end_reports()
         own_output = self._recorder.log_offset
         if isinstance(error, Continue):
             refusal = self._continue(work, seconds)
@@ -213,7 +229,7 @@ class Worker:
             error = refusal.with_traceback(error.__traceback__)
         sign = self._sign_of_interruption(error, own_output)
         self._recorder.flush_log()
-        rest = failures.details(error, self._packer, self._log, own_output)
+        rest = failures.details(error, self._packer, self._program.loader, self._log, own_output)
         if sign:
             say(f"slurmfun: the exception above may be due to the end of the job, as {sign}\n")
         note = failures.describe(error) | ({"interrupted": True} if sign else {})
@@ -238,6 +254,13 @@ class Worker:
         self._recorder.note(journal.CONTINUE, self._context.index, seconds, counted=counted)
         self._signals.send(context.CONTINUING)
         return None
+
+
+def _cannot_pickle(value: object, error: Exception) -> SerializationError:
+    result = f"the result, a {type(value).__name__},"
+    if isinstance(error, MemoryError):
+        return SerializationError(f"the job ran out of memory while it pickled {result[:-1]}. Give it more with mem=.")
+    return SerializationError(f"{result} cannot be pickled: {error}")
 
 
 def _node() -> str:

@@ -54,6 +54,11 @@ class Recorder:
         self.flush_log()
         self._write(journal.frame(kind, index, seconds, self.log_offset, json.dumps(fields).encode() + b"\n" + rest))
 
+    def announce_reports(self) -> None:
+        """This comes in the middle of a call, so it leaves the start of the call's output where it is."""
+        self._write(journal.frame(journal.REPORTING, 0, 0, self.log_offset, b"{}\n"))
+        self.sync()
+
     def flush_log(self) -> None:
         """Note where the log stands, so that each call's output can be told from the others'."""
         try:

@@ -1,6 +1,7 @@
 """The batch script that starts a worker. Slurm and the local scheduler run the same one."""
 
-from shlex import quote
+import re
+import shlex
 
 from slurmfun._format.layout import EXIT_BROKEN, Layout
 from slurmfun._format.settings import Settings
@@ -9,12 +10,19 @@ from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
 
 WARNING_SIGNAL = "USR1"
 
+# Bash, or this script, would refuse or change a variable with one of these names, so only Python is given it.
+_SHELLS_OWN = re.compile(
+    r"BASH(OPTS|PID|_\w+)|E?UID|PPID|GROUPS|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|HISTCMD|FUNCNAME|DIRSTACK"
+    r"|PIPESTATUS|SHELLOPTS|SHLVL|OPTIND|(OLD)?PWD|IFS|_|slurmfun_\w+"
+)
+
 # The local scheduler passes the job's id as an argument. With both streams on one descriptor, its
-# offset tells where each call's output begins.
+# offset tells where each call's output begins. PATH is kept for the script's own commands, as `env` may replace it.
 _IDENTITY = """\
 slurmfun_job=${1:-${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
 slurmfun_restart=${SLURM_RESTART_COUNT:-0}
 slurmfun_local=$#
+slurmfun_path=$PATH
 set --
 exec 2>&1"""
 
@@ -38,7 +46,7 @@ if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BA
         trap 'kill $!; exit' TERM
         for pause in 1 2 4 8 16; do
             srun --overlap --nodes=1 --ntasks=1 --mpi=none --export=ALL --job-name=slurmfun-listener \\
-                /bin/bash -c {quote(_LISTENER)} "$slurmfun_signals/{TERMINATED}" "$slurmfun_job" &
+                /bin/bash -c {shlex.quote(_LISTENER)} "$slurmfun_signals/{TERMINATED}" "$slurmfun_job" &
             wait $! && exit
             sleep $pause &
             wait $!
@@ -48,16 +56,22 @@ if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BA
     disown
 fi"""
 
-# Any Python can parse this, so a wrong one says so instead of failing obscurely.
+# Any Python can parse this, so a wrong one says so instead of failing obscurely. It takes the current directory off
+# the path, where a file could stand in for a module of the standard library.
 _BOOT = """\
 import sys
 found = "%d.%d" % sys.version_info[:2]
 if found != {version!r}:
     sys.stderr.write("slurmfun: the job has Python %s, but the function was pickled by Python {version}\\n" % found)
     sys.exit({exit_code})
-sys.path.insert(0, sys.argv.pop(1))
+sys.path[:] = [sys.argv.pop(1)] + list(filter(None, sys.path))
 from slurmfun._worker.main import main
 main()"""
+
+
+def quote(text: str) -> str:
+    """sbatch refuses a script that has a carriage return at the end of a line, so those are spelt out."""
+    return shlex.quote(text).replace("\r", "'$'\\r''")
 
 
 def render(layout: Layout, submission: int, settings: Settings, directory: str, cpus: object) -> str:
@@ -65,7 +79,11 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
     package = f"{layout.packages}/{function.package}"
     boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN)
     words = " ".join(map(quote, ["-c", boot, package, layout.root, str(submission)]))
-    command = f'{with_env(environment.python)} {words} "$slurmfun_job" "$slurmfun_restart"'
+    variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
+    python = " ".join(
+        [*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), environment.python]
+    )
+    command = f'{with_env(python)} {words} "$slurmfun_job" "$slurmfun_restart"'
     # The command comes first: sbatch looks for #SBATCH lines only until then.
     lines = ["#!/bin/bash", _IDENTITY]
     if policy.checkpoint:
@@ -79,8 +97,8 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
         lines.append(_MASTER_ADDRESS)
         # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.
         share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
-        command = f"srun --kill-on-bad-exit=1 --export=ALL{share} {command}"
-    lines += [f"export {name}={quote(value)}" for name, value in environment.env.items()]
+        command = f'"$(PATH=$PATH:$slurmfun_path type -P srun)" --kill-on-bad-exit=1 --export=ALL{share} {command}'
+    lines += [f"export {assignment}" for assignment in variables.values()]
     if environment.setup:
         lines += ["set -e", environment.setup, "set +e"]
     lines.append(_run_and_requeue(command) if policy.checkpoint else f"exec {command}")
@@ -90,8 +108,8 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
 def _relay_signals(layout: Layout) -> str:
     return f"""\
 slurmfun_signals={quote(layout.signals(""))}$slurmfun_job.$slurmfun_restart
-trap 'mkdir -p "$slurmfun_signals/{WARNED}"' {WARNING_SIGNAL}
-trap 'slurmfun_ending=1; mkdir -p "$slurmfun_signals/{TERMINATED}"' TERM
+trap 'PATH=$slurmfun_path mkdir -p "$slurmfun_signals/{WARNED}"' {WARNING_SIGNAL}
+trap 'slurmfun_ending=1; PATH=$slurmfun_path mkdir -p "$slurmfun_signals/{TERMINATED}"' TERM
 mkdir -p "$slurmfun_signals\""""
 
 
@@ -105,6 +123,6 @@ while kill -0 $slurmfun_pid 2>/dev/null; do wait $slurmfun_pid; done
 wait $slurmfun_pid
 slurmfun_code=$?
 if [[ $slurmfun_code$slurmfun_local${{slurmfun_ending:-}} = 00 && -e $slurmfun_signals/{CONTINUING} ]]; then
-    scontrol requeue "$slurmfun_job"
+    PATH=$PATH:$slurmfun_path scontrol requeue "$slurmfun_job"
 fi
 exit $slurmfun_code"""

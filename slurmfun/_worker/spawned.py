@@ -5,28 +5,45 @@ Such a process looks up the script's functions and classes by name. They are loa
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from importlib.machinery import ModuleSpec
 
-from slurmfun._program import values
+from slurmfun._errors import RELAUNCH_ADVICE
+from slurmfun._format.layout import PROGRAM_VARIABLE, Layout
+from slurmfun._worker.program import StoredProgram
 
-_VARIABLE = "SLURMFUN_FUNCTION"
+
+class Spec(ModuleSpec):
+    """That of a job's `__main__`. multiprocessing gives a child the module that it names."""
+
+    def __init__(self) -> None:
+        super().__init__("slurmfun._worker.spawned", None)
+
+    @property
+    def parent(self) -> str | None:
+        """A relative import in the script starts from here."""
+        return sys.modules["__main__"].__package__
 
 
-def offer(function_file: str, offset: int) -> None:
-    """The worker calls this. multiprocessing gives a child the module that the spec of `__main__` names."""
-    os.environ[_VARIABLE] = f"{offset}:{function_file}"
-    sys.modules["__main__"].__spec__ = ModuleSpec(__name__, None)
+def offer(root: str, folder: int | None, offsets: tuple[int, ...] = ()) -> None:
+    """The worker calls this, so that its children can find the function."""
+    os.environ[PROGRAM_VARIABLE] = json.dumps([root, folder, offsets])
 
 
 def __getattr__(name: str) -> object:
-    script = vars(sys.modules["__main__"])
-    if not name.startswith("__") and script.pop("__getattr__", None):
-        offset, _, path = os.environ[_VARIABLE].partition(":")
-        with open(path, "rb") as file:
-            file.seek(int(offset))
-            values.load_function(file)
-    if name not in script:
+    if name.startswith("__"):
         raise AttributeError(name)
-    return script[name]
+    if vars(sys.modules["__main__"]).pop("__getattr__", None):
+        root, folder, offsets = json.loads(os.environ[PROGRAM_VARIABLE])
+        program = StoredProgram(Layout(root), folder, Spec())
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = program.loader.module
+        program.start()
+        program.started()
+        program.switch_to(tuple(offsets))
+    return getattr(sys.modules["__main__"], name)
+
+
+if __name__ == "__main__":
+    sys.exit(f"slurmfun: {RELAUNCH_ADVICE}")

@@ -1,0 +1,75 @@
+"""Telling the user's own code and objects from those of libraries."""
+
+import functools
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_CONTAINER_MODULES = {"builtins", "collections", "functools", "types"}
+
+
+def is_installed(root: str, name: str = "") -> bool:
+    """Whether the module of this name in this directory is in the standard library or in an installed distribution."""
+    if "-packages" in root and {"site-packages", "dist-packages"} & set(root.split("/")):
+        return True
+    return f"{root}/".startswith(f"{_STANDARD_LIBRARY}/") or name in _installed_in(root)
+
+
+@functools.lru_cache(maxsize=64)
+def _installed_in(root: str) -> frozenset[str]:
+    """The top-level names that `pip install --target` has put in a directory."""
+    names: set[str] = set()
+    for entry in os.listdir(root) if os.path.isdir(root) else ():
+        if entry.endswith(".dist-info") and os.path.isfile(record := f"{root}/{entry}/RECORD"):
+            with open(record, encoding="utf-8") as file:
+                names.update(line.partition("/")[0].partition(".")[0] for line in file)
+    return frozenset(names)
+
+
+def is_users(module: object) -> bool:
+    """Whether this is the name of the script or of one of the user's own modules."""
+    if (top := str(module).partition(".")[0]) in ("slurmfun", "cloudpickle", "__main__") or top not in sys.modules:
+        return top == "__main__"
+    names = getattr(sys.modules[top], "__dict__", {})
+    location = next(iter(names.get("__path__") or ()), None) or names.get("__file__")
+    return isinstance(location, str) and not is_installed(os.path.dirname(location), top)
+
+
+def users_modules() -> list[ModuleType]:
+    """Those that have been imported, apart from the script."""
+    return [module for name in _users_module_names(len(sys.modules)) if (module := sys.modules.get(name))]
+
+
+@functools.lru_cache(maxsize=1)
+def _users_module_names(module_count: int) -> list[str]:
+    names = list(sys.modules)
+    tops = {name for name in names if "." not in name and not name.startswith("__") and is_users(name)}
+    return [name for name in names if name.partition(".")[0] in tops]
+
+
+def held_by_user(roots: Iterable[object]) -> dict[int, Any]:
+    """By id, what these lead to through containers and the user's own objects, but not through those of libraries.
+
+    A library may have rules of its own for what it holds. Two pandas frames, for example, share their memory only
+    until one of them is changed.
+    """
+    held: dict[int, Any] = {}
+    is_open: Callable[[type], bool] = functools.cache(_is_open)
+    waiting = list(roots)
+    while waiting:
+        if id(obj := waiting.pop()) not in held:
+            held[id(obj)] = obj
+            if is_open(cls := type(obj)):
+                waiting += [each for each in gc.get_referents(obj) if type(each) not in (int, float, str)]
+                waiting += [vars(obj)] if cls.__module__ not in _CONTAINER_MODULES and hasattr(obj, "__dict__") else []
+    return held
+
+
+def _is_open(cls: type) -> bool:
+    if issubclass(cls, type | ModuleType | FunctionType):
+        return False
+    return cls.__module__ in _CONTAINER_MODULES or cls.__name__ == "Arguments" or is_users(cls.__module__)

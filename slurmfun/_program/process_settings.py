@@ -1,0 +1,94 @@
+"""The settings of the driver's process that a job takes over. The manual lists those that it does not."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+from typing import Any
+
+_DEFAULT_RECURSION_LIMIT = 1000
+_DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+
+
+def capture(*, with_arguments: bool) -> dict[str, Any]:
+    """They are plain data, and a job imports only the modules whose settings have been changed."""
+    settings: dict[str, Any] = {"int_digits": sys.get_int_max_str_digits(), "logging": _capture_logging()}
+    settings["recursion_limit"] = sys.getrecursionlimit()
+    if with_arguments:
+        settings["argv"] = sys.argv.copy()
+    if decimal := sys.modules.get("decimal"):
+        settings["decimal"] = now if (now := _decimal_fields(decimal.getcontext())) != _DEFAULT_DECIMAL else None
+    return settings
+
+
+def _decimal_fields(context: Any) -> tuple[Any, ...]:
+    traps = tuple(sorted(signal.__name__ for signal, is_set in context.traps.items() if is_set))
+    return *(getattr(context, name) for name in _DECIMAL_FIELDS), traps
+
+
+_DEFAULT_DECIMAL = 28, "ROUND_HALF_EVEN", -999999, 999999, 1, 0, ("DivisionByZero", "InvalidOperation", "Overflow")
+
+
+def apply(settings: dict[str, Any]) -> None:
+    """All but logging. This comes before the function is loaded, since its modules may depend on them."""
+    sys.set_int_max_str_digits(settings.get("int_digits", sys.get_int_max_str_digits()))
+    sys.setrecursionlimit(max(settings.get("recursion_limit", _DEFAULT_RECURSION_LIMIT), sys.getrecursionlimit()))
+    sys.argv[:] = settings.get("argv", sys.argv)
+    if settings.get("decimal") or "decimal" in sys.modules:
+        import decimal
+
+        *fields, traps = settings.get("decimal") or _DEFAULT_DECIMAL
+        keywords: dict[str, Any] = dict(zip(_DECIMAL_FIELDS, fields, strict=True))
+        decimal.setcontext(decimal.Context(**keywords, traps=[getattr(decimal, name) for name in traps]))
+
+
+def _capture_logging() -> dict[str, Any] | None:
+    import logging
+
+    from slurmfun._program import ownership
+
+    named = {name: each for name, each in logging.root.manager.loggerDict.copy().items() if name != "slurmfun"}
+    loggers = {}
+    for name, logger in {"": logging.root, **named}.items():
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or logger.disabled):
+            # A library that wants a handler adds it again when the job imports it.
+            top = name.partition(".")[0]
+            handler = None if top in sys.modules and not ownership.is_users(top) else _capture_handler(logger)
+            loggers[name] = logger.level, logger.propagate or not handler, logger.disabled, handler
+    is_default = loggers == {"": (logging.WARNING, True, False, None)} and not logging.root.manager.disable
+    return None if is_default else {"loggers": loggers, "disabled_up_to": logging.root.manager.disable}
+
+
+def _capture_handler(logger: Any) -> tuple[int, bytes] | None:
+    """The job's log takes the place of the logger's handlers, with the format of the one that lets most through."""
+    from slurmfun._program.packing import Packer
+
+    handlers = [each for each in logger.handlers if type(each).__name__ != "NullHandler"]
+    if not handlers:
+        return None
+    handler = min(handlers, key=lambda each: each.level)
+    with contextlib.suppress(Exception):
+        return handler.level, b"".join(Packer().pack((handler.formatter, handler.filters)))
+    return handler.level, b""
+
+
+def apply_logging(settings: dict[str, Any]) -> None:
+    """This comes after the function is loaded, since a module may set levels or add handlers as it is imported."""
+    if not (stored := settings.get("logging")):
+        return
+    import logging
+
+    logging.disable(stored["disabled_up_to"])
+    for name, (level, propagates, is_disabled, handler) in stored["loggers"].items():
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.disabled = is_disabled
+        logger.handlers = [each for each in logger.handlers if each.name != __name__]
+        if handler and all(isinstance(each, logging.NullHandler) for each in logger.handlers):
+            logger.propagate = propagates
+            logger.addHandler(stream := logging.StreamHandler())
+            stream.name = __name__
+            stream.setLevel(handler[0])
+            with contextlib.suppress(Exception):  # The formatter may need a library that the job lacks.
+                stream.formatter, stream.filters = pickle.loads(handler[1])

@@ -1,0 +1,204 @@
+"""The user's script as a job has it: a `__main__` module, into which the function and its globals are loaded.
+
+A stored function is three pickles: the state of the script (see `script_state.py`), the function, and what is done
+afterwards. The last two share a memo. The script's other names are loaded only when something asks for them, since
+they may need libraries that the function does not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, BinaryIO
+
+from slurmfun._errors import SerializationError
+from slurmfun._program import values
+from slurmfun._program.loader import Loader, Namespace
+
+
+class ScriptLoader(Loader):
+    """Unlike a plain `Loader`, this makes its own classes, whatever is live in the process."""
+
+    def __init__(self, spec: ModuleSpec | None = None) -> None:
+        super().__init__()
+        self.module = _module_of(self)
+        self.module.__spec__ = spec
+        self.namespaces["__main__"] = vars(self.module)
+        self.state: dict[str, Any] = {"names": {}, "left_behind": {}, "attributes": {}, "settings": {}, "versions": {}}
+        self.table: values.Table = {}  # What the run's arguments and results can name by key.
+        self.initializer_key: str | None = None
+        self.has_other_names = False  # Whether any have been loaded since the function was.
+        self._unpickler: pickle.Unpickler | None = None
+        self._shared: dict[int, Any] = {}  # What an executor's initializer has loaded, by its place in the memo.
+        self._start = self._checkpoint()
+        self._in_progress: list[str] = []
+        self._postponed: list[str] = []
+        self._fills_gaps = False
+
+    def load_state(self, file: BinaryIO) -> None:
+        self.state = pickle.load(file)
+        vars(self.module).update(self.state["attributes"])
+
+    def load_function(self, file: BinaryIO) -> Callable[..., Any]:
+        """Nothing that an earlier function has loaded or changed is left, except for what `keep` has kept."""
+        definitions, namespaces, table = self._start
+        self.has_other_names = False
+        self.definitions, self.table = definitions.copy(), table.copy()
+        for module, namespace in self.namespaces.items():
+            namespace.clear()
+            namespace.update(namespaces.get(module, {}))
+        vars(self.module).update(self.state["attributes"])
+        self._unpickler = unpickler = self._new_unpickler(file)
+        function: Callable[..., Any] = self.load(unpickler)
+        with self.loading():
+            self.initializer_key, table = unpickler.load()
+        self._add(table)
+        return function
+
+    def load_format_1(self, file: BinaryIO) -> Callable[..., Any]:
+        """Such a file has the function, then tables of classes until an empty one, and then the script's names."""
+        unpickler = pickle.Unpickler(file)
+        function: Callable[..., Any] = unpickler.load()
+        while table := unpickler.load():
+            self._add(table)
+        vars(self.module).update(unpickler.load())
+        return function
+
+    def release(self) -> None:
+        """Let go of what only the loading needed."""
+        self._unpickler = None
+
+    def keep(self) -> None:
+        """An executor's initializer has run. Each later function starts from here, and may refer to what it has."""
+        self._shared = self._unpickler.memo.copy() if self._unpickler else {}
+        self._start = self._checkpoint()
+
+    def fill_gaps(self, file: BinaryIO) -> None:
+        """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
+        self._fills_gaps = True
+        try:
+            self._add(self.load(self._new_unpickler(file)) | self.table)
+        finally:
+            self._fills_gaps = False
+
+    def why_missing(self, name: str) -> str | None:
+        """For a name that the script has at home and not here."""
+        if reason := self.state["left_behind"].get(name):
+            return f"{name} is defined in the script, but the job does not have it, because {reason}"
+        return None
+
+    def get(self, name: str) -> object:
+        """One of the script's names, which is loaded if need be. Raises KeyError if the script has no such name."""
+        namespace = vars(self.module)
+        if name not in namespace and name in self.state["names"] and name not in self._in_progress:
+            self._in_progress.append(name)
+            fills_gaps, self._fills_gaps = self._fills_gaps, False
+            try:
+                namespace[name] = self.load(self._new_unpickler(io.BytesIO(self.state["names"][name])))
+                self.has_other_names = True
+            except Exception as error:
+                self.state["left_behind"][name] = f"loading it raised {type(error).__name__}: {error}"
+            finally:
+                self._fills_gaps = fills_gaps
+                self._in_progress.pop()
+            while self._postponed and not self._in_progress:
+                self.require(self._postponed.pop())
+        if name not in namespace and (words := self.why_missing(name)):
+            raise SerializationError(words)
+        return namespace[name]
+
+    def _checkpoint(self) -> tuple[values.Table, dict[str, Namespace], values.Table]:
+        return self.definitions.copy(), {name: each.copy() for name, each in self.namespaces.items()}, self.table.copy()
+
+    def _add(self, table: values.Table) -> None:
+        self.table |= table
+        self.definitions |= table
+
+    def _new_unpickler(self, file: BinaryIO) -> pickle.Unpickler:
+        unpickler = _Unpickler(file)
+        unpickler.loader = self
+        return unpickler
+
+    def _existing(self, key: str, module: str, name: str) -> Any:
+        found = self.definitions.get(key)
+        return values.named(module, name) if found is None and self._fills_gaps else found
+
+    def _register(self, key: str, definition: object) -> None:
+        self.definitions[key] = definition
+        values.keys[definition] = key
+
+    def _may_replace(self, namespace: Namespace, name: str) -> bool:
+        if self._fills_gaps and namespace is vars(self.module):
+            self.require(name)
+        return not self._fills_gaps or name not in namespace
+
+    # Pickles call the methods below.
+
+    def require(self, name: str, _: None = None) -> None:
+        """Load a name if that can be done. Code that uses one which is still missing gets a NameError."""
+        try:
+            self.get(name)
+        except (KeyError, SerializationError):
+            if self._in_progress:  # It may need a name that is still being loaded.
+                self._postponed.append(name)
+
+    def require_all(self) -> None:
+        for name in self.state["names"]:
+            self.require(name)
+
+    def share_with_module(self, name: str, module: str, attribute: str) -> None:
+        """After `from lab import TABLE` the script and the module have one object, which may have been changed."""
+        namespace = vars(self.module)
+        with contextlib.suppress(ImportError):
+            owner, copy = importlib.import_module(module), namespace[name]
+            if type(original := getattr(owner, attribute, None)) is not type(copy):
+                setattr(owner, attribute, copy)
+            elif _copy_into(original, copy):
+                namespace[name] = original
+
+
+class _Unpickler(pickle.Unpickler):
+    loader: ScriptLoader
+
+    def persistent_load(self, reference: int | str) -> object:
+        return self.loader._shared[reference] if isinstance(reference, int) else self.loader.get(reference)
+
+
+def _module_of(loader: ScriptLoader) -> ModuleType:
+    class ScriptModule(ModuleType):
+        def __getattr__(self, name: str) -> object:
+            try:
+                return loader.get(name)
+            except KeyError:
+                raise AttributeError(f"module '__main__' has no attribute {name!r}") from None
+
+        def __dir__(self) -> list[str]:
+            return [*vars(self), *(name for name in loader.state["names"] if name not in vars(self))]
+
+    return ScriptModule("__main__")
+
+
+def _copy_into(original: Any, copy: Any) -> bool:
+    """Give an object the contents of its copy, if it lacks them. False if that cannot be done."""
+    with contextlib.suppress(Exception):
+        if original is copy or pickle.dumps(original) == pickle.dumps(copy):
+            return True
+    if isinstance(copy, sys.modules["numpy"].ndarray if "numpy" in sys.modules else ()):
+        if is_alike := (original.shape, original.dtype) == (copy.shape, copy.dtype) and original.flags.writeable:
+            original[...] = copy
+        return bool(is_alike)
+    if isinstance(copy, dict | set):
+        original.clear()
+        original |= copy
+    elif isinstance(copy, list | bytearray):
+        original[:] = copy
+    elif not hasattr(copy, "__dict__"):
+        return False
+    getattr(original, "__dict__", {}).update(getattr(copy, "__dict__", {}))
+    return True

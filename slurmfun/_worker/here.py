@@ -1,0 +1,143 @@
+"""Running one stored call in the user's own process, much as a job would, so that a debugger can follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import CoroutineType
+from typing import Any
+
+from slurmfun._errors import SerializationError
+from slurmfun._format.layout import PROGRAM_VARIABLE, Layout, Manifest
+from slurmfun._format.settings import Settings
+from slurmfun._program import modules, other_python, values
+from slurmfun._program.packing import Packer
+from slurmfun._worker import context, spawned
+from slurmfun._worker.program import StoredProgram
+
+
+@dataclass(frozen=True)
+class StoredCall:
+    manifest: Manifest
+    settings: Settings
+    index: int
+    layout: Layout  # That of the run or, over SSH, of a copy of the files that the call needs.
+    arguments: bytes
+
+
+def run_stored(call: StoredCall) -> Any:
+    """The stored function runs in a `__main__` of its own that leaves the caller's script as it is."""
+    version = call.settings.program.function.python_version
+    if version != other_python.THIS_VERSION:
+        raise SerializationError(
+            f"the function was stored by Python {version}, and this is Python {other_python.THIS_VERSION}. Use "
+            f"Python {version}, or give the function itself, as in call.run_here(fn)."
+        )
+    with _as_in_a_job(call):
+        return contextvars.copy_context().run(_run_stored, call)
+
+
+def run_other(call: StoredCall, fn: Callable[..., Any], initializer: Any, load_arguments: Callable[[], Any]) -> Any:
+    with _as_in_a_job(call):
+        if initializer:
+            _finish(initializer())
+        arguments = load_arguments()
+        return _finish(fn(*arguments, **arguments.kwargs))
+
+
+@contextlib.contextmanager
+def _as_in_a_job(call: StoredCall) -> Iterator[None]:
+    """This process's modules are used, so that a fix can be tried. The stored ones make up for those that it lacks."""
+    stored = call.settings.program.modules
+    folders = [
+        *modules.roots(stored.sources).values(),
+        *([] if stored.folder is None else [call.layout.code(stored.folder)]),
+    ]
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    variables = {name: os.environ.get(name) for name in (*call.settings.environment.env, PROGRAM_VARIABLE)}
+    active, argv = context.active, sys.argv.copy()
+    with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch:
+        context.active = context.Context(Layout(scratch), "here", 0, 1, None, None)
+        context.active.index, context.active.attempt = call.index, 1
+        sys.path += added
+        os.environ.update(call.settings.environment.env)
+        try:
+            yield
+        finally:
+            context.active, sys.argv[:] = active, argv
+            sys.path[:] = [folder for folder in sys.path if folder not in added]
+            for name, value in variables.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+
+
+def _run_stored(call: StoredCall) -> Any:
+    function, script = call.settings.program.function, sys.modules["__main__"]
+    folder = None if function.named_by_calls else function.folder
+    program = StoredProgram(call.layout, folder, spawned.Spec(), sets_up_logging=False)
+    sys.modules["__main__"] = program.loader.module
+    try:
+        args = _load(call, program, folder)
+        spawned.offer(call.layout.root, folder, program.offsets)
+        value = _finish(program.function(*args, **getattr(args, "kwargs", {})))
+        pickled = None
+        if any(isinstance(each, type) for each in program.loader.definitions.values()):
+            with contextlib.suppress(Exception):
+                pickled = b"".join(Packer().pack(value))
+    except BaseException as error:
+        sys.modules["__main__"] = script
+        _give_live_class(error)
+        raise
+    sys.modules["__main__"] = script
+    # As with a result from a job, its instances should be those of the caller's own classes.
+    return value if pickled is None else contextvars.Context().run(pickle.loads, pickled)
+
+
+def _load(call: StoredCall, program: StoredProgram, folder: int | None) -> Any:
+    if folder is not None and _is_of_format_1(call.layout.function(folder)):
+        program.start_format_1()
+    elif initializer := program.start():
+        _finish(initializer())
+    program.started()
+    args = program.load_arguments(call.arguments, is_executor=call.manifest["executor"])
+    return args[call.index % sharing] if (sharing := call.manifest["calls_per_pickle"]) > 1 else args
+
+
+def _is_of_format_1(path: str) -> bool:
+    """A run of format 1 can have a newer function, from a resubmission. That starts with a dict, the script's state."""
+    import pickletools
+
+    with open(path, "rb") as file:
+        operations = (operation.name for operation, _, _ in pickletools.genops(file))
+        return next(name for name in operations if name not in ("PROTO", "FRAME")) != "EMPTY_DICT"
+
+
+def _give_live_class(error: BaseException) -> None:
+    """So that `except MyError` in the caller's script catches it."""
+    cls = type(error)
+    if cls in values.keys and (
+        live := contextvars.Context().run(values.find, values.keys[cls], cls.__module__, cls.__qualname__)
+    ):
+        with contextlib.suppress(TypeError):
+            BaseException.__setattr__(error, "__class__", live)
+
+
+def _finish(value: Any) -> Any:
+    if type(value) is not CoroutineType:
+        return value
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # A notebook's own loop is running on this thread.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(contextvars.copy_context().run, asyncio.run, value).result()
+    return asyncio.run(value)

@@ -1,0 +1,43 @@
+"""Setting up the worker's process before any of the user's code is imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from slurmfun._errors import SlurmfunError
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_DEFAULTS_VARIABLE = "SLURMFUN_DEFAULT_THREADS"  # By this a nested map's job tells our defaults from the user's values.
+
+
+def limit_threads(cpus: int | None, *, is_local: bool, ranks_here: int) -> None:
+    """Numerical libraries would start a thread for each core of the node, of which the job may have only one."""
+    for entry in os.environ.get(_DEFAULTS_VARIABLE, "").split():
+        name, _, value = entry.partition("=")
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    if not cpus and not is_local:
+        on_node = int(os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+        cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or on_node // ranks_here)
+    # The others take precedence over OpenMP's variable, so they must not undo a value that the user has given it.
+    count = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(cpus or 1)
+    defaults = {name: count for name in _THREAD_VARIABLES if not os.environ.get(name)}
+    os.environ.update(defaults | {_DEFAULTS_VARIABLE: " ".join(f"{name}={count}" for name in defaults)})
+
+
+def ranks_on_this_node() -> int:
+    return len(os.environ.get("SLURM_GTIDS", "0").split(","))
+
+
+def refuse_breakpoints() -> None:
+    """A job has no terminal. PYTHONBREAKPOINT can still turn breakpoints off, or name a debugger that needs none."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise SlurmfunError(
+            "breakpoint() cannot stop in a job, which has no terminal. Remove it, or run the call where there is one, "
+            "with call.run_here() or `slurmfun debug RUN INDEX`."
+        )
+
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = refuse

@@ -1,0 +1,104 @@
+"""A run's stored function and arguments, as they are loaded in a job, in a child of its call, or by `run_here`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from slurmfun._format import arguments
+from slurmfun._format.layout import Layout
+from slurmfun._program import process_settings, values
+from slurmfun._program.script_loader import ScriptLoader
+
+
+class StoredProgram:
+    def __init__(
+        self, layout: Layout, folder: int | None, spec: ModuleSpec | None = None, *, sets_up_logging: bool = True
+    ) -> None:
+        """`folder` is None in an executor's run, where each call names its own function."""
+        self.loader = ScriptLoader(spec)
+        self.function: Any = None
+        self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
+        self.keys: dict[Any, str] = {}  # The definitions that results name by key.
+        self._layout, self._folder, self._sets_up_logging = layout, folder, sets_up_logging
+
+    def start(self) -> Callable[[], object] | None:
+        """Load what all calls share. This gives the initializer, if there is one."""
+        path = self._layout.call_functions if self._folder is None else self._layout.function(self._folder)
+        with open(path, "rb") as file:
+            self._load_state(file)
+            self._load_function(file)
+        self._set_up_logging()
+        if (key := self.loader.initializer_key) is None:
+            return None
+        if key not in self.loader.table:
+            self.fill_gaps()
+        initializer: Callable[[], object] = self.loader.table[key]
+        return initializer
+
+    def start_format_1(self) -> None:
+        assert self._folder is not None
+        with open(self._layout.function(self._folder), "rb") as file:
+            self.function = self.loader.load_format_1(file)
+        self._take_table()
+
+    def started(self) -> None:
+        """The initializer has run."""
+        if self._folder is None:
+            self.loader.keep()
+        self.loader.release()
+
+    def switch_to(self, offsets: tuple[int, ...]) -> None:
+        """Only the latest function is kept, since arguments find their classes by keys that all functions share."""
+        if self._folder is not None or offsets == self.offsets:
+            return
+        earlier, self.offsets = self.offsets, ()
+        with open(self._layout.call_functions, "rb") as file:
+            if offsets[:1] != earlier[:1]:
+                file.seek(offsets[0])
+                self._load_state(file)
+            # While the function is the same, what its calls have cached in the script's globals stays.
+            if offsets[1:] != earlier[1:] or self.loader.has_other_names:
+                file.seek(offsets[1])
+                self._load_function(file)
+                self.loader.release()
+        self._set_up_logging()
+        self.offsets = offsets
+
+    def load_arguments(self, data: bytes | memoryview, *, is_executor: bool) -> Any:
+        if is_executor:
+            offsets, data = arguments.split_function(data)
+            self.switch_to(offsets)
+        try:
+            return pickle.loads(data)
+        except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
+            self.fill_gaps()
+        return pickle.loads(data)
+
+    def fill_gaps(self) -> None:
+        for folder in sorted(map(int, os.listdir(self._layout.programs))):
+            with contextlib.suppress(FileNotFoundError), open(self._layout.classes(folder), "rb") as file:
+                self.loader.fill_gaps(file)
+        self._take_table()
+
+    def _load_state(self, file: Any) -> None:
+        self.loader.load_state(file)
+        process_settings.apply(self.loader.state["settings"])
+
+    def _load_function(self, file: Any) -> None:
+        self.function = None
+        self.function = self.loader.load_function(file)
+        self._take_table()
+
+    def _set_up_logging(self) -> None:
+        if self._sets_up_logging:
+            process_settings.apply_logging(self.loader.state["settings"])
+
+    def _take_table(self) -> None:
+        values.preferred.set(self.loader.definitions)
+        self.keys.clear()
+        self.keys.update({each: values.keys.get(each, key) for key, each in self.loader.table.items()})
