@@ -55,7 +55,7 @@ def block(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on our loop, and wait for it on this thread. An interrupt ends the wait."""
     if threading.current_thread().name == "slurmfun-loop":
         work.close()
-        raise SlurmfunError("a log handler cannot wait for slurmfun: it runs on the thread that would answer")
+        raise SlurmfunError("a log handler cannot wait for slurmfun, since it runs on slurmfun's own thread")
     # A concurrent Future will not do, since an interrupt could leave its lock held and block our loop.
     started: list[asyncio.Task[T]] = []
     ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()

@@ -51,7 +51,8 @@ class Script:
             [
                 *self.lines,
                 f"def look(): return [{', '.join(terms)}]",
-                f"def probe(*objects):\n    seen = [look()]\n{looks}    return seen, [o.size() for o in objects], objects",
+                f"def probe(*objects):\n    seen = [look()]\n{looks}",
+                "    return seen, [each.size() for each in objects], objects",
                 f"def objects(): return [{', '.join(objects)}]",
             ]
         )
@@ -227,7 +228,8 @@ def named_tuple(s, n):
             "(collections.namedtuple('Pair', 'x y', defaults=[2])):",
         ]
     )
-    code = f"class {n}{head}\n    def size(self): return self.x * self.y + (self in {n}_SEEN)\n{n}_SEEN = {{{n}(2), {n}(3)}}"
+    code = f"class {n}{head}\n    def size(self): return self.x * self.y + (self in {n}_SEEN)\n"
+    code += f"{n}_SEEN = {{{n}(2), {n}(3)}}"
     s.add(code, keys=[f"{n}({s.number()})", f"{n}(2)._replace(x=3)"], changes=[f"{n}_SEEN.clear()"])
 
 

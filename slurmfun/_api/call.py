@@ -208,7 +208,7 @@ class Calls(Sequence[Call[T]]):
         if isinstance(position, slice):
             return Calls(self._run, self._indices[position])
         if not -len(self) <= position < len(self):
-            raise IndexError(f"there is no call at {position}, among {len(self)}")
+            raise IndexError(f"there is no call at position {position}, as there are only {len(self)}")
         return Call(self._run, self._indices[position])
 
     def __iter__(self) -> Iterator[Call[T]]:

@@ -79,7 +79,9 @@ class Cluster:
         """Call `fn` with one item from each iterable at a time. Returns as soon as the input is pickled."""
         layer = self._with(options)
         if not iterables:
-            raise OptionError("map needs at least one iterable; submit makes a single call")
+            raise OptionError(
+                "map needs at least one iterable, as in map(fn, items). For a single call, use submit(fn)."
+            )
         for iterable in iterables:
             capture.check_iterable(iterable, packed="workers" in layer)
         return self._start(fn, capture.zip_rows(iterables), layer, iterables, capture.calls_per_pickle(iterables))
@@ -250,6 +252,6 @@ class Cluster:
     def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
         layers = [(options, self._with(options)) for options in alternatives]
         if not layers:
-            raise OptionError("earliest needs at least one alternative")
+            raise OptionError("earliest needs at least one alternative, as in earliest([{'partition': 'short'}])")
         sites = [self._destination.catalog(layer, to_run=True).site for _, layer in layers]
         return external_jobs.earliest(sites[0], layers)

@@ -166,8 +166,8 @@ class Results:
     def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
         if isinstance(outcome, Raised):
             error, details = self._load_exception(outcome, item)
-            note = self._note(index, outcome.job, details["log_tail"], can_be_debugged=True)
-            notes = [*vars(error).get("__notes__", ()), *filter(None, [printable(details.get("hint", ""))]), note]
+            note = self._note(index, outcome.job, details["log_tail"], details.get("hint", ""), can_be_debugged=True)
+            notes = [*vars(error).get("__notes__", ()), note]
             rebuilding.fill(error, {"__notes__": notes})
             return error
         supervisor, failure = self._ref.supervisor, outcome.failure
@@ -198,19 +198,22 @@ class Results:
         rebuilding.fill(error, {"__cause__": errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")})
         return error, details
 
-    def _note(self, index: int, job_number: int | None, log_tail: str, *, can_be_debugged: bool) -> str:
+    def _note(self, index: int, job_number: int | None, log_tail: str, hint: str = "", *, can_be_debugged: bool) -> str:
         supervisor = self._ref.supervisor
         job = None if job_number is None else supervisor.snapshot.jobs[job_number]
         place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
         lines = [f"This is call {index} of run {supervisor.snapshot.id}{place}."]
         if job:
             lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
+        if hint:
+            lines.append(hint)
         if "slurmfun._worker.spawned" in log_tail:  # A Python that lacks slurmfun cannot run the module that says so.
             lines.append(f"It seems that {errors.RELAUNCH_ADVICE}")
         if pending := supervisor.snapshot.outcomes.pending:
             lines.append(f"Still under way: {plural(pending, 'call')}.")
         attach = attach_hint(supervisor)
-        lines.append(f"With run = {attach}, run.resubmit() runs what failed again, and run.cancel() stops the rest.")
+        rest = ", and run.cancel() stops the rest" if pending else ""
+        lines.append(f"With run = {attach}, run.resubmit() runs the failed calls again{rest}.")
         if can_be_debugged:
             command = debug_hint(supervisor, index)
             lines.append(f"To debug it on this machine, use run.calls[{index}].run_here(), or the command `{command}`.")

@@ -62,7 +62,9 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
     if len(groups) > _MOST_CAUSES:
         lines.append(Text(f"  and {plural(len(groups) - _MOST_CAUSES, 'more cause')}; --json has them all"))
     if not snapshot.done and not driven and (inspected.count_unsent() or is_stalled(inspected)):
-        lines.append(Text(f"Nothing is driving this run; `slurmfun wait {run.id}` submits the calls that are left."))
+        lines.append(
+            Text(f"No process is watching this run. `slurmfun wait {run.id}` submits the calls that are left.")
+        )
     return Text("\n").join(lines)
 
 

@@ -20,6 +20,7 @@ RAISED_LINE = "slurmfun: the call above raised an exception"
 OOM_KILL_LINE = "the kernel has killed one of the job's processes for lack of memory"
 PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
 PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes that its call starts.
+SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of the script that the call came from.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 

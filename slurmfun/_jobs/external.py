@@ -85,7 +85,9 @@ class JobSource(abc.ABC):
                     self.follow(eager=True)
                     await self.site.changes.next()
         except TimeoutError:
-            raise WaitTimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on") from None
+            raise WaitTimeoutError(
+                f"job {self.id} has not ended after {timeout:g} s. Only the wait has ended; the job goes on."
+            ) from None
         if not self.accounted():
             self.follow(eager=True)
             await self.site.changes.until(self.accounted, ACCOUNTING_SECONDS)

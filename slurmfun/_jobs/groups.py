@@ -78,7 +78,7 @@ class Group:
             if state is State.unknown:
                 if status.accounted:
                     self._told.add(job)
-                    logger.warning("job %s is unknown: neither the queue nor accounting has it", job)
+                    logger.warning("job %s is unknown: neither squeue nor sacct has it, so check the id", job)
                 continue
             self._told.add(job)
             if first is None or len(self._told) <= FAILURES_IN_FULL:

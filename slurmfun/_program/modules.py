@@ -35,7 +35,7 @@ MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
-_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|resolve_name|iter_modules)\b")
+_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__)\b")
 _CONSTANT = re.compile(
     rb"^(\w+)(?:: *\w+)? *= *(-?[\d.][\w.+-]*|True|False|None|'[^'\n]*'|\"[^\"\n]*\") *(?:#.*)?\r?$", re.MULTILINE
 )
@@ -110,7 +110,9 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     _add_data(found)
     mentioned = [definitions.names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
-    guessed = [*places, *_named_modules([pickles, used, *found.files.values()], seen)]
+    data = [content for path, content in found.files.items() if not path.endswith(".py")]
+    by_name = any(_IMPORTS_BY_NAME.search(text) for text in (used, *found.files.values()) if b"import" in text)
+    guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
     for name in guessed:
         if name not in seen:
             seen.add(name)
@@ -121,26 +123,28 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     return found
 
 
-def _named_modules(texts: list[bytes], seen: set[str]) -> list[str]:
-    """The user's other top-level modules that these texts name and, if they import by name, all the rest."""
+def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
+    """The user's other top-level modules that this text names and, with `or_all`, all the rest after them."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    candidates: dict[str, bool] = {}  # Whether it is surely a module. A folder without `__init__.py` may be anything.
+    named, others = [], []
     for root in import_path(same_interpreter=False):
-        with contextlib.suppress(OSError):
-            for entry in sorted(os.listdir(root)):
-                name, path = entry.removesuffix(".py"), f"{root}/{entry}"
-                if name.isidentifier() and name not in seen and path != script:
-                    candidates.setdefault(name, name != entry or os.path.isfile(f"{path}/__init__.py"))
-    if not candidates:
-        return []
-    text = b"\n".join(texts)
-    # A name is followed by a dot or a colon, or by what ends a string: a quote, or pickle's code for remembering it.
-    words = set(re.findall(rb"\w{1,100}(?=[.:'\"\x94]|\r?$)", text, re.MULTILINE))
-    words |= {word[1:] for word in words}  # Before it may stand its length, which can look like a letter.
-    named = [name for name in candidates if name.encode() in words]
-    return named + (
-        [name for name, is_module in candidates.items() if is_module] if _IMPORTS_BY_NAME.search(text) else []
-    )
+        for entry in sorted(os.listdir(root)) if os.access(root, os.R_OK) else ():
+            name, path = entry.removesuffix(".py"), f"{root}/{entry}"
+            if not name.isidentifier() or name in seen or path == script:
+                continue
+            # A folder without `__init__.py` may be anything, so it counts only if a module inside it is named.
+            is_module = name != entry or os.path.isfile(f"{path}/__init__.py")
+            if os.fsencode(name) in text and _is_named(os.fsencode(name), text, is_module=is_module):
+                named.append(name)
+            elif is_module and or_all:
+                others.append(name)
+    return named + others
+
+
+def _is_named(name: bytes, text: bytes, *, is_module: bool) -> bool:
+    """What ends a string is a quote, the end of a line, or the code with which pickle remembers it."""
+    ending = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w"
+    return bool(re.search(rb"%s(%s)" % (re.escape(name), ending), text))
 
 
 def _add_data(found: SourceFiles) -> None:
@@ -149,6 +153,8 @@ def _add_data(found: SourceFiles) -> None:
     packages = {(top := path.partition("/")[0], origin.removesuffix(path) + top) for path, origin in code.items()}
     data: list[tuple[int, str, str]] = []
     for name, directory in packages:
+        if name not in sys.modules and f"{name}/__init__.py" not in found.files:
+            continue  # It may be any folder that happens to have a script in it.
         with contextlib.suppress(OSError):
             files = (each for each in walk(name, directory, code_only=False) if not each[0].endswith(_NOT_DATA))
             for relative, origin in itertools.islice(files, 10 * MAX_OPTIONAL_FILES):

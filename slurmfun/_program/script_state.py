@@ -5,6 +5,7 @@ function and import of the script travels too, each in a pickle of its own, with
 """
 
 import functools
+import json
 import os
 import pickle
 import re
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
+from slurmfun._format.layout import SCRIPT_VARIABLE
 from slurmfun._program import definitions, lazy_annotations, ownership, process_settings, reductions, values, versions
 from slurmfun._program.definitions import Part
 from slurmfun._program.packing import Packer, Pass
@@ -36,6 +39,14 @@ def is_users_script() -> bool:
         return True
     folder = os.path.dirname(os.path.abspath(file))
     return not ownership.is_installed(folder) and folder != _folder_of_commands()
+
+
+def refuse_second_copy() -> None:
+    """A script that its own call has started again would submit that call again, and so on without end."""
+    if SCRIPT_VARIABLE in os.environ and script().get("__file__") and type(sys.modules["__main__"]) is ModuleType:
+        command = json.loads(os.environ[SCRIPT_VARIABLE])
+        if command == [os.path.basename(sys.argv[0]), *sys.argv[1:]]:
+            raise SlurmfunError(RELAUNCH_ADVICE)
 
 
 @functools.cache

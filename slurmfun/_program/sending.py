@@ -128,6 +128,7 @@ class Sender:
         *,
         copies_globals: bool = False,
     ) -> None:
+        script_state.refuse_second_copy()
         self.function = function
         self.table: values.Table = {}  # What results and arguments name by key. It keeps those alive.
         self.code: set[CodeType] = set()
@@ -277,7 +278,7 @@ def _looks_up_names(function: FunctionType) -> bool:
     names = definitions.names_in(function.__code__)
     if function.__globals__ is not script():
         return False
-    uses_modules = "modules" in names.all and "sys" in names.all
+    uses_modules = "modules" in names.all and "__name__" in names.globals
     is_named = "__main__" in names.texts or not _LOOKUP_ATTRIBUTES.isdisjoint(names.all)
     return uses_modules or is_named or not _LOOKUP_FUNCTIONS.isdisjoint(names.globals)
 

@@ -53,7 +53,7 @@ def key_for(definition: object, prefix: str = "") -> str:
     """The key under which this process sends a class or function."""
     if (key := keys.get(definition)) is None:
         key = keys.setdefault(definition, prefix + os.urandom(8).hex())
-    by_key[key] = definition
+        by_key[key] = definition
     return key
 
 

@@ -135,7 +135,7 @@ class Catalog:
                 if name in (id, (manifest := await local.read_manifest())["name"]):
                     return await self._read_mirror(self.new_supervisor(str(marker["root"]), manifest))
             except (SlurmfunError, OSError, ValueError) as error:
-                logger.warning("passing over the mirror in %s: %s", local.root, error)
+                logger.warning("the copy of the run in %s is damaged, so it is fetched again: %s", local.root, error)
                 with contextlib.suppress(OSError):  # Without its marker, the mirror is made again.
                     await asyncio.to_thread(os.unlink, local.root + RELATIVE.mirrored)
                 return None

@@ -41,7 +41,9 @@ def start_map(
     environment, policy = settings.for_new_run(options, remote=bool(site.host))
     resources, per_call = resources_of(options), options.get("per_call")
     if per_call is not None and policy.workers:
-        raise OptionError("per_call needs a job for each call, so it cannot go with workers=; map each kind apart")
+        raise OptionError(
+            "per_call needs a job for each call, so it cannot go with workers=. Use one map for each set of resources."
+        )
     if per_call is None:
         settings.check(policy, resources, 0, local=site.is_local)
     if options.get("if_exists", "new") != "new" and "name" not in options:

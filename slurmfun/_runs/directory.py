@@ -62,7 +62,9 @@ class RunDirectory:
             if not await self.exists(self.layout.manifest):
                 raise self.deleted()
             missing = self.layout.ledger if names is None else self.layout.entry(first + seen)
-            raise SlurmfunError(f"the run's ledger is not whole: {missing} is missing")
+            raise SlurmfunError(
+                f"the run's ledger, its record of what was submitted, is not whole: {missing} is missing"
+            )
         return [data or b"" for data in entries[:seen]]
 
     async def write(self, contents: Files, offsets: dict[str, int] | None = None) -> None:

@@ -132,7 +132,7 @@ async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | No
     if now > since[missing[0]] + ref.snapshot.settings[-1].policy.fs_timeout:
         return True
     if deadline is not None and now > deadline:
-        raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; the wait for it goes on")
+        raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; try again in a moment")
     await asyncio.sleep(_RETRY_SECONDS)
     return False
 

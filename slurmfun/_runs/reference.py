@@ -91,7 +91,9 @@ class RunRef:
             if not limit.expired():
                 raise
             left = f"{self.snapshot.outcomes.pending:,} of {plural(self.snapshot.size, 'call')} not ended"
-            raise WaitTimeoutError(f"run {self.snapshot.id} has {left} after {timeout:g} s; it goes on") from None
+            raise WaitTimeoutError(
+                f"run {self.snapshot.id} has {left} after {timeout:g} s. Only the wait has ended; the run goes on."
+            ) from None
 
     def _raise_error(self) -> None:
         with self._lock:
@@ -165,7 +167,10 @@ class RunRef:
         if await supervisor.replica.is_behind():  # Another process may have resubmitted.
             await supervisor.next_tick(None)
         if pending := self.snapshot.outcomes.pending:
-            raise SlurmfunError(f"run {self.snapshot.id} has {plural(pending, 'call')} under way; cancel it first")
+            raise SlurmfunError(
+                f"run {self.snapshot.id} has {plural(pending, 'call')} under way, "
+                "so it was not deleted; wait for it, or cancel it first"
+            )
         if not self.snapshot.closed and (supervisor.expects_calls or await supervisor.lease.is_taken_by_another()):
             raise SlurmfunError(f"run {self.snapshot.id} belongs to an executor that is in use; shut that down first")
 

@@ -31,7 +31,11 @@ def resubmit(
     if supervisor.phase in FINAL and supervisor.error:
         raise supervisor.error
     for name in _FIXED_AT_MAP & layer.keys():
-        advice = "resubmit each kind of call with its own options" if name == "per_call" else "it is fixed by map"
+        advice = (
+            "resubmit each kind of call with its own options"
+            if name == "per_call"
+            else "for another value, start a new run with map"
+        )
         raise OptionError(f"resubmit cannot change {name}; {advice}")
     if fn is None and {"initializer", "initargs"} & layer.keys():
         raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
@@ -79,7 +83,9 @@ def resubmit(
     spans = snapshot.outcomes.among(calls or Ranges())
     if finished := sum(len(span) for span, outcome in spans if isinstance(outcome, Returned)):
         logger.warning(
-            "run %s: a stored result stays, so resubmit leaves out %s", snapshot.id, plural(finished, "call")
+            "run %s: resubmit runs only calls without a result, so it leaves out %s",
+            snapshot.id,
+            plural(finished, "call"),
         )
     ref.ask(Resubmit(calls, resources, change=change, files=files, environment=site.capture_environment()))
     return sender and sender.table
@@ -90,7 +96,7 @@ def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
     if (snapshot.manifest["scheduler"], expected) == ("slurm", "local"):
         raise OptionError(
             f"run {snapshot.id} was started on Slurm, so its calls would go there, and Cluster.local() never submits "
-            "to Slurm. Resubmit it through Cluster(), or try a call here with fn(*call.arguments())."
+            "to Slurm. Resubmit it through Cluster(), or try a call here with call.run_here()."
         )
     if (snapshot.manifest["scheduler"], expected) == ("local", "slurm"):
         logger.warning("run %s was started in local processes, so its calls run there again", snapshot.id)

@@ -56,7 +56,9 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
     if policy.chunksize and not policy.workers:
         raise OptionError("chunksize has no meaning without workers=")
     if policy.chunksize and calls > policy.chunksize * MAX_SLICES:
-        raise OptionError(f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} slices; leave it out")
+        raise OptionError(
+            f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} chunks; give a larger one, or leave it out"
+        )
     if policy.workers and (policy.checkpoint or policy.launch == "srun"):
         option = "checkpoint" if policy.checkpoint else 'launch="srun"'
         raise OptionError(f"{option} needs a job for each call, so it cannot go with workers=; use max_running=")
@@ -100,7 +102,9 @@ class PerCall:
                 raise OptionError(f"it must give a dict of options, not a {type(overrides).__name__}")
             layer = normalize(overrides or {})
             for name in OWN_OPTIONS & layer.keys():
-                raise OptionError(f"{name} is the whole run's; only Slurm's resources can differ")
+                raise OptionError(
+                    f"{name} applies to the whole run; only Slurm's options, such as mem, can differ between calls"
+                )
         except OptionError as error:
             raise OptionError(f"per_call, for call {index}: {error}") from None
         resources = merge(self._base, layer)

@@ -81,13 +81,13 @@ def _say_what_is_left(supervisor: Supervisor) -> None:
     if supervisor.phase is Phase.CREATING:
         logger.error("run %s could not be stored before the process ended, so nothing was submitted", id)
     elif snapshot.done and not supervisor.settled:
-        logger.warning("run %s: Slurm did not answer, so some jobs may be left; %s cancels them", id, attach)
+        logger.warning("run %s: Slurm did not answer, so some jobs may be left. To cancel them, call %s", id, attach)
     elif not snapshot.done and driving and supervisor.site.is_local:
         left = plural(snapshot.outcomes.pending, "call")
-        logger.warning("run %s: local jobs end with this process; %s runs the %s left", id, attach, left)
+        logger.warning("run %s: local jobs end with this process. To run the %s left, call %s", id, left, attach)
     elif not snapshot.done and (driving or supervisor.submitted_here):
         if unsent := decide.count_unsent(supervisor.replica.state):
-            logger.warning("run %s has %s not yet submitted; carry it on with %s", id, plural(unsent, "call"), attach)
+            logger.warning("run %s has %s not yet submitted. To send them, call %s", id, plural(unsent, "call"), attach)
         else:
             logger.warning("run %s is still running; get its results with %s", id, attach)
 

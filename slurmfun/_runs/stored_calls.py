@@ -10,6 +10,7 @@ from slurmfun._core.snapshot import Snapshot
 from slurmfun._format.layout import RELATIVE, Layout
 from slurmfun._format.settings import Settings
 from slurmfun._runs import fetching
+from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef
 from slurmfun._site import files
 from slurmfun._worker.here import StoredCall
@@ -18,7 +19,8 @@ _PIECE_BYTES = 4 << 20
 
 
 async def fetch(ref: RunRef, index: int) -> StoredCall:
-    snapshot = await ref.until(lambda snapshot: True) if ref.supervisor.following else ref.snapshot
+    # A new run has yet to be stored. But to wait for an idle one would drive it, and might submit its calls.
+    snapshot = ref.snapshot if ref.supervisor.phase is Phase.IDLE else await ref.until(lambda snapshot: True)
     settings = settings_of(snapshot, index)
     pickled = await fetching.argument_pickle(ref, index)
     layout = await _download(ref, settings) if ref.supervisor.site.host else ref.supervisor.storage.directory.layout

@@ -105,7 +105,9 @@ class Supervisor:
 
     def check_process(self) -> None:
         if self.site.loop is not background_loop():
-            raise SlurmfunError(f"this run belongs to the parent process; attach({self.snapshot.id!r}) here")
+            raise SlurmfunError(
+                f"this run belongs to the parent process. In a child, get it with attach({self.snapshot.id!r})."
+            )
 
     def create(self, store: Callable[[], Awaitable[bool]], on_error: Callable[[Exception], None]) -> None:
         """Store the new run and follow it. `store` gives False if the handles have been pointed to another run."""
@@ -236,7 +238,9 @@ class Supervisor:
     async def _follow(self, *, is_new: bool = False) -> None:
         try:
             if self.snapshot.manifest["scheduler"] != self.site.scheduler.name:
-                raise SlurmfunError(f"this run's jobs are processes on {self.site.host}; attach to it there")
+                raise SlurmfunError(
+                    f"this run was started in local processes on {self.site.host}; log in and attach to it there"
+                )
             await self.storage.begin()
             while True:
                 await self._tick_until_over(is_new=is_new)

@@ -52,8 +52,14 @@ def describe(error: BaseException) -> dict[str, object]:
 
 def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str, log_offset: int) -> bytes:
     """The rest of the record: a second line of JSON, and the pickle if there can be one."""
-    tail = logs.last_words(log, log_offset) or ""  # This comes before the traceback is logged, which is stored apart.
-    fields = {"text": _text(error), "traceback": report(error), "log_tail": tail}
+    output = logs.last_words(log, log_offset) or ""
+    trace = report(error)
+    # The traceback is shown as the error's cause, so the end of the log has only its last line.
+    tail = (
+        "\n".join(filter(None, [output.rstrip("\n"), output and "...", trace.rstrip().rpartition("\n")[2][:2000]]))
+        + "\n"
+    )
+    fields = {"text": _text(error), "traceback": trace, "log_tail": tail}
     with contextlib.suppress(Exception):
         fields["hint"] = hints.for_call(error, loader) or ""
     # Raised in the caller, these would end its loop or its program as if all were well.

@@ -16,7 +16,7 @@ from types import CoroutineType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._format.layout import PROGRAM_VARIABLE, Layout, Manifest
+from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout, Manifest
 from slurmfun._format.settings import Settings
 from slurmfun._program import modules, other_python, values
 from slurmfun._program.packing import Packer
@@ -62,7 +62,9 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
         *([] if stored.folder is None else [call.layout.code(stored.folder)]),
     ]
     added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    variables = {name: os.environ.get(name) for name in (*call.settings.environment.env, PROGRAM_VARIABLE)}
+    variables = {
+        name: os.environ.get(name) for name in (*call.settings.environment.env, PROGRAM_VARIABLE, SCRIPT_VARIABLE)
+    }
     active, argv = context.active, sys.argv.copy()
     with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch:
         context.active = context.Context(Layout(scratch), "here", 0, 1, None, None)

@@ -130,9 +130,10 @@ class Worker:
         doing = "could not load the function"
         try:
             frozen.set_up_imports(self._layout, self._assignment)
-            spawned.offer(self._layout.root, self._assignment["function"])
             sys.modules["__main__"] = self._program.loader.module
-            if initializer := self._program.start():
+            initializer = self._program.start()
+            spawned.offer(self._layout.root, self._assignment["function"])
+            if initializer:
                 doing = "failed in the initializer"
                 if type(started := initializer()) is CoroutineType:
                     self._run_coroutine(started)

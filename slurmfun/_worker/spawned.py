@@ -11,7 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec
 
 from slurmfun._errors import RELAUNCH_ADVICE
-from slurmfun._format.layout import PROGRAM_VARIABLE, Layout
+from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout
 from slurmfun._worker.program import StoredProgram
 
 
@@ -28,8 +28,9 @@ class Spec(ModuleSpec):
 
 
 def offer(root: str, folder: int | None, offsets: tuple[int, ...] = ()) -> None:
-    """The worker calls this, so that its children can find the function."""
+    """The worker calls this, so that its children can find the function, and know if they are a copy of the script."""
     os.environ[PROGRAM_VARIABLE] = json.dumps([root, folder, offsets])
+    os.environ[SCRIPT_VARIABLE] = json.dumps([os.path.basename(sys.argv[0]), *sys.argv[1:]])
 
 
 def __getattr__(name: str) -> object:

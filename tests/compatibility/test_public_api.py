@@ -42,7 +42,7 @@ def test_importing_loads_nothing_until_it_is_used(scripts):
         print(sorted(name for name in in_job - sys.stdlib_module_names if not name.startswith(("_", "sitecustomize"))))
         assert "asyncio" not in in_job
     """
-    assert scripts.run(code).stdout == "['cloudpickle', 'slurmfun']\n"
+    assert scripts.run(code).stdout == "['slurmfun']\n"
 
 
 SAMPLE = """

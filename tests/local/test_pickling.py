@@ -100,7 +100,7 @@ def test_a_forked_child_exits_as_it_would_in_plain_python(cluster):
 
 
 @locally
-def test_an_enum_that_would_come_out_different_is_refused(cluster):
+def test_an_enum_whose_members_differ_from_their_values_arrives_whole(cluster):
     class Axis(bytes, enum.Enum):
         def __new__(cls, code):
             member = bytes.__new__(cls, [code])
@@ -109,8 +109,7 @@ def test_an_enum_that_would_come_out_different_is_refused(cluster):
 
         X = 3
 
-    with pytest.raises(slurmfun.SerializationError, match="members of Axis differ from their values"):
-        cluster.submit(bytes, Axis.X)
+    assert cluster.submit(lambda axis: (bytes(axis), axis.value, Axis(3)), Axis.X).result() == (b"\3", 3, Axis.X)
 
 
 @locally

@@ -13,16 +13,16 @@ pytestmark = pytest.mark.slow
 def test_prints_and_log_lines_go_above_the_display(terminal, stage):
     screen = terminal("""
         logging.basicConfig(format="%(message)s")
-        for x in cluster.map(stage.hold, range(2), name="[red]x\\x1b[2J", max_running=1):
+        for x in cluster.map(stage.hold, range(3), name="[red]x\\x1b[2J", max_running=1):
             print("[bold]result", x)
             logging.warning("logged %d", x)
         assert "write" not in vars(sys.stdout) | vars(sys.stderr)
     """)
-    screen.frame_with("[red]x\\x1b[2J", "1 running, 1 queued")
+    screen.frame_with("[red]x\\x1b[2J", "1 running, 2 queued")
     stage.open()
     *printed, counts, each, speed_up = screen.what_stays()
-    assert printed == ["[bold]result 0", "logged 0", "[bold]result 1", "logged 1"]
-    assert re.fullmatch(r"\S+ ━+ 2 finished \d\w+", counts)
+    assert printed == [line for x in range(3) for line in (f"[bold]result {x}", f"logged {x}")]
+    assert re.fullmatch(r"\S+ ━+ 3 finished \d\w+", counts)
     assert re.match(r"  each job: memory \S+M ± \S+, duration \S+ ± ", each)
     assert speed_up.startswith("  speed-up ")
     assert screen.process.returncode == 0

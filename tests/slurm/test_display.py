@@ -101,3 +101,13 @@ def test_a_cell_that_is_run_again_says_how_to_get_the_live_run(notebook, place, 
     while (message := notebook.client.get_iopub_msg(timeout=90))["msg_type"] != "stream":
         pass
     assert (message["parent_header"]["msg_id"], other.id in message["content"]["text"]) == (cell_id, True)
+
+
+@on_login_node
+def test_a_notebook_shows_reports_as_text_and_a_traceback_once(notebook, stage):
+    cell = "cluster.submit(lambda: stage.wait(slurmfun.current().report(note='<b>'))).result()"
+    frames = [content["data"]["text/html"] for _, content in notebook.run(cell, "note=<b>") if "data" in content]
+    assert "call 0: note=&lt;b&gt;" in frames[-1]
+    outputs = notebook.run("def fit(x):\n    print('starting')\n    return 1 / x\ncluster.submit(fit, 0).result()")
+    shown = "".join(content.get("text", "") + "".join(content.get("traceback", ())) for _, content in outputs)
+    assert len(re.findall(r'File ".*", line 3, in fit', shown)) == 1

@@ -1,11 +1,12 @@
 """The user's own modules travel with the run, frozen."""
 
 import importlib
+import pydoc
 import subprocess
 import sys
 
 import pytest
-from support import over_ssh
+from support import on_login_node, over_ssh
 
 import slurmfun
 
@@ -113,20 +114,69 @@ def test_a_module_with_the_name_of_a_standard_one_travels(place, scripts, tmp_pa
     assert scripts.run(code, place=place).stdout == "mine\n"
 
 
-def test_a_module_finds_the_data_beside_it(place, project):
-    source = """
-import importlib.resources, pathlib
-def read():
-    beside = pathlib.Path(__file__).with_name("table.txt").read_text()
-    return beside, importlib.resources.files(__package__).joinpath("table.txt").read_text(), __file__
+READER = """
+import importlib.resources, pathlib, pkgutil
+HERE = pathlib.Path(__file__).parent
+def read(name):
+    resource = importlib.resources.files(__package__).joinpath(name).read_text()
+    return {(HERE / name).read_text(), resource, pkgutil.get_data(__package__, name).decode()}
 """
-    root = project(lab__init="", lab__reader=source, **{"lab__table.txt": "42"})
+
+
+def test_a_package_has_its_small_data_files_as_they_were(cluster, project, stage):
+    root = project(lab__init="", lab__reader=READER, **{"lab__table.txt": "42", "lab__my-data__gone.txt": "7"})
     read = importlib.import_module("lab.reader").read
-    if place.kind == "ssh":
-        assert isinstance(place.cluster.submit(read).exception(), FileNotFoundError)
-        assert place.cluster.options(ship=[root / "lab/table.txt"]).submit(read).result()[:2] == ("42", "42")
+    run = cluster.map(lambda name: read(stage.hold(name)), ["table.txt", "my-data/gone.txt"], workers=1)
+    project(**{"lab__table.txt": "43"})
+    (root / "lab/my-data/gone.txt").unlink()
+    stage.open()
+    assert run.result() == [{"42"}, {"7"}]
+
+
+def test_a_large_data_file_is_left_with_a_warning(place, project, caplog):
+    name = f"large-{place.kind}.txt"
+    root = project(lab__init="", lab__reader=READER, **{f"lab__{name}": "x" * (2 << 20)})
+    read = importlib.import_module("lab.reader").read
+    error = place.cluster.submit(read, name).exception()
+    assert f"lab/{name} did not travel" in caplog.text
+    assert type(error) is (FileNotFoundError if place.kind == "ssh" else type(None))
+    assert place.cluster.options(ship=[root / "lab" / name]).submit(read, name).exception() is None
+
+
+@on_login_node
+def test_on_a_shared_disk_what_a_call_writes_beside_a_module_lands_there(cluster, project):
+    root = project(lab__init="", lab__reader=READER, **{"lab__count.txt": "0", "lab__tool.txt": "old"})
+    reader = importlib.import_module("lab.reader")
+
+    def count(_):
+        (reader.HERE / "new.txt").write_text(str(int(*reader.read("count.txt")) + 1))
+        (reader.HERE / "new.txt").replace(reader.HERE / "count.txt")
+        subprocess.run("printf new > tool.txt", shell=True, cwd=reader.HERE, check=True)
+        return reader.read("count.txt") | reader.read("tool.txt")
+
+    assert cluster.map(count, range(2), max_running=1).result() == [{"1", "new"}, {"2", "new"}]
+    assert (root / "lab/count.txt").read_text() == "2"
+
+
+@pytest.mark.parametrize("how", ["a name in the arguments", "a name that is worked out"])
+def test_a_module_that_is_imported_by_name_is_frozen(cluster, project, stage, how):
+    project(plugin_a="import plugin_helper\nVALUE = plugin_helper.VALUE", plugin_helper="VALUE = 1")
+    if how == "a name in the arguments":
+        call = cluster.submit(lambda config: pydoc.locate(stage.hold(config["target"])), {"target": "plugin_a.VALUE"})
     else:
-        assert place.cluster.submit(read).result() == ("42", "42", str(root / "lab/reader.py"))
+        call = cluster.submit(lambda letter: importlib.import_module("plugin_" + stage.hold(letter)).VALUE, "a")
+    project(plugin_a="VALUE = 2", plugin_helper="VALUE = 3")
+    stage.open()
+    assert call.result() == 1
+
+
+def test_a_resubmission_takes_a_corrected_data_file(cluster, project):
+    project(lab__init="", lab__reader=READER, **{"lab__rate.txt": "0"})
+    read = importlib.import_module("lab.reader").read
+    run = cluster.map(lambda name: 1 / int(*read(name)), ["rate.txt"]).wait()
+    project(**{"lab__rate.txt": "2"})
+    assert type(run.resubmit(code="original").calls[0].exception()) is ZeroDivisionError
+    assert run.resubmit().result() == [0.5]
 
 
 def test_ship_false_sends_nothing(place, project):
