@@ -46,6 +46,19 @@ def idle_cpu(jobs: int, seconds: float) -> dict[str, float]:
     return {"all": 100 * used / elapsed, "own": 100 * own / elapsed}
 
 
+def reports(count: int) -> dict[str, float]:
+    def train() -> float:
+        began = time.perf_counter()
+        for step in range(count):
+            slurmfun.current().report(step=step, loss=1 / (step + 1))
+        return time.perf_counter() - began
+
+    call = slurmfun.submit(train)
+    seconds = call.result()
+    assert call.progress["step"] == count - 1
+    return {"seconds": seconds, "bytes": sum(file.stat().st_size for file in call.run.path.glob("reports/*"))}
+
+
 _BYSTANDER = f"""
 import select, sys, time
 longest, began = 0, time.perf_counter()

@@ -18,6 +18,7 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
         "overheads": {
             "commands": _commands(size(200)),
             "commands-packed": _commands(size(100_000), jobs=4),
+            "reports": _reports(size(1_000_000)),
             "idle": _idle(size(10_000), max(2, size(60))),
             "import": _import(),
             "stall": _stall(size(50)),
@@ -87,6 +88,11 @@ def _shape(calls: int, jobs: int | None) -> str:
 def _commands(calls: int, jobs: int | None = None) -> Workload:
     rows = [Row("all", "Slurm commands", ""), *(Row(name, f"of which {name}", "") for name in ("sbatch", "squeue"))]
     return Workload(_shape(calls, jobs), {OURS: Trial("overheads.commands", calls=calls, jobs=jobs)}, rows, repeats=1)
+
+
+def _reports(count: int) -> Workload:
+    rows = [Row("seconds", "time in the call", "s", (Target("2 s", 2),)), Row("bytes", "bytes left on the disk", "")]
+    return Workload(f"{count:,} reports from one call", {OURS: Trial("overheads.reports", count=count)}, rows)
 
 
 def _idle(jobs: int, seconds: int) -> Workload:

@@ -65,7 +65,8 @@ def is_definition(obj: Any) -> bool:
 
 
 def is_sent_by_value(module: str) -> bool:
-    return any(f"{module}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return bool(registered) and any(f"{module}.".startswith(f"{each}.") for each in registered)
 
 
 def module_of(namespace: dict[str, Any]) -> str | None:

@@ -8,20 +8,27 @@ class by value is first surveyed, so that its parts can be put in the right orde
 from __future__ import annotations
 
 import contextlib
+import marshal
 import pickle
 import sys
 from collections.abc import Iterator
-from types import FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
-from slurmfun._program import definitions, rebuilding, reductions, values, views
+from slurmfun._program import definitions, loader, rebuilding, reductions, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.ordering import Contents, Survey
 
 _ATOMS = values.NUMBERS | {str, bytes}
+# Nearly every pickle names several of these, which plain pickle can do without any of the checks.
+_PLUMBING = {
+    id(each)
+    for each in (*vars(Loader).values(), *vars(rebuilding).values(), loader.current, values.class_by_key, marshal.loads)
+    if type(each) in (FunctionType, BuiltinFunctionType)
+}
 _dump = pickle.Pickler.dump  # Without cloudpickle's wrapper, which doubles the cost of a small value.
 
 
@@ -43,7 +50,7 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(SimpleNamespace(write=packer.writer(self.pieces)), protocol=5)
 
     def reducer_override(self, obj: Any) -> Any:
-        if (cls := type(obj)) is Step:
+        if (cls := type(obj)) is Step or id(obj) in _PLUMBING:
             return NotImplemented
         if views.is_view(cls):
             self.views.append(obj)
@@ -124,6 +131,7 @@ class Packer:
         self.keys = {} if keys is None else keys
         self.warnings: list[str] = []
         self._namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
+        self._names: dict[str, tuple[str, str]] = {}  # By key.
         self._is_by_value: dict[type, bool] = {}
         self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.
 
@@ -194,7 +202,9 @@ class Packer:
     def reference(self, obj: Any) -> tuple[Any, ...] | None:
         """How to name a class or function that the other side has already."""
         if reductions.can_have_key(obj) and obj in self.keys:
-            return values.class_by_key, (self.keys[obj], *values.name_of(obj))
+            if (key := self.keys[obj]) not in self._names:
+                self._names[key] = values.name_of(obj)
+            return values.class_by_key, (key, *self._names[key])
         return None
 
     def runs_code_to_load(self, obj: object) -> bool:

@@ -35,10 +35,14 @@ def script() -> dict[str, Any]:
 
 def is_users_script() -> bool:
     """It is not when the program is a tool such as pytest, which has imported the user's code as a module."""
-    if not isinstance(file := script().get("__file__"), str):
-        return True
+    file = script().get("__file__")
+    return not isinstance(file, str) or _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
     folder = os.path.dirname(os.path.abspath(file))
-    return not ownership.is_installed(folder) and folder != _folder_of_commands()
+    return not ownership.is_installed(folder) and folder != sysconfig.get_path("scripts")
 
 
 def refuse_second_copy() -> None:
@@ -47,11 +51,6 @@ def refuse_second_copy() -> None:
         command = json.loads(os.environ[SCRIPT_VARIABLE])
         if command == [os.path.basename(sys.argv[0]), *sys.argv[1:]]:
             raise SlurmfunError(RELAUNCH_ADVICE)
-
-
-@functools.cache
-def _folder_of_commands() -> str:
-    return sysconfig.get_path("scripts")
 
 
 def users_names() -> dict[str, Any]:

@@ -16,6 +16,7 @@ from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler, script
 
 _CONTAINERS = (list, dict, set, bytearray, deque)
+_ATOMS = values.NUMBERS | {str, bytes}
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
 
@@ -91,7 +92,7 @@ class _ArgumentPacker(Packer):
     def _goes_with_the_function(self, obj: Any) -> bool:
         if not (definitions.is_definition(obj) or reductions.is_cached_by_value(obj)):
             return False
-        is_named = not self._copies_globals and any(value is obj for value in script().values())
+        is_named = not self._copies_globals and any(value is obj for value in list(script().values()))
         return isinstance(obj, type) or id(obj) in self._in_function or is_named
 
     def namespace(self, function: FunctionType) -> object:
@@ -138,12 +139,18 @@ class Sender:
         self._packer = FunctionPacker(initialized)
         self._pickled: Pass | None = None
         self._arguments: _ArgumentPacker | None = None
-        self._changeable: set[int] = set()  # The ids of the function's objects that a call could change.
+        self._held: dict[int, Any] = {}  # All that the function holds, by id.
+        self._changeable: set[int] | None = None  # The ids of the function's objects that a call could change.
 
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
         if self._arguments is None:
             self._arguments = _ArgumentPacker(self._look_at_function(), copies_globals=self._copies_globals)
         done = self._arguments.pickle(row)
+        if type(row) is tuple and _ATOMS.issuperset(map(type, row)):
+            return self._arguments.finish(done)
+        if self._changeable is None:
+            changeable = set(filter(_is_changeable, set(map(type, self._held.values()))))
+            self._changeable = {key for key, obj in self._held.items() if type(obj) in changeable}
         if self._changeable and not self._changeable.isdisjoint(memo := done.memo.copy()):
             self._warn_of_sharing(row, self._changeable.intersection(memo))
         return self._arguments.finish(done)
@@ -206,12 +213,10 @@ class Sender:
         self._held = {key: entry[1] for key, entry in self._pickled.memo.copy().items()}
         self._roots = [self.function, *self._pickled.roots()]
         self._parts = list(self._pickled.parts.values())
-        changeable = {cls for cls in set(map(type, self._held.values())) if _is_changeable(cls)}
-        self._changeable = {key for key, obj in self._held.items() if type(obj) in changeable}
         return self._held
 
     def _warn_of_sharing(self, row: tuple[Any, ...], shared: set[int]) -> None:
-        self._changeable &= ownership.held_by_user(self._roots).keys()
+        self._changeable = (self._changeable or set()) & ownership.held_by_user(self._roots).keys()
         own = ownership.held_by_user([row])
         self._changeable -= {key for key in shared if key not in own}
         for key in shared & self._changeable:
@@ -286,6 +291,8 @@ def _looks_up_names(function: FunctionType) -> bool:
 def _is_changeable(cls: type) -> bool:
     if issubclass(cls, _CONTAINERS) or cls is CellType or cls.__name__ == "ndarray":
         return True
+    if cls.__module__ == "builtins":
+        return False
     is_frozen = dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
     is_constant = is_frozen or issubclass(cls, type | enum.Enum | tuple | str | int | float | frozenset)
     return not is_constant and ownership.is_users(cls.__module__)

@@ -7,7 +7,6 @@ which makes those names part of the format.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import sys
@@ -66,11 +65,12 @@ def name_of(definition: Any) -> tuple[str, str]:
 
 def named(module: str, qualname: str) -> Any:
     found: object = sys.modules.get(module)
-    with contextlib.suppress(AttributeError, SerializationError):  # A job's script may have left the name behind.
+    try:
         for name in qualname.split(".") if found else ():
             found = getattr(found, name)
-        return found if callable(found) else None
-    return None
+    except (AttributeError, SerializationError):  # A job's script may have had to leave the name behind.
+        return None
+    return found if callable(found) else None
 
 
 def find(key: str, module: str, qualname: str) -> Any:

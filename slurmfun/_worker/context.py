@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 WARNED, TERMINATED, CONTINUING = "warned", "terminated", "continue"
 
 _CHECK_EVERY = 0.2
-_LARGE = 1 << 62
 
 
 class Continue(BaseException):
@@ -90,9 +89,8 @@ class Context:
 
     def report(self, /, **values: float | str | None) -> None:
         """Publish numbers and short texts, such as `epoch=3, loss=0.2`. It is cheap enough for an inner loop."""
-        for name, value in values.items():
-            if (kind := type(value)) is not float and not (kind is int and -_LARGE < value < _LARGE):  # type: ignore[operator]
-                values[name] = reporter.checked(name, value)
+        if not reporter.PLAIN.issuperset(map(type, values.values())):
+            values = {name: reporter.plain(name, value) for name, value in values.items()}
         if self._reported is not None and values.keys() <= self._reported.keys():
             self._reported.update(values)
         elif values:

@@ -13,23 +13,28 @@ from slurmfun._errors import OptionError
 from slurmfun._format import reports
 
 _WRITE_EVERY = 0.5
-_LARGEST_INTEGER = 10**30
+_LARGEST_INTEGER = 10**300
+
+PLAIN = frozenset({float, int, str, bool, type(None)})
 
 
-def checked(name: str, value: Any) -> int | float | str | None:
-    """The value as plain data. NumPy's and PyTorch's single numbers have an `item` method that gives that."""
-    try:
-        plain = value.item() if hasattr(value, "item") else value
-    except (ValueError, RuntimeError, TypeError):
-        plain = value
-    if isinstance(plain, str):
-        return str.__str__(plain) if len(plain) <= reports.MAX_TEXT else plain[: reports.MAX_TEXT - 3] + "..."
-    if plain is None or isinstance(plain, float) or (isinstance(plain, int) and abs(plain) < _LARGEST_INTEGER):
-        return plain
-    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if hasattr(plain, "__float__"):
-            return float(plain)
+def plain(name: str, value: Any) -> int | float | str | None:
+    """NumPy's and PyTorch's single numbers have an `item` method that gives a plain one."""
+    with contextlib.suppress(ValueError, RuntimeError, TypeError, OverflowError):
+        item: int | float | str | None = value.item() if hasattr(value, "item") else value
+        if item is None or isinstance(item, int | float | str):
+            return item
+        if hasattr(item, "__float__"):
+            return float(item)
     raise OptionError(f"report takes single numbers and short texts, and {name} is a {type(value).__name__}")
+
+
+def _shortened(value: int | float | str | None) -> int | float | str | None:
+    if isinstance(value, str) and len(value) > reports.MAX_TEXT:
+        return value[: reports.MAX_TEXT - 3] + "..."
+    if isinstance(value, int) and abs(value) > _LARGEST_INTEGER:
+        return float("inf" if value > 0 else "-inf")
+    return value
 
 
 def check_names(values: reports.Values) -> None:
@@ -88,7 +93,8 @@ class Reporter:
         if self._call is None:
             return
         index, attempt, values = self._call
-        if (line := reports.line(index, attempt, values.copy(), len(self._line))) != self._line:
+        values = {name: _shortened(value) for name, value in values.copy().items()}
+        if (line := reports.line(index, attempt, values, len(self._line))) != self._line:
             with contextlib.suppress(OSError):
                 if self._file is None:
                     with contextlib.suppress(FileExistsError):
