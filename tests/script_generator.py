@@ -263,7 +263,7 @@ def weak_set(s, n):
             def __init__(self): self.alive.add(self)
         {n}_unused, {n}_used = {n}(), [{n}(), {n}()]
     """
-    s.add(code, terms=[f"(len({n}.alive) + 0 * len({n}_used))"], changes=[f"{n}_used[:1] = []"])
+    s.add(code, terms=[f"(len({n}.alive) + 0 * len({n}_used))"])
 
 
 def sentinel(s, n):

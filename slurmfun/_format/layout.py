@@ -57,6 +57,7 @@ class Assignment(TypedDict):
     takes_reports: bool  # A driver of format 1 does not know the record that announces them.
     cpus: int | None
     is_local: bool
+    has_dependency: bool
 
 
 class BatchFile(TypedDict):

@@ -9,7 +9,7 @@ import operator
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -18,10 +18,11 @@ from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
 from slurmfun._options import Layer, Options
-from slurmfun._program import lazy_annotations, modules, package, values
+from slurmfun._program import definitions, lazy_annotations, module_changes, modules, package, values
+from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
-from slurmfun._program.sending import FunctionPacker, Sender, initializer_of
+from slurmfun._program.sending import Sender, initializer_of, runs_code
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -132,8 +133,7 @@ def initializer(options: Layer) -> FunctionType | None:
 def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Iterable[Any], ...] = ()) -> Sender:
     if not callable(fn):
         raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
-    runs_code = any(inspect.isgenerator(each) and each.__name__ != "<genexpr>" for each in iterables)
-    return Sender(fn, initializer(options), copies_globals=runs_code)
+    return Sender(fn, initializer(options), copies_globals=runs_code(iterables))
 
 
 def store_function(
@@ -146,7 +146,6 @@ def store_function(
     kept = initializer_key(earlier) if keeps_initializer else None
     names |= {kept: ["", ""]} if kept else {}
     today = {key: values.named(*name) or values.find(key, *name) for key, name in names.items()}
-    sender.forget_function()
     try:
         pickles = sender.pack_function(StatePickler(), {k: each for k, each in today.items() if each is not None}, kept)
         function = store_definitions(sender.table, files, folder)
@@ -175,7 +174,7 @@ def store_definitions(table: values.Table, files: Files, folder: int, *, named_b
 
 
 def store_modules(
-    code: Iterable[CodeType],
+    code: Collection[CodeType],
     environment: Environment,
     files: Files,
     folder: int,
@@ -192,7 +191,8 @@ def store_modules(
     if environment.ship is not False:
         pickles = b"".join(files[path][:_SEARCHED_BYTES] for path in files if not path.endswith(("index", "classes")))
         found = modules.collect(code, environment.ship, pickles, earlier.sources if earlier else {})
-    for warning in modules.warnings(found, shared_disk=shared_disk):
+    used = {name for each in code for name in definitions.names_in(each).globals}
+    for warning in (*modules.warnings(found, shared_disk=shared_disk), *module_changes.warnings(found.files, used)):
         _warn_once(warning)
     if found.files:
         files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()

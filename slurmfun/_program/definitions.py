@@ -83,6 +83,8 @@ def class_shell(cls: Any) -> tuple[Any, ...]:
     bases = own.get("__orig_bases__", cls.__bases__)
     if any(base is NamedTuple for base in bases):  # Its metaclass makes the slots, and refuses to be given them.
         del body["__slots__"]
+    if type(cls).__name__ == "_TypedDictMeta":  # It has its bases' keys itself, and `dict` for its only real base.
+        bases = tuple(base for base in bases if base is not dict)
     identity = values.key_for(cls), *values.name_of(cls)
     return Loader.new_class, (LOADER, identity, type(cls), cls.__name__, bases, body)
 
@@ -97,7 +99,9 @@ def function_shell(function: FunctionType, namespace: object, key: str | None) -
 def member_shell(member: enum.Enum) -> tuple[Any, ...]:
     cls: Any = type(member)
     base = next(base for base in cls.__mro__ if type(vars(base).get("__new__")) is type(len))
-    if hasattr(base, "__getnewargs__"):
+    if base in (dict, list, set, bytearray):
+        arguments: tuple[Any, ...] = (base(member),)
+    elif hasattr(base, "__getnewargs__"):
         arguments = base.__getnewargs__(member)
     else:
         arguments = () if base is object else base.__reduce__(member)[1]

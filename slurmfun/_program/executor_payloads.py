@@ -14,9 +14,10 @@ from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
+from slurmfun._program.function_packing import Initialized
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
-from slurmfun._program.sending import Initialized, Sender
+from slurmfun._program.sending import Sender
 from slurmfun._program.values import Arguments, Table
 
 
@@ -54,12 +55,12 @@ class PayloadPickler:
         self._initializer = initializer
         self._start: Pickled | None = None
         self._initialized: Initialized | None = None
+        self._states = StatePickler()
         self._warned: set[str] = set()
         self.start_group()
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
-        self._states = StatePickler()
         self._constants: dict[Constant, tuple[Sender, dict[frozenset[str], Pickled]]] = {}
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
 
@@ -88,7 +89,10 @@ class PayloadPickler:
 
     def _pack_initializer(self) -> Pickled:
         try:
-            pickled = self._pack_function(sender := Sender(None, self._initializer))
+            sender = Sender(None, self._initializer)
+            if self._initializer:
+                sender.prepare_for_later_functions()
+            pickled = self._pack_function(sender)
         except Exception as error:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
         self._initialized = sender.as_initialized() if self._initializer else None

@@ -88,10 +88,17 @@ class Loader:
 
     def new_class(self, identity: tuple[Any, ...], metaclass: type, name: str, bases: Any, body: Namespace) -> Any:
         if (cls := self._reuse(*identity)) is None:
-            cls = types.new_class(name, bases, {"metaclass": metaclass}, lambda namespace: namespace.update(body))
+            cls = _empty_class(metaclass, name, bases, body)
             self.set_class_attribute(cls, "__qualname__", body["__qualname__"])
             self._register(identity[0], cls)
         return cls
+
+    def named_cell(self, name: str) -> types.CellType:
+        """A closure variable that functions in different pickles may share."""
+        if name in self.definitions:
+            self._untouched[id(self.definitions[name])] = self.definitions[name]
+        cell: types.CellType = self.definitions.setdefault(name, types.CellType())
+        return cell
 
     def new_member(self, cls: Any, name: str, number: int | None, base: Any, arguments: tuple[Any, ...]) -> object:
         """A member of an enum, made without running the enum's own code. A combination of flags has a number."""
@@ -100,6 +107,8 @@ class Loader:
             self._untouched[id(member)] = member
         else:
             member = base.__new__(cls, *arguments)
+            if base in (dict, list, set, bytearray):
+                base.__init__(member, *arguments)
             vars(member)["_name_"] = name  # Its hash needs this.
         return member
 
@@ -115,7 +124,7 @@ class Loader:
         if id(cls) not in self._untouched:
             try:
                 type.__setattr__(cls, name, value)  # What the metaclass did about it at home is in the other parts.
-            except TypeError:  # A metaclass that is written in C, as that of ctypes is, cannot be passed by.
+            except TypeError:  # A metaclass that is written in C cannot be bypassed.
                 setattr(cls, name, value)
 
     def order_attributes(self, cls: type, names: Iterable[str]) -> None:
@@ -127,7 +136,8 @@ class Loader:
                 type.__setattr__(cls, name, value)
 
     def register_subclass(self, cls: Any, subclass: type) -> None:
-        cls.register(subclass)
+        if id(cls) not in self._untouched:
+            cls.register(subclass)
 
     def set_global(self, namespace: Namespace, name: str, value: object) -> None:
         if self._may_replace(namespace, name):
@@ -151,6 +161,29 @@ def load_table(data: bytes, pickled_by: str = other_python.THIS_VERSION) -> valu
     for key, definition in table.items():
         values.by_key.setdefault(key, definition)
     return table
+
+
+def _empty_class(metaclass: Any, name: str, bases: tuple[Any, ...], body: Namespace) -> type:
+    """The script's own metaclasses and `__init_subclass__` must not see it. They have done their work at home."""
+    real_bases = types.resolve_bases(bases)
+    ancestors = {each for base in real_bases for each in base.__mro__ if _is_scripts(each)}
+    hooks = {each: vars(each)["__init_subclass__"] for each in ancestors if "__init_subclass__" in vars(each)}
+    for each in hooks:
+        type.__delattr__(each, "__init_subclass__")
+    try:
+        maker = next(each for each in metaclass.__mro__ if not _is_scripts(each))
+        if maker is metaclass:
+            return types.new_class(name, bases, {"metaclass": metaclass}, lambda namespace: namespace.update(body))
+        namespace = maker.__prepare__(name, real_bases)
+        namespace.update(body | ({} if real_bases is bases else {"__orig_bases__": bases}))
+        return maker.__new__(metaclass, name, real_bases, namespace)  # type: ignore[no-any-return]
+    finally:
+        for each, hook in hooks.items():
+            type.__setattr__(each, "__init_subclass__", hook)
+
+
+def _is_scripts(cls: type) -> bool:
+    return cls.__module__ == "__main__" or cls in values.keys
 
 
 def _rehash(loaded: Iterable[Any]) -> None:

@@ -24,8 +24,12 @@ def source_files(name: str, root: str | None) -> Iterator[File]:
         for directory in spec.submodule_search_locations:
             if os.path.isdir(directory) and not is_installed(os.path.dirname(directory), name):
                 yield from walk(name, os.path.abspath(directory), code_only=True)
-    elif (file := spec.origin or "").endswith(".py") and not is_installed(os.path.dirname(file), name):
-        yield from [(f"{name}.py", os.path.abspath(file))] if os.path.isfile(file) else []
+    elif (
+        (file := spec.origin or "").endswith(".py")
+        and not is_installed(os.path.dirname(file), name)
+        and os.path.isfile(file)
+    ):
+        yield f"{name}.py", os.path.abspath(file)
 
 
 def find(name: str) -> ModuleSpec | None:
@@ -65,3 +69,14 @@ def imported_by(code: CodeType) -> Iterator[str]:
             yield instruction.argval.partition(".")[0]
         elif isinstance(instruction.argval, CodeType):
             yield from imported_by(instruction.argval)
+
+
+def imports_by_name(code: CodeType) -> bool:
+    """Whether it imports a module whose name is not simply written out."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL"]
+    for at, each in enumerate(instructions):
+        if each.argval in ("import_module", "__import__") and each.opname.startswith("LOAD"):
+            following = [later.opname for later in instructions[at + 1 : at + 3]]
+            if following not in (["LOAD_CONST", "PRECALL"], ["LOAD_CONST", "CALL"]):
+                return True
+    return any(imports_by_name(each) for each in code.co_consts if isinstance(each, CodeType))

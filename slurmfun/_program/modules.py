@@ -8,9 +8,7 @@ Two kinds of file are *optional*, since it cannot be known whether the call need
 a name that is worked out in the job, and the data files of packages. They travel as far as they are small.
 """
 
-import ast
 import contextlib
-import functools
 import glob
 import hashlib
 import itertools
@@ -24,8 +22,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 from slurmfun._errors import OptionError
-from slurmfun._program import definitions
-from slurmfun._program.module_files import File, find, imported_by, imported_in, source_files, walk
+from slurmfun._program import definitions, secrets
+from slurmfun._program.module_files import File, find, imported_by, imported_in, imports_by_name, source_files, walk
 from slurmfun._program.ownership import is_installed
 from slurmfun._program.package import CARRIED_PACKAGES
 
@@ -35,10 +33,7 @@ MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
-_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__)\b")
-_CONSTANT = re.compile(
-    rb"^(\w+)(?:: *\w+)? *= *(-?[\d.][\w.+-]*|True|False|None|'[^'\n]*'|\"[^\"\n]*\") *(?:#.*)?\r?$", re.MULTILINE
-)
+_IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
 
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
@@ -111,7 +106,7 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     mentioned = [definitions.names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
     data = [content for path, content in found.files.items() if not path.endswith(".py")]
-    by_name = any(_IMPORTS_BY_NAME.search(text) for text in (used, *found.files.values()) if b"import" in text)
+    by_name = any(map(imports_by_name, code)) or any(map(_IMPORTS_BY_NAME.search, found.files.values()))
     guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
     for name in guessed:
         if name not in seen:
@@ -136,7 +131,7 @@ def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
             is_module = name != entry or os.path.isfile(f"{path}/__init__.py")
             if os.fsencode(name) in text and _is_named(os.fsencode(name), text, is_module=is_module):
                 named.append(name)
-            elif is_module and or_all:
+            elif is_module and or_all and not secrets.is_secret_name(name):
                 others.append(name)
     return named + others
 
@@ -151,12 +146,13 @@ def _add_data(found: SourceFiles) -> None:
     """The smallest come first, so that a folder of samples cannot crowd out a file of settings."""
     code = {path: origin for path, origin in found.origins.items() if "/" in path and path.endswith(".py")}
     packages = {(top := path.partition("/")[0], origin.removesuffix(path) + top) for path, origin in code.items()}
+    guessed = found.optional & code.keys()
     data: list[tuple[int, str, str]] = []
     for name, directory in packages:
-        if name not in sys.modules and f"{name}/__init__.py" not in found.files:
+        if f"{name}/__init__.py" not in found.files and any(path.startswith(f"{name}/") for path in guessed):
             continue  # It may be any folder that happens to have a script in it.
         with contextlib.suppress(OSError):
-            files = (each for each in walk(name, directory, code_only=False) if not each[0].endswith(_NOT_DATA))
+            files = (each for each in walk(name, directory, code_only=False) if _is_data(os.path.basename(each[0])))
             for relative, origin in itertools.islice(files, 10 * MAX_OPTIONAL_FILES):
                 data += [(os.path.getsize(origin), relative, origin)] if relative not in found.files else []
     found.skipped = [
@@ -164,6 +160,10 @@ def _add_data(found: SourceFiles) -> None:
         for size, relative, origin in sorted(data)
         if size > MAX_DATA_FILE_BYTES or not found.add_optional([(relative, origin)])
     ]
+
+
+def _is_data(name: str) -> bool:
+    return not name.endswith(_NOT_DATA) and not secrets.is_secret_name(name)
 
 
 def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:
@@ -175,30 +175,6 @@ def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:
             + ("Jobs read such a file as it is when they run." if shared_disk else "Jobs will not find such a file.")
             + " To send it anyway, name it in ship=."
         )
-    for path, source in found.files.items():
-        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        live = getattr(sys.modules.get(name), "__dict__", {}) if path.endswith(".py") else {}
-        for variable, value in _constants(source).items() if live else ():
-            if variable in live and not (type(live[variable]) is type(value) and live[variable] == value):
-                yield (
-                    f"{name}.{variable} has another value here than the {value!r} that {path} gives it. A job imports "
-                    "the module afresh, and gets that value. Pass yours as an argument, or set it in an initializer."
-                )
-
-
-@functools.lru_cache(maxsize=4096)
-def _constants(source: bytes) -> dict[str, object]:
-    """The top-level names that a module sets to a plain value, and never seems to set again."""
-    constants = {}
-    for name, literal in _CONSTANT.findall(source) if b"import *" not in source else ():
-        again = rb"\b(?:global|as|for|import|def|class)\b[\w, (]*\b%s\b|\b%s\b[\w, :]*[^\s\w=!<>]{0,2}=(?!=)" % (
-            name,
-            name,
-        )
-        with contextlib.suppress(ValueError, SyntaxError):
-            if len(re.findall(again, source)) == 1:
-                constants[name.decode()] = ast.literal_eval(literal.decode())
-    return constants
 
 
 def is_optional(entry: list[str]) -> bool:

@@ -4,6 +4,7 @@ Loading an instance runs code of its class, such as `__new__`, `__setstate__` an
 turn use its own instances. So all that needs no such code is loaded first, methods included, and the instances follow.
 """
 
+import enum
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -14,6 +15,13 @@ from slurmfun._program.loader import Loader
 from slurmfun._program.script_loader import ScriptLoader
 
 _METHODS = (type, FunctionType, staticmethod, classmethod, property, functools.cached_property)
+
+
+class Stage(enum.IntEnum):
+    PLAIN_DATA = 0
+    METHODS = 1
+    DATA_WITH_DEFINITIONS = 2  # A library's object, such as a sorted list, may call a function as it is loaded.
+    INSTANCES = 3
 
 
 class Contents(NamedTuple):
@@ -56,13 +64,15 @@ class Survey:
         def rank(entry: tuple[Part, Contents]) -> tuple[int, ...]:
             part, contents = entry
             if part.method is ScriptLoader.require:  # That may load instances too.
-                return 3, 0
+                return (Stage.INSTANCES,)
+            if not contents.definitions and not contents.instances_of:
+                return (Stage.PLAIN_DATA,)
             if not contents.instances_of:
-                return (0,) if not contents.definitions else (1,) if isinstance(part.value, _METHODS) else (2,)
+                return (Stage.METHODS if isinstance(part.value, _METHODS) else Stage.DATA_WITH_DEFINITIONS,)
             # If one class needs another but not the other way round, it reaches more definitions, and so comes later.
             reach = max(map(self._reach_of, contents.instances_of))
             is_global = part.method in (Loader.set_global, Loader.set_global_if_missing)
-            return 3, reach, positions.get(part.place[1], 0) if is_global else -1
+            return Stage.INSTANCES, reach, positions.get(part.place[1], 0) if is_global else -1
 
         return [part for part, _ in sorted(self._parts.values(), key=rank)]
 

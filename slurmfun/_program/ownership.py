@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from slurmfun._program.values import Arguments
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _CONTAINER_MODULES = {"builtins", "collections", "functools", "types"}
 
@@ -37,6 +39,12 @@ def is_users(module: object) -> bool:
     names = getattr(sys.modules[top], "__dict__", {})
     location = next(iter(names.get("__path__") or ()), None) or names.get("__file__")
     return isinstance(location, str) and not is_installed(os.path.dirname(location), top)
+
+
+def has_users_pickling_code(cls: type) -> bool:
+    hooks = {"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
+    found = (vars(base)[name] for base in cls.__mro__ for name in hooks & vars(base).keys())
+    return any(is_users(getattr(hook, "__module__", None)) for hook in found)
 
 
 def users_modules() -> list[ModuleType]:
@@ -72,4 +80,4 @@ def held_by_user(roots: Iterable[object]) -> dict[int, Any]:
 def _is_open(cls: type) -> bool:
     if issubclass(cls, type | ModuleType | FunctionType):
         return False
-    return cls.__module__ in _CONTAINER_MODULES or cls.__name__ == "Arguments" or is_users(cls.__module__)
+    return cls.__module__ in _CONTAINER_MODULES or cls is Arguments or is_users(cls.__module__)

@@ -8,16 +8,17 @@ class by value is first surveyed, so that its parts can be put in the right orde
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import pickle
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
-from slurmfun._program import definitions, loader, rebuilding, reductions, values, views
+from slurmfun._program import definitions, loader, rebuilding, reductions, script, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.ordering import Contents, Survey
@@ -47,6 +48,7 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         self.parts: dict[tuple[object, ...], Part] = {}
         self.views: list[Any] = []
         self._packer, self._surveyed, self._links = packer, surveyed, links or {}
+        self._memo_copy: dict[int, Any] | None = None
         super().__init__(SimpleNamespace(write=packer.writer(self.pieces)), protocol=5)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -57,7 +59,7 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
             if id(obj) in self._links or cls not in views.WEAK_CONTAINERS:
                 return self._links.get(id(obj), NotImplemented)
             return views.reduce_weak(obj)
-        if callable(obj) and (reference := self._packer.reference(obj)):
+        if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
             return reference
         if reductions.is_member(obj) and self._defines(cls):
             state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())
@@ -85,6 +87,22 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         self.parts |= new
         return tuple(part.step() for part in new.values())
 
+    def memo_copy(self) -> dict[int, Any]:
+        """For the id of all that was pickled, its place and itself. That is slow to get, and so it is kept."""
+        if self._memo_copy is None:
+            self._memo_copy = self.memo.copy()
+        return self._memo_copy
+
+    def reset(self) -> bool:
+        """Get ready for another value, if this pass has been a plain one."""
+        if self.definitions or self._links or self._surveyed is not None:
+            return False
+        self.memo: dict[int, Any] = {}
+        self._memo_copy = None
+        self.pieces.clear()
+        self.views.clear()
+        return True
+
     def add(self, value: object) -> None:
         """Append a second pickle, which may refer to the objects of the first."""
         self._surveyed = self._surveyed or {}
@@ -104,7 +122,7 @@ class _SurveyPass(Pass):
         self.contents = Contents([], [])
         if type(value) not in _ATOMS:
             _dump(self, value)
-            self.memo: dict[int, Any] = {}
+            self.memo = {}
             self.pieces.clear()
         return self.contents
 
@@ -130,9 +148,8 @@ class Packer:
     def __init__(self, keys: dict[Any, str] | None = None) -> None:
         self.keys = {} if keys is None else keys
         self.warnings: list[str] = []
-        self._namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
+        self.namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
         self._names: dict[str, tuple[str, str]] = {}  # By key.
-        self._is_by_value: dict[type, bool] = {}
         self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.
 
     def pack(self, value: object) -> list[Any]:
@@ -148,20 +165,20 @@ class Packer:
         except _NeedsSurveyError:
             survey = self._survey(value)
             latest = self._pickle_again(value, survey, {})
-        if latest.views and views.may_need_links(latest.views):
-            links = views.find_links(latest.views, latest.memo.copy(), [value, *latest.roots()], self.warnings)
+        if latest.views and self._may_need_links(latest.views):
+            links = views.find_links(
+                latest.views, latest.memo_copy(), self.is_there_already, [value, *latest.roots()], self.warnings
+            )
             latest = self._pickle_again(value, survey, links) if links else latest
         return latest
 
+    def _may_need_links(self, found: list[Any]) -> bool:
+        """This is quick, since most results that have a view in them are one array."""
+        return len(found) > 1 or type(found[0]).__name__ != "ndarray" or self.is_there_already(found[0].base)
+
     def finish(self, latest: Pass) -> list[Any]:
         pieces = latest.pieces.copy() if len(latest.pieces) == 1 else checked(latest.pieces)
-        if latest.definitions or latest.views:
-            self._is_by_value.clear()
-        if not (latest.definitions or latest._links or latest._surveyed is not None):
-            latest.memo = {}
-            latest.pieces.clear()
-            latest.views.clear()
-            self._plain = latest
+        self._plain = latest if latest.reset() else None
         return pieces
 
     def pack_exception(self, error: BaseException) -> bytes:
@@ -207,10 +224,12 @@ class Packer:
             return values.class_by_key, (key, *self._names[key])
         return None
 
+    def is_there_already(self, obj: object) -> bool:
+        """Whether the other side has this object without being sent it."""
+        return False
+
     def runs_code_to_load(self, obj: object) -> bool:
-        if (cls := type(obj)) not in self._is_by_value:
-            self._is_by_value[cls] = definitions.is_definition(cls)
-        return self._is_by_value[cls]
+        return definitions.is_definition(type(obj))
 
     def shell(self, definition: Any) -> tuple[Any, ...]:
         if isinstance(definition, type):
@@ -225,13 +244,13 @@ class Packer:
         return self.namespace_for(function.__globals__)
 
     def namespace_for(self, namespace: dict[str, Any]) -> Step:
-        if id(namespace) not in self._namespaces:
+        if id(namespace) not in self.namespaces:
             names = {key: namespace[key] for key in ("__name__", "__package__", "__file__") if key in namespace}
-            self._namespaces[id(namespace)] = (
+            self.namespaces[id(namespace)] = (
                 namespace,
                 Step(Loader.namespace, LOADER, definitions.module_of(namespace), names),
             )
-        return self._namespaces[id(namespace)][1]
+        return self.namespaces[id(namespace)][1]
 
     def parts(self, definition: Any) -> list[Part]:
         if isinstance(definition, type):
@@ -241,6 +260,24 @@ class Packer:
     def global_parts(self, function: FunctionType) -> Iterator[Part]:
         for name, value in definitions.globals_of(function).items():
             yield Part(Loader.set_global, (self.namespace(function), name), value)
+
+
+class ScriptPacker(Packer):
+    """For pickles that are loaded into one `__main__`. What has a name in the script is made only once there."""
+
+    @functools.cached_property
+    def _cells(self) -> dict[int, str]:
+        return script.shared_cells()
+
+    def reference(self, obj: Any) -> tuple[Any, ...] | None:
+        if type(obj) is CellType and id(obj) in self._cells:
+            return Loader.named_cell, (LOADER, self._cells[id(obj)])
+        return None
+
+    def key_of(self, function: FunctionType) -> str | None:
+        """A lambda or closure has none, so that an equal one gives an equal pickle."""
+        is_named = function.__qualname__ == function.__name__ and values.name_of(function)[1]
+        return values.key_for(function) if is_named else None
 
 
 def _finishing(definition: Any) -> tuple[Any, ...]:

@@ -16,7 +16,9 @@ def capture(*, with_arguments: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {"int_digits": sys.get_int_max_str_digits(), "logging": _capture_logging()}
     settings["recursion_limit"] = sys.getrecursionlimit()
     if with_arguments:
-        settings["argv"] = sys.argv.copy()
+        from slurmfun._program import secrets
+
+        settings["argv"] = secrets.hide_in_arguments(sys.argv)
     if decimal := sys.modules.get("decimal"):
         settings["decimal"] = now if (now := _decimal_fields(decimal.getcontext())) != _DEFAULT_DECIMAL else None
     return settings

@@ -41,6 +41,13 @@ def set_fields(instance: object, fields: dict[str, Any]) -> None:
         object.__setattr__(instance, name, value)
 
 
+def attribute_dict(cls: Any) -> object:
+    """A dict whose items are also its attributes, by `self.__dict__ = self`."""
+    instance = dict.__new__(cls)
+    object.__setattr__(instance, "__dict__", instance)
+    return instance
+
+
 def fill_weak(container: Any, state: tuple[list[Any], list[Any]]) -> None:
     contents, kept = state
     container.update(contents)

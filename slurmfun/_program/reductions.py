@@ -11,7 +11,7 @@ import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._program import definitions, lazy_annotations, ownership, rebuilding
+from slurmfun._program import definitions, lazy_annotations, ownership, rebuilding, values
 
 CACHED_FUNCTION = type(functools.cache(abs))
 # A job has its own of each of these. They are found by class name. A copy of a global generator would give every job
@@ -38,7 +38,7 @@ def is_member(obj: object) -> bool:
 
 
 def is_cached_by_value(obj: Any) -> bool:
-    return type(obj) is CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__)
+    return type(obj) is CACHED_FUNCTION and (obj.__module__ == "__main__" or not values.name_of(obj)[1])
 
 
 def _is_importable(module: ModuleType) -> bool:
@@ -66,6 +66,8 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
     if cls.__name__ in _PLACEHOLDERS and cls.__module__.startswith("pydantic."):
         # Pickle would look for `__setstate__` on the empty object, whose `__getattr__` then calls itself without end.
         return copyreg.__newobj__, (cls,), object.__getstate__(obj)[1], None, None, rebuilding.set_fields  # type: ignore[attr-defined,index]
+    if issubclass(cls, dict) and cls.__dictoffset__ and vars(obj) is obj and not pickles_itself(cls):
+        return rebuilding.attribute_dict, (cls,), None, None, iter(dict.items(obj))
     if isinstance(obj, BaseException):
         return Rebuilt(obj).__reduce__() if _has_own_constructor(cls) and _rebuilds(obj) else None
     if cls.__module__ == "annotationlib" and cls.__name__ == "ForwardRef":
@@ -97,7 +99,7 @@ def _sentinels(module_count: int) -> dict[int, tuple[str, str]]:
 
 def _reduce_cached(cached: Any, warnings: list[str]) -> Any:
     function = cached.__wrapped__
-    if cached.cache_info().currsize and isinstance(function, FunctionType):
+    if cached.cache_info().currsize and isinstance(function, FunctionType) and function.__module__ != "typing":
         closure = [part.value for part in definitions.function_parts(function) if type(part.place[0]) is CellType]
         used = [*definitions.globals_of(function).values(), *closure]
         if any(value is not cached and not isinstance(value, ModuleType) for value in used):
@@ -106,7 +108,8 @@ def _reduce_cached(cached: Any, warnings: list[str]) -> Any:
                 f"and may get others if what they depend on has changed. {function.__name__}.cache_clear() before "
                 "submitting makes both sides agree."
             )
-    return rebuilding.cached, (function, cached.cache_parameters())
+    own = {name: value for name, value in vars(cached).items() if name[:2] != "__" and name != "cache_parameters"}
+    return rebuilding.cached, (function, cached.cache_parameters()), own or None
 
 
 def _reduce_alias(obj: Any) -> Any:

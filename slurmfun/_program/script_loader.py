@@ -7,19 +7,18 @@ they may need libraries that the function does not.
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import io
 import pickle
-import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, BinaryIO
 
 from slurmfun._errors import SerializationError
-from slurmfun._program import values
+from slurmfun._program import module_objects, values
 from slurmfun._program.loader import Loader, Namespace
+
+_Filled = dict[int, tuple[object, module_objects.Contents]]  # Objects of modules, with the contents that they had.
 
 
 class ScriptLoader(Loader):
@@ -37,6 +36,9 @@ class ScriptLoader(Loader):
         self._unpickler: pickle.Unpickler | None = None
         self._shared: dict[int, Any] = {}  # What an executor's initializer has loaded, by its place in the memo.
         self._start = self._checkpoint()
+        self._module_objects: dict[module_objects.Reference, object] = {}
+        self._filled: _Filled = {}
+        self._kept: _Filled = {}
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -47,6 +49,7 @@ class ScriptLoader(Loader):
 
     def load_function(self, file: BinaryIO) -> Callable[..., Any]:
         """Nothing that an earlier function has loaded or changed is left, except for what `keep` has kept."""
+        self._undo(self._filled)
         definitions, namespaces, table = self._start
         self.has_other_names = False
         self.definitions, self.table = definitions.copy(), table.copy()
@@ -78,6 +81,7 @@ class ScriptLoader(Loader):
         """An executor's initializer has run. Each later function starts from here, and may refer to what it has."""
         self._shared = self._unpickler.memo.copy() if self._unpickler else {}
         self._start = self._checkpoint()
+        self._kept, self._filled = self._filled, {}
 
     def fill_gaps(self, file: BinaryIO) -> None:
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
@@ -90,7 +94,8 @@ class ScriptLoader(Loader):
     def why_missing(self, name: str) -> str | None:
         """For a name that the script has at home and not here."""
         if reason := self.state["left_behind"].get(name):
-            return f"{name} is defined in the script, but the job does not have it, because {reason}"
+            missing = f"{name} is defined in the script, but the job does not have it"
+            return f"{missing}, because {reason}. To send it, mention it in the function."
         return None
 
     def get(self, name: str) -> object:
@@ -112,6 +117,23 @@ class ScriptLoader(Loader):
         if name not in namespace and (words := self.why_missing(name)):
             raise SerializationError(words)
         return namespace[name]
+
+    def resolve(self, reference: int | str | module_objects.Reference) -> object:
+        """A pickle names what it does not hold: by its place in the initializer's memo, its name, or its module."""
+        if isinstance(reference, tuple):
+            if reference not in self._module_objects:
+                self._module_objects[reference] = module_objects.find(reference)
+            return self._module_objects[reference]
+        return self._shared[reference] if isinstance(reference, int) else self.get(reference)
+
+    def restore_modules(self) -> None:
+        """Give the modules' objects the contents back that they had before anything was loaded."""
+        self._undo(self._filled)
+        self._undo(self._kept)
+
+    def _undo(self, filled: _Filled) -> None:
+        while filled:
+            module_objects.fill(*filled.popitem()[1])
 
     def _checkpoint(self) -> tuple[values.Table, dict[str, Namespace], values.Table]:
         return self.definitions.copy(), {name: each.copy() for name, each in self.namespaces.items()}, self.table.copy()
@@ -152,22 +174,18 @@ class ScriptLoader(Loader):
         for name in self.state["names"]:
             self.require(name)
 
-    def share_with_module(self, name: str, module: str, attribute: str) -> None:
-        """After `from lab import TABLE` the script and the module have one object, which may have been changed."""
-        namespace = vars(self.module)
-        with contextlib.suppress(ImportError):
-            owner, copy = importlib.import_module(module), namespace[name]
-            if type(original := getattr(owner, attribute, None)) is not type(copy):
-                setattr(owner, attribute, copy)
-            elif _copy_into(original, copy):
-                namespace[name] = original
+    def fill(self, obj: object, contents: module_objects.Contents) -> None:
+        """Give an object of a module's the contents that it had at home."""
+        self._filled.setdefault(id(obj), (obj, module_objects.contents_of(obj)))
+        if not module_objects.is_like(obj, contents):
+            module_objects.fill(obj, contents)
 
 
 class _Unpickler(pickle.Unpickler):
     loader: ScriptLoader
 
-    def persistent_load(self, reference: int | str) -> object:
-        return self.loader._shared[reference] if isinstance(reference, int) else self.loader.get(reference)
+    def persistent_load(self, reference: int | str | module_objects.Reference) -> object:
+        return self.loader.resolve(reference)
 
 
 def _module_of(loader: ScriptLoader) -> ModuleType:
@@ -182,23 +200,3 @@ def _module_of(loader: ScriptLoader) -> ModuleType:
             return [*vars(self), *(name for name in loader.state["names"] if name not in vars(self))]
 
     return ScriptModule("__main__")
-
-
-def _copy_into(original: Any, copy: Any) -> bool:
-    """Give an object the contents of its copy, if it lacks them. False if that cannot be done."""
-    with contextlib.suppress(Exception):
-        if original is copy or pickle.dumps(original) == pickle.dumps(copy):
-            return True
-    if isinstance(copy, sys.modules["numpy"].ndarray if "numpy" in sys.modules else ()):
-        if is_alike := (original.shape, original.dtype) == (copy.shape, copy.dtype) and original.flags.writeable:
-            original[...] = copy
-        return bool(is_alike)
-    if isinstance(copy, dict | set):
-        original.clear()
-        original |= copy
-    elif isinstance(copy, list | bytearray):
-        original[:] = copy
-    elif not hasattr(copy, "__dict__"):
-        return False
-    getattr(original, "__dict__", {}).update(getattr(copy, "__dict__", {}))
-    return True

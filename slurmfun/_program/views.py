@@ -10,7 +10,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ WEAK_CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValue
 _DICT_VIEWS = {"dict_keys", "dict_values", "dict_items", "odict_keys", "odict_values", "odict_items"}
 _NAMES = {"ndarray", "mappingproxy", *_DICT_VIEWS, *(cls.__name__ for cls in WEAK_CONTAINERS)}
 _MOST_COMPARED = 100  # Of more interleaved arrays than this, such as the columns of a table, only the first count.
+_NEGLIGIBLE_BYTES = 1 << 16
 
 Links = dict[int, tuple[Any, ...]]  # For the id of each view, how it is to be pickled.
 
@@ -37,21 +38,32 @@ def reduce_weak(container: Any, held: Container[int] = ()) -> tuple[Any, ...]:
     return type(container), (), (contents, kept), None, None, rebuilding.fill_weak
 
 
-def may_need_links(views: list[Any]) -> bool:
-    """This is quick, since most results that have a view in them are one array."""
-    return len(views) > 1 or type(views[0]).__name__ != "ndarray"
+def shown_by(view: Any) -> object:
+    if type(view).__name__ == "ndarray":
+        return view.base
+    return None if isinstance(view, WEAK_CONTAINERS) else gc.get_referents(view)[0]
 
 
-def find_links(views: list[Any], pickled: Container[int], roots: Iterable[object], warnings: list[str]) -> Links:
-    """`pickled` has the ids of all that was pickled with these views, and `roots` lead to them."""
+def find_links(
+    views: list[Any],
+    pickled: Container[int],
+    is_there: Callable[[object], bool],
+    roots: Iterable[object],
+    warnings: list[str],
+) -> Links:
+    """`pickled` has the ids of all that was pickled with these views, and `roots` lead to them.
+
+    `is_there` says whether the other side has an object from before.
+    """
     links: Links = {}
     arrays, weak = [], []
     for view in views:
         if type(view).__name__ == "ndarray":
             arrays.append(view)
+            warnings += [_separate_copies(view)] if view.base is not None and is_there(view.base) else []
         elif isinstance(view, WEAK_CONTAINERS):
             weak += [view] if len(view) else []
-        elif id(shown := gc.get_referents(view)[0]) in pickled:
+        elif id(shown := shown_by(view)) in pickled or is_there(shown):
             method = type(view).__name__.partition("_")[2]
             links[id(view)] = (operator.methodcaller(method) if method else MappingProxyType), (shown,)
     overlapping = [array for group in _overlapping(arrays) for array in group]
@@ -61,6 +73,13 @@ def find_links(views: list[Any], pickled: Container[int], roots: Iterable[object
         for group in _overlapping([array for array in overlapping if id(array) in held]):
             links |= _link_arrays(group, warnings)
     return links
+
+
+def _separate_copies(array: Any) -> str:
+    return (
+        f"an array of {array.dtype} with the shape {array.shape} shares its memory with another array. In the job "
+        "they are separate copies, so a change to one is not seen in the other."
+    )
 
 
 def _bounds(array: Any) -> tuple[int, int]:
@@ -87,15 +106,12 @@ def _link_arrays(group: list[Any], warnings: list[str]) -> Links:
     """Their stretch of memory is pickled once, and each array becomes a view of it."""
     numpy = sys.modules["numpy"]
     start, stop = min(_bounds(array)[0] for array in group), max(_bounds(array)[1] for array in group)
-    is_larger_than_copies = stop - start > sum(array.nbytes for array in group)
+    copies = sum(array.nbytes for array in group)
     pairs = itertools.combinations(group[:_MOST_COMPARED], 2)
-    if is_larger_than_copies and not any(numpy.shares_memory(*pair) for pair in pairs):
+    if stop - start > copies and not any(numpy.shares_memory(*pair) for pair in pairs):
         return {}
-    if any(array.dtype.hasobject for array in group):
-        warnings.append(
-            f"an array of objects with the shape {group[0].shape} shares its memory with another array. In the job "
-            "they are separate copies, so a change to one is not seen in the other."
-        )
+    if stop - start > 2 * copies + _NEGLIGIBLE_BYTES or any(array.dtype.hasobject for array in group):
+        warnings.append(_separate_copies(group[0]))
         return {}
     interface = {"version": 3, "data": (start, False), "shape": (stop - start,), "typestr": "|u1"}
     memory = numpy.asarray(SimpleNamespace(__array_interface__=interface, owners=group))

@@ -118,6 +118,7 @@ class RunDirectory:
             guesses_from_text=request.batch is not None or not (pool.false_alarms or manifest["scheduler"] == "local"),
             takes_reports=manifest["format"] > 1,
             cpus=int(pool.resources.get("cpus_per_task", 0)) or None,
+            has_dependency="dependency" in pool.resources,
             is_local=manifest["scheduler"] == "local",
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))

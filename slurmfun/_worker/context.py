@@ -116,5 +116,8 @@ active: Context | None = None
 def current() -> Context:
     """The call that this code is running in."""
     if active is None or active.index < 0:
-        raise SlurmfunError("slurmfun.current() works only inside a function that slurmfun is running")
+        raise SlurmfunError(
+            "slurmfun.current() works only inside a function that slurmfun is running. "
+            "To try one on this machine, use Cluster.local() or call.run_here()."
+        )
     return active

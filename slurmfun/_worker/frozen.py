@@ -20,7 +20,8 @@ def set_up_imports(layout: Layout, assignment: Assignment) -> None:
         with open(layout.origins(folder), "rb") as file:
             origins: dict[str, str] = json.load(file)
         sys.meta_path.insert(0, _FinderInPlace(layout.code(folder), origins))
-        if data := {relative: origin for relative, origin in origins.items() if not relative.endswith(".py")}:
+        data = {relative: origin for relative, origin in origins.items() if not relative.endswith(".py")}
+        if data and not assignment["has_dependency"]:  # The jobs that it has waited for may have written its input.
             from slurmfun._worker.frozen_data import FrozenData
 
             FrozenData(layout.code(folder), data, layout.written(folder)).install()

@@ -43,8 +43,8 @@ class FrozenData:
 
         # As with the built-in function, one that is made an attribute of a class must not become a method.
         builtins.open = io.open = _Function(open_frozen, "io", "open")
-        os.replace = _Function(self._noting_target(os.replace), "os", "replace")
-        os.rename = _Function(self._noting_target(os.rename), "os", "rename")
+        for name in ("replace", "rename", "remove", "unlink", "truncate", "open"):
+            setattr(os, name, _Function(self._noting_changes(getattr(os, name)), "os", name))
 
     def path_to_read(self, file: Any) -> Any:
         if (relative := self._relative_of(file)) is None or os.path.exists(self._marker(relative)):
@@ -65,11 +65,14 @@ class FrozenData:
             return os.path.getmtime(file) >= os.path.getmtime(f"{self._written}/started")
         return False
 
-    def _noting_target(self, move: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(move)
-        def noting(src: Any, dst: Any, **keywords: Any) -> None:
-            self._note_write(dst)
-            move(src, dst, **keywords)
+    def _noting_changes(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def noting(*arguments: Any, **keywords: Any) -> Any:
+            flags = arguments[1] if arguments[1:] else keywords.get("flags", 0)
+            if function.__name__ != "open" or flags & (os.O_WRONLY | os.O_RDWR):
+                for file in (*arguments, *keywords.values()):
+                    self._note_write(file)
+            return function(*arguments, **keywords)
 
         return noting
 

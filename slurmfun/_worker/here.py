@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from slurmfun._program import modules, other_python, values
 from slurmfun._program.packing import Packer
 from slurmfun._worker import context, spawned
 from slurmfun._worker.program import StoredProgram
+
+_one_at_a_time = threading.RLock()  # A call takes over `__main__` and `current()`, which all threads share.
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,12 @@ def run_stored(call: StoredCall) -> Any:
             f"the function was stored by Python {version}, and this is Python {other_python.THIS_VERSION}. Use "
             f"Python {version}, or give the function itself, as in call.run_here(fn)."
         )
-    with _as_in_a_job(call):
+    with _one_at_a_time, _as_in_a_job(call):
         return contextvars.copy_context().run(_run_stored, call)
 
 
 def run_other(call: StoredCall, fn: Callable[..., Any], initializer: Any, load_arguments: Callable[[], Any]) -> Any:
-    with _as_in_a_job(call):
+    with _one_at_a_time, _as_in_a_job(call):
         if initializer:
             _finish(initializer())
         arguments = load_arguments()
@@ -66,6 +69,7 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
         name: os.environ.get(name) for name in (*call.settings.environment.env, PROGRAM_VARIABLE, SCRIPT_VARIABLE)
     }
     active, argv = context.active, sys.argv.copy()
+    limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
     with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch:
         context.active = context.Context(Layout(scratch), "here", 0, 1, None, None)
         context.active.index, context.active.attempt = call.index, 1
@@ -75,6 +79,8 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
             yield
         finally:
             context.active, sys.argv[:] = active, argv
+            sys.setrecursionlimit(limits[0])
+            sys.set_int_max_str_digits(limits[1])
             sys.path[:] = [folder for folder in sys.path if folder not in added]
             for name, value in variables.items():
                 os.environ.pop(name, None)
@@ -98,6 +104,8 @@ def _run_stored(call: StoredCall) -> Any:
         sys.modules["__main__"] = script
         _give_live_class(error)
         raise
+    finally:
+        program.loader.restore_modules()
     sys.modules["__main__"] = script
     # As with a result from a job, its instances should be those of the caller's own classes.
     return value if pickled is None else contextvars.Context().run(pickle.loads, pickled)

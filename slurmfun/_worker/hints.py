@@ -20,8 +20,11 @@ def for_loading(error: BaseException, loader: ScriptLoader) -> str | None:
 
 
 def for_call(error: BaseException, loader: ScriptLoader) -> str | None:
-    if type(error) is NameError and (words := loader.why_missing(str(error.name))):
-        return words
+    for name in re.findall(r"'(\w+)'", str(error))[:1] if isinstance(error, NameError) else ():
+        if words := loader.why_missing(name):
+            return words
+    if isinstance(error, FileNotFoundError) and re.search(r"/editions/\d+/code/", str(error.filename)):
+        return "That file has not travelled with your modules. To send it, name it in ship=."
     if isinstance(error, ImportError | AttributeError | TypeError) and (words := for_loading(error, loader)):
         return f"This may be because {words}"
     if type(error).__name__ == "BdbQuit":

@@ -143,7 +143,9 @@ class Worker:
 
             if self._recorder.in_forked_child:
                 raise
-            words = failures.why_not_started(error, doing, self._program.loader)
+            words = failures.why_not_started(
+                error.as_error() if isinstance(error, process.Breakpoint) else error, doing, self._program.loader
+            )
             self._recorder.note(journal.BROKEN, text=words, words=words)
             self._exit_code = EXIT_BROKEN
         return not self._exit_code
@@ -228,6 +230,8 @@ class Worker:
             if refusal is None:
                 return
             error = refusal.with_traceback(error.__traceback__)
+        if isinstance(error, process.Breakpoint):
+            error = error.as_error()
         sign = self._sign_of_interruption(error, own_output)
         self._recorder.flush_log()
         rest = failures.details(error, self._packer, self._program.loader, self._log, own_output)

@@ -19,19 +19,30 @@ assert os.waitpid(child, 0)[1] == 0
 """
 
 FIRST_SCRIPT = """
+READY = False
+def prepare():
+    global READY
+    READY = bool(look())
 def second_try(*objects):
     return probe(*objects) if slurmfun.current().attempt > 1 else 1 / 0
+def prepared(*objects):
+    return READY and probe(*objects)
 given = objects()
 calls = {
     "map": cluster.starmap(probe, [given], name="kept").calls[0],
     "argument": cluster.submit(lambda function, objects: function(*objects), probe, given),
     "closure": cluster.submit(lambda function: function(), (lambda own: lambda: probe(*own))(given)),
+    "initializer": cluster.starmap(abs, [(given,)], initializer=prepare).wait().resubmit(
+        fn=lambda objects: prepared(*objects)
+    ).calls[0],
     "corrected": cluster.starmap(lambda *objects: 1 / 0, [given]).wait().resubmit(fn=probe).calls[0],
 }
 cluster.starmap(second_try, [given], name="failed").wait()
 with cluster.executor(workers=1) as executor:
     executor.submit(look)
     calls["executor"] = executor.submit(probe, *given)
+with cluster.executor(workers=1, initializer=prepare) as executor:
+    calls["prepared"] = executor.submit(prepared, *given)
 for route, call in calls.items():
     print(route, repr(call.result()))
 print("here", repr(calls["map"].run_here()))
@@ -50,5 +61,6 @@ def test_a_made_up_script_gives_the_same_values_by_every_route(place, scripts, t
     lines = scripts.run(script + AT_HOME + FIRST_SCRIPT, place=place).stdout.splitlines()
     lines += scripts.run(OTHER_SCRIPT, place=place).stdout.splitlines()
     routes = ["map", "argument", "closure", "corrected", "executor", "here", "attach", "resubmit"]
+    routes += ["initializer", "prepared"]
     expected = (tmp_path / "expected").read_text()
     assert dict(line.split(" ", 1) for line in lines) == dict.fromkeys(routes, expected)

@@ -23,8 +23,52 @@ def test_no_way_of_naming_the_environment_stores_it(place, scripts):
     """
     done = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"})
     assert done.stdout == "('1', '1', b'1', '1', None) 1\n"
-    assert "the job will not have COPY, HEADER, PASSWORD" in done.stderr
+    assert [f"{name}, as it may hold a secret" in done.stderr for name in ("COPY", "HEADER", "PASSWORD")] == [True] * 3
     assert (b"not-for-the-disk" in stored(place), b"typed-by-hand" in stored(place)) == (False, False)
+
+
+def test_what_the_function_does_not_use_is_neither_stored_if_secret_nor_disturbed(place, scripts, tmp_path):
+    (tmp_path / "lab").mkdir()
+    for name in ("lab/__init__.py", "lab/credentials.json", "unrelated.py"):
+        (tmp_path / name).write_text("" if "init" in name else "'hunter2'")
+    code = """
+        import functools, importlib, lab
+        PASSWORD = "hunter" + "2"
+        class Settings:
+            password = PASSWORD
+        DATABASE, URL = {"db_password": PASSWORD}, f"postgres://me:{PASSWORD}@db/x"
+        send = functools.partial(print, os.environ["HIDDEN"])
+        def login(api_key=PASSWORD): return DATABASE, URL, STORE, CHAIN
+        class Store:
+            def __getstate__(self): sys.exit("disturbed")
+        STORE, CHAIN = Store(), None
+        sys.setrecursionlimit(10**6)
+        for _ in range(100_000):
+            CHAIN = [CHAIN]
+        sys.argv += ["--password", PASSWORD, "--sort-key=age"]
+        print(cluster.submit(lambda: importlib.import_module("sys").argv[1:]).result())
+    """
+    done = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"})
+    assert (done.stdout, done.stderr) == ("['--password', '<hidden>', '--sort-key=age']\n", "")
+    assert (b"not-for-the-disk" in stored(place), b"hunter2" in stored(place)) == (False, False)
+
+
+def test_an_executor_does_not_store_unused_names_for_each_call(place, scripts):
+    code = """
+        import pickle
+        IMAGE, SETTINGS = os.urandom(100_000), {}
+        def plot(): return IMAGE, seed
+        def rate(): return SETTINGS["rate"]
+        with cluster.executor(workers=1, keep=True) as executor:
+            futures = []
+            for SETTINGS["rate"] in range(3):
+                futures.append(executor.submit(lambda saved: pickle.loads(saved)(), pickle.dumps(rate)))
+            for seed in range(200):
+                executor.submit(abs, seed)
+        print([future.result() for future in futures])
+    """
+    assert scripts.run(code, place=place).stdout == "[0, 1, 2]\n"
+    assert len(stored(place)) < 3_000_000
 
 
 def test_arrays_that_share_memory_still_do_and_others_stay_small(place, scripts):
@@ -62,6 +106,88 @@ def test_what_is_imported_from_a_module_stays_one_object_with_it(place, scripts,
     assert scripts.run(code, place=place).stdout == "True\n"
 
 
+def test_a_modules_object_is_right_for_each_function_and_run_here_leaves_it_alone(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        "import collections\nCOUNTS, MODELS = collections.Counter(), {}\n"
+        "def load(): MODELS['best'] = 42\ndef counts(): return dict(COUNTS)"
+    )
+    code = """
+        import lab
+        from lab import COUNTS, MODELS
+        ALL = [COUNTS]
+        COUNTS["debt"] = -3
+        call = cluster.submit(lambda: (ALL[0] is COUNTS, lab.counts()))
+        with cluster.executor(workers=1) as executor:
+            futures = [executor.submit(lambda: COUNTS and lab.counts())]
+            COUNTS.clear()
+            futures.append(executor.submit(lab.counts))
+        with cluster.executor(workers=1, initializer=lab.load) as executor:
+            futures.append(executor.submit(lambda: MODELS))
+        COUNTS["today"] = 1
+        print(call.result() == call.run_here() == (True, {"debt": -3}), lab.counts(), *(f.result() for f in futures))
+    """
+    assert scripts.run(code, place=place).stdout == "True {'today': 1} {'debt': -3} {} {'best': 42}\n"
+
+
+def test_unusual_classes_and_objects_arrive_whole(place, scripts):
+    code = """
+        import enum, functools, typing
+        class Preset(dict, enum.Enum):
+            SMALL = {"width": 2}
+        class Attributes(dict):
+            def __init__(self): self.__dict__ = self
+        class Row(typing.TypedDict):
+            name: str
+        class Wide(Row, total=False):
+            age: int
+        class Pair(typing.NamedTuple, typing.Generic[typing.AnyStr]):
+            first: typing.AnyStr
+        class Unhashable(type):
+            __hash__ = None
+        CONFIG, unused, cached = Attributes(), Unhashable("Odd", (), {})(), functools.cache(lambda: 1)
+        cached.label = "one"
+        def look():
+            CONFIG.rate = 2
+            return dict(Preset.SMALL), CONFIG["rate"], Wide.__required_keys__, Pair("a"), cached.label
+        print(cluster.submit(look).result() == look())
+    """
+    assert scripts.run(code, place=place).stdout == "True\n"
+
+
+def test_a_weak_set_loses_only_the_members_that_the_call_lets_go(place, scripts):
+    code = """
+        import weakref
+        class Node: pass
+        unused, USED = Node(), [Node(), Node()]
+        ALIVE = weakref.WeakSet([unused, *USED])
+        print(cluster.submit(lambda: (len(ALIVE), USED.clear(), len(ALIVE))).result())
+    """
+    assert scripts.run(code, place=place).stdout == "(3, None, 1)\n"
+
+
+def test_equal_lambdas_are_one_function_to_an_executors_worker(place, scripts):
+    code = """
+        SEEN = []
+        with cluster.executor(workers=1) as executor:
+            futures = [executor.submit(lambda x: SEEN.append(x) or len(SEEN), x) for x in range(3)]
+        print([future.result() for future in futures])
+    """
+    assert scripts.run(code, place=place).stdout == "[1, 2, 3]\n"
+
+
+def test_ordinary_scripts_get_no_warning(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("CACHE, SIZES = {}, [1]\ndef note(x): CACHE[x] = SIZES.append(x)")
+    code = """
+        import lab
+        lab.note(1)
+        CONFIGS, PAD_TOKEN = [{"rate": 1}, {"rate": 2}], "<pad>"
+        print(cluster.map(lambda config: config["rate"] / len(CONFIGS), CONFIGS, workers=1).result())
+        print(cluster.submit(lambda: eval("PAD_TOKEN")).result())
+    """
+    done = scripts.run(code, place=place)
+    assert (done.stdout, done.stderr) == ("[0.5, 1.0]\n<pad>\n", "")
+
+
 def test_a_generator_can_change_the_globals_of_the_functions_that_it_gives(place, scripts):
     code = """
         def functions():
@@ -69,8 +195,9 @@ def test_a_generator_can_change_the_globals_of_the_functions_that_it_gives(place
             for RATE in range(3):
                 yield lambda: RATE
         print(cluster.map(lambda function: function(), functions(), workers=1).result())
+        print(cluster.starmap(lambda _, function: function(), enumerate(functions()), workers=1).result())
     """
-    assert scripts.run(code, place=place).stdout == "[0, 1, 2]\n"
+    assert scripts.run(code, place=place).stdout == "[0, 1, 2]\n" * 2
 
 
 def test_closures_in_a_result_share_their_variables_and_leave_the_script_alone(place, scripts):
@@ -91,19 +218,28 @@ def test_closures_in_a_result_share_their_variables_and_leave_the_script_alone(p
 
 
 WARNED = {
+    "lab.CONFIG has another value": "lab.CONFIG['rate'] = 2; cluster.submit(lab.rate).result()",
+    "the global X hold the same ndarray": (
+        "import numpy; X = numpy.zeros((2, 2)); cluster.submit(lambda row: (row.fill(1), X), X[0]).result()"
+    ),
+    "shape (99999,) shares its memory": (
+        "import numpy; X = numpy.zeros((100_000, 9)); cluster.submit(zip, X[1:, 0], X[:-1, 0]).result()"
+    ),
     "the global SEEN hold the same list": "SEEN = []; cluster.submit(lambda given: given is SEEN, SEEN).result()",
     "the results that rate has cached": (
         "import functools; RATE = 1\n@functools.cache\ndef rate(): return RATE\nrate(); cluster.submit(rate).result()"
     ),
-    "lab.RATE has another value here than the 1": "import lab; lab.RATE = 2; cluster.submit(lab.rate).result()",
-    "will not have LARGE": "LARGE = bytes(2 << 20); cluster.submit(lambda: globals().get('LARGE')).result()",
-    "an array of objects": "import numpy; a = numpy.array([1, None]); cluster.submit(zip, a, a[1:]).result()",
+    "lab.RATE has another value here": "import lab; lab.RATE = 2; cluster.submit(lab.rate).result()",
+    "LARGE, as it is large": "LARGE = bytes(2 << 20); cluster.submit(lambda: globals().get('LARGE')).result()",
+    "an array of object with": "import numpy; a = numpy.array([1, None]); cluster.submit(zip, a, a[1:]).result()",
 }
 
 
 @pytest.mark.parametrize("words", WARNED)
 def test_a_difference_that_may_matter_is_named(place, scripts, tmp_path, words):
-    (tmp_path / "lab.py").write_text("RATE = 1\r\nCALLS = 0\r\ndef rate():\r\n    global CALLS\r\n    CALLS += 1\r\n")
+    (tmp_path / "lab.py").write_text(
+        "RATE = 1\r\nCONFIG = {'rate': 1}\r\nCALLS = 0\r\ndef rate():\r\n    global CALLS\r\n    CALLS += 1\r\n"
+    )
     [warning] = scripts.run(f"import lab; lab.rate()\n{WARNED[words]}", place=place).stderr.splitlines()
     assert words in warning
 

@@ -1,6 +1,7 @@
 """Running a call here, with `run_here` and `slurmfun debug`."""
 
 import asyncio
+import contextlib
 import subprocess
 
 import pytest
@@ -91,6 +92,11 @@ async def test_run_here_takes_an_executors_call_keywords_and_coroutines(cluster)
 
 def test_a_breakpoint_fails_the_call_with_advice(cluster, monkeypatch):
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+
+    def forgiving():
+        with contextlib.suppress(Exception):
+            breakpoint()
+
     with pytest.raises(slurmfun.SlurmfunError, match=r"breakpoint\(\) cannot stop in a job.*run_here.*slurmfun debug"):
-        cluster.submit(lambda: breakpoint()).result()
+        cluster.submit(forgiving).result()
     assert cluster.options(env={"PYTHONBREAKPOINT": "0"}).submit(lambda: breakpoint()).result() is None

@@ -172,6 +172,19 @@ def test_an_initializer_shares_closures_and_may_be_async(cluster):
 
 
 @locally
+def test_an_executors_calls_see_new_values_of_what_the_initializer_uses(cluster):
+    class Settings:
+        rate = 1
+
+    scale, futures = 1, []
+    with cluster.executor(initializer=lambda: (Settings, scale), workers=1) as executor:
+        for scale in (1, 2, 1):
+            Settings.rate = scale
+            futures.append(executor.submit(lambda: (Settings.rate, scale)))  # noqa: B023
+    assert [future.result() for future in futures] == [(1, 1), (2, 2), (1, 1)]
+
+
+@locally
 def test_a_resubmission_keeps_the_initializer(place, scripts):
     first = """
 cluster.map(lambda x: 1 / 0, [1, 2, 3], name="failed", **options).wait()

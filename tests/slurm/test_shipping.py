@@ -158,6 +158,18 @@ def test_on_a_shared_disk_what_a_call_writes_beside_a_module_lands_there(cluster
     assert (root / "lab/count.txt").read_text() == "2"
 
 
+@on_login_node
+def test_a_data_file_may_be_deleted_by_the_call_or_written_by_a_job_that_it_depends_on(cluster, project, stage):
+    project(lab__init="", lab__reader=READER, **{"lab__old.txt": "old"})
+    reader = importlib.import_module("lab.reader")
+    first = cluster.submit(lambda: (reader.HERE / "old.txt").write_text(stage.wait("new"))).run.submitted()
+    second = cluster.options(dependency=f"afterok:{first.jobs[0].id}").submit(reader.read, "old.txt")
+    stage.open()
+    assert second.result() == {"new"}
+    deleting = cluster.submit(lambda: (reader.HERE / "old.txt").unlink() or reader.read("old.txt"))
+    assert type(deleting.exception()) is FileNotFoundError
+
+
 @pytest.mark.parametrize("how", ["a name in the arguments", "a name that is worked out"])
 def test_a_module_that_is_imported_by_name_is_frozen(cluster, project, stage, how):
     project(plugin_a="import plugin_helper\nVALUE = plugin_helper.VALUE", plugin_helper="VALUE = 1")

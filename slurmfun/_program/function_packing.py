@@ -1,0 +1,105 @@
+"""Pickling definitions for a job, where they go into the script's `__main__`, perhaps after an initializer has run."""
+
+from collections.abc import Iterator
+from types import CellType, FunctionType
+from typing import Any
+
+from slurmfun._program import definitions, module_objects, rebuilding
+from slurmfun._program.definitions import LOADER, Part, Step
+from slurmfun._program.loader import Loader
+from slurmfun._program.packing import Pass, ScriptPacker
+from slurmfun._program.script import script
+from slurmfun._program.script_loader import ScriptLoader
+
+ModuleObjects = dict[int, tuple[Any, module_objects.Reference]]
+
+
+class Initialized:
+    """What an executor's initializer has taken to the job. Later functions refer to that, instead of sending it.
+
+    What the initializer makes of a variable stays, unless the script gives that variable another value.
+    """
+
+    def __init__(self, packer: "FunctionPacker", pickled: Pass) -> None:
+        self.memo = pickled.memo.copy()
+        self.parts = pickled.parts
+        self.namespaces = packer.namespaces
+        self._definitions = list(pickled.definitions.values())
+        self._globals = {id(namespace): namespace.copy() for namespace, _ in self.namespaces.values()}
+        self._contents = {key: module_objects.contents_of(obj) for key, (obj, _) in packer.module_objects.items()}
+        self.module_objects = packer.module_objects
+        self._ever_changed: set[object] = set()
+
+    def has_global(self, namespace: dict[str, Any], name: str, value: object) -> bool:
+        earlier = self._globals.get(id(namespace), {})
+        return name in earlier and earlier[name] is value
+
+    def has_contents(self, obj: object) -> bool:
+        return id(obj) in self._contents and module_objects.has_contents(obj, self._contents[id(obj)])
+
+    def changes(self) -> Iterator[Step]:
+        """For the globals, closure variables and class attributes of its definitions that have new values."""
+        packer = FunctionPacker()
+        packer.namespaces = self.namespaces
+        for part in (part for definition in self._definitions for part in packer.parts(definition)):
+            is_global = part.method is Loader.set_global
+            if not (is_global or isinstance(part.place[0], type | CellType)) or part.place[1:] == ("__annotations__",):
+                continue
+            is_changed = part.id not in self.parts or self.parts[part.id].value is not part.value
+            # A job resets its globals for each function. The others keep the last value that they were sent.
+            if is_changed or part.id in self._ever_changed:
+                self._ever_changed.update([] if is_global else [part.id])
+                yield part.step()
+        for obj, _ in self.module_objects.values():
+            if not self.has_contents(obj):
+                yield Step(ScriptLoader.fill, LOADER, obj, module_objects.contents_of(obj))
+
+
+class FunctionPacker(ScriptPacker):
+    def __init__(self, initialized: Initialized | None = None) -> None:
+        super().__init__()
+        self.module_objects: ModuleObjects = {}
+        self._initialized = initialized
+        self.namespaces = initialized.namespaces.copy() if initialized else {}
+
+    def pickle_function(self, function: object, others: tuple[Any, ...]) -> Pass:
+        """The pickle gives the function, and has `others` in it too."""
+        changes = tuple(self._initialized.changes()) if self._initialized else ()
+        while True:
+            fills = [
+                Step(ScriptLoader.fill, LOADER, obj, module_objects.contents_of(obj))
+                for obj, _ in self.module_objects.values()
+            ]
+            pickled = self.pickle(Step(rebuilding.first, function, others, changes, tuple(fills)))
+            variables = (part.value for part in pickled.parts.values() if part.place[0] is self.namespace_for(script()))
+            if not (found := module_objects.among(each for each in variables if not self.is_there_already(each))):
+                return pickled
+            self.module_objects |= found
+
+    def is_there_already(self, obj: object) -> bool:
+        return self._reference_to(obj) is not None
+
+    def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
+        latest = cls(self, *arguments)
+        if self._initialized or self.module_objects:
+            latest.persistent_id = self._reference_to
+        return latest
+
+    def _reference_to(self, obj: object) -> int | module_objects.Reference | None:
+        """What the job has already is named by its place in the initializer's memo, or by its module."""
+        if self._initialized and id(obj) in self._initialized.memo:
+            return self._initialized.memo[id(obj)][0]  # type: ignore[no-any-return]
+        found = self.module_objects.get(id(obj)) or (
+            self._initialized and self._initialized.module_objects.get(id(obj))
+        )
+        return found[1] if found else None
+
+    def parts(self, definition: Any) -> list[Part]:
+        known = self._initialized.parts if self._initialized else {}
+        return [part for part in super().parts(definition) if part.id not in known]
+
+    def global_parts(self, function: FunctionType) -> Iterator[Part]:
+        for name, value in definitions.globals_of(function).items():
+            is_unchanged = self._initialized and self._initialized.has_global(function.__globals__, name, value)
+            method = Loader.set_global_if_missing if is_unchanged else Loader.set_global
+            yield Part(method, (self.namespace(function), name), value)

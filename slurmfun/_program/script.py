@@ -1,0 +1,68 @@
+"""The user's script or notebook, as the driver sees it."""
+
+import functools
+import json
+import os
+import re
+import sys
+import sysconfig
+from types import FunctionType, ModuleType
+from typing import Any
+
+from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
+from slurmfun._format.layout import SCRIPT_VARIABLE
+from slurmfun._program import lazy_annotations, ownership, secrets
+
+
+def script() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def is_users_script() -> bool:
+    """It is not when the program is a tool such as pytest, which has imported the user's code as a module."""
+    file = script().get("__file__")
+    return not isinstance(file, str) or _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    folder = os.path.dirname(os.path.abspath(file))
+    return not ownership.is_installed(folder) and folder != sysconfig.get_path("scripts")
+
+
+def refuse_second_copy() -> None:
+    """A script that its own call has started again would submit that call again, and so on without end."""
+    if SCRIPT_VARIABLE in os.environ and script().get("__file__") and type(sys.modules["__main__"]) is ModuleType:
+        command = json.loads(os.environ[SCRIPT_VARIABLE])
+        if command == [os.path.basename(sys.argv[0]), *secrets.hide_in_arguments(sys.argv[1:])]:
+            raise SlurmfunError(RELAUNCH_ADVICE)
+
+
+def users_names() -> dict[str, Any]:
+    """The script's names, without those that Python or IPython have put there."""
+    names = script().copy() if is_users_script() else {}
+    hidden = getattr(names["get_ipython"](), "user_ns_hidden", {}) if "get_ipython" in names else {}
+    return {
+        name: value
+        for name, value in names.items()
+        if type(name) is str and name[:2] != "__" and not (name in hidden and hidden[name] is value)
+    }
+
+
+def names_in_annotations(definition: Any) -> list[str]:
+    """The script's names that `typing.get_type_hints` would look up for this class or function."""
+    is_class = isinstance(definition, type) and not lazy_annotations.ARE_LAZY
+    annotations = vars(definition).get("__annotations__", {}) if is_class else lazy_annotations.of(definition)
+    if definition.__module__ != "__main__" or not isinstance(annotations, dict):
+        return []
+    texts = (each if type(each) is str else " ".join(repr(each).split("'")[1::2]) for each in annotations.values())
+    return [name for name in dict.fromkeys(re.findall(r"\w+", " ".join(texts))) if name in script()]
+
+
+def shared_cells() -> dict[int, str]:
+    """By id, a name for each closure variable that several of the script's functions share."""
+    names: dict[int, list[str]] = {}
+    for name, value in users_names().items():
+        for position, cell in enumerate(value.__closure__ or () if type(value) is FunctionType else ()):
+            names.setdefault(id(cell), []).append(f"{name}.{position}")
+    return {key: found[0] for key, found in names.items() if len(found) > 1}
