@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import marshal
 import pickle
 import sys
@@ -90,7 +91,13 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
     def memo_copy(self) -> dict[int, Any]:
         """For the id of all that was pickled, its place and itself. That is slow to get, and so it is kept."""
         if self._memo_copy is None:
-            self._memo_copy = self.memo.copy()
+            was_collecting = gc.isenabled()
+            gc.disable()  # It would go through all objects again and again, while the copy makes a tuple for each.
+            try:
+                self._memo_copy = self.memo.copy()
+            finally:
+                if was_collecting:
+                    gc.enable()
         return self._memo_copy
 
     def reset(self) -> bool:

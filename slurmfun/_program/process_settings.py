@@ -53,11 +53,12 @@ def _capture_logging() -> dict[str, Any] | None:
     named = {name: each for name, each in logging.root.manager.loggerDict.copy().items() if name != "slurmfun"}
     loggers = {}
     for name, logger in {"": logging.root, **named}.items():
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or logger.disabled):
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or logger.disabled or not name):
             # A library that wants a handler adds it again when the job imports it.
             top = name.partition(".")[0]
             handler = None if top in sys.modules and not ownership.is_users(top) else _capture_handler(logger)
-            loggers[name] = logger.level, logger.propagate or not handler, logger.disabled, handler
+            if logger.level or handler or logger.disabled or not name:
+                loggers[name] = logger.level, logger.propagate or not handler, logger.disabled, handler
     is_default = loggers == {"": (logging.WARNING, True, False, None)} and not logging.root.manager.disable
     return None if is_default else {"loggers": loggers, "disabled_up_to": logging.root.manager.disable}
 

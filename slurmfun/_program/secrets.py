@@ -4,7 +4,7 @@ import os
 import re
 
 _SURE_NAME = re.compile(
-    r"(?i)passw|secret|credential|(api|access|private)[-_]?key|(auth|access|api)[-_]?token|^id_[a-z]*sa"
+    r"(?i)passw|secret|credential|authorization|(api|access|private)[-_]?key|(auth|access|api)[-_]?token|^id_[a-z]*sa"
 )
 _POSSIBLE_NAME = re.compile(r"(?i)(token|key|auth|pass|pwd)s?$")
 _SURE_TEXT = re.compile(r"://[^/\s:]+:[^/\s]+@|PRIVATE KEY")

@@ -71,7 +71,7 @@ class Context:
         self.index, self.attempt = -1, 0
         self.job_id, self.rank, self.size = job_id, rank, size
         self._layout, self._signals, self._reporter = layout, signals, writer
-        self._reported: dict[str, Any] | None = None  # It is None until the running call reports.
+        self._reported: dict[str, Any] = {}  # By the running call.
 
     @property
     def dir(self) -> Path:
@@ -89,20 +89,25 @@ class Context:
 
     def report(self, /, **values: float | str | None) -> None:
         """Publish numbers and short texts, such as `epoch=3, loss=0.2`. It is cheap enough for an inner loop."""
-        if not reporter.PLAIN.issuperset(map(type, values.values())):
-            values = {name: reporter.plain(name, value) for name, value in values.items()}
-        if self._reported is not None and values.keys() <= self._reported.keys():
-            self._reported.update(values)
-        elif values:
-            reporter.check_names((self._reported or {}) | values)
-            if self._reported is None:
-                self._reported = values
-                if self._reporter:
-                    self._reporter.begin(self.index, self.attempt, values)
-            self._reported.update(values)
+        reported = self._reported
+        for name, value in values.items():
+            if name in reported and type(value) in reporter.PLAIN:
+                reported[name] = value
+            else:
+                return self._report_slowly(values)
+        return None
+
+    def _report_slowly(self, values: dict[str, Any]) -> None:
+        """This is for a new name, or a value that must be converted."""
+        values = {name: reporter.plain(name, value) for name, value in values.items()}
+        reporter.check_names(self._reported | values)
+        is_first = not self._reported
+        self._reported.update(values)
+        if is_first and self._reporter:
+            self._reporter.begin(self.index, self.attempt, self._reported)
 
     def _end_reports(self) -> None:
-        self._reported = None
+        self._reported = {}
         if self._reporter:
             self._reporter.end()
 
