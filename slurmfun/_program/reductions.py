@@ -61,7 +61,7 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
     if cls is functools.cached_property:  # In Python 3.11 it holds a lock.
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if cls is functools.partialmethod:  # From Python 3.14 on it cannot be made empty.
-        return functools.partial(cls, **obj.keywords), (obj.func, *obj.args)
+        return functools.partial(functools.partialmethod, **obj.keywords), (obj.func, *obj.args)
     for module, name in _ONE_TO_A_PROCESS.get(cls.__name__, ()):
         if getattr(sys.modules.get(module), name, None) is obj:
             return rebuilding.imported, (module, name)
