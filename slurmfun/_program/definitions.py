@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._program import lazy_annotations, loader, values
+from slurmfun._program import lazy_annotations, loader, ownership, values
 from slurmfun._program.loader import Loader
 
 _HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
@@ -125,8 +125,25 @@ def class_finishing(cls: Any) -> Iterator[Step]:
     """What is left to do once all definitions have their parts."""
     names = tuple(part.place[1] for part in class_parts(cls) if part.method is Loader.set_class_attribute)
     yield Step(Loader.order_attributes, LOADER, cls, tuple(name for name in names if not name.startswith("__")))
+    if _registers_with_a_module(cls):
+        yield Step(Loader.run_subclass_hook, LOADER, cls)
     if vars(cls).get("__pydantic_generic_metadata__", {}).get("origin"):
         yield Step(Loader.finish_pydantic_generic, LOADER, cls)
+
+
+def _registers_with_a_module(cls: type) -> bool:
+    """Whether a base's `__init_subclass__` must run again in the job, because what it does stays in a module.
+
+    What such a hook has done to the script's own lists and dicts travels with them, and must not be done twice.
+    """
+    base = next(each for each in cls.__mro__[1:] if "__init_subclass__" in vars(each))
+    hook = getattr(vars(base)["__init_subclass__"], "__func__", None)
+    if not is_definition(base) or not isinstance(hook, FunctionType):
+        return False
+    used = [*globals_of(hook).values(), *(vars(base).get(name) for name in names_in(hook.__code__).all)]
+    homes = [each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", None) for each in used]
+    uses_module = any(home != "__main__" and ownership.is_users(home) for home in homes)
+    return uses_module and not any(isinstance(each, list | dict | set) for each in used)
 
 
 def function_parts(function: FunctionType) -> Iterator[Part]:

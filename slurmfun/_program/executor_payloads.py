@@ -55,12 +55,12 @@ class PayloadPickler:
         self._initializer = initializer
         self._start: Pickled | None = None
         self._initialized: Initialized | None = None
-        self._states = StatePickler()
         self._warned: set[str] = set()
         self.start_group()
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
+        self._states = StatePickler()
         self._constants: dict[Constant, tuple[Sender, dict[frozenset[str], Pickled]]] = {}
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
 

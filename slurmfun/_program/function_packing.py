@@ -26,16 +26,12 @@ class Initialized:
         self.namespaces = packer.namespaces
         self._definitions = list(pickled.definitions.values())
         self._globals = {id(namespace): namespace.copy() for namespace, _ in self.namespaces.values()}
-        self._contents = {key: module_objects.contents_of(obj) for key, (obj, _) in packer.module_objects.items()}
         self.module_objects = packer.module_objects
         self._ever_changed: set[object] = set()
 
     def has_global(self, namespace: dict[str, Any], name: str, value: object) -> bool:
         earlier = self._globals.get(id(namespace), {})
         return name in earlier and earlier[name] is value
-
-    def has_contents(self, obj: object) -> bool:
-        return id(obj) in self._contents and module_objects.has_contents(obj, self._contents[id(obj)])
 
     def changes(self) -> Iterator[Step]:
         """For the globals, closure variables and class attributes of its definitions that have new values."""
@@ -50,9 +46,6 @@ class Initialized:
             if is_changed or part.id in self._ever_changed:
                 self._ever_changed.update([] if is_global else [part.id])
                 yield part.step()
-        for obj, _ in self.module_objects.values():
-            if not self.has_contents(obj):
-                yield Step(ScriptLoader.fill, LOADER, obj, module_objects.contents_of(obj))
 
 
 class FunctionPacker(ScriptPacker):
@@ -67,8 +60,8 @@ class FunctionPacker(ScriptPacker):
         changes = tuple(self._initialized.changes()) if self._initialized else ()
         while True:
             fills = [
-                Step(ScriptLoader.fill, LOADER, obj, module_objects.contents_of(obj))
-                for obj, _ in self.module_objects.values()
+                Step(ScriptLoader.fill, LOADER, reference, module_objects.contents_of(obj))
+                for obj, reference in self.module_objects.values()
             ]
             pickled = self.pickle(Step(rebuilding.first, function, others, changes, tuple(fills)))
             variables = (part.value for part in pickled.parts.values() if part.place[0] is self.namespace_for(script()))

@@ -31,6 +31,8 @@ def current() -> Loader:
 class Loader:
     """This one uses the classes that are live in the process, and gives functions a copy of their globals."""
 
+    imports_afresh = False  # Whether the modules know nothing yet of the classes that are loaded.
+
     def __init__(self) -> None:
         self.definitions: values.Table = {}
         self.namespaces: dict[str, Namespace] = {}  # The globals of functions, by the name of their module.
@@ -146,6 +148,11 @@ class Loader:
     def set_global_if_missing(self, namespace: Namespace, name: str, value: object) -> None:
         namespace.setdefault(name, value)
 
+    def run_subclass_hook(self, cls: Any) -> None:
+        if self.imports_afresh and id(cls) not in self._untouched:
+            with contextlib.suppress(TypeError):  # It needs keywords, which a class does not remember.
+                super(cls, cls).__init_subclass__()
+
     def finish_pydantic_generic(self, cls: Any) -> None:
         """pydantic keeps `Model[int]` in a cache of its own, and without that entry would make a second such class."""
         if id(cls) not in self._untouched:
@@ -176,7 +183,9 @@ def _empty_class(metaclass: Any, name: str, bases: tuple[Any, ...], body: Namesp
             return types.new_class(name, bases, {"metaclass": metaclass}, lambda namespace: namespace.update(body))
         namespace = maker.__prepare__(name, real_bases)
         namespace.update(body | ({} if real_bases is bases else {"__orig_bases__": bases}))
-        return maker.__new__(metaclass, name, real_bases, namespace)  # type: ignore[no-any-return]
+        cls: type = maker.__new__(metaclass, name, real_bases, namespace)
+        maker.__init__(cls, name, real_bases, namespace)
+        return cls
     finally:
         for each, hook in hooks.items():
             type.__setattr__(each, "__init_subclass__", hook)

@@ -1,21 +1,25 @@
 """Objects that the script has imported from one of the user's modules, as with `from lab import TABLE`.
 
 At home the script and the module have one such object, which the script may have changed. So it is pickled as a
-reference to the module's, and the job gives that the contents which it had at home.
+reference to the module's, with its contents. The job takes over only the entries that differ from what the module has
+made by itself, since the module may know the others by their identity, and may have added to them in the job.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import importlib
+import io
 import pickle
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from slurmfun._program import ownership
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.Counter, collections.defaultdict)
+_ITEMS, _ATTRIBUTES = 0, 1
+_ABSENT = object()
 
 Reference = tuple[str, str, type]  # The module, the object's name there, and its class.
 Contents = tuple[list[Any], dict[str, Any]]  # Its items and its attributes.
@@ -45,17 +49,7 @@ def contents_of(obj: Any) -> Contents:
     return items, {"default_factory": obj.default_factory} if is_default_dict else getattr(obj, "__dict__", {}).copy()
 
 
-def has_contents(obj: Any, earlier: Contents) -> bool:
-    """Whether it holds the very same objects as it did."""
-
-    def ids(contents: Contents) -> list[int]:
-        items = [each for pair in contents[0] for each in pair] if isinstance(obj, dict) else contents[0]
-        return list(map(id, [*items, *contents[1], *contents[1].values()]))
-
-    return ids(contents_of(obj)) == ids(earlier)
-
-
-def find(reference: Reference) -> Any:
+def _find(reference: Reference) -> Any:
     """In a job. If the module does not make such an object itself, it is given an empty one."""
     module, name, cls = reference
     try:
@@ -67,22 +61,80 @@ def find(reference: Reference) -> Any:
     return getattr(owner, name)
 
 
-def is_like(obj: Any, contents: Contents) -> bool:
-    """If so it is left alone, since the module may know the objects in it by their identity."""
-    with contextlib.suppress(Exception):
-        return pickle.dumps(contents_of(obj)) == pickle.dumps(contents)
-    return False
+class ModuleObject:
+    """One such object in a job, with what is known of the entries that it has at home."""
 
+    def __init__(self, reference: Reference) -> None:
+        self.value = _find(reference)
+        self._known = [_digests(each) for each in _tables(self.value, contents_of(self.value))]
+        self._replaced: list[tuple[int, Any, Any]] = []
 
-def fill(obj: Any, contents: Contents) -> None:
-    items, attributes = contents
-    if type(obj) in _CONTAINERS:
-        obj.clear()
-        if isinstance(obj, dict):
-            for key, value in items:
-                obj[key] = value
+    def update(self, contents: Contents) -> None:
+        """Make the changes that the script has made, since the import or since the last update."""
+        self._replaced.clear()
+        for which, sent in enumerate(_tables(self.value, contents)):
+            known, self._known[which] = self._known[which], _digests(sent)
+            if known == self._known[which]:
+                continue
+            own = {_digest(key): key for key in _tables(self.value, contents_of(self.value))[which]}
+            for name in known.keys() - self._known[which].keys():
+                self._set(which, own.get(name, _ABSENT), _ABSENT)
+            for key, value in sent.items():
+                if known.get(name := _digest(key)) != self._known[which][name]:
+                    self._set(which, own.get(name, key), value)
+
+    def undo(self) -> None:
+        """Take back the latest update."""
+        for change in self._replaced[::-1]:
+            self._set(*change)
+        self._replaced.clear()
+
+    def _set(self, which: int, key: Any, value: Any) -> None:
+        obj = self.value
+        if which == _ITEMS and not isinstance(obj, dict):
+            self._replaced.append((which, key, list(obj)))
+            obj.clear()
+            (obj.extend if isinstance(obj, list) else obj.update)(value)
+        elif type(obj) is collections.defaultdict and which == _ATTRIBUTES:
+            self._replaced.append((which, key, obj.default_factory))
+            obj.default_factory = value
         else:
-            (obj.extend if isinstance(obj, list) else obj.update)(items)
-    getattr(obj, "__dict__", {}).clear()
-    for name, value in attributes.items():
-        object.__setattr__(obj, name, value)
+            table = obj if which == _ITEMS else vars(obj)
+            self._replaced.append((which, key, table.get(key, _ABSENT)))
+            if value is _ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = value
+
+
+def _tables(obj: object, contents: Contents) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Its items and its attributes, by key. The items of a list or set count as one entry."""
+    items, attributes = contents
+    if isinstance(obj, list | set):
+        return {None: items if isinstance(obj, list) else sorted(items, key=_digest)}, attributes
+    return dict(items), attributes
+
+
+def _digests(table: dict[Any, Any]) -> dict[int, int]:
+    return {_digest(key): _digest(value) for key, value in table.items()}
+
+
+def _digest(value: object) -> int:
+    """It is the same for an object and its copy. It holds only within one process."""
+    if type(value) in (str, int, float):
+        return hash(repr(value))
+    pickler = _Comparer(file := io.BytesIO())
+    pickler.fast = True  # Then it does not matter which of the inner objects are shared.
+    try:
+        pickler.dump(value)
+    except Exception:
+        return id(value)
+    return hash(file.getvalue())
+
+
+class _Comparer(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is FunctionType:
+            cells = [cell.cell_contents for cell in obj.__closure__ or ()]
+            return tuple, ([obj.__qualname__, hash(obj.__code__), obj.__defaults__, cells],)
+        return NotImplemented

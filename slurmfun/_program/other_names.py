@@ -9,7 +9,7 @@ be pickled. The job knows why, and says so if the name is asked for after all.
 import functools
 import sys
 from collections.abc import Container, Iterator
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from slurmfun._program import definitions, ownership, reductions, secrets, values
@@ -21,6 +21,7 @@ from slurmfun._program.script_loader import ScriptLoader
 MAX_NAME_BYTES = 1 << 20
 _MAX_BYTES = 16 << 20
 _MOST_OBJECTS, _MOST_OBJECTS_WITH_ALL_DATA = 10_000, 200_000
+_CHECKED_BYTES = 4096  # Larger data is not pickled again for each submission, but only for each group of them.
 _CONSTANTS = (*values.NUMBERS, str, bytes, object)
 _SECRET, _LARGE = "it may hold a secret", "it is large"
 
@@ -38,7 +39,7 @@ class OtherNames:
         self._names = names = users_names()
         self._secrets = secrets.in_environment()
         self._data = {id(value): name for name, value in names.items() if _is_changeable_data(value)}
-        self._tried: set[str] = set()
+        self._tried: dict[str, list[int]] = {}
         self.left_behind = dict.fromkeys(names, "nothing that was sent uses it")
         waiting = [name for name, value in names.items() if all_data or _is_code(value)]
         room = _MAX_BYTES
@@ -48,7 +49,7 @@ class OtherNames:
             if name in unstable:
                 self.left_behind[name] = "it keeps changing between submissions"
                 continue
-            self._tried.add(name)
+            self._tried[name] = _identity(names[name])
             try:
                 self.pickles[name], needs = self._pack(name, min(room, MAX_NAME_BYTES))
             except Exception as error:
@@ -62,9 +63,10 @@ class OtherNames:
     def changed(self) -> list[str]:
         """The names that have been added since, and those that travel and have been changed."""
         now = users_names()
-        rebound = [name for name in self._tried if now.get(name) is not self._names[name]]
-        data = [name for name in self._data.values() if name in self.pickles and name not in rebound]
-        return [*(now.keys() - self._names.keys()), *rebound, *filter(self._has_other_contents, data)]
+        rebound = [name for name in self._tried if _identity(now.get(name)) != self._tried[name]]
+        small = [name for name in self._data.values() if 0 < len(self.pickles.get(name, b"")) <= _CHECKED_BYTES]
+        edited = [name for name in small if name not in rebound and self._has_other_contents(name)]
+        return [*(now.keys() - self._names.keys()), *rebound, *edited]
 
     def _has_other_contents(self, name: str) -> bool:
         try:
@@ -159,6 +161,14 @@ def _entries(obj: Any) -> list[tuple[object, object]]:
         return list(vars(obj).items())
     parameters = obj.__code__.co_varnames[: obj.__code__.co_argcount]
     return list(zip(parameters[::-1], (obj.__defaults__ or ())[::-1], strict=False))
+
+
+def _identity(value: Any) -> list[int]:
+    """For a class or function, this changes too when an attribute or a closure variable gets another value."""
+    if issubclass(type(value), type):
+        return list(map(id, [value, *vars(value).values()]))
+    parts = definitions.function_parts(value) if type(value) is FunctionType and value.__closure__ else ()
+    return [id(value), *(id(part.value) for part in parts if type(part.place[0]) is CellType)]
 
 
 def _is_code(value: object) -> bool:

@@ -63,6 +63,6 @@ def shared_cells() -> dict[int, str]:
     """By id, a name for each closure variable that several of the script's functions share."""
     names: dict[int, list[str]] = {}
     for name, value in users_names().items():
-        for position, cell in enumerate(value.__closure__ or () if type(value) is FunctionType else ()):
-            names.setdefault(id(cell), []).append(f"{name}.{position}")
+        for cell in value.__closure__ or () if type(value) is FunctionType else ():
+            names.setdefault(id(cell), []).append(f"{name}.{id(cell)}")
     return {key: found[0] for key, found in names.items() if len(found) > 1}

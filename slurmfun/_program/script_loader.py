@@ -7,6 +7,8 @@ they may need libraries that the function does not.
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import io
 import pickle
 from collections.abc import Callable
@@ -18,14 +20,13 @@ from slurmfun._errors import SerializationError
 from slurmfun._program import module_objects, values
 from slurmfun._program.loader import Loader, Namespace
 
-_Filled = dict[int, tuple[object, module_objects.Contents]]  # Objects of modules, with the contents that they had.
-
 
 class ScriptLoader(Loader):
     """Unlike a plain `Loader`, this makes its own classes, whatever is live in the process."""
 
-    def __init__(self, spec: ModuleSpec | None = None) -> None:
+    def __init__(self, spec: ModuleSpec | None = None, *, imports_afresh: bool = True) -> None:
         super().__init__()
+        self.imports_afresh = imports_afresh
         self.module = _module_of(self)
         self.module.__spec__ = spec
         self.namespaces["__main__"] = vars(self.module)
@@ -36,9 +37,7 @@ class ScriptLoader(Loader):
         self._unpickler: pickle.Unpickler | None = None
         self._shared: dict[int, Any] = {}  # What an executor's initializer has loaded, by its place in the memo.
         self._start = self._checkpoint()
-        self._module_objects: dict[module_objects.Reference, object] = {}
-        self._filled: _Filled = {}
-        self._kept: _Filled = {}
+        self.module_objects: dict[module_objects.Reference, module_objects.ModuleObject] = {}
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -49,7 +48,6 @@ class ScriptLoader(Loader):
 
     def load_function(self, file: BinaryIO) -> Callable[..., Any]:
         """Nothing that an earlier function has loaded or changed is left, except for what `keep` has kept."""
-        self._undo(self._filled)
         definitions, namespaces, table = self._start
         self.has_other_names = False
         self.definitions, self.table = definitions.copy(), table.copy()
@@ -81,7 +79,6 @@ class ScriptLoader(Loader):
         """An executor's initializer has run. Each later function starts from here, and may refer to what it has."""
         self._shared = self._unpickler.memo.copy() if self._unpickler else {}
         self._start = self._checkpoint()
-        self._kept, self._filled = self._filled, {}
 
     def fill_gaps(self, file: BinaryIO) -> None:
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
@@ -121,19 +118,13 @@ class ScriptLoader(Loader):
     def resolve(self, reference: int | str | module_objects.Reference) -> object:
         """A pickle names what it does not hold: by its place in the initializer's memo, its name, or its module."""
         if isinstance(reference, tuple):
-            if reference not in self._module_objects:
-                self._module_objects[reference] = module_objects.find(reference)
-            return self._module_objects[reference]
+            return self.watch(reference).value
         return self._shared[reference] if isinstance(reference, int) else self.get(reference)
 
     def restore_modules(self) -> None:
-        """Give the modules' objects the contents back that they had before anything was loaded."""
-        self._undo(self._filled)
-        self._undo(self._kept)
-
-    def _undo(self, filled: _Filled) -> None:
-        while filled:
-            module_objects.fill(*filled.popitem()[1])
+        """Take back what loading has changed in the objects of modules."""
+        for each in self.module_objects.values():
+            each.undo()
 
     def _checkpoint(self) -> tuple[values.Table, dict[str, Namespace], values.Table]:
         return self.definitions.copy(), {name: each.copy() for name, each in self.namespaces.items()}, self.table.copy()
@@ -174,11 +165,18 @@ class ScriptLoader(Loader):
         for name in self.state["names"]:
             self.require(name)
 
-    def fill(self, obj: object, contents: module_objects.Contents) -> None:
-        """Give an object of a module's the contents that it had at home."""
-        self._filled.setdefault(id(obj), (obj, module_objects.contents_of(obj)))
-        if not module_objects.is_like(obj, contents):
-            module_objects.fill(obj, contents)
+    def watch(self, reference: module_objects.Reference) -> module_objects.ModuleObject:
+        """Note what an object of a module holds, before anything in the job changes it."""
+        if reference not in self.module_objects:
+            self.module_objects[reference] = module_objects.ModuleObject(reference)
+        return self.module_objects[reference]
+
+    def watch_if_present(self, module: str, name: str) -> None:
+        with contextlib.suppress(Exception):
+            self.watch((module, name, type(getattr(importlib.import_module(module), name))))
+
+    def fill(self, reference: module_objects.Reference, contents: module_objects.Contents) -> None:
+        self.watch(reference).update(contents)
 
 
 class _Unpickler(pickle.Unpickler):

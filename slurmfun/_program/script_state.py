@@ -11,7 +11,7 @@ _MOST_CHANGES = 10  # Each costs a new state, so a name that changes more often,
 
 
 class StatePickler:
-    """An executor keeps one, since going through the script for each call would be slow."""
+    """An executor keeps one for each group of calls, since going through the script for each call would be slow."""
 
     def __init__(self) -> None:
         self._names: OtherNames | None = None

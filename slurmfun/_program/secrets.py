@@ -8,6 +8,7 @@ _SURE_NAME = re.compile(
 )
 _POSSIBLE_NAME = re.compile(r"(?i)(token|key|auth|pass|pwd)s?$")
 _SURE_TEXT = re.compile(r"://[^/\s:]+:[^/\s]+@|PRIVATE KEY")
+_HIDDEN = "<hidden>"
 _SHORTEST_PASSWORD, _SHORTEST_TOKEN = 4, 12
 
 
@@ -37,14 +38,15 @@ def holds_secret(text: str, known: list[str]) -> bool:
 
 def hide_in_arguments(arguments: list[str]) -> list[str]:
     """A command line, without the values of flags such as `--password`."""
+
+    def is_secret_flag(word: str) -> bool:
+        return not word.startswith("--no-") and (is_secret_name(word) or word.lstrip("-") == "token")
+
     hidden = []
     for before, word in zip(["", *arguments], arguments, strict=False):
-        flag, equals, value = word.partition("=")
-        if equals and is_secret_value(flag, value):
-            word = f"{flag}=<hidden>"
-        elif (
-            before[:1] == "-" and "=" not in before and word[:1] != "-" and is_secret_value(before, word)
-        ) or _SURE_TEXT.search(word):
-            word = "<hidden>"
-        hidden.append(word)
+        flag, equals, _ = word.partition("=")
+        follows_flag = before[:1] == "-" and "=" not in before and word[:1] != "-" and is_secret_flag(before)
+        if equals and is_secret_flag(flag):
+            word = f"{flag}={_HIDDEN}"
+        hidden.append(_HIDDEN if follows_flag or _SURE_TEXT.search(word) else word)
     return hidden

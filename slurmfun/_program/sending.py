@@ -10,13 +10,14 @@ from slurmfun._program import definitions, module_objects, ownership, rebuilding
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
 from slurmfun._program.loader import Loader
-from slurmfun._program.packing import Packer, Pass, can_pickle, checked
+from slurmfun._program.packing import Packer, Pass, checked
 from slurmfun._program.script import names_in_annotations, refuse_second_copy, script, users_names
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sharing import SharedObjects
 
 _ATOMS = values.NUMBERS | {str, bytes}
+_PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
 
@@ -108,12 +109,7 @@ class Sender:
         return _ArgumentPacker(pickled.definitions, copies_globals=self._copies_globals)
 
     def prepare_for_later_functions(self) -> None:
-        """An executor's initializer takes along what later functions could not be made to share with it afterwards.
-
-        That is the objects of modules, which it may fill through the module, and whatever its views show.
-        """
-        found = module_objects.among(users_names().values())
-        self._packer.module_objects |= {key: each for key, each in found.items() if can_pickle(each[0])}
+        """This is for an executor's initializer, with which functions that are not yet known will share objects."""
         self._meets_later_code = True
 
     def restart(self) -> None:
@@ -145,6 +141,9 @@ class Sender:
         looks_up_names = any(map(_looks_up_names, functions))
         names = states.names(all_data=looks_up_names)
         steps = list(self._bindings(pickled))
+        # The initializer may change these through their module, which must not pass for the module's own doing.
+        for _, reference in module_objects.among(users_names().values() if self._meets_later_code else ()).values():
+            steps.append(Step(ScriptLoader.watch_if_present, LOADER, *reference[:2]))
         if looks_up_names:
             steps.append(Step(ScriptLoader.require_all, LOADER))
             self._warn_of_missing_names(pickled, names.left_behind)
@@ -207,7 +206,7 @@ def runs_code(iterables: Iterable[object]) -> bool:
     waiting = list(iterables)
     for each in waiting:
         module = type(each).__module__
-        if isinstance(each, FunctionType | GeneratorType) or ownership.is_users(module):
+        if isinstance(each, FunctionType | GeneratorType) or module.partition(".")[0] not in _PLAIN_INPUTS:
             return True
         if not isinstance(each, Collection | type):  # It may wrap other iterators, as `zip` does in a tuple.
             inner = gc.get_referents(each) if module in ("builtins", "itertools") else []

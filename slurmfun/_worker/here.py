@@ -90,14 +90,15 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
 def _run_stored(call: StoredCall) -> Any:
     function, script = call.settings.program.function, sys.modules["__main__"]
     folder = None if function.named_by_calls else function.folder
-    program = StoredProgram(call.layout, folder, spawned.Spec(), sets_up_logging=False)
+    program = StoredProgram(call.layout, folder, spawned.Spec(), is_in_job=False)
     sys.modules["__main__"] = program.loader.module
     try:
         args = _load(call, program, folder)
         spawned.offer(call.layout.root, folder, program.offsets)
         value = _finish(program.function(*args, **getattr(args, "kwargs", {})))
         pickled = None
-        if any(isinstance(each, type) for each in program.loader.definitions.values()):
+        has_classes = any(isinstance(each, type) for each in program.loader.definitions.values())
+        if has_classes or program.loader.module_objects:
             with contextlib.suppress(Exception):
                 pickled = b"".join(Packer().pack(value))
     except BaseException as error:

@@ -17,14 +17,14 @@ from slurmfun._program.script_loader import ScriptLoader
 
 class StoredProgram:
     def __init__(
-        self, layout: Layout, folder: int | None, spec: ModuleSpec | None = None, *, sets_up_logging: bool = True
+        self, layout: Layout, folder: int | None, spec: ModuleSpec | None = None, *, is_in_job: bool = True
     ) -> None:
         """`folder` is None in an executor's run, where each call names its own function."""
-        self.loader = ScriptLoader(spec)
+        self.loader = ScriptLoader(spec, imports_afresh=is_in_job)
         self.function: Any = None
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
-        self._layout, self._folder, self._sets_up_logging = layout, folder, sets_up_logging
+        self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
 
     def start(self) -> Callable[[], object] | None:
         """Load what all calls share. This gives the initializer, if there is one."""
@@ -95,7 +95,7 @@ class StoredProgram:
         self._take_table()
 
     def _set_up_logging(self) -> None:
-        if self._sets_up_logging:
+        if self._is_in_job:
             process_settings.apply_logging(self.loader.state["settings"])
 
     def _take_table(self) -> None:

@@ -109,6 +109,7 @@ def test_it_opens_whole(stored, without_slurm):
     assert ("SIGKILL" in str(killed), killed.log_tail) == (True, "measuring c\n")
     assert [len(call.attempts) for call in run.calls] == [1, 2, 3, 2, 1, 1]
     assert (run.state, run.calls[5].arguments(), run.calls[5].job.log()) == (State.failed, (5, "f"), "measuring f\n")
+    assert run.calls[5].run_here() == 50
     rows = run.stats().rows()
     assert {row["mem"] for row in rows} == {200 << 20}
     assert (rows[0]["slurm_state"], rows[0]["max_rss"] > 0, rows[2]["cause"]) == ("COMPLETED", True, "crash")
@@ -173,6 +174,8 @@ def test_a_run_with_a_dismissed_worker_opens_whole(attach):
 @needs_their_python
 def test_an_executors_run_opens_whole(attach):
     run = attach("pool")
+    with pytest.raises(slurmfun.SerializationError, match="only a job can load its calls"):
+        run.calls[0].run_here()
     inverse, point, raised, chunk = run.result(return_exceptions=True)
     assert (inverse, repr(point), type(raised), chunk) == (0.25, "Point(x=11, y=12)", ZeroDivisionError, [1, 2])
     assert 'make.py", line 74, in invert' in str(raised.__cause__)

@@ -45,11 +45,11 @@ def test_what_the_function_does_not_use_is_neither_stored_if_secret_nor_disturbe
         sys.setrecursionlimit(10**6)
         for _ in range(100_000):
             CHAIN = [CHAIN]
-        sys.argv += ["--password", PASSWORD, "--sort-key=age"]
+        sys.argv += ["--password", PASSWORD, "--sort-key", "validation_loss"]
         print(cluster.submit(lambda: importlib.import_module("sys").argv[1:]).result())
     """
     done = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"})
-    assert (done.stdout, done.stderr) == ("['--password', '<hidden>', '--sort-key=age']\n", "")
+    assert (done.stdout, done.stderr) == ("['--password', '<hidden>', '--sort-key', 'validation_loss']\n", "")
     assert (b"not-for-the-disk" in stored(place), b"hunter2" in stored(place)) == (False, False)
 
 
@@ -58,16 +58,19 @@ def test_an_executor_does_not_store_unused_names_for_each_call(place, scripts):
         import pickle
         IMAGE, SETTINGS = os.urandom(100_000), {}
         def plot(): return IMAGE, seed
-        def rate(): return SETTINGS["rate"]
+        class Model: scale = 1
+        def rate(): return SETTINGS["rate"] * Model.scale
         with cluster.executor(workers=1, keep=True) as executor:
             futures = []
             for SETTINGS["rate"] in range(3):
                 futures.append(executor.submit(lambda saved: pickle.loads(saved)(), pickle.dumps(rate)))
+            Model.scale = 10
+            futures.append(executor.submit(lambda saved: pickle.loads(saved)(), pickle.dumps(rate)))
             for seed in range(200):
                 executor.submit(abs, seed)
         print([future.result() for future in futures])
     """
-    assert scripts.run(code, place=place).stdout == "[0, 1, 2]\n"
+    assert scripts.run(code, place=place).stdout == "[0, 1, 2, 20]\n"
     assert len(stored(place)) < 3_000_000
 
 
@@ -106,27 +109,61 @@ def test_what_is_imported_from_a_module_stays_one_object_with_it(place, scripts,
     assert scripts.run(code, place=place).stdout == "True\n"
 
 
-def test_a_modules_object_is_right_for_each_function_and_run_here_leaves_it_alone(place, scripts, tmp_path):
-    (tmp_path / "lab.py").write_text(
-        "import collections\nCOUNTS, MODELS = collections.Counter(), {}\n"
-        "def load(): MODELS['best'] = 42\ndef counts(): return dict(COUNTS)"
-    )
+LAB = """
+import collections
+COUNTS, MODELS, OPTIONS = collections.Counter(), {"best": None}, {"inner": {"rate": 0}, "old": 1}
+RATE, HOOKS, LOGIN, PLUGINS = 1, {"scale": lambda: RATE}, {"word": "hunter" + "2"}, {}
+def load(): MODELS["best"] = 42
+def counts(): return dict(COUNTS)
+def scale():
+    global RATE
+    RATE = 2
+    return HOOKS["scale"]()
+"""
+
+
+def test_a_modules_object_gets_the_scripts_changes_and_run_here_leaves_it_alone(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(LAB)
     code = """
         import lab
-        from lab import COUNTS, MODELS
+        from lab import COUNTS, HOOKS
+        class Plugin:
+            def __init_subclass__(cls): lab.PLUGINS[cls.__name__] = cls
+        class Small(Plugin): pass
         ALL = [COUNTS]
-        COUNTS["debt"] = -3
-        call = cluster.submit(lambda: (ALL[0] is COUNTS, lab.counts()))
-        with cluster.executor(workers=1) as executor:
-            futures = [executor.submit(lambda: COUNTS and lab.counts())]
-            COUNTS.clear()
-            futures.append(executor.submit(lab.counts))
-        with cluster.executor(workers=1, initializer=lab.load) as executor:
-            futures.append(executor.submit(lambda: MODELS))
+        COUNTS["debt"], HOOKS["extra"] = -3, abs
+        look = lambda: (ALL[0] is COUNTS, lab.counts(), len(HOOKS), lab.scale(), lab.PLUGINS["Small"] is Small, COUNTS)
+        call = cluster.submit(look)
+        COUNTS.clear()
         COUNTS["today"] = 1
-        print(call.result() == call.run_here() == (True, {"debt": -3}), lab.counts(), *(f.result() for f in futures))
+        debt = {"debt": -3}
+        assert call.result() == (True, debt, 2, 2, True, debt)
+        assert call.run_here()[::5] == (True, debt)
+        print(lab.counts(), lab.PLUGINS["Small"] is Small)
     """
-    assert scripts.run(code, place=place).stdout == "True {'today': 1} {'debt': -3} {} {'best': 42}\n"
+    assert scripts.run(code, place=place).stdout == "{'today': 1} True\n"
+
+
+def test_an_executor_merges_the_scripts_changes_with_the_initializers(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(LAB)
+    code = """
+        import lab
+        from lab import LOGIN, MODELS, OPTIONS
+        def make(count):
+            return lambda: count, lambda: -count
+        del OPTIONS["old"]
+        with cluster.executor(workers=1, initializer=lab.load, keep=True) as executor:
+            futures = []
+            for rate in (1, 2, 1):
+                OPTIONS["inner"]["rate"] = MODELS["rate"] = rate
+                up, down = make(rate)
+                futures.append(executor.submit(lambda: (str(lab.OPTIONS), str(MODELS), OPTIONS and up())))
+        for future in futures:
+            print(*future.result())
+    """
+    lines = [f"{ {'inner': {'rate': rate}} } { {'best': 42, 'rate': rate} } {rate}" for rate in (1, 2, 1)]
+    assert scripts.run(code, place=place).stdout.splitlines() == lines
+    assert b"hunter2" not in stored(place)
 
 
 def test_unusual_classes_and_objects_arrive_whole(place, scripts):
