@@ -63,7 +63,7 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
         lines.append(Text(f"  and {plural(len(groups) - _MOST_CAUSES, 'more cause')}; --json has them all"))
     if not snapshot.done and not driven and (inspected.count_unsent() or is_stalled(inspected)):
         lines.append(
-            Text(f"No process is watching this run. `slurmfun wait {run.id}` submits the calls that are left.")
+            Text(f"Nothing is driving this run. To submit the calls that are left, run `slurmfun wait {run.id}`.")
         )
     return Text("\n").join(lines)
 

@@ -253,10 +253,10 @@ def function(value: object, option: str) -> object:
     return value
 
 
-def arguments(value: object, option: str) -> tuple[object, ...]:
+def arguments(value: object, option: str) -> list[object]:
     if not isinstance(value, tuple | list):
         raise OptionError(f"{option} must be a tuple, not a {type(value).__name__}. For one argument, write (value,).")
-    return tuple(value)
+    return list(value)
 
 
 def per_call(value: object, option: str) -> object:

@@ -127,7 +127,7 @@ def initializer(options: Layer) -> FunctionType | None:
         if options.get("initargs"):
             raise OptionError("initargs has no meaning without initializer=")
         return None
-    return initializer_of(options["initializer"], options.get("initargs") or ())
+    return initializer_of(options["initializer"], tuple(options.get("initargs") or ()))
 
 
 def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Iterable[Any], ...] = ()) -> Sender:

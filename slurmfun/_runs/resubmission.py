@@ -83,7 +83,7 @@ def resubmit(
     spans = snapshot.outcomes.among(calls or Ranges())
     if finished := sum(len(span) for span, outcome in spans if isinstance(outcome, Returned)):
         logger.warning(
-            "run %s: resubmit runs only calls without a result, so it leaves out %s",
+            "run %s: only calls without a result run again, so resubmit leaves out %s",
             snapshot.id,
             plural(finished, "call"),
         )

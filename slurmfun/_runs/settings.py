@@ -103,7 +103,7 @@ class PerCall:
             layer = normalize(overrides or {})
             for name in OWN_OPTIONS & layer.keys():
                 raise OptionError(
-                    f"{name} applies to the whole run; only Slurm's options, such as mem, can differ between calls"
+                    f"{name} is the whole run's option; only Slurm's options, such as mem, can differ between calls"
                 )
         except OptionError as error:
             raise OptionError(f"per_call, for call {index}: {error}") from None

@@ -30,8 +30,8 @@ async def add_files(
         )
         if not has_archive and function.package != package.name():
             raise SubmitError(
-                f"{packages}/{function.package}, which this run's jobs import, is gone. "
-                "To store the function again, use resubmit(fn=...)."
+                f"{packages}/{function.package}, which this run's jobs import, is gone; "
+                "resubmit with fn= to store the function again"
             )
         writes = [directory.write(contents, offsets)]
         if not has_archive:

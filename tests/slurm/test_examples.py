@@ -1,5 +1,6 @@
 """Every file in examples/, run as a user would on the real Slurm."""
 
+import ast
 import http.client
 import json
 import signal
@@ -13,8 +14,8 @@ from support import ROOT
 EXAMPLES = ROOT / "examples"
 
 
-def run_example(name):
-    done = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True)
+def run_example(name, *arguments):
+    done = subprocess.run([sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -40,6 +41,15 @@ def test_every_example_has_a_test():
     names = [path.stem for path in EXAMPLES.glob("*.py")]
     assert "mandelbrot" in names
     assert [name for name in names if f"test_{name}" not in globals()] == []
+
+
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_lightning_training(slurm, ranks):
+    pytest.importorskip(
+        "lightning", reason="PyTorch is too large for the test extra; pip install lightning to run this"
+    )
+    [line] = run_example("lightning_training.py", ranks)
+    assert ast.literal_eval(line)["slope"] == pytest.approx(3, abs=0.1)
 
 
 def test_mandelbrot(sbatch_calls, tmp_path, home):
