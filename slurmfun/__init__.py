@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         sbatch,
         starmap,
         submit,
+        sweep,
         wait_for_jobs,
         wait_for_jobs_async,
     )
@@ -98,6 +99,7 @@ __all__ = [
     "sbatch",
     "starmap",
     "submit",
+    "sweep",
     "wait_for_jobs",
     "wait_for_jobs_async",
 ]

@@ -11,8 +11,7 @@ from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
 from slurmfun._core.outcomes import Returned, State
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._errors import OptionError, SerializationError
-from slurmfun._format import arguments
+from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
@@ -71,17 +70,22 @@ class Call(Generic[T]):
         """The latest values that the call has given to `current().report`, as far as they have been seen."""
         return self._run._ref.supervisor.reports.of(self._index)
 
+    @property
+    def cached(self) -> bool:
+        """Whether its result was reused from another run, by `cache=`."""
+        return self._run._ref.snapshot.is_cached(self._index)
+
     def done(self) -> bool:
         return self._run._is_past(self._ended)
 
     def result(self, timeout: Timeout = None) -> T:
         """Wait for the call, and return its value or raise its error."""
-        values: list[T] = (self._cached() or self._load(timeout)).values()
+        values: list[T] = (self._at_hand() or self._load(timeout)).values()
         self._run._cleanup.hand_over(self._index, values, wait=True)
         return values[0]
 
     async def result_async(self, timeout: Timeout = None) -> T:
-        values: list[T] = (self._cached() or await self._load_async(timeout)).values()
+        values: list[T] = (self._at_hand() or await self._load_async(timeout)).values()
         self._run._cleanup.hand_over(self._index, values, wait=False)
         return values[0]
 
@@ -139,7 +143,7 @@ class Call(Generic[T]):
             raise IndexError(f"run {snapshot.id} has no call {self._index}")
         return snapshot.outcomes[self._index] is not None
 
-    def _cached(self) -> Loaded | None:
+    def _at_hand(self) -> Loaded | None:
         undelivered = self._run._cleanup.undelivered(range(self._index, self._index + 1))
         return undelivered or self._run._results.load_cached(self._index)
 
@@ -171,15 +175,7 @@ class Call(Generic[T]):
         return await fetching.argument_pickle(self._run._ref, self._index)
 
     def _load_arguments(self, data: bytes | memoryview) -> Arguments:
-        if self._run._ref.snapshot.manifest["executor"]:
-            data = arguments.split_function(data)[1]
-        try:
-            args = self._run._results.load_arguments(data)
-        except Exception as error:
-            raise SerializationError(f"the arguments of call {self._index} cannot be loaded here: {error}") from error
-        if (sharing := self._run._ref.snapshot.manifest["calls_per_pickle"]) > 1:
-            args = args[self._index % sharing]
-        return args if isinstance(args, Arguments) else Arguments.of(args, {})
+        return self._run._results.load_arguments(data, range(self._index, self._index + 1))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and (self._index, self._run.id) == (other._index, other._run.id)

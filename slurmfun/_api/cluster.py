@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from slurmfun._api import external_jobs
 from slurmfun._api.call import Call
@@ -21,7 +21,7 @@ from slurmfun._jobs.site import Ssh
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
-from slurmfun._program import capture
+from slurmfun._program import capture, sweeps
 from slurmfun._program.values import Arguments
 from slurmfun._runs import creation, shutdown
 from slurmfun._runs.catalog import Catalog
@@ -33,6 +33,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 P = ParamSpec("P")
 Later = Coroutine[Any, Any, T]
+
+
+class Frame(Protocol):
+    """A pandas DataFrame, as far as a type checker needs to know."""
+
+    def itertuples(self) -> Iterable[Any]: ...
+
+
+Parameters = Mapping[str, Any] | Iterable[Mapping[str, Any]] | Frame
 
 
 class Cluster:
@@ -100,7 +109,19 @@ class Cluster:
         """Call `fn(*item)` for each item."""
         layer = self._with(options)
         capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, map(capture.star_row, iterable), layer, (iterable,))
+        return self._start(fn, capture.star_rows(iterable), layer, (iterable,))
+
+    @overload
+    def sweep(self, fn: Callable[..., Later[T]], parameters: Parameters, /, **options: Unpack[Options]) -> Run[T]: ...
+    @overload
+    def sweep(self, fn: Callable[..., T], parameters: Parameters, /, **options: Unpack[Options]) -> Run[T]: ...
+    def sweep(self, fn: Callable[..., Any], parameters: Parameters, /, **options: Unpack[Options]) -> Run[Any]:
+        """Call `fn` with keyword arguments: each combination of a dict of lists, or each row of a list or DataFrame."""
+        layer = self._with(options)
+        capture.check_function(fn)
+        rows = sweeps.rows(fn, parameters, packed="workers" in layer)
+        # A grid is read whole before its first call is pickled.
+        return self._start(fn, rows, layer, () if isinstance(parameters, Mapping) else (parameters,))
 
     @overload
     def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
@@ -214,7 +235,7 @@ class Cluster:
         fn: Callable[..., Any],
         rows: capture.Rows,
         layer: Layer,
-        iterables: tuple[Iterable[Any], ...] = (),
+        iterables: tuple[Any, ...] = (),
         calls_per_pickle: int = 1,
     ) -> Run[Any]:
         sender = capture.new_sender(fn, layer, iterables)

@@ -57,5 +57,6 @@ runs_async = _default.runs_async
 sbatch = _default.sbatch
 starmap = _default.starmap
 submit = _default.submit
+sweep = _default.sweep
 wait_for_jobs = _default.wait_for_jobs
 wait_for_jobs_async = _default.wait_for_jobs_async

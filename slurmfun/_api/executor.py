@@ -26,7 +26,6 @@ from slurmfun._options import Layer
 from slurmfun._program import capture
 from slurmfun._program.executor_payloads import Constant, PayloadPickler, call_each
 from slurmfun._runs import shutdown
-from slurmfun._runs.creation import name_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -72,7 +71,7 @@ class ClusterExecutor(Executor):
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
-                self._gathered.append(Submitted(future, self._pickler.pack(fn, args, kwargs), name_of(fn)))
+                self._gathered.append(Submitted(future, self._pickler.pack(fn, args, kwargs), capture.name_of(fn)))
             except SerializationError as error:
                 future.fail(error)
                 return future

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from slurmfun._api.cluster import Cluster
@@ -15,10 +15,12 @@ from slurmfun._core.summary import Progress
 from slurmfun._display.progress import progress_of
 from slurmfun._errors import ConnectError, SubmitError
 from slurmfun._format import logs
+from slurmfun._format.descriptions import by_parameter
 from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
+from slurmfun._program import describing
 from slurmfun._runs import checks, inspection, stored_calls
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.checks import Finding as Finding
@@ -46,6 +48,18 @@ class InspectedRun:
 
     def reports(self, count: int) -> dict[int, Values]:
         return self._supervisor.reports.latest(self.snapshot, count, running_only=False)
+
+    def names(self, indices: Iterable[int]) -> dict[int, str]:
+        """Those of these calls that can be named by their arguments."""
+        return block(self._supervisor.names.fetch(indices))
+
+    def describe(self, indices: Sequence[int]) -> dict[int, tuple[str, dict[str, Any]]]:
+        """For each of these calls its name, and its arguments as numbers and short texts. Nothing is unpickled."""
+        names, described = self._supervisor.names, dict.fromkeys(indices, ("-", dict[str, Any]()))
+        for index, description in block(names.descriptions(indices)).items():
+            arguments = by_parameter(self.snapshot.manifest["parameters"], *description)
+            described[index] = names.name(description), {k: describing.shown(k, v) for k, v in arguments.items()}
+        return described
 
     def starting_directory(self, index: int) -> str | None:
         """Where the call's job starts, if that is on this machine."""

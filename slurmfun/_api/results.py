@@ -13,12 +13,13 @@ from slurmfun import _errors as errors
 from slurmfun._api.job import Job
 from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, Returned
-from slurmfun._format import journal
+from slurmfun._format import arguments, journal
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
 from slurmfun._program import capture, loader, other_python, rebuilding, values
+from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.reference import RunRef, attach_hint, debug_hint
@@ -131,8 +132,19 @@ class Results:
             error.__cause__ = cause
             loaded.fail(error)
 
-    def load_arguments(self, data: bytes | memoryview) -> Any:
-        return self._unpickle(data, self._ref.snapshot.settings[0].program.function.python_version)
+    def load_arguments(self, data: bytes | memoryview, calls: range) -> list[Arguments]:
+        """Those of these calls, which all have them in this pickle."""
+        snapshot = self._ref.snapshot
+        if snapshot.manifest["executor"]:
+            data = arguments.split_function(data)[1]
+        try:
+            loaded = self._unpickle(data, snapshot.settings[0].program.function.python_version)
+        except Exception as error:
+            message = f"the arguments of call {calls.start} cannot be loaded here: {error}"
+            raise errors.SerializationError(message) from error
+        sharing = snapshot.manifest["calls_per_pickle"]
+        rows = [loaded[index % sharing] for index in calls] if sharing > 1 else [loaded]
+        return [row if isinstance(row, Arguments) else Arguments.of(row, {}) for row in rows]
 
     def load_initializer(self, settings: Settings) -> Any:
         """That of the calls with these settings, or None."""
@@ -166,7 +178,7 @@ class Results:
     def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
         if isinstance(outcome, Raised):
             error, details = self._load_exception(outcome, item)
-            note = self._note(index, outcome.job, details["log_tail"], details.get("hint", ""), can_be_debugged=True)
+            note = self._note(item, outcome.job, details["log_tail"], details.get("hint", ""), can_be_debugged=True)
             notes = [*vars(error).get("__notes__", ()), note]
             rebuilding.fill(error, {"__notes__": notes})
             return error
@@ -179,7 +191,7 @@ class Results:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
         is_own_doing = failure.cause in (Cause.CRASH, Cause.SETUP)
         error = error_for(failure, last and Job(RunJob(supervisor, last)))
-        error.add_note(self._note(index, outcome.job, failure.log_tail, can_be_debugged=is_own_doing))
+        error.add_note(self._note(item, outcome.job, failure.log_tail, can_be_debugged=is_own_doing))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error
@@ -198,11 +210,15 @@ class Results:
         rebuilding.fill(error, {"__cause__": errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")})
         return error, details
 
-    def _note(self, index: int, job_number: int | None, log_tail: str, hint: str = "", *, can_be_debugged: bool) -> str:
-        supervisor = self._ref.supervisor
+    def _note(
+        self, item: Fetched, job_number: int | None, log_tail: str, hint: str = "", *, can_be_debugged: bool
+    ) -> str:
+        supervisor, index = self._ref.supervisor, item.calls.start
         job = None if job_number is None else supervisor.snapshot.jobs[job_number]
         place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
         lines = [f"This is call {index} of run {supervisor.snapshot.id}{place}."]
+        if item.name:
+            lines.append(f"The call is {item.name}.")
         if job:
             lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
         if hint:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, Unpack, overload
 
+from slurmfun._api import rows
 from slurmfun._api.call import Call, Calls
 from slurmfun._api.cleanup import Cleanup
 from slurmfun._api.completion import PAUSE_EVERY, AsCompleted
@@ -186,6 +187,22 @@ class Run(Generic[T]):
     def as_completed(self) -> AsCompleted[T]:
         """The calls as they end, for `for` and `async for`."""
         return AsCompleted(self)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A flat dict for each call, ready for `pandas.DataFrame`. This does not wait for the run to end."""
+        ref, table = self._ref, []
+        with self._cleanup.postponed():
+            for calls in rows.pieces_of(snapshot := block(rows.current_snapshot(ref))):
+                table += rows.load(ref, self._results, snapshot, block(rows.fetch(ref, snapshot, calls)))
+        return table
+
+    async def rows_async(self) -> list[dict[str, Any]]:
+        ref, table = self._ref, []
+        with self._cleanup.postponed():
+            for calls in rows.pieces_of(snapshot := await bridge(rows.current_snapshot(ref))):
+                piece = await bridge(rows.fetch(ref, snapshot, calls))
+                table += await asyncio.to_thread(rows.load, ref, self._results, snapshot, piece)
+        return table
 
     def resubmit(
         self,

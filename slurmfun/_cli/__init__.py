@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from slurmfun._cli import cancel, clean, debug, doctor, estimate, logs, ls, resubmit, stats, status, wait
+from slurmfun._cli import calls, cancel, clean, debug, doctor, estimate, logs, ls, resubmit, stats, status, wait
 from slurmfun._cli.arguments import inspector_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
@@ -18,6 +18,7 @@ from slurmfun._log import logger
 _COMMANDS: list[Callable[..., Exit]] = [
     ls.ls,
     status.status,
+    calls.calls,
     logs.logs,
     debug.debug,
     stats.stats,

@@ -62,10 +62,12 @@ class _Printer:
         self.latest: str | None = None  # The job whose output came last.
         self._inspected, self._tail, self._headings = inspected, tail, headings
         self._logs: dict[str, _Log] = {}
+        self._names: dict[int, str] = {}
         self._mid_line = False
 
     def print_news(self, jobs: list[JobSnapshot]) -> None:
         self._headings |= len(jobs) > 1
+        self._names |= self._inspected.names({job.call for job in jobs if job.call is not None} - self._names.keys())
         if self._tail:
             for job, (text, size) in zip(jobs, self._inspected.log_tails(jobs, self._tail), strict=True):
                 self._logs[job.id] = _Log(size)
@@ -90,6 +92,7 @@ class _Printer:
             return
         if self._headings and job.id != self.latest:
             role = "a worker" if job.call is None else f"call {job.call}"
-            write("\n" * self._mid_line + f"==> job {job.id}, {role} <==\n")
+            name = f" {self._names[job.call]}" if job.call is not None and job.call in self._names else ""
+            write("\n" * self._mid_line + f"==> job {job.id}, {role} <=={printable(name)}\n")
         write(text)
         self.latest, self._mid_line = job.id, not text.endswith("\n")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import json
+import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from rich.text import Text
@@ -46,6 +47,11 @@ def write(text: str) -> None:
 
 def say_json(value: object) -> None:
     write(json.dumps(value, indent=2, default=datetime.isoformat) + "\n")
+
+
+def finite(values: Mapping[str, object]) -> dict[str, object]:
+    """JSON has no words for infinity and NaN, so they become text."""
+    return {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
 
 
 def tell(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from math import inf
 from typing import Annotated, Any
 
 from rich.text import Text
@@ -11,7 +10,7 @@ from typer import Option
 from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import Json, RunName
 from slurmfun._cli.ls import facts
-from slurmfun._cli.output import Exit, say, say_json
+from slurmfun._cli.output import Exit, finite, say, say_json
 from slurmfun._cli.watching import is_stalled, updates
 from slurmfun._display import terminal, wording
 from slurmfun._display.failures import failure_groups
@@ -51,14 +50,17 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
     ]
     if not snapshot.done and (remarks := wording.remarks(progress)):
         lines.append(Text(one_line(remarks)))
-    lines += [Text(f"  {words}") for words in wording.report_lines(inspected.reports(_MOST_REPORTS))]
+    groups, reports = failure_groups(snapshot), inspected.reports(_MOST_REPORTS)
+    names = inspected.names([*reports, *(index for group in groups[:_MOST_CAUSES] for index in group.first_calls())])
+    lines += [Text(f"  {words}") for words in wording.report_lines(reports, names)]
     lines += [Text(f"Warning: {one_line(warning)}", style="yellow") for warning in snapshot.warnings()]
-    groups = failure_groups(snapshot)
     for group in groups[:_MOST_CAUSES]:
         calls = f" (call{'s' if len(group.calls) > 1 else ''} {group.some_calls()})"
         lines.append(Text.assemble((f"  {len(group.calls):,} x {one_line(group.cause)}", "red"), calls))
-        if group.example:
-            lines.append(Text(f"      {one_line(group.example)}", style="dim"))
+        others = [names[index] for index in group.first_calls()[1:] if index in names]
+        lines += [
+            Text(f"      {one_line(each)}", style="dim") for each in (group.named_example(names), *others) if each
+        ]
     if len(groups) > _MOST_CAUSES:
         lines.append(Text(f"  and {plural(len(groups) - _MOST_CAUSES, 'more cause')}; --json has them all"))
     if not snapshot.done and not driven and (inspected.count_unsent() or is_stalled(inspected)):
@@ -84,19 +86,18 @@ def _watch(inspector: Inspector, inspected: InspectedRun, *, quietly: bool) -> N
 
 
 def _as_json(inspected: InspectedRun, *, driven: bool) -> dict[str, Any]:
-    progress = inspected.progress()
+    progress, reports = inspected.progress(), inspected.reports(_MOST_REPORTS_IN_JSON)
+    groups = failure_groups(inspected.snapshot)
+    names = inspected.names([*reports, *(index for group in groups for index in group.first_calls())])
     return facts(inspected) | {
         "driven": driven,
         "stale": progress.stale,
         "waiting": dict(progress.reasons),
         "expected_start": progress.expected_start,
-        "progress": [
-            # JSON has no words for infinity and NaN, so they become text.
-            {"call": index, "values": {k: v if v == v and v not in (inf, -inf) else str(v) for k, v in values.items()}}
-            for index, values in inspected.reports(_MOST_REPORTS_IN_JSON).items()
-        ],
+        "progress": [{"call": index, "values": finite(values)} for index, values in reports.items()],
         "failures": [
             {"cause": group.cause, "count": len(group.calls), "example": group.example, "calls": group.first_calls()}
-            for group in failure_groups(inspected.snapshot)
+            for group in groups
         ],
+        "names": names,
     }

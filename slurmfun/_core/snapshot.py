@@ -181,6 +181,9 @@ class Snapshot:
             return outcome.state
         return State.running if index in self.running else State.queued
 
+    def is_cached(self, index: int) -> bool:
+        return isinstance(outcome := self.outcomes[index], Returned) and outcome.job is None
+
     def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
         """How long each of these calls, or of all, took to return or raise."""
         for span, outcome in self.outcomes.spans(calls or range(self.size)):

@@ -41,6 +41,7 @@ class Progress(NamedTuple):
     expected_start: datetime | None
     stale: bool  # Whether Slurm has stopped answering.
     reports: Mapping[int, Values] = MappingProxyType({})  # The latest of a few running calls.
+    names: Mapping[int, str] = MappingProxyType({})  # Those of the calls that are shown, by their arguments.
 
 
 def group_state(states: Iterable[State]) -> State:

@@ -1,6 +1,7 @@
 """A run's failures, grouped by cause. Nothing is unpickled, so this works without the user's code."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slurmfun._core.outcomes import Raised
@@ -18,6 +19,9 @@ class FailureGroup:
 
     def first_calls(self) -> list[int]:
         return list(itertools.islice(self.calls, _CALLS_NAMED))
+
+    def named_example(self, names: Mapping[int, str]) -> str:
+        return ": ".join(filter(None, [names.get(self.calls.edges[0]), self.example]))
 
     def some_calls(self) -> str:
         return ", ".join(map(str, self.first_calls())) + (", ..." if len(self.calls) > _CALLS_NAMED else "")

@@ -23,7 +23,7 @@ def _frame(progress: Progress, closing: str | None) -> dict[str, str]:
         for state, colour in COLOURS.items()
     )
     line = f"{', '.join(words for _, words in wording.counts(progress))} ({wording.elapsed(progress)})"
-    lines = [closing or wording.remarks(progress), *wording.report_lines(progress.reports)]
+    lines = [closing or wording.remarks(progress), *wording.report_lines(progress.reports, progress.names)]
     name, below = printable(progress.name), printable("\n".join(filter(None, lines)))
     html = (
         f'<b>{escape(name)}</b> <span style="display:inline-flex;width:14em;height:0.7em">{bar}</span> {escape(line)}'
@@ -67,10 +67,13 @@ def run_table(ref: RunRef, state: str) -> str:
     row = [run.id, state, f"{run.size:,}", *counts.values(), f"{len(run.jobs):,}"]
     html = Table(["run", "state", "calls", *counts, "jobs"], [row]).html()
     if groups := failure_groups(run):
-        rows = [[f"{len(group.calls):,}", group.cause, group.example, group.some_calls()] for group in groups]
+        rows = [
+            [f"{len(group.calls):,}", group.cause, group.named_example(progress.names), group.some_calls()]
+            for group in groups
+        ]
         html += Table(["count", "cause", "for example", "calls"], rows[:_MOST_CAUSES]).html()
     more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
     warnings = [f"Warning: {warning}" for warning in run.warnings()]
-    reports = wording.report_lines(progress.reports)
+    reports = wording.report_lines(progress.reports, progress.names)
     notes = filter(None, [more, *warnings, wording.remarks(progress), *reports, str(ref.supervisor.error or "")])
     return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

@@ -11,8 +11,7 @@ from slurmfun._core import summary
 from slurmfun._core.summary import JobStats, Progress
 from slurmfun._jobs.groups import Group
 from slurmfun._runs.reference import RunRef
-
-_MOST_REPORTS = 4
+from slurmfun._runs.reports import REPORTS_SHOWN
 
 
 class ProgressSource(abc.ABC):
@@ -32,8 +31,9 @@ class ProgressSource(abc.ABC):
 def progress_of(ref: RunRef) -> Progress:
     snapshot, stale = ref.snapshot, ref.supervisor.site.monitor.outage.ongoing
     began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
-    reports = ref.supervisor.reports.latest(snapshot, _MOST_REPORTS, running_only=True)
-    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale, reports)
+    reports = ref.supervisor.reports.latest(snapshot, REPORTS_SHOWN, running_only=True)
+    names = ref.supervisor.names.known
+    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale, reports, names)
 
 
 class RunProgress(ProgressSource):

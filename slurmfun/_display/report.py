@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import csv
 import dataclasses
 import heapq
-import io
 import os
 import statistics
 from collections import Counter
@@ -15,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._display import advice, usage
-from slurmfun._display.tables import Table, html_block, one_line
+from slurmfun._display.tables import Table, as_csv, html_block, one_line
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
 from slurmfun._options import format_duration, format_size
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SLOWEST = 5
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 Figures = Sequence[float | None]
 
@@ -48,11 +45,7 @@ class Report:
 
     def csv(self) -> str:
         """The rows as CSV in which a spreadsheet finds no formula."""
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(field.name for field in dataclasses.fields(usage.JobRow))
-        writer.writerows(map(_cell, row.values()) for row in self.rows())
-        return text.getvalue()
+        return as_csv([field.name for field in dataclasses.fields(usage.JobRow)], self.rows())
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
         """A timeline of the jobs beside their memory, saved to `file` if one is given."""
@@ -131,11 +124,3 @@ def _median_and_most(figures: Figures, show: Callable[[float], str]) -> list[str
 
 def _count(count: float) -> str:
     return f"{round(count, 2):g}"
-
-
-def _cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    # Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
-    pieces = one_line(value).split(";")
-    return ";".join(f"'{piece}" if piece.lstrip(' "').startswith(_FORMULA_STARTS) else piece for piece in pieces)

@@ -58,7 +58,8 @@ def _render(progress: Progress, width: int) -> RenderableType:
     )
     remarks = one_line(wording.remarks(progress))
     reports = (
-        Text(f"  {words}", no_wrap=True, overflow="ellipsis") for words in wording.report_lines(progress.reports)
+        Text(f"  {words}", no_wrap=True, overflow="ellipsis")
+        for words in wording.report_lines(progress.reports, progress.names)
     )
     return Group(line, *([Text(f"  {remarks}", style="dim")] if remarks else []), *reports)
 

@@ -39,14 +39,17 @@ def remarks(progress: Progress) -> str:
     return "; ".join(["Slurm is not answering", *words] if progress.stale else words)
 
 
-def report_lines(reports: Mapping[int, Values]) -> list[str]:
+def report_lines(reports: Mapping[int, Values], names: Mapping[int, str]) -> list[str]:
+    """The call's name comes last, since a narrow terminal cuts the end of the line."""
+
     def shown(value: object) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
-    return [
-        one_line(f"call {index}: " + ", ".join(f"{name}={shown(value)}" for name, value in values.items()))
-        for index, values in reports.items()
-    ]
+    lines = []
+    for index, values in reports.items():
+        reported = ", ".join(f"{name}={shown(value)}" for name, value in values.items())
+        lines.append(one_line(f"call {index}: {reported}" + (f" in {names[index]}" if index in names else "")))
+    return lines
 
 
 def spread(figures: Iterable[float | None], show: Callable[[float], str]) -> str | None:

@@ -34,6 +34,9 @@ class Manifest(TypedDict):
     calls_per_pickle: int  # How many calls share one pickle of arguments.
     scheduler: str
     executor: bool  # If so, the run grows, and each call's arguments name its own function.
+    function: str  # Its name, or nothing if the run has no descriptions of its calls.
+    parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
+    inputs: list[str]  # Digests that tell whether another map has the same arguments, the least exact first.
 
 
 class Assignment(TypedDict):
@@ -76,6 +79,8 @@ class Layout:
         self.manifest = f"{root}/manifest.json"
         self.arguments = f"{root}/arguments"
         self.argument_index = f"{root}/arguments.index"
+        self.descriptions = f"{root}/descriptions"
+        self.description_index = f"{root}/descriptions.index"
         self.call_functions = f"{root}/functions"
         self.programs = f"{root}/editions"
         self.ledger = f"{root}/ledger"

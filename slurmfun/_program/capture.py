@@ -9,16 +9,18 @@ import operator
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._errors import OptionError, SerializationError
+from slurmfun._format.descriptions import CALLS_PER_BLOCK
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
 from slurmfun._options import Layer, Options
 from slurmfun._program import definitions, lazy_annotations, module_changes, modules, package, values
+from slurmfun._program.describing import Describer
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
@@ -27,7 +29,6 @@ from slurmfun._program.sending import Sender, initializer_of, runs_code
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
 
-_NUMBERS_PER_PICKLE = 256
 _SEARCHED_BYTES = 256 << 10
 
 Rows = Iterator[tuple[Any, ...]]
@@ -62,10 +63,26 @@ def zip_rows(iterables: tuple[Iterable[Any], ...]) -> Rows:
     return zip(*iterables, strict=True)
 
 
-def star_row(item: Iterable[Any]) -> tuple[Any, ...]:
-    if not isinstance(item, Iterable):
-        raise OptionError(f"starmap takes tuples of arguments, not {type(item).__name__} items; map takes single ones")
-    return tuple(item)
+def star_rows(items: Iterable[Iterable[Any]]) -> Rows:
+    checked: set[type] = {tuple}
+    for item in items:
+        if (cls := type(item)) not in checked:
+            checked.add(cls)
+            if not isinstance(item, Iterable):
+                raise OptionError(f"starmap takes tuples of arguments, not {cls.__name__} items; map takes single ones")
+            if isinstance(item, Mapping):
+                logger.warning(
+                    "starmap was given a %s, so it passes the keys as arguments and leaves out the values. "
+                    "To pass them as keyword arguments, use sweep(fn, dicts).",
+                    cls.__name__,
+                )
+        yield tuple(item)
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"
 
 
 def calls_per_pickle(iterables: tuple[Iterable[Any], ...]) -> int:
@@ -74,21 +91,22 @@ def calls_per_pickle(iterables: tuple[Iterable[Any], ...]) -> int:
         type(column) is range or (type(column) in (list, tuple) and set(map(type, column)) <= values.NUMBERS)
         for column in iterables
     )
-    return _NUMBERS_PER_PICKLE if numbers else 1
+    return CALLS_PER_BLOCK if numbers else 1
 
 
-def pack_numbers(rows: Rows, calls_per_pickle: int) -> tuple[Files, int]:
-    data, index, count = bytearray(), array("Q", [0]), 0
-    while shared := list(itertools.islice(rows, calls_per_pickle)):
+def pack_numbers(rows: Rows) -> tuple[Files, int]:
+    data, index, count, describer = bytearray(), array("Q", [0]), 0, Describer()
+    while shared := list(itertools.islice(rows, CALLS_PER_BLOCK)):
+        describer.add_numbers(shared)
         data += pickle.dumps(shared)
         index.append(len(data))
         count += len(shared)
-    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes()}, count
+    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes(), **describer.files()}, count
 
 
 def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, int]:
-    data, index = bytearray(), array("Q", [0])
-    for number, row in enumerate(itertools.islice(rows, (MAX_CALLS if packed else MAX_JOBS) + 1)):
+    data, index, describer = bytearray(), array("Q", [0]), Describer()
+    for number, row in enumerate(itertools.islice(describer.add_each(rows), (MAX_CALLS if packed else MAX_JOBS) + 1)):
         try:
             for part in sender.pack_arguments(row):
                 data += part
@@ -101,7 +119,7 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
                 "they share goes in functools.partial; large data goes in files, whose paths you pass."
             )
     check_count(len(index) - 1, packed=packed)
-    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes()}, len(index) - 1
+    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes(), **describer.files()}, len(index) - 1
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
@@ -130,9 +148,13 @@ def initializer(options: Layer) -> FunctionType | None:
     return initializer_of(options["initializer"], tuple(options.get("initargs") or ()))
 
 
-def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Iterable[Any], ...] = ()) -> Sender:
+def check_function(fn: object) -> None:
     if not callable(fn):
         raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
+
+
+def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...] = ()) -> Sender:
+    check_function(fn)
     return Sender(fn, initializer(options), copies_globals=runs_code(iterables))
 
 
@@ -189,7 +211,8 @@ def store_modules(
     """
     found = modules.SourceFiles()
     if environment.ship is not False:
-        pickles = b"".join(files[path][:_SEARCHED_BYTES] for path in files if not path.endswith(("index", "classes")))
+        searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
+        pickles = b"".join(files[path][:_SEARCHED_BYTES] for path in searched)
         found = modules.collect(code, environment.ship, pickles, earlier.sources if earlier else {})
     used = {name for each in code for name in definitions.names_in(each).globals}
     for warning in (*modules.warnings(found, shared_disk=shared_disk), *module_changes.warnings(found.files, used)):

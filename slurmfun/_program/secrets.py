@@ -1,14 +1,15 @@
-"""Guessing whether something is a secret. This is only for what travels without being asked for."""
+"""Guessing whether something is a secret. This is only for what is sent or shown without being asked for."""
 
 import os
 import re
+
+HIDDEN = "<hidden>"
 
 _SURE_NAME = re.compile(
     r"(?i)passw|secret|credential|authorization|(api|access|private)[-_]?key|(auth|access|api)[-_]?token|^id_[a-z]*sa"
 )
 _POSSIBLE_NAME = re.compile(r"(?i)(token|key|auth|pass|pwd)s?$")
 _SURE_TEXT = re.compile(r"://[^/\s:]+:[^/\s]+@|PRIVATE KEY")
-_HIDDEN = "<hidden>"
 _SHORTEST_PASSWORD, _SHORTEST_TOKEN = 4, 12
 
 
@@ -47,6 +48,6 @@ def hide_in_arguments(arguments: list[str]) -> list[str]:
         flag, equals, _ = word.partition("=")
         follows_flag = before[:1] == "-" and "=" not in before and word[:1] != "-" and is_secret_flag(before)
         if equals and is_secret_flag(flag):
-            word = f"{flag}={_HIDDEN}"
-        hidden.append(_HIDDEN if follows_flag or _SURE_TEXT.search(word) else word)
+            word = f"{flag}={HIDDEN}"
+        hidden.append(HIDDEN if follows_flag or _SURE_TEXT.search(word) else word)
     return hidden

@@ -9,8 +9,12 @@ import contextvars
 import functools
 import json
 import time
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from slurmfun._core.requests import Cancel
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunExistsError, SlurmfunError, SubmitError
 from slurmfun._format import events
 from slurmfun._format.layout import FORMAT, RELATIVE, Files, Manifest
@@ -19,7 +23,7 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
-from slurmfun._program import capture
+from slurmfun._program import capture, describing
 from slurmfun._program.sending import Sender
 from slurmfun._runs import inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
@@ -31,6 +35,18 @@ from slurmfun._site import files as file_operations
 from slurmfun._site.link import despite_outages
 
 _SAME_NAME_CHECKED = 10
+
+
+class AboutCalls(NamedTuple):
+    """These go into the manifest, which explains them."""
+
+    calls_per_pickle: int = 1
+    function: str = ""
+    parameters: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+
+
+_NOTHING_KNOWN = AboutCalls()
 
 
 def start_map(
@@ -55,7 +71,7 @@ def start_map(
     if callable(per_call):
         rows = groups.add_each(rows, per_call)
     if calls_per_pickle > 1:
-        files, count = capture.pack_numbers(rows, calls_per_pickle)
+        files, count = capture.pack_numbers(rows)
     else:
         files, count = capture.pack_arguments(rows, sender, packed=bool(policy.workers))
     for overrides in () if per_call is None or callable(per_call) else per_call:
@@ -72,15 +88,15 @@ def start_map(
     )
     first = Settings(Program(function, modules), environment, policy)
     if_exists = options.get("if_exists", "error") if "name" in options else "new"
+    about = AboutCalls(
+        calls_per_pickle,
+        capture.name_of(sender.function),
+        describing.parameters_of(sender.function),
+        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}"],
+    )
     return start_run(
-        catalog, options.get("name", name_of(sender.function)), first, batches, files, calls_per_pickle, if_exists
+        catalog, options.get("name", about.function), first, batches, files, about, if_exists
     ), sender.table
-
-
-def name_of(fn: object) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"
 
 
 def start_run(
@@ -89,7 +105,7 @@ def start_run(
     first: Settings,
     batches: list[tuple[Resources, Ranges]],
     files: Files,
-    calls_per_pickle: int = 1,
+    about: AboutCalls = _NOTHING_KNOWN,
     if_exists: str = "new",
 ) -> RunRef:
     """A map's run is closed at once. An executor's stays open for more calls."""
@@ -99,9 +115,12 @@ def start_run(
         name=name.strip(),
         created=time.time(),
         calls=sum(len(calls) for _, calls in batches),
-        calls_per_pickle=calls_per_pickle,
+        calls_per_pickle=about.calls_per_pickle,
         scheduler=catalog.site.scheduler.name,
         executor=first.program.function.named_by_calls,
+        function=about.function,
+        parameters=list(about.parameters),
+        inputs=list(about.inputs),
     )
     entry = [events.Configured(first), events.Added(manifest["calls"])]
     entry += [events.Requested(calls, 0, resources) for resources, calls in batches]
@@ -189,9 +208,7 @@ async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: b
             break
     if others and attach:
         await catalog.attach(others[0])
-        if (found := others[0].snapshot).size != ref.snapshot.size:
-            words = "attached to run %s, which has %s where this map has %s"
-            logger.warning(words, found.id, plural(found.size, "call"), ref.snapshot.size)
+        _warn_of_other_inputs(others[0].snapshot, ref.snapshot)
         ref.point_to(others[0])
         return True
     for other in await inspection.inspect(others):
@@ -199,3 +216,18 @@ async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: b
         if not other.snapshot.done:
             raise _name_is_taken(other)
     return False
+
+
+def _warn_of_other_inputs(found: Snapshot, wanted: Snapshot) -> None:
+    if found.size != wanted.size:
+        difference = f"{plural(found.size, 'call')} where this map has {wanted.size:,}"
+    elif any(old != new for old, new in zip(found.manifest["inputs"], wanted.manifest["inputs"], strict=False)):
+        difference = "other arguments than this map"
+    else:
+        return
+    logger.warning(
+        "attached to run %s, which has %s. You get its results, and nothing new is run. "
+        'To run what is new and reuse the rest, give cache=True and if_exists="new".',
+        found.id,
+        difference,
+    )

@@ -11,6 +11,7 @@ from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
+_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": []}
 
 
 class RunDirectory:
@@ -40,7 +41,7 @@ class RunDirectory:
         if data is None:
             raise RunNotFoundError(f"there is no run in {self.root}")
         try:
-            manifest: Manifest = {"executor": False} | json.loads(data)
+            manifest: Manifest = _NOT_IN_FORMAT_1 | json.loads(data)
             is_newer = manifest["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
             raise SlurmfunError(f"{self.layout.manifest} is damaged, or is not slurmfun's") from None

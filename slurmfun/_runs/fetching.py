@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 import weakref
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Fetched(NamedTuple):
     covers: range  # The calls whose records are at the location. `payloads` has one for each.
     payloads: Sequence[bytes | memoryview | None] = ()
     file: str | None = None  # A large value is not read, but left in this file on this machine.
+    name: str = ""  # That of a call which has failed, by its arguments.
 
     def own_payloads(self) -> Sequence[bytes | memoryview | None]:
         return self.payloads[self.calls.start - self.covers.start : self.calls.stop - self.covers.start]
@@ -55,6 +57,13 @@ def deadline_in(timeout: float | None) -> float | None:
 
 async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, rank: int = 0) -> list[Fetched]:
     """As many of these calls as have ended in a row, and fit in a few megabytes."""
+    fetched = await _intact_outcomes(ref, calls, deadline, rank)
+    failed = [item.calls.start for item in fetched if not isinstance(item.outcome, Returned)]
+    names = await ref.supervisor.names.fetch(failed)
+    return [item._replace(name=names.get(item.calls.start, "")) for item in fetched] if names else fetched
+
+
+async def _intact_outcomes(ref: RunRef, calls: range, deadline: float | None, rank: int) -> list[Fetched]:
     supervisor, attempt = ref.supervisor, 0
     while wanted := _choose(ref, calls, rank):
         # The second attempt copies a damaged file into the mirror again, and later ones go to the original.
@@ -151,17 +160,25 @@ async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
 
 
 async def argument_pickle(ref: RunRef, index: int) -> bytes:
-    manifest, storage = ref.snapshot.manifest, ref.supervisor.storage
-    bounds = arguments.index_bounds(range(index, index + 1), manifest["calls_per_pickle"])
-    [offsets] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])
-    [data] = (
-        await storage.read_original([Location(RELATIVE.arguments, *arguments.parse_index(offsets))])
-        if offsets
-        else [None]
-    )
-    if data is None:
+    return (await argument_pickles(ref, range(index, index + 1)))[0]
+
+
+async def argument_pickles(ref: RunRef, calls: range) -> list[bytes]:
+    """Those that hold the arguments of these calls. Several calls may share one."""
+    storage = ref.supervisor.storage
+    bounds = arguments.index_bounds(calls, ref.snapshot.manifest["calls_per_pickle"])
+    [index] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])
+    offsets, position, pickles = arguments.parse_index(index or b""), 0, []
+    while position < len(offsets) - 1:
+        last = max(position + 1, bisect_right(offsets, (start := offsets[position]) + _FETCH_BYTES) - 1)
+        [data] = await storage.read_original([Location(RELATIVE.arguments, start, offsets[last])])
+        if data is None:
+            break
+        pickles += [data[offsets[at] - start : offsets[at + 1] - start] for at in range(position, last)]
+        position = last
+    if len(pickles) < (bounds[1] - bounds[0]) // arguments.OFFSET.size - 1:
         raise storage.directory.deleted()
-    return data
+    return pickles
 
 
 async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:

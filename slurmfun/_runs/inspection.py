@@ -42,6 +42,7 @@ async def _read(supervisor: Supervisor) -> None:
                 await supervisor.replica.find_arrays()
                 await supervisor.replica.read(verify=False)
             await supervisor.read_reports()
+            await supervisor.learn_names(supervisor.replica.snapshot())
 
 
 async def ask_scheduler(supervisor: Supervisor) -> None:

@@ -106,12 +106,15 @@ class MirroredStorage(Storage):
         sizes = await self.directory.link.call(files.sizes, self.directory.root)
         description = {path: size for path, size in sizes.items() if _DESCRIPTION.fullmatch(path)}
         logs = {path: size for path, size in sizes.items() if path.startswith("/logs/")}
-        reports = {path: size for path, size in sizes.items() if path.startswith(RELATIVE.reports(""))}
+        extras = {path: size for path, size in sizes.items() if path.startswith(RELATIVE.reports(""))}
+        # With these, errors name their calls even without a connection.
+        if sizes.get(RELATIVE.descriptions, _LOG_BYTES) < _LOG_BYTES:
+            extras |= {path: sizes.get(path, 0) for path in (RELATIVE.descriptions, RELATIVE.description_index)}
         if not (marker and "crc" in marker):  # The new checksum must not vouch for a copy that was damaged earlier.
             await self.forget(set(description))
         self._want({each.path: each.offset for job in replica.state.jobs.values() for each in job.journals})
         if not await self._copy(
-            self._wanted | description | reports | {p: size for p, size in logs.items() if size <= _LOG_BYTES}
+            self._wanted | description | extras | {p: size for p, size in logs.items() if size <= _LOG_BYTES}
         ):
             return
         with self._guard():

@@ -1,6 +1,7 @@
 """What the user is told, through the log, while a run goes on."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 
@@ -14,18 +15,21 @@ from slurmfun._format.events import Accepted, Cause, Event, Requested, Withdrawn
 from slurmfun._format.status import Refusal
 from slurmfun._jobs.slurm.replies import warn_if_stuck
 from slurmfun._log import FAILURES_IN_FULL, logger, plural, quote_log
+from slurmfun._runs.call_names import CallNames
 from slurmfun._runs.storage import Storage
 
 
 class Notices:
-    def __init__(self, storage: Storage, snapshot: Snapshot) -> None:
+    def __init__(self, storage: Storage, names: CallNames, snapshot: Snapshot) -> None:
         self._storage = storage
+        self._names = names
         self._told = snapshot  # The user knows of all that had happened by then.
         self._prefix = f"run {snapshot.id}: "
         self._quiet = False
         self._failures = 0
         self._has_looked_back = False
         self._warned: set[str] = set()
+        self._retries: list[Requested] = []  # Those that the user has yet to be told of.
 
     def set_quiet(self, quiet: bool) -> None:
         """With `progress=False` there are only warnings and errors."""
@@ -45,11 +49,14 @@ class Notices:
                     words = "%sits other jobs go out once the partition opens again: %s"
                     logger.warning(words, self._prefix, reply.words)
             elif isinstance(event, Requested) and event.reason:
-                logger.warning(
-                    "%s%s will run again after: %s", self._prefix, _calls(event.calls.first(6)), event.reason
-                )
+                self._retries.append(event)
 
     async def tell(self, snapshot: Snapshot, changed_jobs: list[int]) -> None:
+        while self._retries:
+            calls, reason = (retry := self._retries.pop(0)).calls.first(6), retry.reason
+            logger.warning(
+                "%s%s will run again after: %s%s", self._prefix, _calls(calls), reason, await self._naming(calls)
+            )
         changed = list(filter(None, map(snapshot.jobs.get, changed_jobs)))
         for job in changed:
             warn_if_stuck(self._prefix, job.id, job.status, self._warned)
@@ -60,10 +67,10 @@ class Notices:
             self._warned.update(job.id for job in kept)
             logger.warning("%s%s", self._prefix, memory_warning(kept))
         earlier, self._told = self._told, snapshot
-        for calls in snapshot.endings_since(earlier):
-            outcome = snapshot.outcomes[calls.start]
-            if isinstance(outcome, Raised | Aborted) and outcome != earlier.outcomes[calls.start]:
-                await self._tell_failure(snapshot, calls, outcome)
+        for ended in snapshot.endings_since(earlier):
+            outcome = snapshot.outcomes[ended.start]
+            if isinstance(outcome, Raised | Aborted) and outcome != earlier.outcomes[ended.start]:
+                await self._tell_failure(snapshot, ended, outcome)
         if snapshot.done and not (earlier.done and earlier.size == snapshot.size):
             self._failures = 0
             if not self._quiet:
@@ -91,7 +98,12 @@ class Notices:
                 for payload in filter(None, journal.payloads(data or b"", calls)):
                     tail = json.loads(bytes(payload).split(b"\n", 2)[1])["log_tail"]
         log = f"\n{quote_log(self._storage.directory.root + job.log, tail)}" if job else ""
-        logger.error("%s%s failed: %s%s", self._prefix, _calls(calls[:6]), words, log)
+        logger.error("%s%s failed: %s%s%s", self._prefix, _calls(calls[:6]), words, await self._naming(calls), log)
+
+    async def _naming(self, calls: Iterable[int]) -> str:
+        """A line that names the first of these calls by its arguments."""
+        names = await self._names.fetch(itertools.islice(calls, 1))
+        return "".join(f"\nCall {index} is {name}." for index, name in names.items())
 
 
 def _calls(first_few: Iterable[int]) -> str:

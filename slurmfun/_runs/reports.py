@@ -9,6 +9,8 @@ from slurmfun._format.layout import RELATIVE
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._site import files
 
+REPORTS_SHOWN = 4  # The progress display has those of this many calls.
+
 _FILES_PER_REQUEST = 250
 
 
@@ -23,12 +25,12 @@ class Reports:
         self._changing: dict[str, Journal] = {}  # The files that are still to be read.
 
     def of(self, index: int) -> reports.Values:
-        values: reports.Values = json.loads(self._latest.get(index, (0, b"{}"))[1])
+        values: reports.Values = json.loads(self._latest[index][1]) if index in self._latest else {}
         return values
 
     def latest(self, snapshot: Snapshot, count: int, *, running_only: bool) -> dict[int, reports.Values]:
         """Those of at most so many calls: first of the running ones, and then of those that were last to report."""
-        indices = sorted(index for index in snapshot.running if index in self._latest)[:count]
+        indices = sorted(index for index in snapshot.running if index in self._latest)[:count] if self._latest else []
         if not running_only:
             indices += sorted(index for index in list(self._latest)[-count:] if index not in indices)
         return {index: self.of(index) for index in indices[:count]}

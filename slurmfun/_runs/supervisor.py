@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
 from slurmfun._core.requests import Cancel, Close, Request, RunRequest, next_request
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured, Requested
 from slurmfun._format.layout import Manifest
@@ -23,12 +24,13 @@ from slurmfun._log import Outage, logger
 from slurmfun._loop import Changes, background_loop, soon, wait_for_event
 from slurmfun._runs import upload
 from slurmfun._runs.arrays import Arrays
+from slurmfun._runs.call_names import CallNames
 from slurmfun._runs.driver import Driver
 from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
 from slurmfun._runs.replica import Replica
-from slurmfun._runs.reports import Reports
+from slurmfun._runs.reports import REPORTS_SHOWN, Reports
 from slurmfun._runs.storage import Storage
 from slurmfun._site.channel import UnreachableError
 from slurmfun._site.link import despite_outages
@@ -52,7 +54,8 @@ class Supervisor:
         self.arrays = Arrays(site, self.replica, self._command_done)
         self.lease = Lease(storage.directory, self.replica.name)
         self.reports = Reports()
-        self.notices = Notices(storage, self.snapshot)
+        self.names = CallNames(storage, manifest)
+        self.notices = Notices(storage, self.names, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
         self.detached = False
         # Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do, so
@@ -162,6 +165,9 @@ class Supervisor:
         """This comes between reading the journals and publishing their news, so a result never precedes a report."""
         with contextlib.suppress(OSError):  # A run must not fail for want of its reports.
             await self.reports.read(self.storage.readable, self.replica.state.jobs.reporting)
+
+    async def learn_names(self, snapshot: Snapshot) -> None:
+        await self.names.learn(snapshot, self.reports.latest(snapshot, REPORTS_SHOWN, running_only=True))
 
     def skip_accounting(self, skip: bool) -> None:
         """At shutdown there is no time to wait for sacct."""
@@ -303,6 +309,7 @@ class Supervisor:
         self._publish()
         self._direct_monitor(some_job_has_left=self.snapshot.journals_closed > before.journals_closed)
         self.storage.prefetch(self.snapshot)
+        await self.learn_names(self.snapshot)
         await self.notices.tell(self.snapshot, [job.number for job in changed_jobs])
         self._up_to_date = not self._woken.is_set()
         self._announce()

@@ -1,0 +1,89 @@
+"""Gathering what `Run.rows()` gives: each call's arguments and result, beside how it stands."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from slurmfun._api.results import Results
+from slurmfun._core.outcomes import Returned
+from slurmfun._core.snapshot import Snapshot
+from slurmfun._display.call_rows import Row, RowMaker, result_columns
+from slurmfun._errors import SerializationError
+from slurmfun._format.descriptions import Description, by_parameter
+from slurmfun._program import describing
+from slurmfun._runs import fetching, inspection
+from slurmfun._runs.fetching import Fetched
+from slurmfun._runs.phases import Phase
+from slurmfun._runs.reference import RunRef
+
+_CALLS_AT_ONCE = 4096
+
+
+class Piece(NamedTuple):
+    """The bytes that the rows of some consecutive calls are made from."""
+
+    calls: range
+    pickles: list[bytes]
+    descriptions: dict[int, Description]
+    results: list[Fetched]
+
+
+async def current_snapshot(ref: RunRef) -> Snapshot:
+    """A run that nobody follows here is only looked at, since a wait for it would also submit its calls."""
+    ref.supervisor.check_process()
+    if ref.supervisor.phase not in (Phase.IDLE, Phase.INSPECTING):
+        return await ref.until(lambda snapshot: True)
+    if not ref.snapshot.final and not ref.supervisor.storage.offline:
+        await inspection.inspect([ref.supervisor])
+    return ref.snapshot
+
+
+def pieces_of(snapshot: Snapshot) -> Iterator[range]:
+    return (
+        range(start, min(start + _CALLS_AT_ONCE, snapshot.size)) for start in range(0, snapshot.size, _CALLS_AT_ONCE)
+    )
+
+
+async def fetch(ref: RunRef, snapshot: Snapshot, calls: range) -> Piece:
+    stretches: list[range] = []
+    for span, outcome in snapshot.outcomes.spans(calls):
+        if isinstance(outcome, Returned):
+            joins = stretches and stretches[-1].stop == span.start
+            stretches.append(range(stretches.pop().start if joins else span.start, span.stop))
+    results: list[Fetched] = []
+    for rest in stretches:
+        while rest and (fetched := await fetching.outcomes(ref, rest)):
+            results += fetched
+            rest = range(fetched[-1].calls.stop, rest.stop)
+    descriptions = await ref.supervisor.names.descriptions(calls)
+    return Piece(calls, await fetching.argument_pickles(ref, calls), descriptions, results)
+
+
+def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> list[Row]:
+    """This unpickles, so it is for the caller's thread."""
+    values: dict[int, Any] = {}
+    errors: dict[int, str] = {}
+    for item in piece.results:
+        loaded = results.load([item])
+        values.update(zip(item.calls, loaded.items, strict=True))
+        errors |= {item.calls[position]: str(values.pop(item.calls[position])) for position in loaded.failures}
+    maker, reports, rows = RowMaker(snapshot), ref.supervisor.reports, []
+    for index, arguments in zip(piece.calls, _arguments(results, snapshot, piece), strict=True):
+        rows.append(maker.row(index, arguments, result_columns(values.get(index)), reports.of(index)))
+        if index in errors:
+            rows[-1]["error"] = errors[index]
+    return rows
+
+
+def _arguments(results: Results, snapshot: Snapshot, piece: Piece) -> Iterator[dict[str, Any]]:
+    """Where they cannot be loaded, as without the user's modules, their descriptions take their place."""
+    parameters, sharing = snapshot.manifest["parameters"], snapshot.manifest["calls_per_pickle"]
+    for number, data in enumerate(piece.pickles):
+        calls = piece.calls[number * sharing : (number + 1) * sharing]
+        try:
+            rows = results.load_arguments(data, calls)
+        except SerializationError:
+            for index in calls:
+                described = by_parameter(parameters, *piece.descriptions.get(index, Description((), {})))
+                yield {name: describing.shown(name, each) for name, each in described.items()}
+        else:
+            yield from (by_parameter(parameters, row, row.kwargs) for row in rows)

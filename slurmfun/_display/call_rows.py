@@ -1,0 +1,56 @@
+"""One row for each call, as `Run.rows()` and `slurmfun calls` give them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from slurmfun._core.outcomes import Aborted, Raised
+from slurmfun._core.snapshot import Snapshot
+from slurmfun._format.reports import Values
+
+_OWN_COLUMNS = {"index", "state", "result", "error", "elapsed", "max_rss", "job", "node", "cached"}
+_OWN_PREFIXES = ("result.", "progress.", "argument.")
+
+Row = dict[str, Any]
+
+
+class RowMaker:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._jobs: dict[int, Row] = {}  # A worker's columns are the same for all of its calls.
+
+    def row(self, index: int, arguments: Mapping[str, Any], result: Row, progress: Values) -> Row:
+        """`result` has the columns of the call's result, if they are wanted."""
+        snapshot = self._snapshot
+        return {
+            "index": index,
+            **{argument_column(name): value for name, value in arguments.items()},
+            "state": snapshot.call_state(index).value,
+            **result,
+            "error": self._error(index),
+            "elapsed": next((seconds for _, seconds in snapshot.durations(range(index, index + 1))), None),
+            **self._job_columns(index),
+            "cached": snapshot.is_cached(index),
+            **{f"progress.{name}": value for name, value in progress.items()},
+        }
+
+    def _error(self, index: int) -> str | None:
+        if isinstance(outcome := self._snapshot.outcomes[index], Raised):
+            return f"{outcome.type_name}: {outcome.text}" if outcome.text else outcome.type_name
+        return outcome.failure.message if isinstance(outcome, Aborted) else None
+
+    def _job_columns(self, index: int) -> Row:
+        if not (jobs := self._snapshot.jobs_of(index)):
+            return {"max_rss": None, "job": None, "node": None}
+        if (job := jobs[-1]).number not in self._jobs:
+            peak = job.usage.get("max_rss")
+            self._jobs[job.number] = {"max_rss": peak and int(peak), "job": job.id, "node": job.status.nodes or None}
+        return self._jobs[job.number]
+
+
+def argument_column(name: str) -> str:
+    return f"argument.{name}" if name in _OWN_COLUMNS or name.startswith(_OWN_PREFIXES) else name
+
+
+def result_columns(value: object) -> Row:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return {"result": value, **{f"result.{key}": each for key, each in items}}

@@ -1,0 +1,155 @@
+"""Sweeps, tables of calls, and naming a call by its arguments."""
+
+import csv
+import dataclasses
+import functools
+import io
+import itertools
+
+import numpy
+import pandas
+import pytest
+from support import eventually, locally
+
+import slurmfun
+from slurmfun import OptionError
+
+
+def keywords(**given):
+    return given
+
+
+def train(rate, seed, epochs=1):
+    slurmfun.current().report(epoch=epochs)
+    if seed == 3:
+        raise ValueError("diverged")
+    return {"loss": rate * seed}
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}])
+def test_a_grid_gives_a_table_here_and_after_attach(place, options, cli):
+    run = place.cluster.sweep(train, {"rate": [0.5, 2], "seed": range(2, 4), "epochs": 7}, **options).wait()
+    rows = run.rows()
+    assert list(rows[0]) == [
+        *("index", "rate", "seed", "epochs", "state", "result", "result.loss", "error"),
+        *("elapsed", "max_rss", "job", "node", "cached", "progress.epoch"),
+    ]
+    table = pandas.DataFrame(rows)
+    assert table[["rate", "seed", "state"]].values.tolist() == [
+        [0.5, 2, "finished"],
+        [0.5, 3, "failed"],
+        [2, 2, "finished"],
+        [2, 3, "failed"],
+    ]
+    assert table["result.loss"].dropna().tolist() == [1, 4]
+    assert table["progress.epoch"].tolist() == [7] * 4
+    assert rows[1]["error"] == "ValueError: diverged"
+    assert [row["job"] for row in rows] == [call.job.id for call in run.calls]
+
+    name = "train(rate=0.5, seed=3, epochs=7)"
+    with pytest.raises(ValueError, match="diverged") as raised:
+        run.calls[1].result()
+    assert name in "\n".join(raised.value.__notes__)
+    assert name in run.report()
+    assert name in cli("status", run.id, code=1)
+    assert name in cli("calls", run.id, "--failed")
+    assert "seed=2" not in cli("calls", run.id, "--failed")
+    assert [(row["index"], row["rate"]) for row in cli.json("calls", run.id, "--failed")] == [(1, 0.5), (3, 2)]
+    listed = list(csv.DictReader(io.StringIO(cli("calls", run.id, "--csv"))))
+    assert [(row["seed"], row["error"]) for row in listed[:2]] == [("2", ""), ("3", "ValueError: diverged")]
+
+
+def test_rows_do_not_wait_and_another_process_gets_them_too(place, stage, scripts):
+    def step(x):
+        slurmfun.current().report(begun=x)
+        return stage.wait(x) if x else x
+
+    run = place.cluster.map(step, [0, 1], name="steps")
+    eventually(lambda: run.calls[0].done() and run.calls[1].progress and run.calls[1].state == "running")
+    expected = [(0, "finished", 0, 0), (1, "running", None, 1)]
+    assert [(row["x"], row["state"], row["result"], row["progress.begun"]) for row in run.rows()] == expected
+    code = 'print([(r["x"], r["state"], r["result"], r["progress.begun"]) for r in cluster.attach("steps").rows()])'
+    assert scripts.run(code, place=place).stdout.strip() == str(expected)
+
+
+@locally
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ({"a": (1, 2), "b": "xy", "c": {"d": [1]}}, [{"a": a, "b": "xy", "c": {"d": [1]}} for a in (1, 2)]),
+        ({"a": numpy.array([1, 2]), "b": [[]]}, [{"a": 1, "b": []}, {"a": 2, "b": []}]),
+        ([{"a": [1, 2]}, {"b": 3}], [{"a": [1, 2]}, {"b": 3}]),
+        (pandas.DataFrame({"a": [1, 2], "b": [0.5, 1.0]}), [{"a": 1, "b": 0.5}, {"a": 2, "b": 1.0}]),
+        ({}, [{}]),
+        ([], []),
+    ],
+)
+def test_the_forms_of_parameters(cluster, parameters, expected):
+    assert cluster.sweep(keywords, parameters, workers=1).result() == expected
+
+
+@locally
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"rat": [1], "seed": [1]}, "train takes no keyword 'rat'. Did you mean 'rate'?"),
+        ({"rate": [1], "seed": [1], "mem": "4G"}, r"write sweep\(fn, parameters, mem=...\)"),
+        ({"rate": [1]}, "needs the argument 'seed'"),
+        ({"rate": [], "seed": [1]}, "rate has no values"),
+        ({"rate": {1, 2}, "seed": [1]}, "rate is a set.*write a list"),
+        ({"rate": itertools.count(), "seed": [1]}, "rate is a count.*write a list"),
+        ({"rate": range(10**20), "seed": range(10**9)}, "combinations .* of rate x .* of seed"),
+        ([{"rate": 1, "seed": 1}, {"rate": 1, "sed": 1}], "row 1 .* no keyword 'sed'"),
+        ([(1, 2)], "row 0"),
+        ("rate", "not a str"),
+    ],
+)
+def test_bad_parameters_are_named_and_start_nothing(place, parameters, words):
+    with pytest.raises(OptionError, match=words):
+        place.cluster.sweep(train, parameters)
+    assert place.cluster.runs() == []
+
+
+@locally
+def test_columns_keep_apart_and_positional_arguments_get_their_names(cluster):
+    def step(scale, state, *rest):
+        return state * scale
+
+    [row] = cluster.map(functools.partial(step, 2), [3], ["r"]).wait().rows()
+    assert (row["argument.state"], row["state"], row["rest[0]"], row["result"]) == (3, "finished", "r", 6)
+
+
+@locally
+def test_the_command_unpickles_nothing_and_hides_secrets(cluster, cli, tmp_path):
+    @dataclasses.dataclass
+    class Trap:
+        depth: int
+
+        def __reduce__(self):
+            return open, (str(tmp_path / "unpickled"), "w")
+
+    run = cluster.sweep(keywords, {"trap": Trap(2), "data": numpy.zeros((50, 3)), "api_key": "hunter2hunter2"}).wait()
+    (tmp_path / "unpickled").unlink()
+    assert "keywords(trap=Trap(depth=2), data=array(50x3 float64), api_key=<hidden>)" in cli("calls", run.id)
+    assert not (tmp_path / "unpickled").exists()
+
+
+@locally
+def test_starmap_over_dicts_passes_their_keys_and_warns(cluster, caplog):
+    assert cluster.starmap(max, [{"a": 2, "b": 1}]).result() == ["b"]
+    assert "use sweep(fn, dicts)" in caplog.text
+
+
+@locally
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [([1, 2], [1, 3]), ([1, 2], [1, 2, 3]), ([numpy.zeros(99)], [numpy.ones(99)])],
+    ids=["other", "more", "alike in name"],
+)
+def test_attaching_with_other_inputs_gives_the_old_run_and_warns(cluster, caplog, first, second):
+    start = functools.partial(cluster.map, numpy.sum, name="sums", if_exists="attach")
+    old = start(first).wait()
+    assert start(first).wait().id == old.id
+    assert "attached to run" not in caplog.text
+    assert start(second).wait().id == old.id
+    assert "cache=True" in caplog.text
