@@ -20,14 +20,17 @@ def keywords(**given):
 
 
 def train(rate, seed, epochs=1):
-    slurmfun.current().report(epoch=epochs)
-    if seed == 3:
-        raise ValueError("diverged")
-    return {"loss": rate * seed}
+    return rate * seed * epochs
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 2}])
-def test_a_grid_gives_a_table_here_and_after_attach(place, options, cli):
+def test_a_grid_gives_a_table_here_and_after_attach(place, options, cli, caplog):
+    def train(rate, seed, epochs=1):
+        slurmfun.current().report(epoch=epochs)
+        if seed == 3:
+            raise ValueError("diverged")
+        return {"loss": rate * seed}
+
     run = place.cluster.sweep(train, {"rate": [0.5, 2], "seed": range(2, 4), "epochs": 7}, **options).wait()
     rows = run.rows()
     assert list(rows[0]) == [
@@ -50,7 +53,7 @@ def test_a_grid_gives_a_table_here_and_after_attach(place, options, cli):
     with pytest.raises(ValueError, match="diverged") as raised:
         run.calls[1].result()
     assert name in "\n".join(raised.value.__notes__)
-    assert name in run.report()
+    assert name in caplog.text
     assert name in cli("status", run.id, code=1)
     assert name in cli("calls", run.id, "--failed")
     assert "seed=2" not in cli("calls", run.id, "--failed")
