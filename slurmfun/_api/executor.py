@@ -36,6 +36,7 @@ _REFUSED = {
     "per_call": "make an executor for each kind of call",
     "stop_on_error": "its futures are independent; call shutdown(cancel_futures=True) when one fails",
     "if_exists": "it always starts new runs",
+    "cache": "use map, sweep or Cluster.submit, whose runs are kept",
 }
 
 _busy: dict[threading.Thread, tuple["ClusterExecutor", threading.Event]] = {}  # The event is set when the thread ends.

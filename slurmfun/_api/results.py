@@ -89,10 +89,12 @@ class Results:
                 loaded.fail(self._load_error(item.calls.start, item.outcome, item))
             elif item.file and item.location:
                 load = functools.partial(_load_large, item.file, item.location.start, self._pickled_by(item))
-                self._load_one(item.calls.start, load, loaded)
+                with self._todays_classes(item):
+                    self._load_one(item.calls.start, load, loaded)
             else:
                 self._neighbours = item if len(item.covers) > 1 else self._neighbours
-                self._load_values(item, loaded)
+                with self._todays_classes(item):
+                    self._load_values(item, loaded)
         return loaded
 
     def load_cached(self, index: int) -> Loaded | None:
@@ -103,11 +105,21 @@ class Results:
         if not (payload := item.payloads[index - item.covers.start]):
             return None
         loads = other_python.loads_for(self._pickled_by(item))
-        self._load_one(index, functools.partial(loads, payload), loaded := Loaded())
+        with self._todays_classes(item):
+            self._load_one(index, functools.partial(loads, payload), loaded := Loaded())
         return loaded
+
+    def _todays_classes(self, item: Fetched) -> contextlib.AbstractContextManager[None]:
+        """A reused result is an instance of this map's class, even if that of the earlier map is still alive."""
+        origin = item.outcome.origin if isinstance(item.outcome, Returned) else None
+        if not origin or not origin.classes or not isinstance(table := self._classes[0], dict):
+            return contextlib.nullcontext()
+        return values.preferring(values.namesakes(origin.classes, table))
 
     def _pickled_by(self, item: Fetched) -> str:
         """A job's Python has the same minor version as the one that stored its function."""
+        if isinstance(item.outcome, Returned) and item.outcome.origin:
+            return item.outcome.origin.python_version
         snapshot = self._ref.snapshot
         return snapshot.settings[snapshot.batches[item.outcome.batch].settings].program.function.python_version
 

@@ -2,7 +2,8 @@
 
 A call that has not ended is in exactly one batch. There it is *waiting* until the batch is opened, then *ready*, and
 then *sent* once a job of its own has been submitted. With `workers=` it stays ready, and a worker claims it. A retry
-or a resubmission moves the call to a new batch, where it is waiting again.
+or a resubmission moves the call to a new batch, where it is waiting again. With `cache=`, a call's first batch is
+*held*: it is never opened, and the call leaves it for another unless an earlier run has its result.
 
 A call has *ended* once it has an outcome. A result wins over every other outcome, however late it is seen.
 """

@@ -89,6 +89,15 @@ def openings(state: RunState) -> list[events.Event]:
     return round.plan.events
 
 
+def releases(state: RunState, promised: Ranges) -> list[events.Event]:
+    """Events that let the held calls run, apart from those whose results the cache has promised."""
+    plan = Plan()
+    for batch in state.calls.waiting.values():
+        if batch.request.held and (calls := batch.pending - promised):
+            plan.request(batch, calls)
+    return plan.events
+
+
 def count_unsent(state: RunState) -> int:
     """How many calls would not run if the driver left now."""
     round, batches = _Round(state, Context(0)), state.calls.active.values()
@@ -177,7 +186,7 @@ class _Round:
             self.dispatch(batch.pool).retry_exceptions(batch)
 
     def open_batches(self) -> None:
-        for batch in self.state.calls.waiting.values():
+        for batch in (batch for batch in self.state.calls.waiting.values() if not batch.request.held):
             fences = [self._fence(self.state.batches[id], batch.pending) for id in batch.request.after]
             self.plan.other_actions += filter(None, fences)
             if not any(fences):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from slurmfun._format.events import Cause, Failure
+from slurmfun._format.events import Cause, Failure, Origin
 from slurmfun._format.ranges import Ranges
 
 
@@ -35,14 +35,22 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Returned:
-    """Consecutive calls have returned, and their values lie together in a journal."""
+    """Consecutive calls have returned, and their values lie together in a journal, or in a copy from another run's."""
 
     batch: int
-    job: int
+    job: int | None  # None if they were reused.
     calls: range
     seconds: bytes  # A float32 for each call.
     locations: tuple[Location, ...]  # There is one for each rank. The first has the calls' results.
+    origin: Origin | None = None
+    first_number: int | None = None  # The call that the first record names, if they were reused.
     state = State.finished
+
+    @property
+    def numbers_in_records(self) -> range:
+        return (
+            self.calls if self.first_number is None else range(self.first_number, self.first_number + len(self.calls))
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -184,6 +184,16 @@ class Snapshot:
     def is_cached(self, index: int) -> bool:
         return isinstance(outcome := self.outcomes[index], Returned) and outcome.job is None
 
+    @property
+    def awaits_other_runs(self) -> bool:
+        """Whether the results of some calls are to come from the cache."""
+        return any(self.batches[batch].held for batch in self.active)
+
+    @cached_property
+    def reused(self) -> list[tuple[range, Returned]]:
+        spans = self.outcomes.spans(range(self.size)) if self.manifest["cache"] else ()
+        return [(calls, outcome) for calls, outcome in spans if isinstance(outcome, Returned) and outcome.origin]
+
     def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
         """How long each of these calls, or of all, took to return or raise."""
         for span, outcome in self.outcomes.spans(calls or range(self.size)):

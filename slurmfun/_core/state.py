@@ -13,7 +13,7 @@ from slurmfun._core.bad_nodes import BadNodes
 from slurmfun._core.calls import Calls
 from slurmfun._core.jobs import Jobs
 from slurmfun._core.model import Batch, Job, Journal, Pool, Submission
-from slurmfun._core.outcomes import Aborted, Raised, Returned
+from slurmfun._core.outcomes import Aborted, Location, Raised, Returned
 from slurmfun._core.retries import covers_exception
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
@@ -22,6 +22,7 @@ from slurmfun._format.events import Cause, Event, Failure, Record
 from slurmfun._format.journal import REPORTING, VALUE
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.reports import Values
 from slurmfun._format.settings import Policy, Settings
 from slurmfun._format.status import Refusal, SbatchReply
 
@@ -41,6 +42,7 @@ class RunState:
         self.jobs = Jobs(manifest)
         self.bad_nodes = BadNodes()
         self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
+        self.reused_reports: list[tuple[int, Values]] = []
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
         self._pool_for: dict[tuple[int, str], Pool] = {}
@@ -163,6 +165,8 @@ class RunState:
                     self._take_recorded(self.jobs[job].submission, name, recorded)
                 case events.Lost(calls, failure):
                     self._lose(calls, failure)
+                case events.Reused():
+                    self._reuse(event)
 
     def observe(self, observation: observations.Observation, now: float) -> None:
         """Take in something that this process has seen, at this time on its monotonic clock."""
@@ -317,6 +321,13 @@ class RunState:
                 for other in list(self.calls.active.values()):
                     self._skip(other, self.calls.take(other, late))
 
+    def _reuse(self, event: events.Reused) -> None:
+        for copy in event.copies:
+            calls = range(copy.first, copy.first + len(copy.seconds) // 4)
+            locations = tuple(map(Location._make, copy.locations))
+            self._return(Returned(copy.batch, None, calls, copy.seconds, locations, event.origin, copy.first_number))
+        self.reused_reports += event.reports
+
     def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
         batch, earlier = self.batches[raised.batch], self.calls.outcomes[index]
         self.calls.note_attempt(index, self.jobs[raised.job])
@@ -355,8 +366,9 @@ class RunState:
     def _lose(self, calls: Ranges, failure: Failure) -> None:
         for span, outcome in self.calls.outcomes.among(calls):
             if isinstance(outcome, Returned):
+                self.calls.end(span, Aborted(outcome.batch, failure))
+            if isinstance(outcome, Returned) and outcome.job is not None:
                 batch, job = self.batches[outcome.batch], self.jobs[outcome.job]
-                self.calls.end(span, Aborted(batch.id, failure))
                 self.calls.note_attempt(span.start, job)
                 if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
                     batch.raised_or_skipped.add(span.start, span.stop)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Event, Failure, Record
+from slurmfun._format.events import Cause, Copy, Event, Failure, Origin, Record
 from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
@@ -76,19 +76,23 @@ _RECORDS = Value(
     lambda records: [[*each[:5], base64.b64encode(each.seconds).decode(), each.note.decode()] for each in records],
     lambda rows: [Record._make([*row[:5], base64.b64decode(row[5]), row[6].encode()]) for row in rows],
 )
+_COPIES = Value(
+    lambda copies: [[*each[:2], base64.b64encode(each.seconds).decode(), *each[3:]] for each in copies],
+    lambda rows: [Copy._make([*row[:2], base64.b64decode(row[2]), *row[3:]]) for row in rows],
+)
+_ORIGIN = fields(Origin, "run python_version classes class_files")
 _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
-_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, _POLICY)
+_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache")
+_REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
 _ENDED = "job status fault:failure blamed lost:irreplaceable"
 
 _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_1)),
-    "Requested": _event(
-        events.Requested, "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
-    ),
+    "Requested": _event(events.Requested, _REQUESTED),
     "Opened": _event(events.Opened, "batch calls slices"),
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_COUNT),
     "Accepted": _event(events.Accepted, "submission array cluster"),
@@ -102,6 +106,8 @@ _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
 _FORMAT_2 = _FORMAT_1 | {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
+    "Requested": _event(events.Requested, f"{_REQUESTED} held"),
+    "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
     "Added": _event(events.Added, "count settings", settings=_SETTINGS_2),
     "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, f"{_STATUS} gpus preempted")),
     "Confirmed": _event(events.Confirmed, "job journal"),

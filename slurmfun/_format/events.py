@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
 from slurmfun._format.status import JobStatus
 from slurmfun._options import Resources
@@ -44,6 +45,25 @@ class Record(NamedTuple):
     note: bytes
 
 
+class Origin(NamedTuple):
+    """The run that computed some reused results, and what it takes to unpickle them."""
+
+    run: str
+    python_version: str
+    classes: dict[str, list[str]]  # For the key of each class, its module and qualified name.
+    class_files: list[str]  # Their paths in the run that reuses the results.
+
+
+class Copy(NamedTuple):
+    """Where the reused results of some consecutive calls lie."""
+
+    batch: int
+    first: int  # The first call.
+    seconds: bytes  # A float32 for each call.
+    locations: list[tuple[str, int, int]]  # For each rank, a path in the run and the bytes of that file.
+    first_number: int  # The call that the first record names. In a linked file, that is a call of the other run.
+
+
 class Event:
     """Something that a driver has decided, or has seen. Each entry of the ledger is a list of these."""
 
@@ -81,6 +101,7 @@ class Requested(Event):
     after: list[int] = field(default_factory=list)
     reason: str = ""  # For a retry, what went wrong before.
     new_pool: bool = False
+    held: bool = False  # Its calls are being looked for in the cache. Those that must run move to another batch.
 
 
 @dataclass
@@ -182,3 +203,12 @@ class Lost(Event):
 
     calls: Ranges
     failure: Failure
+
+
+@dataclass
+class Reused(Event):
+    """These calls have the results of the same calls in an earlier run."""
+
+    origin: Origin
+    copies: list[Copy]
+    reports: list[tuple[int, Values]]  # The last report of each call that has one.

@@ -37,6 +37,12 @@ class Manifest(TypedDict):
     function: str  # Its name, or nothing if the run has no descriptions of its calls.
     parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
     inputs: list[str]  # Digests that tell whether another map has the same arguments, the least exact first.
+    cache: list[str]  # With `cache=`, the function's folder in the cache's index, and its key.
+
+
+class CacheFile(TypedDict):
+    facts: dict[str, str]  # A short digest of each thing that went into the key, to explain a miss.
+    classes: dict[str, list[str]]  # By key, the module and qualified name of each class, even if it is a local one.
 
 
 class Assignment(TypedDict):
@@ -81,6 +87,10 @@ class Layout:
         self.argument_index = f"{root}/arguments.index"
         self.descriptions = f"{root}/descriptions"
         self.description_index = f"{root}/descriptions.index"
+        self.fingerprints = f"{root}/fingerprints"
+        self.cache = f"{root}/cache.json"
+        self.reused = f"{root}/reused"
+        self.calls = f"{root}/calls"
         self.call_functions = f"{root}/functions"
         self.programs = f"{root}/editions"
         self.ledger = f"{root}/ledger"
@@ -145,7 +155,10 @@ class Layout:
         return f"{self.root}/signals/{start}"
 
     def call_dir(self, index: int) -> str:
-        return f"{self.root}/calls/{index}"
+        return f"{self.calls}/{index}"
+
+    def cache_index(self, family: str) -> str:
+        return f"{self.root.rpartition('/')[0]}/.cache-index/{family}"
 
 
 RELATIVE = Layout("")  # Its paths are added to the root of a run, or to that of its mirror.

@@ -55,6 +55,7 @@ class Policy:
     max_continues: int = 10
     fs_timeout: float = 120
     poll_interval: float | None = None
+    cache: bool | str = False
 
 
 class Settings(NamedTuple):

@@ -159,6 +159,7 @@ class _OwnOptions(TypedDict, total=False):
     name: Annotated[str | None, values.line]
     workdir: Annotated[_Path | None, values.workdir]
     keep: _Boolean
+    cache: Annotated[bool | str | None, values.cache]
     initializer: Annotated[Callable[..., object] | None, values.function]
     initargs: Annotated[Sequence[Any] | None, values.arguments]
     python: Annotated[_Path | Sequence[_Path] | None, values.command]

@@ -95,6 +95,19 @@ def boolean(value: object, option: str) -> bool:
     return value
 
 
+def cache(value: object, option: str) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str):
+        raise OptionError(f'{option}={value!r} must be True, False, or a label such as "v2".')
+    if (label := line(value, option).strip()).lower() in ("true", "false", "yes", "no", "on", "off", "none"):
+        raise OptionError(
+            f"{option}={value!r} is text, so it would be a label, under which edits to the code are not noticed. "
+            'Write True or False without quotes, or a label such as "v2".'
+        )
+    return label
+
+
 def flag(value: object, option: str) -> bool | None:
     return boolean(value, option) or None
 

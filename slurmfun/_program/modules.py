@@ -30,10 +30,11 @@ from slurmfun._program.package import CARRIED_PACKAGES
 MAX_BYTES = 50 << 20
 MAX_DATA_FILE_BYTES = 1 << 20
 MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
+MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
-_IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
+IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
 
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
@@ -87,10 +88,7 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     wanted |= roots({path: entry for path, entry in earlier.items() if not is_optional(entry)}).keys()
     wanted.update(name for function in code for name in imported_by(function))
     for path in extra:
-        names_a_module = path.isidentifier() and not os.path.exists(path) and find(path)  # That may be installed.
-        for relative, origin in _extra_files(
-            os.path.abspath(os.path.expanduser(_location(path) if names_a_module else path))
-        ):
+        for relative, origin in shipped_files(path):
             source = found.add(relative, origin)
             wanted.update(imported_in(source) if relative.endswith(".py") else ())
     seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
@@ -106,7 +104,7 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     mentioned = [definitions.names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
     data = [content for path, content in found.files.items() if not path.endswith(".py")]
-    by_name = any(map(imports_by_name, code)) or any(map(_IMPORTS_BY_NAME.search, found.files.values()))
+    by_name = any(map(imports_by_name, code)) or any(map(IMPORTS_BY_NAME.search, found.files.values()))
     guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
     for name in guessed:
         if name not in seen:
@@ -152,8 +150,8 @@ def _add_data(found: SourceFiles) -> None:
         if f"{name}/__init__.py" not in found.files and any(path.startswith(f"{name}/") for path in guessed):
             continue  # It may be any folder that happens to have a script in it.
         with contextlib.suppress(OSError):
-            files = (each for each in walk(name, directory, code_only=False) if _is_data(os.path.basename(each[0])))
-            for relative, origin in itertools.islice(files, 10 * MAX_OPTIONAL_FILES):
+            files = (each for each in walk(name, directory, code_only=False) if is_data(os.path.basename(each[0])))
+            for relative, origin in itertools.islice(files, MAX_DATA_FILES_SEARCHED):
                 data += [(os.path.getsize(origin), relative, origin)] if relative not in found.files else []
     found.skipped = [
         relative
@@ -162,7 +160,7 @@ def _add_data(found: SourceFiles) -> None:
     ]
 
 
-def _is_data(name: str) -> bool:
+def is_data(name: str) -> bool:
     return not name.endswith(_NOT_DATA) and not secrets.is_secret_name(name)
 
 
@@ -221,8 +219,10 @@ def _editable_metadata(origins: list[str]) -> Iterator[str]:
                 yield f"{os.path.dirname(record)}/METADATA"
 
 
-def _extra_files(path: str) -> Iterable[tuple[str, str]]:
+def shipped_files(path: str) -> Iterable[File]:
     """A path from `ship=` keeps its place below its import root, so that it stays beside its module."""
+    names_a_module = path.isidentifier() and not os.path.exists(path) and find(path)  # That may be installed.
+    path = os.path.abspath(os.path.expanduser(_location(path) if names_a_module else path))
     if not os.path.exists(path):
         raise OptionError(f"ship: {path} does not exist")
     above = [root for root in map(os.path.abspath, sys.path) if path.startswith(f"{root}/")]

@@ -41,7 +41,7 @@ def is_cached_by_value(obj: Any) -> bool:
     return type(obj) is CACHED_FUNCTION and (obj.__module__ == "__main__" or not values.name_of(obj)[1])
 
 
-def _is_importable(module: ModuleType) -> bool:
+def is_importable(module: ModuleType) -> bool:
     return sys.modules.get(module.__name__) is module and not definitions.is_sent_by_value(module.__name__)
 
 
@@ -52,7 +52,7 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
         return marshal.loads, (marshal.dumps(obj),)
     if cls is CellType:  # Its value is a part of the functions that share it.
         return rebuilding.cell, ()
-    if issubclass(cls, ModuleType) and _is_importable(obj):
+    if issubclass(cls, ModuleType) and is_importable(obj):
         return importlib.import_module, (obj.__name__,)
     if cls is object:
         return _reduce_sentinel(obj)

@@ -11,7 +11,10 @@ from typing import Any
 
 from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
 from slurmfun._format.layout import SCRIPT_VARIABLE
-from slurmfun._program import lazy_annotations, ownership, secrets
+from slurmfun._program import definitions, lazy_annotations, ownership, secrets
+
+_LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
+_LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
 
 
 def script() -> dict[str, Any]:
@@ -66,3 +69,17 @@ def shared_cells() -> dict[int, str]:
         for cell in value.__closure__ or () if type(value) is FunctionType else ():
             names.setdefault(id(cell), []).append(f"{name}.{id(cell)}")
     return {key: found[0] for key, found in names.items() if len(found) > 1}
+
+
+def looks_up_names(function: FunctionType) -> bool:
+    """Whether it can reach a global of the script by a name that is known only when it runs."""
+    names = definitions.names_in(function.__code__)
+    if function.__globals__ is not script():
+        return False
+    uses_modules = "modules" in names.all and "__name__" in names.globals
+    is_named = "__main__" in names.texts or not _LOOKUP_ATTRIBUTES.isdisjoint(names.all)
+    return uses_modules or is_named or not _LOOKUP_FUNCTIONS.isdisjoint(names.globals)
+
+
+def is_handle(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "slurmfun"

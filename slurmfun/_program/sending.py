@@ -11,15 +11,20 @@ from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
 from slurmfun._program.loader import Loader
 from slurmfun._program.packing import Packer, Pass, checked
-from slurmfun._program.script import names_in_annotations, refuse_second_copy, script, users_names
+from slurmfun._program.script import (
+    is_handle,
+    looks_up_names,
+    names_in_annotations,
+    refuse_second_copy,
+    script,
+    users_names,
+)
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sharing import SharedObjects
 
 _ATOMS = values.NUMBERS | {str, bytes}
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
-_LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
-_LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
 
 _stand_ins: weakref.WeakValueDictionary[tuple[int, int], FunctionType] = weakref.WeakValueDictionary()
 
@@ -82,7 +87,7 @@ class Sender:
         self.table: values.Table = {}  # What results and arguments name by key. It keeps those alive.
         self.code: set[CodeType] = set()
         self.warnings: list[str] = []
-        self._copies_globals = copies_globals
+        self.copies_globals = copies_globals
         self._packer = FunctionPacker(initialized)
         self._arguments: _ArgumentPacker | None = None
         self._shared: SharedObjects | None = None
@@ -103,10 +108,10 @@ class Sender:
         try:
             pickled = self._packer.pickle_function(self.function, (self.initializer,) if self.initializer else ())
         except Exception:
-            return _ArgumentPacker({}, copies_globals=self._copies_globals)
+            return _ArgumentPacker({}, copies_globals=self.copies_globals)
         self._shared = SharedObjects(self.function, pickled)
-        self._first_try = None if self._copies_globals else pickled
-        return _ArgumentPacker(pickled.definitions, copies_globals=self._copies_globals)
+        self._first_try = None if self.copies_globals else pickled
+        return _ArgumentPacker(pickled.definitions, copies_globals=self.copies_globals)
 
     def prepare_for_later_functions(self) -> None:
         """This is for an executor's initializer, with which functions that are not yet known will share objects."""
@@ -131,20 +136,20 @@ class Sender:
         pickled, self._first_try = self._first_try, None
         if pickled is None or any(id(each) not in pickled.definitions for each in table.values()):
             pickled = self._packer.pickle_function(self.function, tuple(table.values()))
-        is_open = self._meets_later_code or any(map(_looks_up_names, _functions_in(pickled)))
+        is_open = self._meets_later_code or any(map(looks_up_names, _functions_in(pickled)))
         if extras := [*self._subclasses_asked_for(pickled), *(_viewed_from(pickled) if is_open else ())]:
             pickled = self._packer.pickle_function(self.function, (*table.values(), *extras))
         found = list(pickled.definitions.values())
         functions = _functions_in(pickled)
         self.table = {values.key_for(each): each for each in found if isinstance(each, type)} | table
         self.code = {each.__code__ for each in functions} | (self._arguments.code if self._arguments else set())
-        looks_up_names = any(map(_looks_up_names, functions))
-        names = states.names(all_data=looks_up_names)
+        needs_all = any(map(looks_up_names, functions))
+        names = states.names(all_data=needs_all)
         steps = list(self._bindings(pickled))
         # The initializer may change these through their module, which must not pass for the module's own doing.
         for _, reference in module_objects.among(users_names().values() if self._meets_later_code else ()).values():
             steps.append(Step(ScriptLoader.watch_if_present, LOADER, *reference[:2]))
-        if looks_up_names:
+        if needs_all:
             steps.append(Step(ScriptLoader.require_all, LOADER))
             self._warn_of_missing_names(pickled, names.left_behind)
         for name in dict.fromkeys(name for each in found for name in names_in_annotations(each)):
@@ -162,7 +167,7 @@ class Sender:
         sent, names = {*pickled.memo_copy(), *self._packer.module_objects}, script()
         used = {part.place[1] for part in pickled.parts.values() if part.method is Loader.set_global}
         missing = [
-            n for n in left_behind if n not in used and id(names.get(n)) not in sent and not _is_handle(names.get(n))
+            n for n in left_behind if n not in used and id(names.get(n)) not in sent and not is_handle(names.get(n))
         ]
         if missing:
             reasons = "; ".join(f"{name}, as {left_behind[name]}" for name in missing[:5])
@@ -228,17 +233,3 @@ def _viewed_from(pickled: Pass) -> list[object]:
     """The script's objects that its views show. Code that is loaded later may change them, so they must be linked."""
     shown = {id(views.shown_by(each)) for each in pickled.views}
     return [each for each in users_names().values() if each is not None and id(each) in shown]
-
-
-def _looks_up_names(function: FunctionType) -> bool:
-    """Whether it can reach a global of the script by a name that is known only when it runs."""
-    names = definitions.names_in(function.__code__)
-    if function.__globals__ is not script():
-        return False
-    uses_modules = "modules" in names.all and "__name__" in names.globals
-    is_named = "__main__" in names.texts or not _LOOKUP_ATTRIBUTES.isdisjoint(names.all)
-    return uses_modules or is_named or not _LOOKUP_FUNCTIONS.isdisjoint(names.globals)
-
-
-def _is_handle(value: object) -> bool:
-    return type(value).__module__.partition(".")[0] == "slurmfun"

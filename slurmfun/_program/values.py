@@ -7,11 +7,12 @@ which makes those names part of the format.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -79,6 +80,24 @@ def find(key: str, module: str, qualname: str) -> Any:
         if (found := table.get(key)) is not None:
             return found
     return named(module, qualname)
+
+
+def namesakes(names: dict[str, list[str]], table: Table) -> Table:
+    """For these keys of another run, the classes and functions in the table that alone have the same names."""
+    by_name: dict[tuple[str, ...], list[Any]] = {}
+    for definition in table.values():
+        by_name.setdefault((str(definition.__module__), definition.__qualname__), []).append(definition)
+    found = {key: by_name.get(tuple(name), []) for key, name in names.items() if "<lambda>" not in name[1]}
+    return {key: definitions[0] for key, definitions in found.items() if len(definitions) == 1}
+
+
+@contextlib.contextmanager
+def preferring(table: Table) -> Iterator[None]:
+    token = preferred.set(table)
+    try:
+        yield
+    finally:
+        preferred.reset(token)
 
 
 def class_by_key(key: str, module: str, qualname: str) -> Any:

@@ -24,13 +24,15 @@ from slurmfun._log import logger, plural
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
 from slurmfun._program import capture, describing
+from slurmfun._program.fingerprints import Fingerprinter
 from slurmfun._program.sending import Sender
-from slurmfun._runs import inspection, settings, upload
+from slurmfun._runs import cache_keys, inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef, attach_hint
 from slurmfun._runs.supervisor import Supervisor, busy
+from slurmfun._site import cache
 from slurmfun._site import files as file_operations
 from slurmfun._site.link import despite_outages
 
@@ -44,6 +46,7 @@ class AboutCalls(NamedTuple):
     function: str = ""
     parameters: Sequence[str] = ()
     inputs: Sequence[str] = ()
+    cache: Sequence[str] = ()
 
 
 _NOTHING_KNOWN = AboutCalls()
@@ -64,12 +67,22 @@ def start_map(
         settings.check(policy, resources, 0, local=site.is_local)
     if options.get("if_exists", "new") != "new" and "name" not in options:
         raise OptionError("if_exists has no meaning without name=")
+    if policy.cache and not options.get("keep", True):
+        raise OptionError("cache cannot go with keep=False, which deletes the results that later runs would reuse")
+    if_exists = options.get("if_exists", "error") if "name" in options else "new"
 
-    if not site.host:
+    if not site.host and not policy.cache:  # If every result is reused, Slurm is not needed at all.
         soon(site.warm_up)
     groups = settings.PerCall(resources)
     if callable(per_call):
         rows = groups.add_each(rows, per_call)
+    may_change = sender.copies_globals or callable(per_call)
+    fingerprinter = Fingerprinter(counts_code=policy.cache is True, inputs_may_change=may_change)
+    if policy.cache:
+        rows = cache_keys.add_each(fingerprinter, rows)
+    input_digest = cache_keys.InputDigest(inputs_may_change=may_change)
+    if compares_inputs := if_exists == "attach" and calls_per_pickle == 1:
+        rows = input_digest.add_each(rows)
     if calls_per_pickle > 1:
         files, count = capture.pack_numbers(rows)
     else:
@@ -87,12 +100,12 @@ def start_map(
         sender.code, environment, files, 0, shared_disk=not site.host, same_python=same_python
     )
     first = Settings(Program(function, modules), environment, policy)
-    if_exists = options.get("if_exists", "error") if "name" in options else "new"
     about = AboutCalls(
         calls_per_pickle,
         capture.name_of(sender.function),
         describing.parameters_of(sender.function),
-        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}"],
+        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}", *(input_digest.digests() if compares_inputs else ())],
+        cache_keys.store(fingerprinter, sender, first, files) if policy.cache else (),
     )
     return start_run(
         catalog, options.get("name", about.function), first, batches, files, about, if_exists
@@ -121,9 +134,10 @@ def start_run(
         function=about.function,
         parameters=list(about.parameters),
         inputs=list(about.inputs),
+        cache=list(about.cache),
     )
     entry = [events.Configured(first), events.Added(manifest["calls"])]
-    entry += [events.Requested(calls, 0, resources) for resources, calls in batches]
+    entry += [events.Requested(calls, 0, resources, held=bool(about.cache)) for resources, calls in batches]
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
     ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
@@ -181,6 +195,8 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, if_exists: str) ->
             if files:
                 await upload.add_files(catalog.site, draft, supervisor.snapshot.settings[0], files)
                 files.clear()
+            if ref.snapshot.manifest["cache"]:
+                await _offer_results(supervisor, draft)
             # This fails if a run of the name has appeared meanwhile, as when a service's processes all start at once.
             if await link.call(file_operations.publish, draft.root, root, prefix, len(ids)):
                 return True
@@ -197,6 +213,16 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, if_exists: str) ->
         if not published and link.connected:
             with contextlib.suppress(Exception):
                 await asyncio.wait_for(link.call(file_operations.remove, draft.root), 5)
+
+
+async def _offer_results(supervisor: Supervisor, draft: RunDirectory) -> None:
+    """From the moment that the run appears, another can find it, and can see that it has a driver."""
+    (family, key), id = supervisor.snapshot.manifest["cache"], supervisor.snapshot.id
+    await draft.link.call(file_operations.hold_lease, draft.root, draft.layout.lease, supervisor.replica.name)
+    try:
+        await draft.link.call(cache.add_to_index, draft.layout.cache_index(family), key, id)
+    except OSError as error:
+        logger.warning("later runs will not find the results of run %s, as the cache's index is damaged: %s", id, error)
 
 
 async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: bool) -> bool:

@@ -11,7 +11,7 @@ from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
-_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": []}
+_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": []}
 
 
 class RunDirectory:

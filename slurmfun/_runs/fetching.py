@@ -115,10 +115,12 @@ async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> l
         intact = await asyncio.to_thread(_is_intact, file, locations[0])
         return [first._replace(file=file) if intact else first._replace(payloads=[None])]
     read = iter(await (storage.read_original if original else storage.read)(locations) if locations else [])
-    return [
-        item._replace(payloads=journal.payloads(next(read) or b"", item.covers)) if item.location else item
-        for item in wanted
-    ]
+    return [_with_payloads(item, next(read) or b"") if item.location else item for item in wanted]
+
+
+def _with_payloads(item: Fetched, data: bytes) -> Fetched:
+    numbers = item.outcome.numbers_in_records if isinstance(item.outcome, Returned) else item.covers
+    return item._replace(payloads=journal.payloads(data, numbers))
 
 
 def _is_intact(path: str, location: Location) -> bool:
@@ -149,10 +151,13 @@ async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | No
 async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
     for item in damaged:
         if isinstance(item.outcome, Returned) and item.location:
-            job, path = ref.snapshot.jobs[item.outcome.job], ref.supervisor.storage.directory.root + item.location.path
-            message = (
-                f"{job_on(job.id, job.status.nodes)} stored a result, but its journal {path} is missing or damaged"
-            )
+            path = ref.supervisor.storage.directory.root + item.location.path
+            if item.outcome.job is None:
+                message = f"a result was reused, but its copy {path} is missing or damaged"
+            else:
+                job = ref.snapshot.jobs[item.outcome.job]
+                stored_by = job_on(job.id, job.status.nodes)
+                message = f"{stored_by} stored a result, but its journal {path} is missing or damaged"
             if rank:  # The call keeps its result, which is that of the first rank.
                 raise SlurmfunError(message)
             ref.ask(ReportLost(Ranges.of(item.missing()), item.outcome, message))
@@ -185,5 +190,7 @@ async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:
     """Each file of classes, with the version of Python that pickled it."""
     directory, functions = ref.supervisor.storage.readable, [each.program.function for each in ref.snapshot.settings]
     versions = {(directory.layout.classes(each.folder),): each.python_version for each in functions if each.classes}
+    for origin in filter(None, (outcome.origin for _, outcome in ref.snapshot.reused)):
+        versions |= {(directory.root + path,): origin.python_version for path in origin.class_files}
     contents = await directory.link.each(files.read, versions)
     return [(data, version) for data, version in zip(contents, versions.values(), strict=True) if data]

@@ -27,7 +27,7 @@ _PIECE_BYTES = 1 << 20
 _REQUESTS_AT_ONCE = 8
 _LOG_BYTES = 8 << 20  # Of a longer log, the end is kept.
 # The files that describe a run. The mirror has one checksum for them, as journals have their own.
-_DESCRIPTION = re.compile(r"/(manifest\.json|ledger/\d+\.json|editions/\d+/classes)")
+_DESCRIPTION = re.compile(r"/(manifest\.json|ledger/\d+\.json|editions/\d+/classes|reused/\w+\.classes)")
 
 
 def mirrors_of(host: str, workdir: str) -> str:
@@ -113,6 +113,9 @@ class MirroredStorage(Storage):
         if not (marker and "crc" in marker):  # The new checksum must not vouch for a copy that was damaged earlier.
             await self.forget(set(description))
         self._want({each.path: each.offset for job in replica.state.jobs.values() for each in job.journals})
+        self._want(
+            dict(sorted((path, stop) for _, end in replica.snapshot().reused for path, _, stop in end.locations))
+        )
         if not await self._copy(
             self._wanted | description | extras | {p: size for p, size in logs.items() if size <= _LOG_BYTES}
         ):

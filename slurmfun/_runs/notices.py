@@ -35,14 +35,18 @@ class Notices:
         """With `progress=False` there are only warnings and errors."""
         self._quiet = quiet
 
+    def inform(self, words: str) -> None:
+        if not self._quiet:
+            logger.info("%s%s", self._prefix, words)
+
     def pass_over(self, snapshot: Snapshot) -> None:
         self._told = snapshot
 
     def decided(self, state: RunState, events: Sequence[Event]) -> None:
         for event in events:
-            if isinstance(event, Accepted) and not self._quiet:
+            if isinstance(event, Accepted):
                 jobs = plural(len(state.submissions[event.submission].jobs), "job")
-                logger.info("%ssubmitted %s as %s", self._prefix, jobs, event.array)
+                self.inform(f"submitted {jobs} as {event.array}")
             elif isinstance(event, Withdrawn) and not state.done and "closed" not in self._warned:
                 if (reply := state.submissions[event.submission].reply) and reply.refusal is Refusal.CLOSED:
                     self._warned.add("closed")
@@ -73,9 +77,7 @@ class Notices:
                 await self._tell_failure(snapshot, ended, outcome)
         if snapshot.done and not (earlier.done and earlier.size == snapshot.size):
             self._failures = 0
-            if not self._quiet:
-                finished = f"{snapshot.counts[State.finished]:,} of {plural(snapshot.size, 'call')}"
-                logger.info("%s%s finished", self._prefix, finished)
+            self.inform(f"{snapshot.counts[State.finished]:,} of {plural(snapshot.size, 'call')} finished")
 
     async def _tell_failure(self, snapshot: Snapshot, calls: range, outcome: Raised | Aborted) -> None:
         if isinstance(outcome, Aborted) and outcome.failure.cause is Cause.CANCELLED:

@@ -4,6 +4,7 @@ import json
 
 from slurmfun._core.model import Journal
 from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.state import RunState
 from slurmfun._format import claims, reports
 from slurmfun._format.layout import RELATIVE
 from slurmfun._runs.directory import RunDirectory
@@ -22,6 +23,7 @@ class Reports:
         self._offsets: dict[str, int] = {}  # For each file, where its last line starts.
         self._announced: list[Journal] = []  # The run's own list, which grows.
         self._taken = 0
+        self._reused = 0
         self._changing: dict[str, Journal] = {}  # The files that are still to be read.
 
     def of(self, index: int) -> reports.Values:
@@ -35,7 +37,11 @@ class Reports:
             indices += sorted(index for index in list(self._latest)[-count:] if index not in indices)
         return {index: self.of(index) for index in indices[:count]}
 
-    async def read(self, directory: RunDirectory, announced: list[Journal]) -> None:
+    async def read(self, directory: RunDirectory, state: RunState) -> None:
+        announced = state.jobs.reporting
+        for index, values in state.reused_reports[self._reused if announced is self._announced else 0 :]:
+            self._latest[index] = 0, json.dumps(values).encode()
+        self._reused = len(state.reused_reports)
         for journal in announced[self._taken if announced is self._announced else 0 :]:
             self._changing[RELATIVE.reports(claims.start_name(journal.job.id, journal.restart))] = journal
         self._announced, self._taken = announced, len(announced)

@@ -14,11 +14,11 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
-from slurmfun._runs import settings
+from slurmfun._runs import cache_keys, settings
 from slurmfun._runs.phases import FINAL
 from slurmfun._runs.reference import RunRef
 
-_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call"}
+_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache"}
 
 
 def resubmit(
@@ -43,6 +43,7 @@ def resubmit(
     count, batches = _concerned(snapshot, calls, queued)
     layer = settings.with_absolute_paths(layer)
     function = new_modules = None
+    has_same_key = False
 
     def change(latest: Settings) -> Settings:
         """This is tried now, to refuse a mistake at once, and is used when the request's turn comes."""
@@ -51,7 +52,7 @@ def resubmit(
         for batch in batches:
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
-        return latest._replace(program=program, environment=environment, policy=policy)
+        return cache_keys.after_change(latest, Settings(program, environment, policy), has_same_key=has_same_key)
 
     expected = snapshot.settings[-1]
     for request in queued:
@@ -65,6 +66,7 @@ def resubmit(
     if sender:
         earlier = [each.program.function for each in (*snapshot.settings, expected)]
         function = capture.store_function(sender, files, folder, earlier, keeps_initializer="initializer" not in layer)
+        has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
     if _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer):
         same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
         new_modules = capture.store_modules(

@@ -31,6 +31,7 @@ from slurmfun._runs.notices import Notices
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
 from slurmfun._runs.replica import Replica
 from slurmfun._runs.reports import REPORTS_SHOWN, Reports
+from slurmfun._runs.reuse import Reuse
 from slurmfun._runs.storage import Storage
 from slurmfun._site.channel import UnreachableError
 from slurmfun._site.link import despite_outages
@@ -64,6 +65,7 @@ class Supervisor:
         self._driver = Driver(
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
+        self._reuse = Reuse(site, self.replica, self._driver, self.notices.inform, self._wake)
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()
         self._recording = asyncio.Lock()
@@ -164,7 +166,7 @@ class Supervisor:
     async def read_reports(self) -> None:
         """This comes between reading the journals and publishing their news, so a result never precedes a report."""
         with contextlib.suppress(OSError):  # A run must not fail for want of its reports.
-            await self.reports.read(self.storage.readable, self.replica.state.jobs.reporting)
+            await self.reports.read(self.storage.readable, self.replica.state)
 
     async def learn_names(self, snapshot: Snapshot) -> None:
         await self.names.learn(snapshot, self.reports.latest(snapshot, REPORTS_SHOWN, running_only=True))
@@ -222,6 +224,7 @@ class Supervisor:
         def ended(_: object) -> None:
             self._task = None
             self.arrays.stop()
+            self._reuse.stop()
             busy.discard(self)
             if self.following:
                 self._rest()
@@ -299,6 +302,10 @@ class Supervisor:
             self.notices.pass_over(self.snapshot)
         before = self.snapshot
         await self._serve_requests()
+        if self.phase is not Phase.DRIVING:
+            self._reuse.stop()
+        elif await self._reuse.step():
+            self._wake()
         error = None
         if self.phase is Phase.DRIVING or self._has_cancelled:
             error = await self._driver.act(decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling)

@@ -22,9 +22,11 @@ from slurmfun._site import processes
 
 MODULES = (
     "slurmfun._format.claims",
+    "slurmfun._format.fingerprints",
     "slurmfun._format.journal",
     "slurmfun._format.logs",
     "slurmfun._site.files",
+    "slurmfun._site.cache",
     "slurmfun._site.processes",
     "slurmfun._site.helper",
 )

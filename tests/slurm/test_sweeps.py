@@ -54,7 +54,7 @@ def test_a_grid_gives_a_table_here_and_after_attach(place, options, cli, caplog)
         run.calls[1].result()
     assert name in "\n".join(raised.value.__notes__)
     assert name in caplog.text
-    assert name in cli("status", run.id, code=1)
+    assert name in cli("status", run.id)
     assert name in cli("calls", run.id, "--failed")
     assert "seed=2" not in cli("calls", run.id, "--failed")
     assert [(row["index"], row["rate"]) for row in cli.json("calls", run.id, "--failed")] == [(1, 0.5), (3, 2)]

@@ -1,0 +1,149 @@
+"""Fingerprints, by which the cache knows that two calls are the same.
+
+A run has a *key*, which stands for its function, and each call has a fingerprint of its arguments. Equal things may now
+and then get different fingerprints, which costs time. Different things must never get the same one.
+"""
+
+import functools
+import hashlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from slurmfun._errors import SerializationError
+from slurmfun._format.fingerprints import FINGERPRINT_BYTES
+from slurmfun._format.settings import Environment, Policy
+from slurmfun._program import capture, modules, process_settings
+from slurmfun._program.fingerprints import contents, reach
+from slurmfun._program.fingerprints.graph import Hasher, Node
+from slurmfun._program.fingerprints.reach import Reach
+from slurmfun._program.fingerprints.sources import Sources, Uses
+
+_MOST_FACTS_EXPLAINED = 2000
+
+
+class Identity(NamedTuple):
+    """What the cache knows a run's function by."""
+
+    family: str  # It stands for the function's name, and so leads to earlier versions of it.
+    key: str
+    facts: dict[str, str]  # Short digests by name, code first. They serve only to explain a miss.
+
+
+class Fingerprinter:
+    """Takes the fingerprints of one map. With `inputs_may_change`, reading a call may change the one before it."""
+
+    def __init__(self, *, counts_code: bool, inputs_may_change: bool = False) -> None:
+        self.calls = bytearray()
+        self._sources = Sources() if counts_code else None
+        self._inputs_may_change = inputs_may_change
+        self._hasher = Hasher(self._take_apart)
+        self._occurrences: Counter[bytes] = Counter()
+        self._code_seen: dict[str, object] = {}
+        self._in_progress: set[int] = set()
+
+    def add_call(self, row: tuple[Any, ...]) -> None:
+        try:
+            digest = self._hasher.digest(row if getattr(row, "kwargs", True) else tuple(row))
+        except Exception as error:
+            call, named = len(self.calls) // FINGERPRINT_BYTES, {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
+            raise self._error({f"argument {name!r} of call {call}": each for name, each in named.items()}) from error
+        self._occurrences[digest] += 1  # The k-th of equal calls matches only the k-th.
+        self.calls += hashlib.sha256(b"%s%d" % (digest, self._occurrences[digest])).digest()[:FINGERPRINT_BYTES]
+        if self._inputs_may_change:
+            self._hasher.forget()
+
+    def identify(
+        self, function: Any, initializer: FunctionType | None, environment: Environment, policy: Policy
+    ) -> Identity:
+        """This comes after the calls, as the pickling of the function does."""
+        inner = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        name, found = reach.qualified_name(inner), self._new_reach()
+        found.follow(capture.name_of(function), function)
+        if initializer:
+            cells = dict(zip(initializer.__code__.co_freevars, initializer.__closure__ or (), strict=True))
+            found.follow("the initializer", cells["function"].cell_contents)
+            if arguments := cells["arguments"].cell_contents:
+                found.add_data("initargs", arguments)
+        found.add_data("the name of the function", name)
+        found.add_data("cache=", policy.cache)
+        self._add_surroundings(found, environment, policy)
+        facts = found.facts()
+        digests = self._digests({name: fact.value for name, fact in facts.items()})
+        key = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
+        explained = self._digests(self._code_seen.copy()) | digests
+        order = sorted(explained, key=lambda name: name in facts and not facts[name].is_code)
+        family = hashlib.sha256(ascii(name).encode()).hexdigest()[:16]
+        return Identity(family, key, {name: explained[name][:8] for name in order[:_MOST_FACTS_EXPLAINED]})
+
+    def has_seen_other_code(self, stored: Iterable[tuple[str, bytes | bytearray]]) -> bool:
+        """Whether one of these files was edited between being fingerprinted and being stored for the jobs."""
+        read = self._sources.read if self._sources else {}
+        return any(read.get(path, content) != content for path, content in stored)
+
+    def _add_surroundings(self, found: Reach, environment: Environment, policy: Policy) -> None:
+        found.add_code("the version of Python", sys.version_info[:2])
+        found.add_code("python=", environment.python)
+        found.add_code("setup=", environment.setup)
+        found.add_code("env=", contents.keywords(environment.env))
+        found.add_code("launch=", policy.launch == "srun")
+        if context := process_settings.capture(with_arguments=False).get("decimal"):
+            found.add_data("the decimal context", context)
+        if self._sources:
+            for relative, origin in (file for path in environment.ship or () for file in modules.shipped_files(path)):
+                found.add_code(f"{relative} in ship=", self._sources.summary(relative, origin)[0])
+        # Classes travel with the function, so jobs get them as they are now, whatever they were at each call.
+        if self._inputs_may_change:
+            earlier, self._hasher = self._hasher, Hasher(self._take_apart)
+            if any(self._hasher.digest(known.obj) != known.digest for known in earlier.classes.values()):
+                found.add_data("a class that changed while the input was read", os.urandom(16))
+
+    def _digests(self, named: dict[str, object]) -> dict[str, str]:
+        try:
+            return {name: self._hasher.digest(value).hex() for name, value in named.items()}
+        except Exception as error:
+            raise self._error(named) from error
+
+    def _error(self, named: dict[str, object]) -> SerializationError:
+        advice = "Pass something that it can be made from, or leave out cache=."
+        for name, value in named.items():
+            try:
+                Hasher(self._take_apart).digest(value)
+            except Exception as error:
+                what = f"{name.strip()}, a {type(value).__name__},"
+                return SerializationError(f"{what} cannot be fingerprinted for the cache: {error}. {advice}")
+        return SerializationError(f"{' or '.join(named)} cannot be fingerprinted for the cache. {advice}")
+
+    def _new_reach(self) -> Reach:
+        return Reach(self._sources, self._digest_if_possible)
+
+    def _digest_if_possible(self, value: object) -> object:
+        if id(value) in self._in_progress:
+            return None
+        self._in_progress.add(id(value))
+        try:
+            return Hasher(self._take_apart).digest(value)
+        except Exception:
+            return reach.qualified_name(value)
+        finally:
+            self._in_progress.remove(id(value))
+
+    def _take_apart(self, obj: Any) -> Node:
+        node = obj if reach.is_code(obj) else contents.take_apart(obj)
+        if type(node) is not Node:
+            (found := self._new_reach()).follow(reach.qualified_name(node).rpartition(".")[2], node)
+            facts = found.facts()
+            self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}
+            parts = contents.keywords({name: fact.value for name, fact in facts.items()})
+            return Node(f"definition of {reach.qualified_name(node)}", (parts,))
+        # A library may import what a string names, as Hydra does with "models.Big".
+        if self._sources and (texts := self._sources.named_by(node.children)):
+            (uses := Uses()).add_texts(texts)
+            self._code_seen |= (files := self._sources.digests(uses))
+            return node._replace(kind=f"{node.kind} with {sorted(files.items())}")
+        return node

@@ -1,0 +1,213 @@
+"""The code and the data that a function or class reaches, as a flat list of named facts.
+
+Helpers are followed, and their facts join the list. So the data is the same however the code is divided into
+functions, which is what a label needs, and a miss can be explained by the name of the fact that has changed.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from slurmfun._program import definitions, module_files, ownership, reductions, script
+from slurmfun._program.fingerprints.contents import Importable, keywords
+from slurmfun._program.fingerprints.sources import Sources, Uses
+from slurmfun._program.loader import Loader
+
+# These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.
+_DERIVED = {
+    *("__firstlineno__", "__static_attributes__", "__slotnames__", "__signature__", "_value2member_map_"),
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+    *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+}
+_FUNCTIONS_IN = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    reductions.CACHED_FUNCTION: ("__wrapped__",),
+}
+_READS_COMMAND_LINE = {"argv", "parse_args", "parse_known_args"}
+
+
+class Fact(NamedTuple):
+    value: object
+    is_code: bool
+
+
+def is_code(obj: object) -> bool:
+    """Whether this is taken apart here, and not as data."""
+    if isinstance(obj, ModuleType):
+        return reductions.is_importable(obj)
+    return type(obj) in (FunctionType, Importable) or isinstance(obj, type)
+
+
+def qualified_name(obj: Any) -> str:
+    if isinstance(obj, ModuleType | Importable):
+        return obj.__name__ if isinstance(obj, ModuleType) else ".".join(obj)
+    named = obj if isinstance(getattr(obj, "__qualname__", None), str) else type(obj)
+    return f"{getattr(named, '__module__', '')}.{named.__qualname__}"
+
+
+class Reach:
+    """Without `sources`, only the data is wanted.
+
+    `digest_if_possible` is for values that need not be pickled for the call to run, and so may be anything.
+    """
+
+    def __init__(self, sources: Sources | None, digest_if_possible: Callable[[object], object]) -> None:
+        self._sources = sources
+        self._digest_if_possible = digest_if_possible
+        self._facts: dict[str, Fact] = {}
+        self._uses = Uses()
+        self._followed: dict[int, str] = {}  # The name under which each function or class was first reached.
+        self._globals: set[str] = set()
+        self._needs_all_names = False
+
+    def facts(self) -> dict[str, Fact]:
+        files = self._sources.digests(self._uses) if self._sources else {}
+        if self._needs_all_names or "__main__" in self._uses.imported:
+            for name, value in script.users_names().items():
+                if name not in self._globals and not script.is_handle(value):
+                    self._facts[name] = Fact(self._digest_if_possible(value), is_code(value))
+        if not self._uses.words.isdisjoint(_READS_COMMAND_LINE) and "__file__" in script.script():
+            self.add_data("sys.argv", sys.argv[1:])
+        facts = {f"the file {path}" if path in self._facts else path: Fact(each, True) for path, each in files.items()}
+        return {name: fact for name, fact in (facts | self._facts).items() if self._sources or not fact.is_code}
+
+    def add_data(self, name: str, value: object) -> None:
+        self._add(name, Fact(value, is_code=False))
+
+    def add_code(self, name: str, value: object) -> None:
+        self._add(name, Fact(value, is_code=True))
+
+    def _add(self, name: str, fact: Fact) -> None:
+        while name in self._facts:  # The function may have the name of a global that it reads.
+            name += " "
+        self._facts[name] = fact
+
+    def follow(self, name: str, obj: Any) -> None:
+        """Add the facts of something that can be called, or of a module."""
+        cls = type(obj)
+        if id(obj) in self._followed:
+            self.add_code(f"what {name} stands for", self._followed[id(obj)])
+        elif cls is functools.partial:
+            self.add_data(f"what the partial of {name} holds", (obj.args, keywords(obj.keywords)))
+            self.follow(name, obj.func)
+        elif cls is MethodType:
+            self.add_data(f"the object that {name} belongs to", obj.__self__)
+            self.follow(name, obj.__func__)
+        elif cls in _FUNCTIONS_IN:
+            self.add_code(f"the decorator of {name}", cls.__name__)
+            for attribute in _FUNCTIONS_IN[cls]:
+                if function := getattr(obj, attribute):
+                    self.follow(f"{name}.{attribute}" if cls is property else name, function)
+        elif not is_code(obj):
+            self.add_data(name, obj)
+        elif definitions.is_definition(obj):
+            self._followed[id(obj)] = name
+            (self._follow_function if cls is FunctionType else self._follow_class)(name, obj)
+        else:
+            self._follow_import(name, obj)
+
+    def _follow_import(self, name: str, obj: Any) -> None:
+        module = (
+            obj.__name__ if isinstance(obj, ModuleType) else obj.module if type(obj) is Importable else obj.__module__
+        )
+        self.add_code(name, qualified_name(obj))
+        self._uses.add_module(str(module))
+        if type(obj) is FunctionType and ownership.is_users(module):
+            inner = inspect.unwrap(obj)
+            if any(defaults := (getattr(inner, "__defaults__", None), getattr(inner, "__kwdefaults__", None))):
+                self.add_data(f"a default of {name}", self._digest_if_possible(defaults))
+
+    def _follow_variable(self, name: str, variable: str, value: Any) -> None:
+        """A function under its own name is a helper. Under another, as in `activation = relu`, it is a choice."""
+        can_be_helper = is_code(value) or type(value) in _FUNCTIONS_IN or inspect.isbuiltin(value)
+        if not can_be_helper:
+            self.add_data(name, value)
+        elif isinstance(value, ModuleType) or variable in (getattr(value, "__name__", variable), "__class__"):
+            is_library_function = inspect.isbuiltin(value) and isinstance(value.__self__, ModuleType)
+            (self.add_code if is_library_function else self.follow)(name, value)
+        else:
+            self.add_data(name, value)
+
+    def _follow_function(self, name: str, function: FunctionType) -> None:
+        code, names = function.__code__, definitions.names_in(function.__code__)
+        # A lambda has no name by which a label could tell it from the next one.
+        add = self.add_data if code.co_name == "<lambda>" else self.add_code
+        add(name, (code, function.__module__, function.__qualname__, function.__name__, function.__doc__))
+        variables = dict(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
+        for _, (owner, *attribute), value in definitions.function_parts(function):
+            if type(owner) is CellType:
+                self._follow_variable(f"{variables[id(owner)]} in {name}", variables[id(owner)], value)
+            elif attribute in (["__defaults__"], ["__kwdefaults__"]):
+                self.add_data(f"a default of {name}", value)
+            else:
+                add = self.add_code if attribute else self.add_data
+                add(f"{name}.{attribute[0]}" if attribute else f"an attribute of {name}", value)
+        self._follow_annotations(name, function)
+        self._follow_globals(name, function)
+        self._uses.update(_uses_of(code))
+        if function.__globals__ is script.script():  # With `python -m`, it may import from its own package.
+            self._uses.add_module(str(function.__globals__.get("__package__") or ""))
+        self._needs_all_names |= script.looks_up_names(function)
+        if "__subclasses__" in names.all:
+            classes = {name: each for name, each in script.users_names().items() if isinstance(each, type)}
+            self.add_code("a class of the script", keywords(classes))
+
+    def _follow_globals(self, name: str, function: FunctionType) -> None:
+        module = definitions.module_of(function.__globals__)
+        if module and module != "__main__" and not definitions.is_sent_by_value(module):
+            return self._uses.add_module(module)
+        for variable, value in definitions.globals_of(function).items():
+            if module != "__main__":
+                self._follow_variable(f"{variable} in {name}", variable, value)
+            elif variable not in self._globals:
+                self._globals.add(variable)
+                if self._followed.get(id(value)) != variable:
+                    self._follow_variable(variable, variable, value)
+        return None
+
+    def _follow_class(self, name: str, cls: type) -> None:
+        self.add_code(name, (qualified_name(cls), cls.__name__))
+        for number, base in enumerate((type(cls), *cls.__bases__)):
+            is_own = definitions.is_definition(base) and id(base) not in self._followed
+            self.follow(base.__name__ if is_own else f"base {number} of {name}", base)
+            self.add_code(f"the bases of {name}", qualified_name(base))
+        for method, (_, *attribute), value in definitions.class_parts(cls):
+            variable = attribute[0] if method is Loader.set_class_attribute else "__subclasses__"
+            if variable in _DERIVED or (variable == "__doc__" and _is_made_by_dataclass(cls, value)):
+                continue
+            if variable.startswith("__") and not (type(value) is FunctionType or type(value) in _FUNCTIONS_IN):
+                is_data = variable in ("__pydantic_fields__", "__private_attributes__")  # They have the defaults.
+                (self.add_data if is_data else self.add_code)(f"{name}.{variable}", value)
+            else:
+                self._follow_variable(f"{name}.{variable}", variable, value)
+        self._follow_annotations(name, cls)
+
+    def _follow_annotations(self, name: str, definition: Any) -> None:
+        if variables := script.names_in_annotations(definition) if self._sources else ():
+            values = {variable: script.script()[variable] for variable in variables}
+            types = {variable: value for variable, value in values.items() if _may_be_a_type(value)}
+            self.add_code(f"an annotation of {name}", keywords(types))
+
+
+def _may_be_a_type(value: object) -> bool:
+    return is_code(value) or type(value).__module__ in ("typing", "types")
+
+
+def _is_made_by_dataclass(cls: type, docstring: object) -> bool:
+    """That shows the defaults, perhaps with their addresses."""
+    return "__dataclass_fields__" in vars(cls) and str(docstring).startswith(f"{cls.__name__}(")
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses_of(code: Any) -> Uses:
+    names = definitions.names_in(code)
+    words = {word for name in names.all for word in name.split(".")}
+    uses = Uses(set(module_files.imported_by(code)), words, imports_by_name=module_files.imports_by_name(code))
+    uses.add_texts(names.texts)
+    return uses

@@ -1,0 +1,76 @@
+"""What a run stores so that later runs can find its results, and when a resubmission stops offering them."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from slurmfun._errors import SerializationError
+from slurmfun._format import fingerprints
+from slurmfun._format.layout import RELATIVE, CacheFile, Files, Manifest
+from slurmfun._format.settings import Settings
+from slurmfun._program.fingerprints import Fingerprinter
+from slurmfun._program.sending import Sender
+
+_CALLS_COMPARED = 10_000
+
+Row = tuple[Any, ...]
+
+
+def add_each(fingerprinter: Fingerprinter, rows: Iterable[Row]) -> Iterator[Row]:
+    """A call is fingerprinted after it has been pickled, since pickling has more to say about a bad value."""
+    for row in rows:
+        yield row
+        fingerprinter.add_call(row)
+
+
+def store(fingerprinter: Fingerprinter, sender: Sender, settings: Settings, files: Files) -> list[str]:
+    """Add the cache's files to those of a new run, and give what goes in its manifest."""
+    identity = fingerprinter.identify(sender.function, sender.initializer, settings.environment, settings.policy)
+    folder = f"{RELATIVE.code(0)}/"
+    if fingerprinter.has_seen_other_code((path.removeprefix(folder), data) for path, data in files.items()):
+        raise SerializationError("a module was edited while the calls were being pickled. Start the map again.")
+    classes = {key: [str(each.__module__), each.__qualname__] for key, each in sender.table.items()}
+    files[RELATIVE.cache] = json.dumps(CacheFile(facts=identity.facts, classes=classes)).encode()
+    files[RELATIVE.fingerprints] = fingerprints.encode(fingerprinter.calls)
+    return [identity.family, identity.key]
+
+
+def has_same_key(manifest: Manifest, sender: Sender, settings: Settings) -> bool:
+    """Whether the function of a resubmission is, under the run's label, the same as the first."""
+    with contextlib.suppress(SerializationError):
+        if isinstance(settings.policy.cache, str):
+            arguments = sender.function, sender.initializer, settings.environment, settings.policy
+            return Fingerprinter(counts_code=False).identify(*arguments).key == manifest["cache"][1]
+    return False
+
+
+def after_change(old: Settings, new: Settings, *, has_same_key: bool) -> Settings:
+    """The settings of a resubmission. If it computes something else, its results are not offered to later runs."""
+    is_same = new.program.function == old.program.function or has_same_key
+    if old.policy.cache is True:
+        same_code = (new.program.modules.sources, new.environment) == (old.program.modules.sources, old.environment)
+        is_same &= same_code and new.policy.launch == old.policy.launch
+    return new if is_same else new._replace(policy=dataclasses.replace(new.policy, cache=False))
+
+
+class InputDigest:
+    """A digest of the first calls' arguments, by which `if_exists="attach"` notices that they are not the run's."""
+
+    def __init__(self, *, inputs_may_change: bool) -> None:
+        self._fingerprinter: Fingerprinter | None = Fingerprinter(
+            counts_code=False, inputs_may_change=inputs_may_change
+        )
+
+    def add_each(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for index, row in enumerate(rows):
+            yield row
+            try:
+                if self._fingerprinter and index < _CALLS_COMPARED:
+                    self._fingerprinter.add_call(row)
+            except SerializationError:
+                self._fingerprinter = None
+
+    def digests(self) -> list[str]:
+        return [fingerprints.encode(self._fingerprinter.calls)[:8].decode()] if self._fingerprinter else []
