@@ -48,6 +48,8 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
         Text.assemble((run.id, "bold"), ": ", (run.state, terminal.STYLES[run.state])),
         Text.assemble(f"{plural(len(run), 'call')}", ": " if len(run) else "", terminal.counts(progress)),
     ]
+    if reused := sum(len(calls) for calls, _ in snapshot.reused):
+        lines[-1].append(f" ({reused:,} reused)")
     if not snapshot.done and (remarks := wording.remarks(progress)):
         lines.append(Text(one_line(remarks)))
     groups, reports = failure_groups(snapshot), inspected.reports(_MOST_REPORTS)

@@ -24,6 +24,9 @@ class Calls:
         self.ready: dict[int, Batch] = {}
         self.to_retry: dict[int, Batch] = {}
 
+    def held(self) -> list[Batch]:
+        return [batch for batch in self.waiting.values() if batch.request.held]
+
     def without_result(self, calls: Ranges) -> list[range]:
         return [span for span, outcome in self.outcomes.among(calls) if not isinstance(outcome, Returned)]
 

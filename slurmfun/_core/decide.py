@@ -92,8 +92,8 @@ def openings(state: RunState) -> list[events.Event]:
 def releases(state: RunState, promised: Ranges) -> list[events.Event]:
     """Events that let the held calls run, apart from those whose results the cache has promised."""
     plan = Plan()
-    for batch in state.calls.waiting.values():
-        if batch.request.held and (calls := batch.pending - promised):
+    for batch in state.calls.held():
+        if calls := batch.pending - promised:
             plan.request(batch, calls)
     return plan.events
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from slurmfun._core.model import Batch
+from slurmfun._core.model import Batch, Job
 from slurmfun._core.outcomes import Returned
-from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.state import RunState
 from slurmfun._format.ranges import Ranges
 
@@ -49,7 +49,7 @@ def offer(state: RunState, snapshot: Snapshot, matches: Iterable[Match], *, is_d
             if outcome is None:
                 found.coming.extend(map(match.part, under_way.within(span.start, span.stop).spans()))
             elif isinstance(outcome, Returned) and _is_offered(state.batches[outcome.batch]):
-                job: JobSnapshot | None = None if outcome.job is None else snapshot.jobs[outcome.job]
+                job = None if outcome.job is None else snapshot.jobs[outcome.job]
                 if not (job and snapshot.is_kept_despite_memory(job)):
                     found.stored.append((match.part(span), outcome))
     return found
@@ -70,9 +70,13 @@ def _under_way(state: RunState, *, is_driven: bool, is_older: bool) -> Ranges:
         if is_driven and (is_older or not batch.request.held):
             calls |= batch.pending
             calls |= batch.to_retry
-        elif batch.opened and batch.pool.policy.workers and batch.pool.live:
+        elif batch.opened and batch.pool.policy.workers and any(map(_is_alive, batch.pool.live.values())):
             calls |= batch.pending
     if not is_driven:
         jobs = (job for job in state.jobs.live.values() if (its := job.pending_in()) and _is_offered(its))
-        calls |= Ranges.of(sorted(job.call for job in jobs if job.call is not None))
+        calls |= Ranges.of(sorted(job.call for job in jobs if job.call is not None and _is_alive(job)))
     return calls
+
+
+def _is_alive(job: Job) -> bool:
+    return not job.status.over and not job.dismissed

@@ -111,6 +111,7 @@ class Snapshot:
     live: tuple[int, ...]  # The jobs whose end is not in the ledger.
     batches: tuple[Requested, ...]
     active: tuple[int, ...]  # The batches with calls that have not ended.
+    held: int  # How many calls wait for a result from the cache.
     journals_closed: int
     first_submitted: float | None
     refusal: Failure | None
@@ -152,7 +153,8 @@ class Snapshot:
 
     @cached_property
     def waiting(self) -> tuple[Counter[str], datetime | None]:
-        return summary.waiting(job.status for job in self.live_jobs if not job.started)
+        reasons, start = summary.waiting(job.status for job in self.live_jobs if not job.started)
+        return reasons + Counter({"the result is to come from another run": self.held}), start
 
     @cached_property
     def kept_despite_memory(self) -> list[JobSnapshot]:
@@ -183,11 +185,6 @@ class Snapshot:
 
     def is_cached(self, index: int) -> bool:
         return isinstance(outcome := self.outcomes[index], Returned) and outcome.job is None
-
-    @property
-    def awaits_other_runs(self) -> bool:
-        """Whether the results of some calls are to come from the cache."""
-        return any(self.batches[batch].held for batch in self.active)
 
     @cached_property
     def reused(self) -> list[tuple[range, Returned]]:

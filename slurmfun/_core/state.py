@@ -110,6 +110,7 @@ class RunState:
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
             active=tuple(self.calls.active),
+            held=sum(len(batch.pending) for batch in self.calls.held()),
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
             refusal=self.refusal,

@@ -127,8 +127,7 @@ class RunRef:
 
     async def until_submitted(self) -> Snapshot:
         def accepted(snapshot: Snapshot) -> bool:
-            is_under_way = bool(snapshot.live) or snapshot.awaits_other_runs
-            is_queued = is_under_way and not self.supervisor.replica.state.unconfirmed
+            is_queued = bool(snapshot.live or snapshot.held) and not self.supervisor.replica.state.unconfirmed
             return self.supervisor.settled and (snapshot.done or is_queued)
 
         return await self.until(accepted)

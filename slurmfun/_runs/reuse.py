@@ -72,7 +72,7 @@ class Reuse:
                     await run.update(self._wake)
 
     def _held(self) -> list[tuple[int, Ranges]]:
-        return [(batch.id, batch.pending) for batch in self._replica.state.calls.waiting.values() if batch.request.held]
+        return [(batch.id, batch.pending) for batch in self._replica.state.calls.held()]
 
     def _directory_of(self, id: str) -> RunDirectory:
         return RunDirectory(self._site.link, f"{os.path.dirname(self._replica.directory.root)}/{id}")

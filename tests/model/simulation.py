@@ -174,7 +174,7 @@ class World:
         self.root, self.array_limit, self.disk = root, array_limit, Disk(self)
         self.directory = RunDirectory(self.disk, root)
         self.layout = self.directory.layout
-        self.manifest = {"format": format, "id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1}
+        self.manifest = {"format": format, "id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1, "cache": []}
         self.manifest |= {"scheduler": "slurm", "executor": grows}
         self.jobs, self.executions, self.clock, self.arrays = {}, Counter(), 0, 0
         self.stored = {}  # For each call whose value is on the disk, its journal.

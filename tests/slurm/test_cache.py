@@ -224,7 +224,7 @@ KILLED = """
 @both_kinds_of_job
 @pytest.mark.parametrize("job_dies_too", [False, True])
 def test_the_jobs_of_a_killed_script_are_waited_for_while_they_live(place, scripts, stage, options, job_dies_too):
-    if job_dies_too and place.is_local:
+    if job_dies_too and place.kind == "local":
         pytest.skip("local jobs always end with their driver")
     code = KILLED.format(path=str(stage.path), options=options)
     first = scripts.start(code, place=place)
@@ -237,7 +237,7 @@ def test_the_jobs_of_a_killed_script_are_waited_for_while_they_live(place, scrip
     if job_dies_too:
         [job] = next(run for run in place.cluster.runs() if run.id == id).jobs
         place.cluster.job(job.id).cancel()
-    runs_again = job_dies_too or place.is_local
+    runs_again = job_dies_too or place.kind == "local"
     eventually(lambda: stage.runs(0) == 1 + runs_again)
     stage.open()
     assert second.communicate(timeout=200)[0].strip() == f"[5] {not runs_again}"
@@ -294,7 +294,7 @@ def test_an_index_entry_that_names_the_wrong_run_is_only_a_miss(place):
 @locally
 def test_a_copy_that_is_lost_fails_its_call_which_can_be_resubmitted(place, square, scripts):
     place.cluster.map(square, [3], cache=True).wait()
-    run = place.cluster.map(square, [3], cache=True, fs_timeout=1).wait()
+    run = place.cluster.map(square, [3], cache=True, fs_timeout="1s").wait()
     shutil.rmtree(run.path / "reused")
     with pytest.raises(slurmfun.CrashError, match="a result was reused, but its copy"):
         run.result()
@@ -327,7 +327,7 @@ class PicklesOnce:
 @locally
 def test_bad_input_is_named_and_starts_nothing(cluster):
     with pytest.raises(
-        SerializationError, match="argument 'x' of call 1, a PicklesOnce, cannot be fingerprinted.*used up"
+        SerializationError, match=r"argument 'x' of call 1, a PicklesOnce, cannot be fingerprinted.*used up"
     ):
         cluster.sweep(lambda x: x, {"x": [0, PicklesOnce()]}, cache=True)
     with pytest.raises(OptionError, match="cache cannot go with keep=False"):

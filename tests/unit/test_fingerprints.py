@@ -108,7 +108,8 @@ for cache in (True, "v1"):
     fingerprinter = Fingerprinter(counts_code=cache is True)
     fingerprinter.add_call((Config(),))
     function, environment = functools.partial(make(7), scale=4), Environment("python3", "/", setup="module load a")
-    identity = fingerprinter.identify(function, initializer_of(prepare, ("in",)), environment, Policy(cache=cache))
+    initializer = initializer_of(prepare, ("in",))
+    identity = fingerprinter.identify(function, initializer, environment, Policy(cache=cache))
     print(identity.key + fingerprinter.calls.hex())
 """
 FILES = {

@@ -100,7 +100,8 @@ class Fingerprinter:
         # Classes travel with the function, so jobs get them as they are now, whatever they were at each call.
         if self._inputs_may_change:
             earlier, self._hasher = self._hasher, Hasher(self._take_apart)
-            if any(self._hasher.digest(known.obj) != known.digest for known in earlier.classes.values()):
+            classes = [known.obj for known in earlier.classes.values()]
+            if any(self._hasher.digest(cls) != earlier.digest(cls) for cls in classes):
                 found.add_data("a class that changed while the input was read", os.urandom(16))
 
     def _digests(self, named: dict[str, object]) -> dict[str, str]:

@@ -48,7 +48,16 @@ def _reduced(obj: Any) -> Node | Importable:
     if isinstance(reduced, str):
         return Importable(pickle.whichmodule(obj, reduced), reduced)  # type: ignore[attr-defined]
     make, arguments, state, items, pairs, set_state = (*reduced, None, None, None, None)[:6]
+    if str(type(obj).__module__).partition(".")[0] == "pandas":
+        state = tuple(map(_without_cache, state)) if type(state) is tuple else _without_cache(state)
     return Node("object", (make, arguments, state, items and list(items), pairs and list(pairs), set_state))
+
+
+def _without_cache(state: object) -> object:
+    """pandas keeps what it has worked out about an object among the object's attributes."""
+    if type(state) is not dict:
+        return state
+    return {name: each for name, each in state.items() if name not in ("_cache", "_readonly")}
 
 
 def keywords(given: dict[str, Any]) -> Node:
