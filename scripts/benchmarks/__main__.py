@@ -12,7 +12,7 @@ from benchmarks import measuring, table
 from benchmarks.model import OURS, Workload
 from benchmarks.workloads import groups
 
-DEFAULT_GROUPS = ["races", "overheads", "ssh"]
+DEFAULT_GROUPS = ["races", "overheads", "cache", "ssh"]
 
 
 def positive(text: str) -> int:
@@ -34,7 +34,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     )
     usual = f"mostly 3, and 1 for a trial of over {measuring.LONG_TRIAL_SECONDS} s"
     parser.add_argument("--repeats", type=positive, metavar="N", help=f"trials of each contender (default: {usual})")
-    parser.add_argument("--only", choices=[OURS], help="leave out submitit, dask and scp")
+    parser.add_argument("--only", choices=[OURS], help="leave out what slurmfun is compared with")
     parser.add_argument("--shrink", type=positive, default=1, metavar="N", help="divide the sizes, for a quick check")
     arguments = parser.parse_args()
 

@@ -10,6 +10,10 @@ def double(x: int) -> int:
     return 2 * x
 
 
+def scale(rate: float, seed: int) -> float:
+    return rate * seed
+
+
 def nap(seconds: float) -> float:
     time.sleep(seconds)
     return 2 * seconds

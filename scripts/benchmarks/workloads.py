@@ -24,6 +24,7 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "stall": _stall(size(50)),
             "stall-packed": _stall(size(1_000_000), jobs=4),
         },
+        "cache": {"all-cached": _all_cached(size(10_000), size(1000)), "fingerprint": _fingerprint(size(10**9))},
         "ssh": {"latency": _latency(size(200)), "download": _download(size(500_000_000))},
         "scale": {
             "submit-limit": _submit_limit(size(5000), size(1500)),
@@ -113,6 +114,24 @@ def _stall(calls: int, jobs: int | None = None) -> Workload:
     rows = [Row("stall", "longest stall of the awaiting loop", "ms", (Target("50 ms", 50),))]
     rows.append(Row("machine", "longest stall of an idle process beside it", "ms"))
     return Workload(_shape(calls, jobs), {OURS: Trial("overheads.loop_stall", calls=calls, jobs=jobs)}, rows)
+
+
+def _all_cached(calls: int, runs: int) -> Workload:
+    trials = {
+        label: Trial("caching.all_cached", contender=contender, calls=max(10, calls), other_runs=other_runs)
+        for label, contender, other_runs in [
+            (OURS, OURS, runs),
+            ("no other runs", OURS, 0),
+            ("joblib.Memory", "joblib", 0),
+        ]
+    }
+    return Workload(f"A sweep of {calls:,} cached calls, beside {runs:,} other runs", trials, [_time(Target("2 s", 2))])
+
+
+def _fingerprint(size: int) -> Workload:
+    trials = {name: Trial("caching.shared_array", contender=name, size=size, calls=100) for name in (OURS, "sha256")}
+    target = Target("2 x its SHA-256", times=2, of="sha256")
+    return Workload(f"The fingerprints of 100 calls that share an array of {size / 1e9:g} GB", trials, [_time(target)])
 
 
 def _latency(calls: int) -> Workload:

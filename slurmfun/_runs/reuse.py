@@ -90,10 +90,13 @@ class Reuse:
         return []
 
     async def _search(self, index: list[tuple[str, str]]) -> None:
-        """Go back through the runs with the same key, until each call has a stored result or there are no more."""
+        """Go through the runs with the same key, until each call has a stored result or there are no more."""
         manifest, own = self._replica.state.manifest, self._replica.directory
         roots = [self._directory_of(id).root for key, id in index if key == manifest["cache"][1]]
         found = Ranges()
+        with _as_a_miss():
+            paths = [root + RELATIVE.fingerprints for root in roots]
+            roots = [roots[position] for position in await own.link.call(cache.rank, own.layout.fingerprints, paths)]
         while roots and (
             wanted := [(id, *_ends(each)) for id, calls in self._held() for each in (calls - found).spans()]
         ):

@@ -39,6 +39,17 @@ def read_index(folder: str, workdir: str) -> list[tuple[str, str]]:
     return [(key, id) for _, id, key in sorted(found, reverse=True)]
 
 
+def rank(own: str, others: Sequence[str]) -> list[int]:
+    """The positions of those files of fingerprints that may share a call with ours, the most promising first."""
+    ours, counts = set(fingerprints.decode(files.read(own))), [1] * len(others)
+    for position, path in enumerate(others):
+        with contextlib.suppress(OSError):
+            counts[position] = len(ours.intersection(fingerprints.decode(files.read(path))))
+            if counts[position] == len(ours):  # None can have more, so the rest are read only if it has failures.
+                break
+    return sorted((position for position, count in enumerate(counts) if count), key=lambda position: -counts[position])
+
+
 def first_match(own: str, others: Sequence[str], wanted: Sequence[Sequence[int]]) -> tuple[int, list[list[int]]]:
     """The position of the first of these files of fingerprints that has any of the wanted calls, and its matches."""
     ours = fingerprints.decode(files.read(own))

@@ -80,6 +80,15 @@ def test_recovery(sbatch_calls):
     assert sbatch_calls() == 3
 
 
+def test_growing_sweep(sbatch_calls):
+    assert run_example("growing_sweep.py") == [
+        "0 of 4 were reused. The best rate is 0.01.",
+        "4 of 6 were reused. The best rate is 0.1.",
+    ]
+    assert [line[:6] for line in run_example("growing_sweep.py")] == ["4 of 4", "6 of 6"]
+    assert sbatch_calls() == 2
+
+
 def test_web_service(sbatch_calls):
     def get(path):
         connection = http.client.HTTPConnection("127.0.0.1", port)

@@ -12,7 +12,7 @@ import pytest
 
 from slurmfun._program.fingerprints import Fingerprinter, contents
 
-SEEDS = int(os.environ.get("SLURMFUN_TEST_SEEDS", "2"))
+SEEDS = int(os.environ.get("SLURMFUN_TEST_FINGERPRINTS", "2"))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -107,7 +107,8 @@ from slurmfun._program.sending import initializer_of
 for cache in (True, "v1"):
     fingerprinter = Fingerprinter(counts_code=cache is True)
     fingerprinter.add_call((Config(),))
-    function, environment = functools.partial(make(7), scale=4), Environment("python3", "/", setup="module load a")
+    function = functools.partial(make(7), scale=4)
+    environment = Environment("python3", "/", setup="module load a")
     initializer = initializer_of(prepare, ("in",))
     identity = fingerprinter.identify(function, initializer, environment, Policy(cache=cache))
     print(identity.key + fingerprinter.calls.hex())
