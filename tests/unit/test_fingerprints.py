@@ -94,6 +94,7 @@ def make(offset):
         class Local:
             size = 5
         import lazy
+        from lab import late
         return helper(config.width) + offset + lab.model.loss(ACTIVATION, TARGET, Mode.FAST, Limits())
     return train
 
@@ -116,10 +117,12 @@ for cache in (True, "v1"):
 FILES = {
     "main.py": SCRIPT,
     "lab/__init__.py": "def relu(x, leak=0.0): return max(x, 0)\ndef gelu(x): return x\n",
-    "lab/model.py": "from . import layers\ndef loss(*given):\n    return 100\nif __name__ == '__main__':\n    print(8)\n",
+    "lab/model.py": "from . import layers\ndef loss(*plots):\n    return 100\nif __name__ == '__main__': print(8)",
     "lab/layers.py": "SIZE = 200\n",
     "lab/plots.py": "COLOUR = 'red'\n",
     "lab/table.csv": "1,2\n",
+    "lab/late.py": "import importlib\nimportlib.import_module('.later', __package__)\n",
+    "lab/later.py": "N = 600\n",
     "lazy.py": "N = 300\n",
     "plugins.py": "class Small:\n    size = 400\n",
     "unrelated.py": "N = 500\n",
@@ -162,6 +165,7 @@ def unedited(tmp_path_factory):
         ("lab/model.py", "100", "101", CODE),
         ("lab/layers.py", "200", "201", CODE),
         ("lab/table.csv", "2", "3", CODE),
+        ("lab/later.py", "600", "601", CODE),
         ("lazy.py", "300", "301", CODE),
         ("plugins.py", "400", "401", CODE),
         ("main.py", "RATE = 0.1", "RATE = 0.2", DATA),

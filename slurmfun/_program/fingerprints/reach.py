@@ -4,11 +4,12 @@ Helpers are followed, and their facts join the list. So the data is the same how
 functions, which is what a label needs, and a miss can be explained by the name of the fact that has changed.
 """
 
+import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from slurmfun._program import definitions, module_files, ownership, reductions, script
@@ -117,7 +118,7 @@ class Reach:
             obj.__name__ if isinstance(obj, ModuleType) else obj.module if type(obj) is Importable else obj.__module__
         )
         self.add_code(name, qualified_name(obj))
-        self._uses.add_module(str(module))
+        self._uses.imported.add(str(module))
         if type(obj) is FunctionType and ownership.is_users(module):
             inner = inspect.unwrap(obj)
             if any(defaults := (getattr(inner, "__defaults__", None), getattr(inner, "__kwdefaults__", None))):
@@ -150,9 +151,8 @@ class Reach:
                 add(f"{name}.{attribute[0]}" if attribute else f"an attribute of {name}", value)
         self._follow_annotations(name, function)
         self._follow_globals(name, function)
-        self._uses.update(_uses_of(code))
-        if function.__globals__ is script.script():  # With `python -m`, it may import from its own package.
-            self._uses.add_module(str(function.__globals__.get("__package__") or ""))
+        self._uses.update(_uses_of(code, str(function.__globals__.get("__package__") or "")))
+        self._uses.imported.update(module.__name__ for module in definitions.submodules(function))
         self._needs_all_names |= script.looks_up_names(function)
         if "__subclasses__" in names.all:
             classes = {name: each for name, each in script.users_names().items() if isinstance(each, type)}
@@ -161,7 +161,7 @@ class Reach:
     def _follow_globals(self, name: str, function: FunctionType) -> None:
         module = definitions.module_of(function.__globals__)
         if module and module != "__main__" and not definitions.is_sent_by_value(module):
-            return self._uses.add_module(module)
+            return self._uses.imported.add(module)
         for variable, value in definitions.globals_of(function).items():
             if module != "__main__":
                 self._follow_variable(f"{variable} in {name}", variable, value)
@@ -205,9 +205,13 @@ def _is_made_by_dataclass(cls: type, docstring: object) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _uses_of(code: Any) -> Uses:
-    names = definitions.names_in(code)
-    words = {word for name in names.all for word in name.split(".")}
-    uses = Uses(set(module_files.imported_by(code)), words, imports_by_name=module_files.imports_by_name(code))
-    uses.add_texts(names.texts)
+def _uses_of(code: CodeType, package: str) -> Uses:
+    uses = Uses(words=set(code.co_names), imports_by_name=module_files.imports_by_name(code))
+    uses.add_texts(definitions.names_in(code).texts)
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if each.opname == "IMPORT_NAME":
+            uses.add_import("." * level.argval + each.argval, names.argval or (), package)
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        uses.update(_uses_of(inner, package))
     return uses

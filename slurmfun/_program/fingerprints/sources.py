@@ -1,13 +1,14 @@
 """Which files of the user's own modules some code depends on, and their digests.
 
-A module counts by its syntax tree, so comments and layout do not count. Imports are followed generously: inside a
-package that is used, every module counts whose name the code mentions, in an import, as an attribute or in a string.
+A module counts by its syntax tree, so comments and layout do not count. A job has only the modules that something in it
+imports, so it is enough to follow import statements, wherever they stand, and strings that name a module.
 """
 
 import ast
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import itertools
 import os
 import re
@@ -29,20 +30,19 @@ _FIND_MODULES = {"iter_modules", "walk_packages", "run_module", "run_path", "spe
 class Uses:
     """What some code says that may lead to modules."""
 
-    imported: set[str] = field(default_factory=set)  # Top-level names.
-    words: set[str] = field(default_factory=set)
+    imported: set[str] = field(default_factory=set)  # Full names, which may go on to something inside the module.
+    words: set[str] = field(default_factory=set)  # The names of its variables, attributes and functions.
     texts: set[str] = field(default_factory=set)  # Strings that look like names, such as "models.Big".
     imports_by_name: bool = False  # Whether it works out the name of a module as it runs, so that any may be meant.
 
-    def add_module(self, name: str) -> None:
-        self.imported.add(name.partition(".")[0])
-        self.words.update(name.split("."))
+    def add_import(self, module: str, names: Iterable[str], package: str) -> None:
+        """As in `from module import names`, in a file of this package."""
+        with contextlib.suppress(ImportError):
+            full = importlib.util.resolve_name(module, package)
+            self.imported.update([full, *(f"{full}.{name}" for name in names)])
 
     def add_texts(self, texts: Iterable[str]) -> None:
-        for text in texts:
-            if len(text) < _LONGEST_NAME and _DOTTED_NAME.fullmatch(text):
-                self.texts.add(text)
-                self.words.update(re.findall(r"\w+", text))
+        self.texts.update(text for text in texts if len(text) < _LONGEST_NAME and _DOTTED_NAME.fullmatch(text))
 
     def update(self, other: "Uses") -> None:
         self.imported |= other.imported
@@ -78,7 +78,7 @@ class Sources:
             return "", Uses()
         if relative not in self.read:
             self.read[relative] = Path(origin).read_bytes()
-        return _summarise(self.read[relative], is_code=relative.endswith(".py"))
+        return _summarise(relative, self.read[relative])
 
     def named_by(self, values: Iterable[object]) -> list[str]:
         """The strings among these that name something in a module of the user's, as "models.Big" does."""
@@ -108,19 +108,18 @@ class Sources:
         return tuple(name + mark for name in self._top_level_names for mark in ".:")
 
     def _used(self, uses: Uses) -> Iterator[File]:
-        names = uses.imported | {re.split("[.:]", text)[0] for text in self.named_by(uses.texts)}
-        if uses.imports_by_name or not uses.words.isdisjoint(_FIND_MODULES):
-            # A folder without `__init__.py` may be anything, such as one of results.
-            packages = {name for name in self._top_level_names if getattr(module_files.find(name), "origin", None)}
-            for name in names | packages | (self._top_level_names & uses.words):
-                yield from self._files_of(name).items()
-            return
+        names = uses.imported | {text.replace(":", ".") for text in self.named_by(uses.texts)}
         if not uses.words.isdisjoint({"import_module", "__import__"}):
             names |= uses.texts & self._top_level_names
-        for name in names:
-            for relative, origin in self._files_of(name).items():
-                below = relative.removesuffix(".py").removesuffix("/__init__").split("/")[1:]
-                if not relative.endswith(".py") or uses.words.issuperset(below):
+        whole = set()
+        if uses.imports_by_name or not uses.words.isdisjoint(_FIND_MODULES):
+            # A folder without `__init__.py` may be anything, such as one of results, so it must be mentioned.
+            mentioned = {name.partition(".")[0] for name in names | uses.texts}
+            whole = {name for name in self._top_level_names if name in mentioned or _is_module(name)}
+        with_parents = {name.rsplit(".", up)[0] for name in names for up in range(name.count(".") + 1)}
+        for top in whole | {name.partition(".")[0] for name in names}:
+            for relative, origin in self._files_of(top).items():
+                if top in whole or not relative.endswith(".py") or _module_in(relative) in with_parents:
                     yield relative, origin
 
     def _files_of(self, name: str) -> dict[str, str]:
@@ -131,6 +130,14 @@ class Sources:
             files = [] if is_ours else [*code, *_other_files(name, has_code=bool(code))]
             self._files[name] = {relative: origin for relative, origin in files if origin != self._script}
         return self._files[name]
+
+
+def _is_module(name: str) -> bool:
+    return bool((spec := module_files.find(name)) and spec.origin)
+
+
+def _module_in(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def _other_files(name: str, *, has_code: bool) -> Iterator[File]:
@@ -147,33 +154,38 @@ def _other_files(name: str, *, has_code: bool) -> Iterator[File]:
                     yield relative, origin
 
 
-def _summarise(content: bytes, *, is_code: bool) -> tuple[str, Uses]:
+def _summarise(path: str, content: bytes) -> tuple[str, Uses]:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        if is_code:
-            return _summarise_code(content)
+        if path.endswith(".py"):
+            return _summarise_code(path, content)
     uses = Uses()  # A file of settings may name a class.
     uses.add_texts(name.decode() for name in re.findall(rb"\b\w+(?:[.:]\w+)+", content[: modules.MAX_DATA_FILE_BYTES]))
     return hashlib.sha256(content).hexdigest(), uses
 
 
 @functools.lru_cache(maxsize=1024)
-def _summarise_code(source: bytes) -> tuple[str, Uses]:
+def _summarise_code(path: str, source: bytes) -> tuple[str, Uses]:
     tree, uses = ast.parse(source), Uses(imports_by_name=bool(modules.IMPORTS_BY_NAME.search(source)))
     for node in tree.body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
             node.body = []  # No job runs this.
+    package = os.path.dirname(path).replace("/", ".")
     for inner in ast.walk(tree):
         match inner:
             case ast.Import(names):
-                for alias in names:
-                    uses.add_module(alias.name)
+                uses.imported.update(alias.name for alias in names)
             case ast.ImportFrom(module, names, level):
-                uses.add_module("." * level + (module or ""))
-                uses.words.update(alias.name for alias in names)
-            case ast.Attribute(attr=word) | ast.Name(id=word) | ast.FunctionDef(name=word) | ast.ClassDef(name=word):
+                uses.add_import("." * level + (module or ""), (alias.name for alias in names), package)
+            case (
+                ast.alias(word) | ast.Attribute(attr=word) | ast.Name(word) | ast.FunctionDef(word) | ast.ClassDef(word)
+            ):
                 uses.words.add(word)
             case ast.Subscript(ast.Attribute(attr="modules"), ast.Constant("__main__")):
-                uses.add_module("__main__")
+                uses.imported.add("__main__")
             case ast.Constant(str(text)):
                 uses.add_texts([text])
+    # `import_module` takes relative names, and `from package import *` imports the modules that `__all__` names.
+    for text in uses.texts:
+        if text.startswith(".") or (path.endswith("/__init__.py") and "__all__" in uses.words):
+            uses.add_import(text if text.startswith(".") else f".{text}", (), package)
     return hashlib.sha256(ast.dump(tree).encode()).hexdigest(), uses
