@@ -41,6 +41,8 @@ _set_up_venv() {
             "$venv/bin/python" scripts/_lowest.py >"$venv/lowest.txt" || return
             # An old release may have no wheel for a new Python. Failing at once is better than trying to compile it.
             install+=(--constraint "$venv/lowest.txt" --only-binary :all:)
+            # The release of this that Hydra 1.3 needs has no wheel at all, but it is plain Python.
+            install+=(--no-binary antlr4-python3-runtime)
         fi
         "${install[@]}" -e ".${extras:+[$extras]}" || return
         cp pyproject.toml "$installed"

@@ -1,0 +1,98 @@
+"""Sending a sweep's tasks to slurmfun, and giving their outcomes back to Hydra."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator, Sequence
+
+from hydra.core.utils import JobReturn, JobStatus, filter_overrides
+from hydra.errors import CompactHydraException
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from slurmfun._api.run import Run
+from slurmfun._errors import OptionError, SlurmfunError, SubmitError
+from slurmfun._hydra.options import TaskResources, cluster_for, fields_of
+from slurmfun._hydra.task import TaskRunner, use_hydras_logging
+from slurmfun._log import logger, plural
+from slurmfun._options import Options
+
+
+class Sweep:
+    """Each batch that the sweeper hands over becomes one run, with a call for each task."""
+
+    def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._function, self._config = context, function, config
+        with _reported_briefly():
+            fields = fields_of(config)
+            self._cluster = cluster_for(fields)
+        self._options = self._cluster._defaults
+        self._resources = TaskResources(fields, self._options.get("per_call"))
+
+    def run_batch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        use_hydras_logging(self._context, self._config)
+        # This also settles the time in the directory's name, before the tasks' configs are made from this one.
+        os.makedirs(str(self._config.hydra.sweep.dir), exist_ok=True)
+        if not batch:
+            return []
+        logger.info("Sending %s to slurmfun", plural(len(batch), "task"))
+        labels, configs = [], []
+        for number, overrides in enumerate(batch, first_number):
+            labels.append(" ".join(filter_overrides(overrides)))
+            configs.append(self._compose(overrides, number))
+            logger.info("\t#%d : %s", number, labels[-1])
+        with _reported_briefly():
+            run = self._start(labels, configs, first_number)
+        outcomes = zip(run.result(return_exceptions=True), configs, strict=True)
+        return [_failure(each, config) if isinstance(each, BaseException) else each for each, config in outcomes]
+
+    def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
+        """Doing this here means that a job needs no config files, and that editing them changes no waiting task."""
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        config.hydra.job.num = number
+        config.hydra.job.id = str(number)  # Slurm's id would not do, since the tasks of one worker would share it.
+        return config
+
+    def _start(self, labels: list[str], configs: list[DictConfig], first_number: int) -> Run[JobReturn]:
+        resources = list(map(self._resources.of, configs, labels))
+        options: Options = {"per_call": resources if any(resources) else None}
+        if first_number and "name" in self._options:  # Or `if_exists` would take an earlier batch for this one.
+            options["name"] = f"{self._options['name']}-{first_number}"
+        is_remote = bool(self._cluster._destination.host)
+        runner = TaskRunner(self._context, self._function, self._config.hydra.job.name, is_remote=is_remote)
+        run = self._cluster.map(runner, labels, configs, **options)
+        try:
+            run.submitted()
+        except SubmitError:
+            run.cancel()  # Slurm may have accepted the tasks that ask for other resources.
+            raise
+        if self._options.get("if_exists") == "attach" and [call.arguments()[0] for call in run.calls] != labels:
+            raise OptionError(f"if_exists=attach has found run {run.id}, which has other tasks. Give another name.")
+        return run
+
+
+def _failure(error: BaseException, config: DictConfig) -> JobReturn:
+    """What Hydra would have made of a task that raised this error."""
+    own_config = copy.deepcopy(config)
+    with read_write(own_config), open_dict(own_config):
+        del own_config["hydra"]
+    hydra_config = OmegaConf.masked_copy(config, "hydra")
+    hydra_config.hydra._set_parent(config)  # Its interpolations may lead into the task's own config.
+    failure = JobReturn(
+        overrides=list(config.hydra.overrides.task),
+        cfg=own_config,
+        hydra_cfg=hydra_config,
+        task_name=config.hydra.job.name,
+        status=JobStatus.FAILED,
+    )
+    failure.return_value = error
+    return failure
+
+
+@contextlib.contextmanager
+def _reported_briefly() -> Iterator[None]:
+    """Hydra prints an exception of this class without a traceback, which would only hide the message."""
+    try:
+        yield
+    except SlurmfunError as error:
+        raise CompactHydraException(f"hydra.launcher (slurmfun): {error}") from error
