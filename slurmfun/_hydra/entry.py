@@ -5,7 +5,7 @@ until the launcher has been chosen. An editable install has a copy too: after ed
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.utils import JobReturn
@@ -29,21 +29,38 @@ class SlurmfunLauncher(Launcher):
         return self._sweep.run_batch(job_overrides, initial_job_idx)
 
 
+_TARGET = f"{__name__}.{SlurmfunLauncher.__name__}"
+
+
 class _LazyConfig(ConfigNode):
     """The config `hydra/launcher=slurmfun`. `ConfigStore.store` would want all its fields at once."""
 
     def __init__(self) -> None:
-        self.name, self.group, self.package, self.provider = "slurmfun.yaml", "hydra/launcher", None, "slurmfun"
+        self.name = "slurmfun.yaml"
+        self.group = "hydra/launcher"
+        self.package = None
+        self.provider = "slurmfun"
 
     @property
     def node(self) -> DictConfig:  # type: ignore[override]
         from slurmfun._hydra.fields import default_config
 
-        return default_config(f"{__name__}.{SlurmfunLauncher.__name__}")
+        return default_config(_TARGET)
+
+    def __copy__(self) -> ConfigNode:
+        """Hydra makes a shallow copy of a config that has been chosen, and assigns to its `node`."""
+        return ConfigNode(self.name, self.node, self.group, self.package, self.provider)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Other launchers make a deep copy of every config, and that must not import slurmfun."""
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is an ordinary config, so another launcher can send Hydra's state to a machine without slurmfun."""
-        return ConfigNode, (self.name, self.node, self.group, self.package, self.provider)
+        """They also pickle every config, for a machine that may lack slurmfun. So the pickle has only Hydra's classes.
+
+        Where slurmfun is installed, Hydra runs this file again after loading it, which brings the fields back.
+        """
+        return ConfigNode, (self.name, DictConfig({"_target_": _TARGET}), self.group, self.package, self.provider)
 
 
 ConfigStore.instance().repo.setdefault("hydra", {}).setdefault("launcher", {})["slurmfun.yaml"] = _LazyConfig()
