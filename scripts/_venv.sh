@@ -29,9 +29,10 @@ _set_up_venv() {
     local extras=$1 venv=${2:-.venv} python=${3-} versions=${4-}
     [[ -x $venv/bin/pip ]] || _create_venv "$venv" "$python" || return
 
-    # A copy of pyproject.toml records what was installed, so that later runs need no network.
-    local installed="$venv/installed-${extras:-base}.toml"
-    if ! cmp -s pyproject.toml "$installed"; then
+    # A copy of these files records what was installed, so that later runs need no network. The entry for Hydra is
+    # among them because even an editable install copies it.
+    local sources=(pyproject.toml slurmfun/_hydra/entry.py) installed="$venv/installed-${extras:-base}.txt"
+    if ! cat "${sources[@]}" | cmp -s - "$installed"; then
         echo "Installing slurmfun${extras:+[$extras]} into $venv" >&2
         local install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
         if [[ -n $python ]]; then
@@ -45,7 +46,7 @@ _set_up_venv() {
             install+=(--no-binary antlr4-python3-runtime)
         fi
         "${install[@]}" -e ".${extras:+[$extras]}" || return
-        cp pyproject.toml "$installed"
+        cat "${sources[@]}" >"$installed"
     fi
 
     export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
