@@ -44,7 +44,11 @@ class Sweep:
         with _reported_briefly():
             run = self._start(labels, configs, first_number)
         outcomes = zip(run.result(return_exceptions=True), configs, strict=True)
-        return [_failure(each, config) if isinstance(each, BaseException) else each for each, config in outcomes]
+        ended = [_failure(each, config) if isinstance(each, BaseException) else each for each, config in outcomes]
+        if self._options.get("stop_on_error") and (cause := run._first_failure()):
+            # Reading the value raises the error. The sweeper would raise the first in order, often a cancellation.
+            _ = ended[cause.index].return_value
+        return ended
 
     def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
         """Doing this here means that a job needs no config files, and that editing them changes no waiting task."""

@@ -163,13 +163,13 @@ def test_a_failed_task_gives_its_own_exception_and_the_others_finish(place, swee
         _ = died.return_value
 
 
-def test_stop_on_error_raises_the_failure_and_not_a_cancellation(slurm, sweep, stage):
+def test_stop_on_error_raises_the_failure_and_not_a_cancellation(slurm, sweep, stage, capsys):
     def task(config):
         return stage.wait() if config.bar == 0 else work.fail_on_odd(config.bar)
 
     with pytest.raises(ValueError, match="odd: 1"):
         sweep(task, "bar=0,1", *launcher(stop_on_error=True))
-    assert [each.status for each in sweep.ended] == [JobStatus.FAILED] * 2
+    assert "overrides: ['bar=1']" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
