@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
@@ -31,6 +32,7 @@ class Sweep:
 
     def run_batch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         use_hydras_logging(self._context, self._config)
+        _quieten_asyncssh()
         # This also settles the time in the directory's name, before the tasks' configs are made from this one.
         os.makedirs(str(self._config.hydra.sweep.dir), exist_ok=True)
         if not batch:
@@ -73,6 +75,12 @@ class Sweep:
         if self._options.get("if_exists") == "attach" and [call.arguments()[0] for call in run.calls] != labels:
             raise OptionError(f"if_exists=attach has found run {run.id}, which has other tasks. Give another name.")
         return run
+
+
+def _quieten_asyncssh() -> None:
+    """Hydra shows every library's INFO lines, and asyncssh has one for each step of a login."""
+    if (ssh_logger := logging.getLogger("asyncssh")).level == logging.NOTSET:
+        ssh_logger.setLevel(logging.WARNING)
 
 
 def _failure(error: BaseException, config: DictConfig) -> JobReturn:

@@ -13,7 +13,6 @@ import work
 from hydra.core.utils import JobStatus
 from hydra.errors import CompactHydraException
 from hydra.test_utils import launcher_common_tests as hydras_tests
-from omegaconf import OmegaConf
 from support import ROOT, locally, on_login_node, over_ssh
 
 import slurmfun
@@ -31,6 +30,7 @@ def restore_logging():
     root = logging.getLogger()
     level, handlers = root.level, root.handlers[:]
     yield
+    logging.getLogger("asyncssh").setLevel(logging.NOTSET)
     root.setLevel(level)
     root.handlers[:] = handlers
 
@@ -110,6 +110,7 @@ def test_the_example(slurm, tmp_path):
     python(ROOT / "examples/hydra_sweep/train.py", "--multirun", "rate=0.001,0.1")
     logs = sorted(tmp_path.glob("multirun/*/*/*/train.log"))
     assert [log.read_text().split()[-1] for log in logs] == ["1.18", "3.00"]
+    assert all((log.parent.parent / "multirun.yaml").exists() for log in logs)  # The jobs did not read the clock anew.
     [run] = slurmfun.Cluster().runs()
     assert (run.name, [call.arguments()[0] for call in run.calls]) == ("train", ["rate=0.001", "rate=0.1"])
     assert slurm.show(run.jobs[0].id)["MinMemoryNode"] == "300M"
@@ -222,16 +223,29 @@ def test_a_mistake_is_named_and_nothing_runs(slurm, sweep, stage, override, mess
     assert stage.counts(2) == [0, 0]
 
 
+@needs_hydra_main
 @over_ssh
-def test_over_ssh_the_output_is_on_the_cluster(place, sweep, tmp_path):
-    def task(config):
-        return config.bar, hydra.utils.get_original_cwd()
+def test_over_ssh_the_output_is_on_the_cluster(place, tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import logging, os
+        import hydra
 
+        @hydra.main(version_base="1.3")
+        def train(config):
+            logging.info("%s %s %s", config.x, os.environ["SLURM_JOB_NAME"], hydra.utils.get_original_cwd())
+
+        train()
+        """,
+    )
     (start := tmp_path / "on-the-cluster").mkdir()
     ssh = {f"ssh.{name}": "null" if value is None else value for name, value in place.slurm.ssh.items()}
     fields = launcher(host=place.slurm.host, workdir=place.workdir, python=sys.executable, chdir=start, **ssh)
-    assert sweep(task, "bar=1", "hydra.sweep.subdir=../../kept", *fields) == [(1, str(start))]
-    assert OmegaConf.load(tmp_path / "kept/.hydra/config.yaml") == {"foo": 10, "bar": 1}
+    done = python("train.py", "-m", "hydra/launcher=slurmfun", "hydra.sweep.dir=out", "+x=7", *fields)
+    assert (start / "out/0/train.log").read_text().endswith(f"7 train {start}\n")
+    assert os.listdir(tmp_path / "out") == ["multirun.yaml"]
+    assert "SSH connection" not in done.stdout
 
 
 @needs_hydra_main
