@@ -61,7 +61,8 @@ class Sweep:
 
     def _start(self, labels: list[str], configs: list[DictConfig], first_number: int) -> Run[JobReturn]:
         resources = list(map(self._resources.of, configs, labels))
-        options: Options = {"per_call": resources if any(resources) else None}
+        # A task's config has the sweep's directory in it, so no two sweeps have the same calls.
+        options: Options = {"per_call": resources if any(resources) else None, "cache": False}
         if first_number and "name" in self._options:  # Or `if_exists` would take an earlier batch for this one.
             options["name"] = f"{self._options['name']}-{first_number}"
         is_remote = bool(self._cluster._destination.host)

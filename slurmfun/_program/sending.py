@@ -1,6 +1,7 @@
 """Pickling a function and its arguments, so that in the job they share the script's classes and globals."""
 
 import gc
+import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, GeneratorType
@@ -23,7 +24,6 @@ from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sharing import SharedObjects
 
-_ATOMS = values.NUMBERS | {str, bytes}
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
 
 _stand_ins: weakref.WeakValueDictionary[tuple[int, int], FunctionType] = weakref.WeakValueDictionary()
@@ -96,10 +96,11 @@ class Sender:
         self._meets_later_code = False
 
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
+        if values.is_plain(row):
+            return checked([pickle.dumps(row)])
         packer = self._arguments = self._arguments or self._new_argument_packer()
         pickled = packer.pickle(row)
-        is_plain = type(row) is tuple and _ATOMS.issuperset(map(type, row))
-        if self._shared and not is_plain and (warning := self._shared.warning(row, pickled)):
+        if self._shared and (warning := self._shared.warning(row, pickled)):
             self.warnings.append(warning)
         return packer.finish(pickled)
 

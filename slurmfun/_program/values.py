@@ -24,6 +24,7 @@ sys.modules.update({"slurmfun._store.values": sys.modules[__name__], "slurmfun._
 
 MAX_VALUE_BYTES = 16 << 30
 NUMBERS = frozenset({int, float, complex, bool, type(None)})  # Plain pickle serves, and they are never large.
+_PLAIN = NUMBERS | {str}
 INITIALIZER = "initializer-"  # The key of a run's initializer starts with this.
 
 Table = dict[str, Any]  # Classes and functions by their keys.
@@ -43,6 +44,11 @@ class Arguments(tuple[Any, ...]):
         arguments = cls(args)
         arguments.kwargs = kwargs
         return arguments
+
+
+def is_plain(row: tuple[Any, ...]) -> bool:
+    """Whether a call's arguments are all numbers or text, as those of most sweeps are. That allows some shortcuts."""
+    return _PLAIN.issuperset(map(type, (*row, *row.kwargs.values()) if type(row) is Arguments else row))
 
 
 class UnknownClassError(pickle.UnpicklingError):

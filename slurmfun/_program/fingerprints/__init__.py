@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from slurmfun._errors import SerializationError
 from slurmfun._format.fingerprints import FINGERPRINT_BYTES
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._program import capture, modules, process_settings
-from slurmfun._program.fingerprints import contents, reach
+from slurmfun._program import capture, modules, process_settings, values
+from slurmfun._program.fingerprints import contents, graph, reach
 from slurmfun._program.fingerprints.graph import Hasher, Node
 from slurmfun._program.fingerprints.reach import Reach
 from slurmfun._program.fingerprints.sources import Sources, Uses
@@ -47,7 +47,7 @@ class Fingerprinter:
 
     def add_call(self, row: tuple[Any, ...]) -> None:
         try:
-            digest = self._hasher.digest(row if getattr(row, "kwargs", True) else tuple(row))
+            digest = self._digest_of_call(tuple(row), getattr(row, "kwargs", {}), is_plain=values.is_plain(row))
         except Exception as error:
             call, named = len(self.calls) // FINGERPRINT_BYTES, {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
             raise self._error({f"argument {name!r} of call {call}": each for name, each in named.items()}) from error
@@ -55,6 +55,11 @@ class Fingerprinter:
         self.calls += hashlib.sha256(b"%s%d" % (digest, self._occurrences[digest])).digest()[:FINGERPRINT_BYTES]
         if self._inputs_may_change:
             self._hasher.forget()
+
+    def _digest_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_plain: bool) -> bytes:
+        if is_plain and not (self._sources and self._sources.named_by((*args, *kwargs.values()))):
+            return graph.digest_of_atoms((args, sorted(kwargs.items())))
+        return self._hasher.digest(Node("call", (args, contents.keywords(kwargs))))
 
     def identify(
         self, function: Any, initializer: FunctionType | None, environment: Environment, policy: Policy

@@ -18,7 +18,6 @@ import cloudpickle
 
 from slurmfun._program import reductions
 from slurmfun._program.fingerprints.graph import Node
-from slurmfun._program.values import Arguments
 
 _ITEMS_AT_ONCE = 1 << 16
 
@@ -62,10 +61,6 @@ def _without_cache(state: object) -> object:
 
 def keywords(given: dict[str, Any]) -> Node:
     return Node("keywords", [part for name in sorted(given) for part in (name, given[name])])
-
-
-def _arguments(arguments: Arguments) -> Node:
-    return Node("call", (tuple(arguments), keywords(arguments.kwargs)))
 
 
 def _partial(partial: functools.partial[Any]) -> Node:
@@ -154,7 +149,6 @@ _BY_CLASS: dict[type, Callable[[Any], Node]] = {
     bytearray: _buffer,
     memoryview: _buffer,
     pickle.PickleBuffer: _buffer,
-    Arguments: _arguments,
     functools.partial: _partial,
     CodeType: _code,
     # cloudpickle gives each of these a random id.

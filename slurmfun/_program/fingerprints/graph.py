@@ -140,6 +140,11 @@ def _digests_in_cycle(component: list[_Visit], own: dict[int, bytes]) -> dict[in
     return {key: _hash(whole, _atom(number)) for key, number in numbers.items()}
 
 
+def digest_of_atoms(value: tuple[Any, ...]) -> bytes:
+    """This is far quicker than a Hasher, but only for tuples and lists that end in atoms."""
+    return _hash(b"atoms", _atom(value))
+
+
 def _atom(value: Any) -> bytes:
     return marshal.dumps(value, _MARSHAL_VERSION)
 
