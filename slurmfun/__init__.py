@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from slurmfun._errors import (
         ConnectError,
         CrashError,
+        DependencyError,
         JobCancelledError,
         JobError,
         NodeFailureError,
@@ -61,6 +62,7 @@ __all__ = [
     "Context",
     "Continue",
     "CrashError",
+    "DependencyError",
     "Estimate",
     "Job",
     "JobCancelledError",

@@ -106,3 +106,7 @@ class CrashError(JobError):
 
 class SetupError(JobError):
     """The function never started."""
+
+
+class DependencyError(SlurmfunError):
+    """Something that the call needs has failed, was cancelled or has been deleted. Its error is the cause."""

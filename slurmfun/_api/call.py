@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overload
 
+from slurmfun._api import stages
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
 from slurmfun._core.outcomes import Returned, State
@@ -16,9 +17,11 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._program import modules
+from slurmfun._program.inputs import Handle, Handles, Input, resolved_by
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
+from slurmfun._runs.reference import RunRef
 from slurmfun._runs.run_job import RunJob
 
 if TYPE_CHECKING:
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Call(Generic[T]):
+class Call(Handle, Generic[T]):
     """One call of a run. Awaiting it gives its result."""
 
     __module__ = "slurmfun"
@@ -130,10 +133,12 @@ class Call(Generic[T]):
             logger.warning(
                 "%s changed after the run was submitted, and here the call uses what is there now", changed[0]
             )
-        if fn is None:
-            return cast(T, here.run_stored(call))
-        initializer = self._run._results.load_initializer(call.settings)
-        return cast(T, here.run_other(call, fn, initializer, lambda: self._load_arguments(call.arguments)))
+        results, calls = self._run._results, range(self._index, self._index + 1)
+        with resolved_by(self._run._inputs.result):
+            if fn is None:
+                return cast(T, here.run_stored(call))
+            initializer = results.load_initializer(call.settings)
+            return cast(T, here.run_other(call, fn, initializer, lambda: results.load_rows(call.arguments, calls)[0]))
 
     def cancel(self) -> None:
         self._run._cancel(Ranges.of([self._index]))
@@ -184,13 +189,23 @@ class Call(Generic[T]):
         return hash((self._run.name, self._index))
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a Call cannot be sent to a job; pass its result()")
+        raise TypeError("a Call cannot be sent to a job. As an argument, or in a partial, it stands for its result")
+
+    def _as_input(self) -> Input:
+        return Input(self._run.id, self._index)
+
+    def _reference(self) -> RunRef:
+        return self._run._ref
+
+    def _fingerprint(self) -> object:
+        return stages.fingerprint(self._run._ref, self._index)
 
     def __repr__(self) -> str:
-        return f"<Call {self._index} of {self._run.id} {self.state}>"
+        awaited = ", ".join(self._run._ref.snapshot.awaited(self._index))
+        return f"<Call {self._index} of {self._run.id} {self.state}{awaited and f', waiting for {awaited}'}>"
 
 
-class Calls(Sequence[Call[T]]):
+class Calls(Handles, Sequence[Call[T]]):
     """Some of a run's calls. Handles are made as they are asked for."""
 
     def __init__(self, run: Run[T], indices: Sequence[int]) -> None:
@@ -213,6 +228,9 @@ class Calls(Sequence[Call[T]]):
 
     def __len__(self) -> int:
         return len(self._indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)

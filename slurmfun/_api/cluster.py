@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import external_jobs
+from slurmfun._api import external_jobs, stages
 from slurmfun._api.call import Call
 from slurmfun._api.destination import Destination
 from slurmfun._api.job import Job
@@ -22,17 +22,31 @@ from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
 from slurmfun._program import capture, sweeps
+from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._runs import creation, shutdown
 from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 T = TypeVar("T")
+A = TypeVar("A")
 P = ParamSpec("P")
 Later = Coroutine[Any, Any, T]
+
+
+Column = Iterable[Any]
+Input = Call[Any] | Run[Any]
+
+
+class NoRun(Protocol):
+    """Any iterable but a Run, whose results must fit the function."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+    def __sizeof__(self) -> int: ...
 
 
 class Frame(Protocol):
@@ -81,11 +95,26 @@ class Cluster:
         return cluster
 
     @overload
-    def map(self, fn: Callable[..., Later[T]], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[T]: ...
+    def map(self, fn: Callable[[A], Later[T]], run: Run[A], /, **options: Unpack[Options]) -> Run[T]: ...
     @overload
-    def map(self, fn: Callable[..., T], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[T]: ...
+    def map(self, fn: Callable[[A], T], run: Run[A], /, **options: Unpack[Options]) -> Run[T]: ...
+    @overload
+    def map(self, fn: Callable[..., Later[T]], /, *iterables: NoRun, **options: Unpack[Options]) -> Run[T]: ...
+    @overload
+    def map(self, fn: Callable[..., T], /, *iterables: NoRun, **options: Unpack[Options]) -> Run[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., Later[T]], a: Column, b: Column, /, *more: Column, **options: Unpack[Options]
+    ) -> Run[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., T], a: Column, b: Column, /, *more: Column, **options: Unpack[Options]
+    ) -> Run[T]: ...
     def map(self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[Any]:
-        """Call `fn` with one item from each iterable at a time. Returns as soon as the input is pickled."""
+        """Call `fn` with one item from each iterable at a time. Returns as soon as the input is pickled.
+
+        A `Run` among the iterables gives its results, and each call starts when its own input is ready.
+        """
         layer = self._with(options)
         if not iterables:
             raise OptionError(
@@ -93,7 +122,9 @@ class Cluster:
             )
         for iterable in iterables:
             capture.check_iterable(iterable, packed="workers" in layer)
-        return self._start(fn, capture.zip_rows(iterables), layer, iterables, capture.calls_per_pickle(iterables))
+        runs = {str(position): each for position, each in enumerate(iterables) if isinstance(each, Run)}
+        iterables = tuple(range(len(each)) if isinstance(each, Run) else each for each in iterables)
+        return self._start(fn, capture.zip_rows(iterables), layer, iterables, capture.calls_per_pickle(iterables), runs)
 
     @overload
     def starmap(
@@ -109,6 +140,11 @@ class Cluster:
         """Call `fn(*item)` for each item."""
         layer = self._with(options)
         capture.check_iterable(iterable, packed="workers" in layer)
+        if isinstance(iterable, Run):
+            numbers = (range(len(iterable)),)
+            return self._start(
+                fn, zip(*numbers, strict=True), layer, (), capture.calls_per_pickle(numbers), {STAR: iterable}
+            )
         return self._start(fn, capture.star_rows(iterable), layer, (iterable,))
 
     @overload
@@ -123,6 +159,16 @@ class Cluster:
         # A grid is read whole before its first call is pickled.
         return self._start(fn, rows, layer, () if isinstance(parameters, Mapping) else (parameters,))
 
+    @overload
+    def submit(self, fn: Callable[[A], Later[T]] | Callable[[A], T], call: Call[A], /) -> Call[T]: ...
+    @overload
+    def submit(
+        self, fn: Callable[[list[A]], Later[T]] | Callable[[list[A]], T], run: Run[A] | Sequence[Call[A]], /
+    ) -> Call[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], first: Input, second: Any, /, *args: Any, **kwargs: Any) -> Call[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], first: Any, second: Input, /, *args: Any, **kwargs: Any) -> Call[T]: ...
     @overload
     def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
     @overload
@@ -237,11 +283,16 @@ class Cluster:
         layer: Layer,
         iterables: tuple[Any, ...] = (),
         calls_per_pickle: int = 1,
+        columns: Mapping[str, Run[Any]] | None = None,
     ) -> Run[Any]:
         sender = capture.new_sender(fn, layer, iterables)
         catalog = self._destination.catalog(layer, to_run=True)
-        ref, classes = creation.start_map(catalog, sender, rows, layer, calls_per_pickle)
-        return Run(ref, layer, classes=classes, keep=layer.get("keep", True))
+        links = Links(catalog.site)
+        for position, run in (columns or {}).items():
+            links.add_column(position, run, len(run))
+        links.add_after(stages.after(catalog.site, layer))
+        ref, classes = creation.start_map(catalog, sender, rows, layer, calls_per_pickle, links)
+        return Run(ref, layer, classes=classes, keep=layer.get("keep", True), inputs=links.handles)
 
     def _open(self, name: str, *, drive: bool) -> Later[Run[Any]]:
         if not isinstance(name, str) or not name.strip():

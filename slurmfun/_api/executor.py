@@ -19,13 +19,14 @@ from typing import Any, ParamSpec, TypeVar
 from slurmfun._api.destination import Destination
 from slurmfun._api.executor_run import ExecutorRun, Submitted
 from slurmfun._api.future import CallFuture
-from slurmfun._errors import OptionError, SerializationError
+from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._loop import INTERRUPT_SECONDS, background_loop
 from slurmfun._options import Layer
 from slurmfun._program import capture
 from slurmfun._program.executor_payloads import Constant, PayloadPickler, call_each
 from slurmfun._runs import shutdown
+from slurmfun._runs.links import Links
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -72,10 +73,13 @@ class ClusterExecutor(Executor):
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
-                self._gathered.append(Submitted(future, self._pickler.pack(fn, args, kwargs), capture.name_of(fn)))
-            except SerializationError as error:
+                payload = self._pickler.pack(fn, args, kwargs)
+                if payload.inputs:  # A bad one must not fail the calls that would go out with it.
+                    Links(self._destination.site(self._options)).add_call(0, payload.inputs)
+            except SlurmfunError as error:
                 future.fail(error)
                 return future
+            self._gathered.append(Submitted(future, payload, capture.name_of(fn)))
             self._first_at = self._first_at if len(self._gathered) > 1 else time.monotonic()
             self._send_at = min(self._first_at + _LONGEST_GATHERING, time.monotonic() + _QUIET_SECONDS)
             self._start_threads()

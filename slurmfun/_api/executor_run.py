@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, NamedTuple, Self
 
+from slurmfun._api import stages
 from slurmfun._api.call import Call
 from slurmfun._api.completion import Endings
 from slurmfun._api.destination import Destination
@@ -53,7 +54,9 @@ class ExecutorRun:
         first, had_calls = self._growing.size, self._run is not None
         try:
             catalog = self._destination.catalog(self._options, to_run=True)
-            self._growing.add(catalog, [submitted.payload for submitted in group])
+            self._growing.add(
+                catalog, [submitted.payload for submitted in group], stages.after(catalog.site, self._options)
+            )
             if self._run is None:
                 self._run = Run(self._growing.ref, self._options, classes=self._growing.definitions)
                 self._endings = Endings(self._growing.ref)

@@ -21,7 +21,7 @@ from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
 from slurmfun._program import describing
-from slurmfun._runs import checks, inspection, stored_calls
+from slurmfun._runs import checks, inspection, later_stages, stored_calls
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.checks import Finding as Finding
 from slurmfun._site import files
@@ -65,6 +65,10 @@ class InspectedRun:
         """Where the call's job starts, if that is on this machine."""
         directory = stored_calls.settings_of(self.snapshot, index).environment.cwd
         return directory if not self._supervisor.site.host and os.path.isdir(directory) else None
+
+    def is_needed(self) -> bool:
+        """By a later stage that has not ended."""
+        return block(later_stages.first_unfinished(self.run._ref.supervisor)) is not None
 
     def is_driven(self) -> bool:
         return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())

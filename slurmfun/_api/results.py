@@ -11,6 +11,7 @@ from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
+from slurmfun._api.stages import InputRuns
 from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, Returned
 from slurmfun._format import arguments, journal
@@ -18,7 +19,7 @@ from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
-from slurmfun._program import capture, loader, other_python, rebuilding, values
+from slurmfun._program import capture, inputs, loader, other_python, rebuilding, values
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
@@ -65,16 +66,10 @@ def error_for(failure: Failure, job: Job | None) -> errors.SlurmfunError:
     return _ERRORS[failure.cause](printable(failure.message), job, failure.log_tail)
 
 
-def _load_large(file: str, start: int, pickled_by: str) -> Any:
-    """It is read straight from the file, so that the value is in memory once and not twice."""
-    with open(file, "rb") as stream:
-        stream.seek(start + journal.PAYLOAD_AT)
-        return other_python.Unpickler(stream, pickled_by).load()
-
-
 class Results:
-    def __init__(self, ref: RunRef, classes: object) -> None:
+    def __init__(self, ref: RunRef, classes: object, input_runs: InputRuns) -> None:
         self._ref = ref
+        self._input_runs = input_runs
         self._classes = [classes]
         self._neighbours: Fetched | None = None
 
@@ -88,7 +83,11 @@ class Results:
             if not isinstance(item.outcome, Returned):
                 loaded.fail(self._load_error(item.calls.start, item.outcome, item))
             elif item.file and item.location:
-                load = functools.partial(_load_large, item.file, item.location.start, self._pickled_by(item))
+                offset, pickled_by = (
+                    item.location.start + journal.PAYLOAD_AT,
+                    self._ref.snapshot.pickled_by(item.outcome),
+                )
+                load = functools.partial(other_python.load_at, item.file, offset, pickled_by)
                 with self._todays_classes(item):
                     self._load_one(item.calls.start, load, loaded)
             else:
@@ -104,7 +103,7 @@ class Results:
             return None
         if not (payload := item.payloads[index - item.covers.start]):
             return None
-        loads = other_python.loads_for(self._pickled_by(item))
+        loads = other_python.loads_for(self._ref.snapshot.pickled_by(item.outcome))
         with self._todays_classes(item):
             self._load_one(index, functools.partial(loads, payload), loaded := Loaded())
         return loaded
@@ -116,16 +115,9 @@ class Results:
             return contextlib.nullcontext()
         return values.preferring(values.namesakes(origin.classes, table))
 
-    def _pickled_by(self, item: Fetched) -> str:
-        """A job's Python has the same minor version as the one that stored its function."""
-        if isinstance(item.outcome, Returned) and item.outcome.origin:
-            return item.outcome.origin.python_version
-        snapshot = self._ref.snapshot
-        return snapshot.settings[snapshot.batches[item.outcome.batch].settings].program.function.python_version
-
     def _load_values(self, item: Fetched, loaded: Loaded) -> None:
         payloads: Any = item.own_payloads()
-        loads = other_python.loads_for(self._pickled_by(item))
+        loads = other_python.loads_for(self._ref.snapshot.pickled_by(item.outcome))
         if len(payloads) > 1:
             with contextlib.suppress(Exception):  # Then they are loaded one at a time, to find out which has failed.
                 return loaded.items.extend(list(map(loads, payloads)))
@@ -145,7 +137,16 @@ class Results:
             loaded.fail(error)
 
     def load_arguments(self, data: bytes | memoryview, calls: range) -> list[Arguments]:
-        """Those of these calls, which all have them in this pickle."""
+        """Those of these calls, which all have them in this pickle. Another run's result is given as its handle."""
+        with inputs.resolved_by(self._input_runs.handle):
+            rows, columns = self.load_rows(data, calls), self._ref.snapshot.manifest["columns"]
+        return (
+            [Arguments.of(inputs.fill_columns(row, columns, self._input_runs.handle), {}) for row in rows]
+            if columns
+            else rows
+        )
+
+    def load_rows(self, data: bytes | memoryview, calls: range) -> list[Arguments]:
         snapshot = self._ref.snapshot
         if snapshot.manifest["executor"]:
             data = arguments.split_function(data)[1]
@@ -195,6 +196,8 @@ class Results:
             rebuilding.fill(error, {"__notes__": notes})
             return error
         supervisor, failure = self._ref.supervisor, outcome.failure
+        if failure.cause is Cause.DEPENDENCY:
+            return self._dependency_error(item, failure)
         carriers = (
             supervisor.snapshot.jobs_of(index) if failure.job is None else [supervisor.snapshot.jobs[failure.job]]
         )
@@ -208,6 +211,19 @@ class Results:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error
 
+    def _dependency_error(self, item: Fetched, failure: Failure) -> BaseException:
+        """The stored message is that of the first of the calls that failed together."""
+        need, message, cause = failure.need, failure.message, None
+        if need and (index := need.call_for(item.calls.start)) is not None:
+            message = message.replace(f"call {need.first} ", f"call {index} ", 1)
+            run = self._input_runs.get(need.run)
+            with contextlib.suppress(errors.SlurmfunError):  # It may have been resubmitted or deleted since.
+                cause = run.calls[index].exception(timeout=1) if run and index in run._ref.snapshot.failed else None
+        error = errors.DependencyError(printable(f"call {item.calls.start} did not run, as {message}"))
+        error.add_note(self._note(item, None, "", can_be_debugged=False))
+        error.__cause__ = cause
+        return error
+
     def _load_exception(self, raised: Raised, item: Fetched) -> tuple[BaseException, dict[str, str]]:
         """What the call has raised, and what its job has noted about that."""
         details, pickled = {"text": raised.text, "traceback": "", "log_tail": ""}, b""
@@ -216,7 +232,7 @@ class Results:
             details = json.loads(line)
         error: BaseException = errors.RemoteError(raised.type_name, printable(details["text"]), details["traceback"])
         with contextlib.suppress(Exception):
-            own = self._unpickle(pickled, self._pickled_by(item))
+            own = self._unpickle(pickled, self._ref.snapshot.pickled_by(item.outcome))
             # Raised here as itself, a timeout of a wait inside the call would pass for one of our own wait.
             error = error if isinstance(own, errors.WaitTimeoutError) else own
         rebuilding.fill(error, {"__cause__": errors.RemoteTraceback(f"\n{printable(details['traceback']).rstrip()}")})

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from array import array
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import rows
+from slurmfun._api import rows, stages
 from slurmfun._api.call import Call, Calls
 from slurmfun._api.cleanup import Cleanup
 from slurmfun._api.completion import PAUSE_EVERY, AsCompleted
@@ -25,7 +25,8 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._log import printable
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, normalize
-from slurmfun._runs import fetching, resubmission
+from slurmfun._program.inputs import Handle, Input
+from slurmfun._runs import earlier_stages, fetching, resubmission
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.reference import Condition, RunRef
 from slurmfun._runs.run_job import RunJob
@@ -40,16 +41,24 @@ def _is_done(snapshot: Snapshot) -> bool:
     return snapshot.done
 
 
-class Run(Generic[T]):
+class Run(Handle, Generic[T]):
     """One map. Iterate over it for results in order, or await it for all of them."""
 
     __module__ = "slurmfun"
 
     def __init__(
-        self, ref: RunRef, options: Layer, *, classes: object = None, keep: bool = True, opened_with: str | None = None
+        self,
+        ref: RunRef,
+        options: Layer,
+        *,
+        classes: object = None,
+        keep: bool = True,
+        opened_with: str | None = None,
+        inputs: Mapping[str, Handle] | None = None,
     ) -> None:
         self._ref = ref
-        self._results = Results(ref, classes)
+        self._inputs = stages.InputRuns(ref, inputs or {}, lambda other: Run(other, options, opened_with=opened_with))
+        self._results = Results(ref, classes, self._inputs)
         self._progress = RunProgress(ref, options.get("progress"))
         ref.supervisor.notices.set_quiet(options.get("progress") is False)
         self._cleanup = Cleanup(ref, keep=keep)
@@ -95,6 +104,10 @@ class Run(Generic[T]):
 
     def __len__(self) -> int:
         return self._ref.snapshot.size
+
+    if TYPE_CHECKING:
+        # By this alone, the signature of `map` tells a Run from other iterables.
+        __sizeof__: None  # type: ignore[assignment]
 
     def __bool__(self) -> bool:
         return True
@@ -215,11 +228,11 @@ class Run(Generic[T]):
         """Run the failed calls again, or those of `calls` that failed, with the stored options unless overridden.
 
         `fn` brings a corrected function and today's modules. Without it, if the modules have changed,
-        `code` must say which to run.
+        `code` must say which to run. In a pipeline, the inputs that those calls lack are resubmitted first.
         """
         layer = normalize(overrides)
         resubmission.check_scheduler(self._ref.snapshot, self._opened_with)
-        self._results.keep_alive(resubmission.resubmit(self._ref, self._indices(calls), fn, code, layer))
+        self._results.keep_alive(earlier_stages.resubmit(self._ref, self._indices(calls), fn, code, layer))
         self._progress.mode = layer.get("progress", self._progress.mode)
         return self
 
@@ -228,8 +241,10 @@ class Run(Generic[T]):
         self._cancel(None)
 
     def detach(self) -> Self:
-        """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left."""
+        """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left. So do earlier stages."""
         self._ref.detach()
+        for run in self._inputs.known.values():
+            run.detach()
         return self
 
     def delete(self) -> None:
@@ -263,7 +278,19 @@ class Run(Generic[T]):
             await bridge(self._ref.settle())
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a Run cannot be sent to a job; pass its result(), or its id for attach")
+        raise TypeError(
+            "a Run cannot be sent to a job. As an argument, or in a partial, it stands for the list of its results; "
+            "for the handle itself, pass its id to attach"
+        )
+
+    def _as_input(self) -> Input:
+        return Input(self.id, None)
+
+    def _reference(self) -> RunRef:
+        return self._ref
+
+    def _fingerprint(self) -> object:
+        return stages.fingerprint(self._ref, None)
 
     def __repr__(self) -> str:
         if self._ref.never_stored:

@@ -26,7 +26,7 @@ def clean(
 ) -> Exit:
     """Delete old runs, with their results and logs.
 
-    A run that has not ended is never touched.
+    A run that has not ended is never touched, and neither is one whose results it needs.
     """
     if older_than.strip().isdecimal() and int(older_than):
         raise OptionError(f"--older-than {older_than} has no unit: write {older_than.strip()}d for days")
@@ -59,6 +59,8 @@ def clean(
 def _ended_before(inspected: InspectedRun, age: float) -> bool:
     is_new = time.time() - inspected.snapshot.manifest["created"] < age
     if is_new or not inspected.run.done() or inspected.is_driven() or inspected.seconds_since_change() < age:
+        return False
+    if inspected.is_needed():
         return False
     if not all(job.closed for job in inspected.snapshot.live_jobs):
         inspected.ask_about_jobs()  # A cancelled call's job may have survived.

@@ -34,6 +34,7 @@ def facts(inspected: InspectedRun) -> dict[str, Any]:
         "calls": len(run),
         "counts": snapshot.counts,
         "warnings": snapshot.warnings(),
+        "waiting_for": snapshot.awaited(),
     }
 
 
@@ -58,6 +59,9 @@ def listing(entries: list[dict[str, Any]]) -> Text:
     texts, column = list(map(Text, lines)), header.index("STATE")
     for text, entry in zip(texts, entries, strict=True):
         text.stylize(STYLES[entry["state"]], column, column + len(entry["state"]))
+    for text, entry in zip(texts, entries, strict=True):
+        if entry["waiting_for"]:
+            text.append(f" (waiting for {one_line(', '.join(entry['waiting_for']))})", style="dim")
     warnings = [(entry["id"], one_line(warning)) for entry in entries for warning in entry["warnings"]]
     texts += [Text(f"Warning: in {id}, {warning}", style="yellow") for id, warning in warnings]
     return Text("\n").join([Text(header, style="bold"), *texts])

@@ -2,14 +2,15 @@
 
 A call that has not ended is in exactly one batch. There it is *waiting* until the batch is opened, then *ready*, and
 then *sent* once a job of its own has been submitted. With `workers=` it stays ready, and a worker claims it. A retry
-or a resubmission moves the call to a new batch, where it is waiting again. With `cache=`, a call's first batch is
-*held*: it is never opened, and the call leaves it for another unless an earlier run has its result.
+or a resubmission moves the call to a new batch, where it is waiting again. A *held* batch is never opened. A call is
+in one while its inputs are not ready, and then in another while the cache is searched for its result.
 
 A call has *ended* once it has an outcome. A result wins over every other outcome, however late it is seen.
 """
 
 from slurmfun._core.model import Batch, Job
 from slurmfun._core.outcomes import Outcome, Outcomes, Returned
+from slurmfun._format.events import Held
 from slurmfun._format.ranges import Ranges
 
 
@@ -24,8 +25,8 @@ class Calls:
         self.ready: dict[int, Batch] = {}
         self.to_retry: dict[int, Batch] = {}
 
-    def held(self) -> list[Batch]:
-        return [batch for batch in self.waiting.values() if batch.request.held]
+    def held(self, reason: Held) -> list[Batch]:
+        return [batch for batch in self.waiting.values() if batch.request.held is reason]
 
     def without_result(self, calls: Ranges) -> list[range]:
         return [span for span, outcome in self.outcomes.among(calls) if not isinstance(outcome, Returned)]
@@ -40,6 +41,8 @@ class Calls:
     def open(self, batch: Batch, calls: Ranges, slices: list[int]) -> None:
         batch.opened, batch.calls, batch.slices = True, calls, slices
         batch.ready = Ranges(batch.pending.edges)
+        batch.place_in_inbox = batch.pool.opened
+        batch.pool.opened += 1
         self._index(batch)
 
     def send(self, batch: Batch, calls: Ranges) -> None:

@@ -28,7 +28,7 @@ from slurmfun._core.model import Batch, Job, Pool, Submission
 from slurmfun._core.shared_workers import SharedWorkers
 from slurmfun._core.state import RunState
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Failure
+from slurmfun._format.events import Cause, Failure, Held
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import Refusal
 from slurmfun._options import one_node_for_gpus
@@ -92,7 +92,7 @@ def openings(state: RunState) -> list[events.Event]:
 def releases(state: RunState, promised: Ranges) -> list[events.Event]:
     """Events that let the held calls run, apart from those whose results the cache has promised."""
     plan = Plan()
-    for batch in state.calls.held():
+    for batch in state.calls.held(Held.CACHE):
         if calls := batch.pending - promised:
             plan.request(batch, calls)
     return plan.events

@@ -4,15 +4,15 @@ So it does not matter how old the handle's idea of the run was, or what other pr
 """
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from slurmfun._core import decide
 from slurmfun._core.actions import Plan
-from slurmfun._core.outcomes import Returned
+from slurmfun._core.outcomes import Aborted, Outcome, Raised, Returned
 from slurmfun._core.state import RunState
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Event, Failure
+from slurmfun._format.events import Cause, Event, Failure, Held
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
@@ -41,6 +41,7 @@ class RunRequest(Request):
     files: Files = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)  # Where to write, in the files that grow.
     environment: Mapping[str, str] | None = None  # The variables that the jobs inherit. They are never stored.
+    link: Callable[[str], Awaitable[list[Event]]] | None = None  # Given the run's path, says what the calls need.
     error: BaseException | None = None  # Why it could not be served.
 
 
@@ -54,20 +55,44 @@ class Resubmit(RunRequest):
         bases: dict[int, int] = {}  # For each of the settings that are changed, the number that the result will have.
         for span, outcome in state.calls.outcomes.failures():
             failed, batch = Ranges([span.start, span.stop]), state.batches[outcome.batch]
-            if calls := failed if self.calls is None else failed & self.calls:
+            if calls := self._chosen(state, failed, outcome):
                 jobs, base = state.calls.attempts.get(calls.edges[0]), state.settings_to_resubmit(batch)
+                has_had_a_try = not batch.request.held
                 plan.request(
                     batch,
                     calls,
                     merge(batch.pool.resources, self.resources),
                     settings=bases.setdefault(base, len(state.settings) + len(bases)),
-                    attempt=batch.request.attempt + 1 + (state.jobs[jobs[-1]].status.restarts if jobs else 0),
+                    attempt=batch.request.attempt
+                    + has_had_a_try
+                    + (state.jobs[jobs[-1]].status.restarts if jobs else 0),
                     retries=0,
                     continues=0,
                     reason="",
+                    held=Held.INPUTS if state.needs or state.input_jobs else None,  # The inputs may have moved.
                 )
         changed = [self.change(state.settings[base]) for base in bases]
         return [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:]), *plan.events]
+
+    def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
+        return failed if self.calls is None else failed & self.calls
+
+
+class Revive(Resubmit):
+    """Resubmit those of these calls that failed for want of an input, with the calls that were stopped for them."""
+
+    def __init__(self, calls: Ranges, environment: Mapping[str, str] | None = None) -> None:
+        super().__init__(calls, {}, change=lambda settings: settings, environment=environment)
+
+    def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
+        assert self.calls is not None
+        if isinstance(outcome, Aborted) and (index := outcome.failure.because) is not None:
+            return failed if index in self.calls and _lacks_input(state.calls.outcomes[index]) else Ranges()
+        return failed & self.calls if _lacks_input(outcome) else Ranges()
+
+
+def _lacks_input(outcome: Outcome | None) -> bool:
+    return isinstance(outcome, Aborted) and outcome.failure.cause is Cause.DEPENDENCY
 
 
 @dataclass(eq=False)
@@ -75,6 +100,7 @@ class AddCalls(RunRequest):
     calls: range
     resources: Resources
     has_new_environment: bool = False
+    have_needs: bool = False
 
     def events(self, state: RunState) -> list[Event]:
         if state.calls.outcomes.size > self.calls.start:
@@ -85,7 +111,11 @@ class AddCalls(RunRequest):
         # New calls get a try of their own, even if earlier workers could not start or were cancelled from outside.
         new_pool = bool((pool := state.pool_for(number, self.resources)) and pool.irreplaceable)
         request = events.Requested(
-            Ranges([self.calls.start, self.calls.stop]), number, self.resources, new_pool=new_pool
+            Ranges([self.calls.start, self.calls.stop]),
+            number,
+            self.resources,
+            new_pool=new_pool,
+            held=Held.INPUTS if self.have_needs else None,
         )
         return [events.Added(len(self.calls), settings if changed else None), request]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -13,14 +13,17 @@ from typing import NamedTuple
 from slurmfun._core import summary
 from slurmfun._core.diagnosis import job_on, ran_out_of_memory
 from slurmfun._core.model import Job
-from slurmfun._core.outcomes import Aborted, Outcomes, Raised, Returned, State
+from slurmfun._core.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
 from slurmfun._format.events import Cause, Failure, Requested
-from slurmfun._format.layout import Manifest
+from slurmfun._format.inputs import Need
+from slurmfun._format.layout import RELATIVE, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
 from slurmfun._log import plural
 from slurmfun._options import Resources
+
+_MOST_AWAITED = 3
 
 
 class JobSnapshot(NamedTuple):
@@ -112,6 +115,12 @@ class Snapshot:
     batches: tuple[Requested, ...]
     active: tuple[int, ...]  # The batches with calls that have not ended.
     held: int  # How many calls wait for a result from the cache.
+    awaiting_inputs: Ranges
+    needs: tuple[Need, ...]
+    input_runs: Mapping[str, str]
+    input_jobs: Sequence[tuple[str, str]]
+    copied_classes: Mapping[str, str]
+    generations: tuple[int, ...]  # For each of the settings.
     journals_closed: int
     first_submitted: float | None
     refusal: Failure | None
@@ -154,7 +163,44 @@ class Snapshot:
     @cached_property
     def waiting(self) -> tuple[Counter[str], datetime | None]:
         reasons, start = summary.waiting(job.status for job in self.live_jobs if not job.started)
-        return reasons + Counter({"the result is to come from another run": self.held}), start
+        others = {f"for {', '.join(self.awaited())}": len(self.awaiting_inputs), "for the cache": self.held}
+        return reasons + Counter(others), start
+
+    def id_of_input(self, name: str) -> str:
+        return self.input_runs.get(name, name).rpartition("/")[2]
+
+    def awaited(self, index: int | None = None) -> list[str]:
+        """In words, the first few things that this call, or any, needs. Only calls that wait for inputs count."""
+        calls = self.awaiting_inputs if index is None else self.awaiting_inputs.within(index, index + 1)
+        words = {f"job {id}": None for id, _ in self.input_jobs if calls}
+        for need in self.needs if calls else ():
+            if len(words) > _MOST_AWAITED:
+                return [*list(words)[:_MOST_AWAITED], "and more"]
+            if calls.within(need.start, need.stop):
+                call = None if index is None else need.call_for(index)
+                words[f"{'' if call is None else f'call {call} of '}run {self.id_of_input(need.run)}"] = None
+        return list(words)
+
+    def pickled_by(self, outcome: Outcome) -> str:
+        """A job's Python has the same minor version as the one that stored its function."""
+        if isinstance(outcome, Returned) and outcome.origin:
+            return outcome.origin.python_version
+        return self.settings[self.batches[outcome.batch].settings].program.function.python_version
+
+    def maker_of(self, outcome: Outcome | None) -> tuple[str, int]:
+        """The run that computed a result, and how often that run had been resubmitted by then."""
+        assert isinstance(outcome, Returned)
+        if outcome.origin:
+            return outcome.origin.run, outcome.origin.generation
+        return self.id, self.generations[self.batches[outcome.batch].settings]
+
+    @cached_property
+    def class_files(self) -> dict[str, str]:
+        """The paths of the files with the classes that its values may name, and the Python that pickled each."""
+        functions = (each.program.function for each in self.settings)
+        return {RELATIVE.classes(each.folder): each.python_version for each in functions if each.classes} | dict(
+            self.copied_classes
+        )
 
     @cached_property
     def kept_despite_memory(self) -> list[JobSnapshot]:

@@ -18,7 +18,8 @@ from slurmfun._core.retries import covers_exception
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Event, Failure, Record
+from slurmfun._format.events import Cause, Event, Failure, Held, Record
+from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
@@ -43,6 +44,11 @@ class RunState:
         self.bad_nodes = BadNodes()
         self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
         self.reused_reports: list[tuple[int, Values]] = []
+        # These four are replaced and never changed, so that snapshots can share them.
+        self.needs: tuple[Need, ...] = ()
+        self.input_runs: dict[str, str] = {}
+        self.input_jobs: list[tuple[str, str]] = []
+        self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
         self._pool_for: dict[tuple[int, str], Pool] = {}
@@ -110,11 +116,23 @@ class RunState:
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
             active=tuple(self.calls.active),
-            held=sum(len(batch.pending) for batch in self.calls.held()),
+            held=sum(len(batch.pending) for batch in self.calls.held(Held.CACHE)),
+            awaiting_inputs=self._awaiting_inputs(),
+            needs=self.needs,
+            input_runs=self.input_runs,
+            input_jobs=self.input_jobs,
+            copied_classes=self.class_files,
+            generations=tuple(self._generation_of),
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
             refusal=self.refusal,
         )
+
+    def _awaiting_inputs(self) -> Ranges:
+        calls = Ranges()
+        for batch in self.calls.held(Held.INPUTS):
+            calls |= batch.pending
+        return calls
 
     def apply(self, entry: Iterable[Event]) -> None:
         """Take in the events of one entry of the ledger."""
@@ -168,6 +186,14 @@ class RunState:
                     self._lose(calls, failure)
                 case events.Reused():
                     self._reuse(event)
+                case events.Needs(needs):
+                    self.needs += tuple(needs)
+                    self.input_runs = {need.run: need.run for need in needs} | self.input_runs
+                case events.Linked(runs, input_jobs):
+                    self.input_runs = self.input_runs | runs
+                    self.input_jobs = list(dict.fromkeys([*self.input_jobs, *((id, on) for id, on in input_jobs)]))
+                case events.ClassesCopied(files):
+                    self.class_files = self.class_files | files
 
     def observe(self, observation: observations.Observation, now: float) -> None:
         """Take in something that this process has seen, at this time on its monotonic clock."""
@@ -328,6 +354,7 @@ class RunState:
             locations = tuple(map(Location._make, copy.locations))
             self._return(Returned(copy.batch, None, calls, copy.seconds, locations, event.origin, copy.first_number))
         self.reused_reports += event.reports
+        self.class_files = self.class_files | dict.fromkeys(event.origin.class_files, event.origin.python_version)
 
     def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
         batch, earlier = self.batches[raised.batch], self.calls.outcomes[index]

@@ -32,7 +32,8 @@ def elapsed(progress: Progress) -> str:
 
 def remarks(progress: Progress) -> str:
     """Why jobs wait, and until when."""
-    words = [f"{count:,} waiting: {reason}" for reason, count in progress.reasons.most_common(2)]
+    reasons = progress.reasons.most_common(2)
+    words = [f"{count:,} waiting{'' if reason.startswith('for ') else ':'} {reason}" for reason, count in reasons]
     if start := progress.expected_start:
         soon = start.timestamp() < time.time() + 20 * 3600
         words.append(f"next expected {start:%H:%M}" if soon else f"next expected {start:%a %d %b %H:%M}")

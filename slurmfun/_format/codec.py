@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Copy, Event, Failure, Origin, Record
+from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
+from slurmfun._format.inputs import Need
 from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
@@ -68,6 +69,8 @@ def _event(cls: type[Event], names: str, **special: Value) -> tuple[type[Event],
 _RANGES = Value(lambda ranges: ranges.edges, Ranges)
 _COUNT = Value(len, lambda count: Ranges([0, count]))
 _FAILURE = fields(Failure, "cause message job log_tail because", cause=Value(str, Cause))
+_NEED = Value(read=lambda row: row and Need._make(row))
+_FAILURE_2 = fields(Failure, "cause message job log_tail because need", cause=Value(str, Cause), need=_NEED)
 _STATUS = (
     "state reason nodes raw_id restarts submitted started ended exit_code signal time_limit mem cpus "
     "step_out_of_memory usage accounted forgotten_for"
@@ -80,12 +83,12 @@ _COPIES = Value(
     lambda copies: [[*each[:2], base64.b64encode(each.seconds).decode(), *each[3:]] for each in copies],
     lambda rows: [Copy._make([*row[:2], base64.b64decode(row[2]), *row[3:]]) for row in rows],
 )
-_ORIGIN = fields(Origin, "run python_version classes class_files")
+_ORIGIN = fields(Origin, "run python_version classes class_files generation")
 _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
-_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache")
+_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache mirror unattended")
 _REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
 _ENDED = "job status fault:failure blamed lost:irreplaceable"
@@ -106,7 +109,13 @@ _FORMAT_1: dict[str, tuple[type[Event], Value]] = {
 _FORMAT_2 = _FORMAT_1 | {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
-    "Requested": _event(events.Requested, f"{_REQUESTED} held"),
+    "Requested": _event(
+        events.Requested, f"{_REQUESTED} held inputs lineage", held=Value(read=lambda held: held and Held(held))
+    ),
+    "Failed": _event(events.Failed, "batch calls fault:failure", fault=_FAILURE_2),
+    "Needs": _event(events.Needs, "needs", needs=Value(read=lambda rows: list(map(Need._make, rows)))),
+    "Linked": _event(events.Linked, "runs jobs"),
+    "ClassesCopied": _event(events.ClassesCopied, "files"),
     "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
     "Added": _event(events.Added, "count settings", settings=_SETTINGS_2),
     "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, f"{_STATUS} gpus preempted")),

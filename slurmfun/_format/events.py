@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slurmfun._format.inputs import Need
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
@@ -23,6 +24,14 @@ class Cause(enum.StrEnum):
     CANCELLED_OUTSIDE = "cancelled from outside"
     CANCELLED = "cancelled"
     REFUSED = "refused"
+    DEPENDENCY = "failed input"
+
+
+class Held(enum.StrEnum):
+    """What the calls of a batch that is never opened are waiting for. They move to another batch to be run."""
+
+    INPUTS = "inputs"
+    CACHE = "cache"
 
 
 class Failure(NamedTuple):
@@ -31,6 +40,7 @@ class Failure(NamedTuple):
     job: int | None = None
     log_tail: str = ""
     because: int | None = None  # With stop_on_error, the call whose failure cancelled this one.
+    need: Need | None = None  # Which calls of another run have failed, if that is the cause.
 
 
 class Record(NamedTuple):
@@ -52,6 +62,7 @@ class Origin(NamedTuple):
     python_version: str
     classes: dict[str, list[str]]  # For the key of each class, its module and qualified name.
     class_files: list[str]  # Their paths in the run that reuses the results.
+    generation: int = 0  # How often that run had been resubmitted by then.
 
 
 class Copy(NamedTuple):
@@ -101,7 +112,9 @@ class Requested(Event):
     after: list[int] = field(default_factory=list)
     reason: str = ""  # For a retry, what went wrong before.
     new_pool: bool = False
-    held: bool = False  # Its calls are being looked for in the cache. Those that must run move to another batch.
+    held: Held | None = None
+    inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
+    lineage: str = ""  # With `cache=`, a digest of where those results were computed.
 
 
 @dataclass
@@ -212,3 +225,25 @@ class Reused(Event):
     origin: Origin
     copies: list[Copy]
     reports: list[tuple[int, Values]]  # The last report of each call that has one.
+
+
+@dataclass
+class Needs(Event):
+    """Calls need these results of other runs."""
+
+    needs: list[Need]
+
+
+@dataclass
+class Linked(Event):
+    """Which runs those are, and the jobs that all calls come after."""
+
+    runs: dict[str, str]  # By the name that the needs use, the run's id or, in another work directory, its path.
+    jobs: list[tuple[str, str]]  # The id and cluster of each.
+
+
+@dataclass
+class ClassesCopied(Event):
+    """The run has these copies of other runs' classes."""
+
+    files: dict[str, str]  # For each path, the version of Python that pickled it.

@@ -21,6 +21,7 @@ OOM_KILL_LINE = "the kernel has killed one of the job's processes for lack of me
 PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
 PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes that its call starts.
 SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of the script that the call came from.
+INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -38,6 +39,7 @@ class Manifest(TypedDict):
     parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
     inputs: list[str]  # Digests that tell whether another map has the same arguments, the least exact first.
     cache: list[str]  # With `cache=`, the function's folder in the cache's index, and its key.
+    columns: dict[str, str]  # For each position at which `map` was given a run, that run's name.
 
 
 class CacheFile(TypedDict):
@@ -67,6 +69,9 @@ class Assignment(TypedDict):
     cpus: int | None
     is_local: bool
     has_dependency: bool
+    columns: dict[str, str]
+    inputs: dict[str, str] | None  # Those of one of the batches, for the handles that the function holds.
+    idle: float  # For how many seconds a worker waits for another batch, if one is expected.
 
 
 class BatchFile(TypedDict):
@@ -74,6 +79,8 @@ class BatchFile(TypedDict):
     slices: list[int]  # The first call of each slice. It is empty when each call has a job.
     attempt: int
     continues: int
+    inputs: dict[str, str] | None
+    is_last: bool  # Whether the pool had no calls still to come when it was written.
 
 
 class Layout:
@@ -90,6 +97,8 @@ class Layout:
         self.fingerprints = f"{root}/fingerprints"
         self.cache = f"{root}/cache.json"
         self.reused = f"{root}/reused"
+        self.inputs = f"{root}/inputs"
+        self.needed_by = f"{root}/needed-by"
         self.calls = f"{root}/calls"
         self.call_functions = f"{root}/functions"
         self.programs = f"{root}/editions"
@@ -117,6 +126,9 @@ class Layout:
 
     def pool(self, pool: int) -> str:
         return f"{self.root}/lanes/{pool}"
+
+    def inbox(self, pool: int) -> str:
+        return f"{self.pool(pool)}/inbox"
 
     def batch(self, pool: int, batch: int) -> str:
         return f"{self.pool(pool)}/{batch}.json"
@@ -156,6 +168,10 @@ class Layout:
 
     def call_dir(self, index: int) -> str:
         return f"{self.calls}/{index}"
+
+    def of_run(self, place: str) -> str:
+        """The path of another run, from its id if it is in the same work directory."""
+        return place if place.startswith("/") else f"{self.root.rpartition('/')[0]}/{place}"
 
     def cache_index(self, family: str) -> str:
         return f"{self.root.rpartition('/')[0]}/.cache-index/{family}"

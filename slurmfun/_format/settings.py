@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from slurmfun._options import RetryPolicy
+from slurmfun._options import Resources, RetryPolicy
 
 
 class Function(NamedTuple):
@@ -56,6 +56,8 @@ class Policy:
     fs_timeout: float = 120
     poll_interval: float | None = None
     cache: bool | str = False
+    mirror: bool = True
+    unattended: bool | Resources = False
 
 
 class Settings(NamedTuple):

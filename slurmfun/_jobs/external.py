@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from slurmfun._core import summary
@@ -111,6 +111,7 @@ class ExternalJob(JobSource):
     def __init__(self, site: Site, cluster: str, interval: float | None) -> None:
         self.site, self.cluster, self._interval = site, cluster, interval
         self.error: BaseException | None = None
+        self.listeners: set[Callable[[], None]] = set()
         self._id = ""
         self._watch: Watch | None = None
         self.identity = _Token()
@@ -163,6 +164,8 @@ class ExternalJob(JobSource):
         self.error = self._watch.error
         if self.error or (self.ended() and self.accounted()):
             self.site.monitor.remove(self._watch)
+        for listener in list(self.listeners):
+            listener()
         self.site.changes.announce()
 
     def statuses(self) -> dict[str, JobStatus]:

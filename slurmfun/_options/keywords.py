@@ -159,6 +159,8 @@ class _OwnOptions(TypedDict, total=False):
     name: Annotated[str | None, values.line]
     workdir: Annotated[_Path | None, values.workdir]
     keep: _Boolean
+    mirror: _Boolean
+    after: Annotated[Any, values.one_or_many]
     cache: Annotated[bool | str | None, values.cache]
     initializer: Annotated[Callable[..., object] | None, values.function]
     initargs: Annotated[Sequence[Any] | None, values.arguments]

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from types import ModuleType
 
@@ -270,6 +270,10 @@ def arguments(value: object, option: str) -> list[object]:
     if not isinstance(value, tuple | list):
         raise OptionError(f"{option} must be a tuple, not a {type(value).__name__}. For one argument, write (value,).")
     return list(value)
+
+
+def one_or_many(value: object, option: str) -> list[object]:
+    return list(value) if isinstance(value, list | tuple | set | frozenset | Iterator) else [value]
 
 
 def per_call(value: object, option: str) -> object:

@@ -22,6 +22,7 @@ from slurmfun._options import Layer, Options
 from slurmfun._program import definitions, lazy_annotations, module_changes, modules, package, values
 from slurmfun._program.describing import Describer
 from slurmfun._program.function_packing import FunctionPacker
+from slurmfun._program.inputs import Handle
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender, initializer_of, runs_code
@@ -43,8 +44,11 @@ def check_count(count: int, *, packed: bool) -> None:
 
 
 def check_iterable(iterable: Iterable[Any], *, packed: bool) -> None:
-    if type(iterable).__module__ == "slurmfun" and type(iterable).__name__ in ("Run", "Call"):
-        raise OptionError("a Run or a Call cannot be the input of a map; pass its result()")
+    if isinstance(iterable, Handle) and not isinstance(iterable, Sized):
+        raise OptionError(
+            "a Call has one result, so it cannot be mapped over. To give that result to every call, put the Call in "
+            "functools.partial; to map over the items in it, wait for its result()."
+        )
     if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
         raise OptionError(f"the function comes first, and then iterables; a {type(iterable).__name__} is not one")
     try:
@@ -123,7 +127,7 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
-    named = first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})})
+    named = first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})}, takes_inputs=True)
     what = "argument {!r} of call {call}, a {},".format(*named, call=call) if named else f"the arguments of call {call}"
     return SerializationError(f"{what} cannot be pickled: {error}")
 
@@ -136,7 +140,7 @@ def _unpicklable_part(fn: object) -> str:
         with contextlib.suppress(ValueError):  # One of its variables may have no value yet.
             variables = inspect.getclosurevars(fn)
             used = {**variables.globals, **variables.nonlocals}
-    named = first_unpicklable(used)
+    named = first_unpicklable(used, takes_inputs=isinstance(fn, functools.partial))
     return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
 
 

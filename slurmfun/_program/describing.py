@@ -18,6 +18,7 @@ from slurmfun._format import descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._program import lazy_annotations, secrets, values
+from slurmfun._program.inputs import Handle
 
 MAX_TEXT = 200  # Characters, for one argument.
 
@@ -129,6 +130,8 @@ def _text(value: Any, depth: int) -> str:
         return repr(value[: 2 * MAX_TEXT])
     if cls in (list, tuple, dict) and len(value) <= _MOST_ITEMS and _is_plain(value):
         return repr(value)
+    if isinstance(value, Handle):
+        return repr(value._as_input())
     if isinstance(value, pathlib.PurePath):
         return f"Path({str(value)!r})"
     if isinstance(value, enum.Enum):

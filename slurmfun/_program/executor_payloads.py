@@ -15,6 +15,7 @@ from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
 from slurmfun._program.function_packing import Initialized
+from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender
@@ -40,12 +41,14 @@ class Pickled(NamedTuple):
     function: bytes
     table: Table
     code: set[CodeType]
+    inputs: dict[Input, Handle]
 
 
 class Payload(NamedTuple):
     start: Pickled  # This has the initializer.
     function: Pickled
     arguments: bytes
+    inputs: dict[Input, Handle]  # All that the call needs.
 
 
 class PayloadPickler:
@@ -75,17 +78,17 @@ class PayloadPickler:
             if (keys := frozenset(sender.named_by_arguments.values())) not in known:
                 known[keys] = self._pack_function(sender)
         except Exception as error:
-            named = first_unpicklable({**dict(enumerate(args)), **kwargs})
+            named = first_unpicklable({**dict(enumerate(args)), **kwargs}, takes_inputs=True)
             what = "argument {!r}, a {},".format(*named) if named else "the function, or something that it refers to,"
             raise SerializationError(f"{what} cannot be pickled: {error}") from error
         if isinstance(fn, Constant):
             self._constants[fn] = sender, known
         self._warn(sender)
-        return Payload(start, known[keys], arguments)
+        return Payload(start, known[keys], arguments, start.inputs | known[keys].inputs | sender.call_inputs)
 
     def _pack_function(self, sender: Sender) -> Pickled:
         state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states))
-        return Pickled(state, function, sender.table, sender.code)
+        return Pickled(state, function, sender.table, sender.code, sender.function_inputs)
 
     def _pack_initializer(self) -> Pickled:
         try:

@@ -36,3 +36,10 @@ def loads_for(pickled_by: str) -> Callable[[bytes | memoryview], Any]:
     if pickled_by == THIS_VERSION:
         return pickle.loads
     return lambda data: Unpickler(io.BytesIO(data), pickled_by).load()
+
+
+def load_at(path: str, offset: int, pickled_by: str) -> Any:
+    """A large value is read straight from its file, so that it is in memory once and not twice."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return Unpickler(file, pickled_by).load()

@@ -19,7 +19,7 @@ from typing import Any
 
 import cloudpickle
 
-from slurmfun._program import definitions, loader, rebuilding, reductions, script, values, views
+from slurmfun._program import definitions, inputs, loader, rebuilding, reductions, script, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.ordering import Contents, Survey
@@ -28,7 +28,14 @@ _ATOMS = values.NUMBERS | {str, bytes}
 # Nearly every pickle names several of these, which plain pickle can do without any of the checks.
 _PLUMBING = {
     id(each)
-    for each in (*vars(Loader).values(), *vars(rebuilding).values(), loader.current, values.class_by_key, marshal.loads)
+    for each in (
+        *vars(Loader).values(),
+        *vars(rebuilding).values(),
+        loader.current,
+        values.class_by_key,
+        inputs.value_of,
+        marshal.loads,
+    )
     if type(each) in (FunctionType, BuiltinFunctionType)
 }
 _dump = pickle.Pickler.dump  # Without cloudpickle's wrapper, which doubles the cost of a small value.
@@ -62,6 +69,9 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
             return views.reduce_weak(obj)
         if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
             return reference
+        if issubclass(cls, inputs.Handle) and self._packer.inputs is not None:
+            self._packer.inputs[input := obj._as_input()] = obj
+            return inputs.value_of, tuple(input)
         if reductions.is_member(obj) and self._defines(cls):
             state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())
             return *definitions.member_shell(obj), state, None, None, rebuilding.first
@@ -155,6 +165,7 @@ class Packer:
     def __init__(self, keys: dict[Any, str] | None = None) -> None:
         self.keys = {} if keys is None else keys
         self.warnings: list[str] = []
+        self.inputs: dict[inputs.Input, inputs.Handle] | None = None  # The handles that it has met, if it takes any.
         self.namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
         self._names: dict[str, tuple[str, str]] = {}  # By key.
         self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.
@@ -301,14 +312,17 @@ def checked(pieces: list[Any]) -> list[Any]:
     return buffers
 
 
-def can_pickle(value: object) -> bool:
+def can_pickle(value: object, *, takes_inputs: bool = False) -> bool:
+    packer = Packer()
+    packer.inputs = {} if takes_inputs else None
     try:
-        Packer().pack(value)
+        packer.pack(value)
     except Exception:
         return False
     return True
 
 
-def first_unpicklable(named: dict[Any, object]) -> tuple[object, str] | None:
+def first_unpicklable(named: dict[Any, object], *, takes_inputs: bool = False) -> tuple[object, str] | None:
     """Its name, and that of its type."""
-    return next(((name, type(value).__name__) for name, value in named.items() if not can_pickle(value)), None)
+    unpicklable = (name for name, value in named.items() if not can_pickle(value, takes_inputs=takes_inputs))
+    return next(((name, type(named[name]).__name__) for name in unpicklable), None)

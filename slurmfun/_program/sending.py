@@ -10,6 +10,7 @@ from typing import Any
 from slurmfun._program import definitions, module_objects, ownership, rebuilding, reductions, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
+from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.loader import Loader
 from slurmfun._program.packing import Packer, Pass, checked
 from slurmfun._program.script import (
@@ -88,7 +89,10 @@ class Sender:
         self.code: set[CodeType] = set()
         self.warnings: list[str] = []
         self.copies_globals = copies_globals
+        self.call_inputs: dict[Input, Handle] = {}  # The handles in the arguments that were pickled last.
+        self.function_inputs: dict[Input, Handle] = {}
         self._packer = FunctionPacker(initialized)
+        self._packer.inputs = self.function_inputs
         self._arguments: _ArgumentPacker | None = None
         self._shared: SharedObjects | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
@@ -96,9 +100,12 @@ class Sender:
         self._meets_later_code = False
 
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
+        if self.call_inputs:
+            self.call_inputs = {}
         if values.is_plain(row):
             return checked([pickle.dumps(row)])
         packer = self._arguments = self._arguments or self._new_argument_packer()
+        packer.inputs = self.call_inputs
         pickled = packer.pickle(row)
         if self._shared and (warning := self._shared.warning(row, pickled)):
             self.warnings.append(warning)
@@ -140,6 +147,7 @@ class Sender:
         is_open = self._meets_later_code or any(map(looks_up_names, _functions_in(pickled)))
         if extras := [*self._subclasses_asked_for(pickled), *(_viewed_from(pickled) if is_open else ())]:
             pickled = self._packer.pickle_function(self.function, (*table.values(), *extras))
+        self._refuse_handles_in_code()
         found = list(pickled.definitions.values())
         functions = _functions_in(pickled)
         self.table = {values.key_for(each): each for each in found if isinstance(each, type)} | table
@@ -159,6 +167,15 @@ class Sender:
         self.warnings += self._packer.warnings + (self._arguments.warnings if self._arguments else [])
         self._final = pickled
         return states.pack(names), b"".join(checked(pickled.pieces))
+
+    def _refuse_handles_in_code(self) -> None:
+        """A function that mentions a Run means the handle, and would be surprised to find a list in its place."""
+        if self.function_inputs:
+            initargs = [cell.cell_contents for cell in self.initializer.__closure__ or ()] if self.initializer else []
+            held = ownership.held_by_user([self.function, *initargs])
+            for handle in self.function_inputs.values():
+                if id(handle) not in held:
+                    handle.__reduce__()
 
     def as_initialized(self) -> Initialized:
         assert self._final

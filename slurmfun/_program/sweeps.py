@@ -12,6 +12,7 @@ from typing import Any
 from slurmfun._errors import OptionError
 from slurmfun._options import Options
 from slurmfun._program import capture, lazy_annotations
+from slurmfun._program.inputs import Handle, Handles
 from slurmfun._program.values import Arguments
 
 _FORMS = 'a dict of lists, such as {"rate": [0.1, 0.01]}, a list of dicts, or a DataFrame'
@@ -22,7 +23,7 @@ def rows(fn: Callable[..., Any], parameters: Any, *, packed: bool) -> capture.Ro
     keywords = _Keywords(fn)
     if isinstance(parameters, Mapping):
         return _grid(parameters, keywords, packed=packed)
-    if isinstance(parameters, str | bytes) or not isinstance(parameters, Iterable):
+    if isinstance(parameters, str | bytes | Handle) or not isinstance(parameters, Iterable):
         raise OptionError(f"the parameters of a sweep are {_FORMS}, and not a {type(parameters).__name__}")
     capture.check_iterable(parameters, packed=packed)
     if isinstance(parameters, getattr(sys.modules.get("pandas"), "DataFrame", ())):
@@ -57,7 +58,7 @@ def _values_of(name: str, value: Any) -> Any:
             f"{name} is a {type(value).__name__}, which {problem}. To sweep over it, write a list, as in "
             f"{'sorted' if isinstance(value, Set) else 'list'}(...). To give it to every call, put it in a list of one."
         )
-    is_sequence = isinstance(value, list | tuple | range | array.array) and not hasattr(value, "_fields")
+    is_sequence = isinstance(value, list | tuple | range | array.array | Handles) and not hasattr(value, "_fields")
     if not is_sequence and not (hasattr(type(value), "ndim") and value.ndim == 1):
         return [value]
     if not _length(value):

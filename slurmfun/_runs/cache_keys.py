@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from slurmfun._errors import SerializationError
@@ -18,11 +18,11 @@ _CALLS_COMPARED = 10_000
 Row = tuple[Any, ...]
 
 
-def add_each(fingerprinter: Fingerprinter, rows: Iterable[Row]) -> Iterator[Row]:
+def add_each(fingerprinter: Fingerprinter, rows: Iterable[Row], with_handles: Callable[[Row], Row]) -> Iterator[Row]:
     """A call is fingerprinted after it has been pickled, since pickling has more to say about a bad value."""
     for row in rows:
         yield row
-        fingerprinter.add_call(row)
+        fingerprinter.add_call(with_handles(row))
 
 
 def store(fingerprinter: Fingerprinter, sender: Sender, settings: Settings, files: Files) -> list[str]:

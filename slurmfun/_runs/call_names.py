@@ -11,6 +11,7 @@ from slurmfun._format import arguments, descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import Manifest
 from slurmfun._program import describing
+from slurmfun._program.inputs import Input, fill_columns
 from slurmfun._runs.storage import Storage
 from slurmfun._site import files
 
@@ -31,8 +32,13 @@ class CallNames:
         indices = list(indices) if self._manifest["function"] else []
         with contextlib.suppress(ConnectError, OSError, EOFError, ValueError, TypeError, LookupError):
             blocks = await self._read_blocks(sorted({index // CALLS_PER_BLOCK for index in indices}))
-            return {index: blocks[index // CALLS_PER_BLOCK][index % CALLS_PER_BLOCK] for index in indices}
+            return {index: self._filled(blocks[index // CALLS_PER_BLOCK][index % CALLS_PER_BLOCK]) for index in indices}
         return {}
+
+    def _filled(self, description: Description) -> Description:
+        if not (columns := self._manifest["columns"]):
+            return description
+        return description._replace(args=fill_columns(description.args, columns, lambda *each: (repr(Input(*each)),)))
 
     async def fetch(self, indices: Iterable[int]) -> dict[int, str]:
         indices = list(indices)

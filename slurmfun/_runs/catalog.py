@@ -59,9 +59,17 @@ class Catalog:
             storage = mirror.MirroredStorage(
                 directory, f"{mirror.mirrors_of(site.host, self.workdir)}/{manifest['id']}"
             )
-        supervisor = Supervisor(site, storage, manifest, phase)
+        supervisor = Supervisor(site, storage, manifest, phase, self._open_at)
         supervisor.arrays.use_environment(self.environment)
         return supervisor
+
+    async def _open_at(self, root: str) -> Supervisor:
+        """A stage of a pipeline may be in another work directory."""
+        workdir = os.path.dirname(root)
+        catalog = (
+            self if workdir == self.site.known_path(self.workdir) else Catalog(self.site, workdir, self.environment)
+        )
+        return register(catalog.new_supervisor(root, await RunDirectory(self.site.link, root).read_manifest()))
 
     async def ids_like(self, name: str) -> list[str]:
         workdir = await self.site.full_path(self.workdir)

@@ -29,6 +29,7 @@ from slurmfun._program.sending import Sender
 from slurmfun._runs import cache_keys, inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
+from slurmfun._runs.links import Links
 from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef, attach_hint
 from slurmfun._runs.supervisor import Supervisor, busy
@@ -47,13 +48,14 @@ class AboutCalls(NamedTuple):
     parameters: Sequence[str] = ()
     inputs: Sequence[str] = ()
     cache: Sequence[str] = ()
+    columns: dict[str, str] | None = None
 
 
 _NOTHING_KNOWN = AboutCalls()
 
 
 def start_map(
-    catalog: Catalog, sender: Sender, rows: capture.Rows, options: Layer, calls_per_pickle: int
+    catalog: Catalog, sender: Sender, rows: capture.Rows, options: Layer, calls_per_pickle: int, links: Links
 ) -> tuple[RunRef, object]:
     """Also gives what must stay alive for results to find their classes."""
     site = catalog.site
@@ -75,18 +77,18 @@ def start_map(
         soon(site.warm_up)
     groups = settings.PerCall(resources)
     if callable(per_call):
-        rows = groups.add_each(rows, per_call)
+        rows = groups.add_each(rows, lambda row: per_call(*links.with_handles(row), **getattr(row, "kwargs", {})))
     may_change = sender.copies_globals or callable(per_call)
     fingerprinter = Fingerprinter(counts_code=policy.cache is True, inputs_may_change=may_change)
     if policy.cache:
-        rows = cache_keys.add_each(fingerprinter, rows)
+        rows = cache_keys.add_each(fingerprinter, rows, links.with_handles)
     input_digest = cache_keys.InputDigest(inputs_may_change=may_change)
     if compares_inputs := if_exists == "attach" and calls_per_pickle == 1:
         rows = input_digest.add_each(rows)
     if calls_per_pickle > 1:
         files, count = capture.pack_numbers(rows)
     else:
-        files, count = capture.pack_arguments(rows, sender, packed=bool(policy.workers))
+        files, count = capture.pack_arguments(links.add_each(rows, sender), sender, packed=bool(policy.workers))
     for overrides in () if per_call is None or callable(per_call) else per_call:
         groups.add(overrides)
     if per_call is not None and groups.count != count:
@@ -95,6 +97,7 @@ def start_map(
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
     function = capture.store_function(sender, files, 0)
+    links.add_function(0, sender.function_inputs)
     same_python = "python" not in options
     modules = capture.store_modules(
         sender.code, environment, files, 0, shared_disk=not site.host, same_python=same_python
@@ -106,10 +109,12 @@ def start_map(
         describing.parameters_of(sender.function),
         [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}", *(input_digest.digests() if compares_inputs else ())],
         cache_keys.store(fingerprinter, sender, first, files) if policy.cache else (),
+        links.columns,
     )
-    return start_run(
-        catalog, options.get("name", about.function), first, batches, files, about, if_exists
-    ), sender.table
+    ref = start_run(catalog, options.get("name", about.function), first, batches, files, links, about, if_exists)
+    if policy.cache and if_exists != "attach":  # Otherwise its calls may turn out to be those of another run.
+        ref.fingerprints = bytes(fingerprinter.calls)
+    return ref, sender.table
 
 
 def start_run(
@@ -118,6 +123,7 @@ def start_run(
     first: Settings,
     batches: list[tuple[Resources, Ranges]],
     files: Files,
+    links: Links,
     about: AboutCalls = _NOTHING_KNOWN,
     if_exists: str = "new",
 ) -> RunRef:
@@ -135,20 +141,23 @@ def start_run(
         parameters=list(about.parameters),
         inputs=list(about.inputs),
         cache=list(about.cache),
+        columns=about.columns or {},
     )
-    entry = [events.Configured(first), events.Added(manifest["calls"])]
-    entry += [events.Requested(calls, 0, resources, held=bool(about.cache)) for resources, calls in batches]
+    entry = [events.Configured(first), events.Added(manifest["calls"]), *links.needs()]
+    held = events.Held.INPUTS if links else events.Held.CACHE if about.cache else None
+    entry += [events.Requested(calls, 0, resources, held=held) for resources, calls in batches]
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
     ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
     files[RELATIVE.manifest] = json.dumps(manifest).encode()
-    files[RELATIVE.entry(0)] = supervisor.replica.start_new_run(entry)
+    files |= supervisor.replica.start_new_run(entry)
+    links.protect_for(supervisor)
     report = functools.partial(_log_failure, contextvars.copy_context(), manifest["id"])
     if if_exists == "error" and (other := _unfinished_here(catalog, manifest["name"])):
         supervisor.refuse(error := _name_is_taken(other))
         report(error)
     else:
-        supervisor.create(lambda: _store(ref, catalog, files, if_exists), report)
+        supervisor.create(lambda: _store(ref, catalog, files, links, if_exists), report)
     return ref
 
 
@@ -179,7 +188,7 @@ def _name_is_taken(other: Supervisor) -> RunExistsError:
     )
 
 
-async def _store(ref: RunRef, catalog: Catalog, files: Files, if_exists: str) -> bool:
+async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_exists: str) -> bool:
     """The run is built under a hidden name and then renamed, so that it exists whole or not at all."""
     supervisor, link = ref.supervisor, catalog.site.link
     id, name, workdir = ref.snapshot.id, ref.snapshot.manifest["name"], await catalog.site.full_path(catalog.workdir)
@@ -192,6 +201,8 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, if_exists: str) ->
             ids = await catalog.ids_like(name) if prefix else []
             if id not in ids and await _gives_way(ref, catalog, ids, attach=if_exists == "attach"):
                 return False
+            if links and supervisor.replica.entries == 1:
+                files.update(supervisor.replica.start_new_run([await links.link_to(root)]))
             if files:
                 await upload.add_files(catalog.site, draft, supervisor.snapshot.settings[0], files)
                 files.clear()

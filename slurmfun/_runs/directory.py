@@ -1,17 +1,21 @@
 """A run directory, as it is reached through a link to the helper."""
 
+import asyncio
+import functools
 import json
 import re
 
-from slurmfun._core.model import Batch, Submission
+from slurmfun._core.model import Batch, Pool, Submission
 from slurmfun._errors import RunNotFoundError, SlurmfunError
+from slurmfun._format import inbox
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest
 from slurmfun._site import files
 from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
-_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": []}
+_IDLE_SECONDS = 10
+_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": [], "columns": {}}
 
 
 class RunDirectory:
@@ -83,7 +87,7 @@ class RunDirectory:
 
     async def write_batches(self, batches: list[Batch]) -> None:
         """Write what the jobs of these batches read. It follows from the ledger, so any process may do this."""
-        contents = {}
+        contents, expects_more = {}, functools.cache(Pool.expects_more)
         for batch in (batch for batch in batches if batch.pending or batch.skips):
             pool, request = batch.pool.id, batch.request
             contents[f"{self.layout.claims(batch.id)}/"] = b""
@@ -91,10 +95,20 @@ class RunDirectory:
                 contents[self.layout.skips(pool, batch.id)] = json.dumps(batch.skips.edges).encode()
             if batch.pending:
                 file = BatchFile(
-                    calls=batch.calls.edges, slices=batch.slices, attempt=request.attempt, continues=request.continues
+                    calls=batch.calls.edges,
+                    slices=batch.slices,
+                    attempt=request.attempt,
+                    continues=request.continues,
+                    inputs=request.inputs,
+                    is_last=not expects_more(batch.pool),
                 )
                 contents[self.layout.batch(pool, batch.id)] = json.dumps(file).encode()
-        await self.link.each(files.replace, [(self.root, path, data) for path, data in contents.items()])
+        announced = [(each.pool.id, each.id, each.place_in_inbox) for each in batches if each.slices]
+        entries = [
+            (self.root, self.layout.inbox(pool), inbox.entry(id), at * inbox.ENTRY.size) for pool, id, at in announced
+        ]
+        replaced = [(self.root, path, data) for path, data in contents.items()]
+        await asyncio.gather(self.link.each(files.replace, replaced), self.link.each(files.write, entries))
 
     async def write_submission(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""
@@ -104,7 +118,7 @@ class RunDirectory:
             lane=pool.id,
             batch=request.batch,
             calls=[0, request.tasks.edges[-1]] if request.tasks == request.calls else request.calls.edges,
-            first_batch=min(pool.active, default=0),
+            first_batch=min((id for id, batch in pool.active.items() if not batch.request.held), default=0),
             calls_per_pickle=manifest["calls_per_pickle"],
             executor=manifest["executor"],
             function=None if function.named_by_calls else function.folder,
@@ -121,6 +135,9 @@ class RunDirectory:
             cpus=int(pool.resources.get("cpus_per_task", 0)) or None,
             has_dependency="dependency" in pool.resources,
             is_local=manifest["scheduler"] == "local",
+            columns=manifest["columns"],
+            inputs=next((batch.request.inputs for batch in submission.batches()), None),
+            idle=_IDLE_SECONDS,
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         contents: Files = {

@@ -109,7 +109,7 @@ class EarlierRun:
                 seconds = outcome.seconds[4 * skipped : 4 * (skipped + match.stop - match.start)]
                 _append(copies, Copy(match.batch, match.start, seconds, *found))
         intact = [match for (match, _), found in zip(stored, copied, strict=True) if found]
-        await link.call(cache.link_call_folders, to.layout.calls, source.layout.calls, [each[1:] for each in intact])
+        await link.call(cache.link_call_folders, to.layout.calls, source.layout.calls, [each[1:4] for each in intact])
         await self._reports.read(source, self._replica.state)
         pairs = (pair for match in intact for pair in enumerate(match.calls_there, match.start))
         reports = [(index, values) for index, there in pairs if (values := self._reports.of(there))]
@@ -119,33 +119,27 @@ class EarlierRun:
         """They have one origin, and are few enough that a cancellation need not wait long for their copying."""
         taken: Stored = []
         rest: Stored = []
-        first, size, read = self.offer.stored[0][1], 0, set()
+        snapshot, first, size, read = self._replica.snapshot(), self.offer.stored[0], 0, set()
+        maker = snapshot.maker_of(first[1])
         for match, outcome in self.offer.stored:
             has_room = size < _BYTES_AT_ONCE and len(taken) < _PIECES_AT_ONCE
-            if self._maker(outcome) == self._maker(first) and (has_room or outcome.locations in read):
+            if snapshot.maker_of(outcome) == maker and (has_room or outcome.locations in read):
                 taken.append((match, outcome))
                 size += 0 if outcome.locations in read else sum(stop - start for _, start, stop in outcome.locations)
                 read.add(outcome.locations)
             else:
                 rest.append((match, outcome))
         self.offer = self.offer._replace(stored=rest)
-        return await self._origin_of(first, to), taken
+        return await self._origin_of(first[1], maker, to), taken
 
-    def _maker(self, outcome: Returned) -> tuple[str, str]:
-        """The run that computed a result, and the version of Python that pickled it."""
-        if outcome.origin:
-            return outcome.origin.run, outcome.origin.python_version
-        return self.id, self._replica.state.batches[outcome.batch].pool.settings.program.function.python_version
-
-    async def _origin_of(self, outcome: Returned, to: RunDirectory) -> Origin:
-        source, origin = self._replica.directory, outcome.origin
+    async def _origin_of(self, outcome: Returned, maker: tuple[str, int], to: RunDirectory) -> Origin:
+        source, snapshot, origin = self._replica.directory, self._replica.snapshot(), outcome.origin
         if origin is None:
-            version = self._maker(outcome)[1]
-            functions = [each.program.function for each in self._replica.state.settings]
-            functions = [each for each in functions if each.classes and each.python_version == version]
-            names = {key: name for each in functions for key, name in each.classes.items()}
+            version = snapshot.pickled_by(outcome)
+            names = {key: name for each in snapshot.settings for key, name in each.program.function.classes.items()}
             names |= (await read_cache_file(source))["classes"]
-            origin = Origin(self.id, version, names, [RELATIVE.classes(each.folder) for each in functions])
+            class_files = [path for path, pickled_by in snapshot.class_files.items() if pickled_by == version]
+            origin = Origin(maker[0], version, names, class_files, maker[1])
         paths = [source.root + path for path in dict.fromkeys(origin.class_files)]
         return origin._replace(class_files=await to.link.call(cache.copy_classes, to.root, RELATIVE.reused, paths))
 

@@ -188,9 +188,6 @@ async def argument_pickles(ref: RunRef, calls: range) -> list[bytes]:
 
 async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:
     """Each file of classes, with the version of Python that pickled it."""
-    directory, functions = ref.supervisor.storage.readable, [each.program.function for each in ref.snapshot.settings]
-    versions = {(directory.layout.classes(each.folder),): each.python_version for each in functions if each.classes}
-    for origin in filter(None, (outcome.origin for _, outcome in ref.snapshot.reused)):
-        versions |= {(directory.root + path,): origin.python_version for path in origin.class_files}
-    contents = await directory.link.each(files.read, versions)
+    directory, versions = ref.supervisor.storage.readable, ref.snapshot.class_files
+    contents = await directory.link.each(files.read, [(directory.root + path,) for path in versions])
     return [(data, version) for data, version in zip(contents, versions.values(), strict=True) if data]

@@ -64,6 +64,7 @@ class MirroredStorage(Storage):
         self._prefetched: Snapshot | None = None
         self._broken = False
         self._warned = False
+        self._is_wanted = True
 
     @property
     def local(self) -> RunDirectory:
@@ -75,6 +76,9 @@ class MirroredStorage(Storage):
             await asyncio.to_thread(files.make_private, self.local.root)
 
     def prefetch(self, snapshot: Snapshot) -> None:
+        self._is_wanted = snapshot.settings[-1].policy.mirror
+        if not self._is_wanted:
+            return
         for _, outcome in (
             each for calls in snapshot.endings_since(self._prefetched) for each in snapshot.outcomes.spans(calls)
         ):
@@ -84,7 +88,7 @@ class MirroredStorage(Storage):
             self._task = asyncio.create_task(self._copy_in_background())
 
     async def make_local(self, locations: Sequence[Location]) -> bool:
-        return await self._copy(dict(sorted((path, stop) for path, _, stop in locations)))
+        return self._is_wanted and await self._copy(dict(sorted((path, stop) for path, _, stop in locations)))
 
     async def read_original(self, locations: Sequence[Location]) -> list[bytes | None]:
         root = self.directory.root
@@ -98,6 +102,8 @@ class MirroredStorage(Storage):
 
     async def finish(self, replica: Replica) -> None:
         """Complete the mirror, so that the run opens without a connection."""
+        if not replica.state.policy.mirror:
+            return
         root, entries, marker = self.local.root, replica.entries, None
         with contextlib.suppress(ValueError):
             if (marker := await asyncio.to_thread(read_marker, root)) and marker["entries"] == entries:

@@ -14,6 +14,7 @@ from slurmfun._errors import ConnectError, SlurmfunError, WaitTimeoutError
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._log import logger, plural
 from slurmfun._loop import soon
+from slurmfun._runs import later_stages
 from slurmfun._runs.phases import FINAL, Phase
 from slurmfun._runs.storage import DEFAULT_WORKDIR
 from slurmfun._runs.supervisor import Supervisor
@@ -25,6 +26,10 @@ _JOBS_LEAVE_SECONDS = 30
 _CHECK_OVER_SSH_EVERY = 1
 
 
+class StillNeededError(SlurmfunError):
+    """A later stage of a pipeline needs the run."""
+
+
 class RunRef:
     """The supervisor changes at most once, when a `map` with `if_exists="attach"` turns out to mean an earlier run."""
 
@@ -34,6 +39,7 @@ class RunRef:
         self.is_replaced = False
         self._asked: list[RunRequest] = []  # If one of these fails, it is a wait on this handle that raises.
         self._checked_at = 0.0
+        self.fingerprints: bytes | None = None  # Those of its calls, if it has `cache=` and they are at hand.
 
     @property
     def snapshot(self) -> Snapshot:
@@ -127,7 +133,10 @@ class RunRef:
 
     async def until_submitted(self) -> Snapshot:
         def accepted(snapshot: Snapshot) -> bool:
-            is_queued = bool(snapshot.live or snapshot.held) and not self.supervisor.replica.state.unconfirmed
+            is_queued = (
+                bool(snapshot.live or snapshot.held or snapshot.awaiting_inputs)
+                and not self.supervisor.replica.state.unconfirmed
+            )
             return self.supervisor.settled and (snapshot.done or is_queued)
 
         return await self.until(accepted)
@@ -174,6 +183,11 @@ class RunRef:
         if not self.snapshot.closed and (supervisor.expects_calls or await supervisor.lease.is_taken_by_another()):
             raise SlurmfunError(f"run {self.snapshot.id} belongs to an executor that is in use; shut that down first")
 
+        if stage := await later_stages.first_unfinished(supervisor):
+            raise StillNeededError(
+                f"run {stage} has not ended and needs the results of run {self.snapshot.id}, so that was not deleted"
+            )
+
         def jobs_have_left() -> bool:
             jobs = supervisor.replica.state.jobs.live.values()
             leaving = all(job.closed() or (job.cancelled_at and not job.journals) for job in jobs)
@@ -196,6 +210,8 @@ class RunRef:
         """Delete the run for `keep=False`. Failing to tidy up must not keep the results from the caller."""
         try:
             await self.delete()
+        except StillNeededError as error:
+            logger.info("%s", error)
         except (SlurmfunError, OSError) as error:
             if self.supervisor.phase is not Phase.DELETED:
                 logger.warning("%s", error)

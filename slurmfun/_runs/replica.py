@@ -20,7 +20,7 @@ from slurmfun._core.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import claims, codec, logs
 from slurmfun._format.events import Accepted, Cause, Event, Failed, Recorded
-from slurmfun._format.layout import Manifest
+from slurmfun._format.layout import RELATIVE, Files, Manifest
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.journals import JournalReader
 from slurmfun._site import files
@@ -52,12 +52,12 @@ class Replica:
     def observe(self, observation: Observation) -> None:
         self.state.observe(observation, self.clock())
 
-    def start_new_run(self, entry: list[Event]) -> bytes:
-        """Take in the first entry, which is stored together with the run's other files, and give its bytes."""
+    def start_new_run(self, entry: list[Event]) -> Files:
+        """Take in one of the first entries, which are stored together with the run's other files, and give its file."""
         self.state.apply(entry)
         self.state.apply(openings := decide.openings(self.state))
-        self.entries = 1
-        return codec.encode(self.state.manifest, 0, [*entry, *openings], "")
+        number, self.entries = self.entries, self.entries + 1
+        return {RELATIVE.entry(number): codec.encode(self.state.manifest, number, [*entry, *openings], "")}
 
     async def read(self, *, verify: bool = True, source: RunDirectory | None = None) -> bool:
         """Take in what is new in the run directory, or in a copy of it. True if there is more to read."""

@@ -15,16 +15,17 @@ from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
 from slurmfun._runs import cache_keys, settings
+from slurmfun._runs.links import Links
 from slurmfun._runs.phases import FINAL
 from slurmfun._runs.reference import RunRef
 
-_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache"}
+_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "after"}
 
 
-def resubmit(
+def prepare(
     ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
-) -> object:
-    """Gives what must stay alive for results to find their classes."""
+) -> tuple[Resubmit, object]:
+    """Gives the request, and what must stay alive for results to find their classes."""
     supervisor = ref.supervisor
     queued = list(supervisor.requests)  # These are read first, so that one which is served meanwhile is not missed.
     site, snapshot = supervisor.site, supervisor.snapshot
@@ -60,12 +61,14 @@ def resubmit(
     expected = change(expected)
     files: Files = {}
     sender = None if fn is None else capture.new_sender(fn, layer)
+    links = Links(site)
     folder, stored = capture.new_folder(), expected.program.modules
     in_use = [snapshot.settings[batch.settings] for batch in batches] if snapshot.manifest["executor"] else [expected]
     sources = [each.program.modules.sources for each in in_use if count]
     if sender:
         earlier = [each.program.function for each in (*snapshot.settings, expected)]
         function = capture.store_function(sender, files, folder, earlier, keeps_initializer="initializer" not in layer)
+        links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
     if _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer):
         same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
@@ -89,8 +92,13 @@ def resubmit(
             snapshot.id,
             plural(finished, "call"),
         )
-    ref.ask(Resubmit(calls, resources, change=change, files=files, environment=site.capture_environment()))
-    return sender and sender.table
+    if snapshot.manifest["format"] == 1 and (links or layer.get("unattended") or layer.get("mirror") is False):
+        raise OptionError(
+            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, unattended= or mirror="
+        )
+    link, environment = links.events_for if links else None, site.capture_environment()
+    request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
+    return request, sender and sender.table
 
 
 def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:

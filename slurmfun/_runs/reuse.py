@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from slurmfun._core import decide, offers
 from slurmfun._core.offers import Match
 from slurmfun._errors import ConnectError, SlurmfunError
+from slurmfun._format.events import Held
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
 from slurmfun._jobs.site import Site
@@ -35,12 +36,17 @@ class Reuse:
         self._wake = wake
         self._earlier: list[EarlierRun] = []
         self._steps: AsyncIterator[bool] | None = None
+        self._searched: set[int] = set()
+        self._has_told = False
 
     async def step(self) -> bool:
         """Do a bounded amount of the work. True if more can be done at once."""
         if not self._held():
             self.stop()
             return False
+        if (batches := {id for id, _ in self._held()}) - self._searched:  # In a pipeline, more calls have become ready.
+            self.stop()
+        self._searched = batches
         self._steps = self._steps or self._work()
         try:
             return await anext(self._steps)
@@ -54,25 +60,25 @@ class Reuse:
         self._earlier, self._steps = [], None
 
     async def _work(self) -> AsyncIterator[bool]:
-        index, reused, has_told = await self._read_index(), 0, False
+        index = await self._read_index()
         await self._search(index)
         while True:
             await self._release_the_rest()  # This comes first, so that new calls queue while old results are copied.
             while run := next((run for run in self._earlier if run.offer.stored), None):
-                reused += await self._copy_some(run)
+                await self._copy_some(run)
                 if any(run.offer.stored for run in self._earlier):
                     yield True
             await self._release_the_rest()
-            if not has_told:
-                has_told = True
-                self._tell(await self._summary(reused, index))
+            if not self._has_told and not self._replica.state.calls.held(Held.INPUTS):
+                self._has_told = True
+                self._tell(await self._summary(index))
             yield False
             for run in (run for run in self._earlier if run.offer.coming):
                 with _as_a_miss(run):
                     await run.update(self._wake)
 
     def _held(self) -> list[tuple[int, Ranges]]:
-        return [(batch.id, batch.pending) for batch in self._replica.state.calls.held()]
+        return [(batch.id, batch.pending) for batch in self._replica.state.calls.held(Held.CACHE)]
 
     def _directory_of(self, id: str) -> RunDirectory:
         return RunDirectory(self._site.link, f"{os.path.dirname(self._replica.directory.root)}/{id}")
@@ -104,7 +110,9 @@ class Reuse:
             with _as_a_miss():
                 position, matches = await own.link.call(cache.first_match, own.layout.fingerprints, paths, wanted)
                 if matches:
-                    run = await EarlierRun.open(self._site, roots[position], manifest, list(map(Match._make, matches)))
+                    batches = self._replica.state.batches
+                    same = [Match._make([*each, batches[each[0]].request.lineage]) for each in matches]
+                    run = await EarlierRun.open(self._site, roots[position], manifest, same)
                     self._earlier.append(run)
                     with _as_a_miss(run):
                         await run.update(self._wake)
@@ -113,8 +121,7 @@ class Reuse:
                         self._earlier.pop().close()
             del roots[: position + 1]
 
-    async def _copy_some(self, run: EarlierRun) -> int:
-        """Gives the number of calls that have got their results."""
+    async def _copy_some(self, run: EarlierRun) -> None:
         outcomes = self._replica.state.calls.outcomes
         run.offer.stored[:] = [
             (match, outcome)
@@ -125,8 +132,6 @@ class Reuse:
             if run.offer.stored and (event := await run.copy_some(self._replica.directory)).copies:
                 while not await self._driver.commit([event]):
                     pass
-                return sum(len(copy.seconds) // 4 for copy in event.copies)
-        return 0
 
     async def _release_the_rest(self) -> None:
         promised = Ranges()
@@ -135,7 +140,8 @@ class Reuse:
         while (events := decide.releases(self._replica.state, promised)) and not await self._driver.commit(events):
             pass
 
-    async def _summary(self, reused: int, index: list[tuple[str, str]]) -> str:
+    async def _summary(self, index: list[tuple[str, str]]) -> str:
+        reused = sum(len(calls) for calls, _ in self._replica.snapshot().reused)
         size, awaited = self._replica.state.calls.outcomes.size, sum(len(calls) for _, calls in self._held())
         parts = [f"reused {reused:,} of {plural(size, 'result')}"] if reused else []
         if awaited:

@@ -113,7 +113,7 @@ class PerCall:
 
     def add_each(self, rows: Iterable[tuple[Any, ...]], options_for: Callable[..., Any]) -> Iterator[tuple[Any, ...]]:
         for row in rows:
-            self.add(options_for(*row, **getattr(row, "kwargs", {})))
+            self.add(options_for(row))
             yield row
 
     def batches(self) -> list[tuple[Resources, Ranges]]:

@@ -87,7 +87,10 @@ def _say_what_is_left(supervisor: Supervisor) -> None:
         logger.warning("run %s: local jobs end with this process. To run the %s left, call %s", id, left, attach)
     elif not snapshot.done and (driving or supervisor.submitted_here):
         if unsent := decide.count_unsent(supervisor.replica.state):
-            logger.warning("run %s has %s not yet submitted. To send them, call %s", id, plural(unsent, "call"), attach)
+            words = "run %s has %s not yet submitted. To send them, call %s. "
+            logger.warning(
+                f"{words}With unattended=True, they would go out by themselves.", id, plural(unsent, "call"), attach
+            )
         else:
             logger.warning("run %s is still running; get its results with %s", id, attach)
 

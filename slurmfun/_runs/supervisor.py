@@ -8,12 +8,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import Cancel, Close, Request, RunRequest, next_request
+from slurmfun._core.requests import Cancel, Close, Request, Revive, RunRequest, next_request
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured, Requested
@@ -26,6 +27,7 @@ from slurmfun._runs import upload
 from slurmfun._runs.arrays import Arrays
 from slurmfun._runs.call_names import CallNames
 from slurmfun._runs.driver import Driver
+from slurmfun._runs.inputs import Inputs, Opener
 from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
@@ -40,10 +42,23 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
 _CANCEL_DIRECTLY_AFTER = 5
 
 busy: set[Supervisor] = set()  # Those that have a task. A process that exits must see to them.
+_all: weakref.WeakValueDictionary[int, Supervisor] = weakref.WeakValueDictionary()
+
+
+def supervisors() -> list[Supervisor]:
+    """Those of this process. Any thread may ask."""
+    alive = (reference() for reference in _all.valuerefs())
+    return [each for each in alive if each and each.site.loop is background_loop()]
+
+
+def _has_requests(id: str) -> bool:
+    """A run that two Clusters have open has two supervisors."""
+    return any(each.requests and each.snapshot.id == id for each in supervisors())
 
 
 class Supervisor:
-    def __init__(self, site: Site, storage: Storage, manifest: Manifest, phase: Phase = Phase.IDLE) -> None:
+    def __init__(self, site: Site, storage: Storage, manifest: Manifest, phase: Phase, open_run: Opener) -> None:
+        self.open_run = open_run
         self.site = site
         self.storage = storage
         self.phase = phase
@@ -59,6 +74,8 @@ class Supervisor:
         self.notices = Notices(storage, self.names, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
         self.detached = False
+        self.later_stages: weakref.WeakSet[Supervisor] = weakref.WeakSet()  # Those that this process has started.
+        self.listeners: set[Callable[[], None]] = set()  # Later stages that are waiting for this one's news.
         # Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do, so
         # that no other process submits those calls with its own variables.
         self.expects_calls = phase is Phase.CREATING and manifest["executor"]
@@ -66,6 +83,7 @@ class Supervisor:
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
         self._reuse = Reuse(site, self.replica, self._driver, self.notices.inform, self._wake)
+        self.inputs = Inputs(site, self.replica, self._driver, open_run, _has_requests, self._wake)
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()
         self._recording = asyncio.Lock()
@@ -77,6 +95,7 @@ class Supervisor:
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._began = 0.0
         self._last_news = 0.0
+        _all[id(self)] = self
 
     # For any thread
 
@@ -99,7 +118,7 @@ class Supervisor:
     def ask(self, request: Request) -> None:
         """Waits see the request at once, so none of them returns with what held before it."""
         self.check_process()
-        self.submitted_here |= isinstance(request, RunRequest)
+        self.submitted_here |= isinstance(request, RunRequest) and not isinstance(request, Revive)
         self.requests.append(request)
         if isinstance(request, Close):
             self.expects_calls = False
@@ -225,10 +244,12 @@ class Supervisor:
             self._task = None
             self.arrays.stop()
             self._reuse.stop()
+            self.inputs.stop()
             busy.discard(self)
             if self.following:
                 self._rest()
             self._announce()
+            self._tell_listeners()
 
         busy.add(self)
         self._began = self._last_news = time.monotonic()
@@ -302,10 +323,7 @@ class Supervisor:
             self.notices.pass_over(self.snapshot)
         before = self.snapshot
         await self._serve_requests()
-        if self.phase is not Phase.DRIVING:
-            self._reuse.stop()
-        elif await self._reuse.step():
-            self._wake()
+        await self._release_held_calls()
         error = None
         if self.phase is Phase.DRIVING or self._has_cancelled:
             error = await self._driver.act(decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling)
@@ -326,6 +344,13 @@ class Supervisor:
             self._publish()  # In doing so it may have come upon another process's entry.
         return behind
 
+    async def _release_held_calls(self) -> None:
+        if self.phase is not Phase.DRIVING:
+            self.inputs.stop()
+            return self._reuse.stop()
+        await self.inputs.step()
+        return self._wake() if await self._reuse.step() else None
+
     async def _serve_requests(self) -> None:
         while self.requests:
             request, count = next_request(list(self.requests))
@@ -339,11 +364,17 @@ class Supervisor:
             self._publish()  # This comes first, so that other threads see either the request or its effect.
             for _ in range(count):
                 self.requests.popleft()
+            self._tell_listeners()
 
     async def _serve_run_request(self, request: RunRequest) -> None:
         """If this one request cannot be served, the rest of the run goes on."""
         replica, files = self.replica, request.files
         try:
+            if request.link:
+                links = await request.link(replica.directory.root)
+                while not await replica.append(links):
+                    pass
+                request.link = None
             for event in request.events(replica.state):
                 if isinstance(event, Configured | Added):
                     settings = event.settings or replica.state.settings[-1]
@@ -356,7 +387,7 @@ class Supervisor:
                     break
         except OSError as error:
             request.error = SubmitError(f"cannot write to the run in {replica.directory.root}: {error}")
-        except (OptionError, SetupError, SubmitError) as error:
+        except (OptionError, RunNotFoundError, SetupError, SubmitError) as error:
             request.error = error
         if request.error:
             logger.error("run %s: %s", self.snapshot.id, request.error)
@@ -394,6 +425,8 @@ class Supervisor:
         """Journals are read often at first and then less, and never so often that it takes all the time."""
         now = time.monotonic()
         longest = 1.0 if self.snapshot.settings and self.replica.state.policy.stop_on_error else _LONGEST_PAUSE
+        if self.listeners:  # A later stage should hear of a result within a second, at least at first.
+            longest = min(longest, max(0.5, (now - self._last_news) / 120))
         quiet = max((now - self._last_news) / 20, (now - self._began) / 200)
         cost = 0 if self.site.host else 2 * (now - tick_began)
         return min(longest, max(FASTEST if self._disk.ongoing else _SHORTEST_PAUSE, quiet, cost))
@@ -401,6 +434,11 @@ class Supervisor:
     def _publish(self) -> None:
         if (snapshot := self.replica.snapshot()) is not self.snapshot:
             self.snapshot, self._last_news = snapshot, time.monotonic()
+            self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        for listener in list(self.listeners):
+            listener()
 
     def _wake(self) -> None:
         self._up_to_date = False

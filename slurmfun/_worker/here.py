@@ -19,7 +19,7 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout, Manifest
 from slurmfun._format.settings import Settings
-from slurmfun._program import modules, other_python, values
+from slurmfun._program import inputs, modules, other_python, values
 from slurmfun._program.packing import Packer
 from slurmfun._worker import context, spawned
 from slurmfun._worker.program import StoredProgram
@@ -53,7 +53,7 @@ def run_other(call: StoredCall, fn: Callable[..., Any], initializer: Any, load_a
         if initializer:
             _finish(initializer())
         arguments = load_arguments()
-        return _finish(fn(*arguments, **arguments.kwargs))
+        return _finish(fn(*inputs.values_for(arguments, call.manifest["columns"]), **arguments.kwargs))
 
 
 @contextlib.contextmanager
@@ -119,7 +119,8 @@ def _load(call: StoredCall, program: StoredProgram, folder: int | None) -> Any:
         _finish(initializer())
     program.started()
     args = program.load_arguments(call.arguments, is_executor=call.manifest["executor"])
-    return args[call.index % sharing] if (sharing := call.manifest["calls_per_pickle"]) > 1 else args
+    args = args[call.index % sharing] if (sharing := call.manifest["calls_per_pickle"]) > 1 else args
+    return inputs.values_for(args, columns) if (columns := call.manifest["columns"]) else args
 
 
 def _is_of_format_1(path: str) -> bool:

@@ -18,8 +18,10 @@ from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
 from slurmfun._format import arguments, claims, journal, logs
 from slurmfun._format.layout import EXIT_BROKEN, EXIT_INTERRUPTED, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
+from slurmfun._program.inputs import values_for
 from slurmfun._worker import context, frozen, process, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
+from slurmfun._worker.inputs import InputReader
 from slurmfun._worker.interruptions import Interruptions
 from slurmfun._worker.program import StoredProgram
 from slurmfun._worker.recorder import Recorder, give_up, say
@@ -88,6 +90,8 @@ class Worker:
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0
         self._program = StoredProgram(layout, self._assignment["function"], spawned.Spec())
+        self._inputs = InputReader(layout, self._program, self._assignment["fs_timeout"])
+        self._inputs.use(self._assignment["inputs"])
 
     def run(self) -> int:
         # From Python 3.14 on, a dump of the C stack would push the call's last words out of the log's tail.
@@ -154,6 +158,8 @@ class Worker:
         if self._assignment["executor"]:
             arguments.refresh(self._layout)
         self._context.attempt = work.attempt
+        self._inputs.use(work.inputs)
+        columns = self._assignment["columns"]
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
         program, dumps, numbers = self._program, pickle.dumps, values.NUMBERS
@@ -171,6 +177,7 @@ class Worker:
                 running.index, began = index, now
                 try:
                     args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
+                    args = values_for(args, columns) if columns else args
                     began = clock()
                     value = program.function(*args) if type(args) is tuple else program.function(*args, **args.kwargs)
                     if type(value) is CoroutineType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -80,8 +80,11 @@ class StoredProgram:
         return pickle.loads(data)
 
     def fill_gaps(self) -> None:
-        for folder in sorted(map(int, os.listdir(self._layout.programs))):
-            with contextlib.suppress(FileNotFoundError), open(self._layout.classes(folder), "rb") as file:
+        self.add_classes(map(self._layout.classes, sorted(map(int, os.listdir(self._layout.programs)))))
+
+    def add_classes(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 self.loader.fill_gaps(file)
         self._take_table()
 

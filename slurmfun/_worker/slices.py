@@ -5,21 +5,26 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import islice
 
-from slurmfun._format import claims, journal
+from slurmfun._format import claims, inbox, journal
 from slurmfun._format.layout import Assignment, BatchFile, Layout
 from slurmfun._format.ranges import Ranges
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.5
 
 
 class Slice:
     """Calls that this worker has claimed."""
 
-    def __init__(self, batch: int, first: int, calls: Ranges, attempt: int, continues: int) -> None:
+    def __init__(
+        self, batch: int, first: int, calls: Ranges, attempt: int, continues: int, inputs: dict[str, str] | None
+    ) -> None:
         self.batch, self.first, self.calls = batch, first, calls
-        self.attempt, self.continues = attempt, continues
+        self.attempt, self.continues, self.inputs = attempt, continues, inputs
 
 
 class Claimer:
@@ -27,6 +32,7 @@ class Claimer:
         self._layout, self._submission, self._assignment = layout, submission, assignment
         self._pool, self._job, self._restart = assignment["lane"], job, restart
         self._batches: dict[int, BatchFile] = {}
+        self._announced: list[int] = []  # The batches in the pool's inbox.
         self._recorded = Ranges()
         self._continues = 0
         self._interrupted: tuple[int, int] | None = None  # The batch and the slice of this job's previous start.
@@ -54,10 +60,26 @@ class Claimer:
         if self._interrupted:
             yield self._interrupted
         done: set[int] = set()
-        while fresh := sorted(self._list_batches() - done):
+        while fresh := sorted(self._list_batches() - done) or self._wait_for_batches(done):
             for batch in fresh:
                 yield from ((batch, first) for first in self._unclaimed(batch))
             done.update(fresh)
+
+    def _wait_for_batches(self, done: set[int]) -> list[int]:
+        """If more calls are to come, look for them often at first and then less, until it has been idle too long."""
+        began = time.monotonic()
+        while (
+            done
+            and not self._batch(max(done))["is_last"]
+            and (idle := time.monotonic() - began) < self._assignment["idle"]
+        ):
+            self._announced += inbox.read(self._layout.inbox(self._pool), len(self._announced))
+            new = (batch for batch in self._announced if batch not in done and batch >= self._assignment["first_batch"])
+            # A batch whose calls were all cancelled at once has no file.
+            if fresh := [batch for batch in new if os.path.exists(self._layout.batch(self._pool, batch))]:
+                return fresh
+            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, idle / 10)))
+        return []
 
     def _list_batches(self) -> set[int]:
         names = os.listdir(self._layout.pool(self._pool))
@@ -105,7 +127,9 @@ class Claimer:
         )
         if earlier is None:
             return None
-        return Slice(batch, first, calls, plan["attempt"] + len(earlier), plan["continues"] + self._continues)
+        return Slice(
+            batch, first, calls, plan["attempt"] + len(earlier), plan["continues"] + self._continues, plan["inputs"]
+        )
 
     def _read_earlier_starts(self) -> None:
         """After a requeue, learn which slice this job was in, and what of it is already stored."""

@@ -11,7 +11,8 @@ import sys
 from importlib.machinery import ModuleSpec
 
 from slurmfun._errors import RELAUNCH_ADVICE
-from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout
+from slurmfun._format.layout import INPUTS_VARIABLE, PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout
+from slurmfun._worker.inputs import InputReader
 from slurmfun._worker.program import StoredProgram
 
 
@@ -40,6 +41,8 @@ def __getattr__(name: str) -> object:
         root, folder, offsets = json.loads(os.environ[PROGRAM_VARIABLE])
         program = StoredProgram(Layout(root), folder, Spec())
         sys.modules["__main__"] = sys.modules["__mp_main__"] = program.loader.module
+        if INPUTS_VARIABLE in os.environ:
+            InputReader(Layout(root), program, fs_timeout=0).use(json.loads(os.environ[INPUTS_VARIABLE]))
         program.start()
         program.started()
         program.switch_to(tuple(offsets))

@@ -174,7 +174,15 @@ class World:
         self.root, self.array_limit, self.disk = root, array_limit, Disk(self)
         self.directory = RunDirectory(self.disk, root)
         self.layout = self.directory.layout
-        self.manifest = {"format": format, "id": "x", "name": "x", "calls": calls, "calls_per_pickle": 1, "cache": []}
+        self.manifest = {
+            "format": format,
+            "id": "x",
+            "name": "x",
+            "calls": calls,
+            "calls_per_pickle": 1,
+            "cache": [],
+            "columns": {},
+        }
         self.manifest |= {"scheduler": "slurm", "executor": grows}
         self.jobs, self.executions, self.clock, self.arrays = {}, Counter(), 0, 0
         self.stored = {}  # For each call whose value is on the disk, its journal.
@@ -182,7 +190,8 @@ class World:
         self.next_journal_is_late = False
         entry = [events.Configured(settings_with(policy)), events.Added(calls)]
         entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES), *[events.Closed()] * (not grows)]
-        files.create(root, self.layout.entry(0), Process(self).replica.start_new_run(entry))
+        [(path, data)] = Process(self).replica.start_new_run(entry).items()
+        files.create(root, root + path, data)
 
     def new_process(self):
         now((process := Process(self)).replica.read())

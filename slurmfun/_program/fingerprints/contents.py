@@ -18,6 +18,7 @@ import cloudpickle
 
 from slurmfun._program import reductions
 from slurmfun._program.fingerprints.graph import Node
+from slurmfun._program.inputs import Handle
 
 _ITEMS_AT_ONCE = 1 << 16
 
@@ -33,6 +34,8 @@ def take_apart(obj: Any) -> Node | Importable:
     cls = type(obj)
     if special := _BY_CLASS.get(cls) or _BY_NAME.get((str(cls.__module__).partition(".")[0], cls.__name__)):
         return special(obj)
+    if issubclass(cls, Handle):
+        return Node("input", (obj._fingerprint(),))
     if reductions.is_member(obj):  # Pickle has only its name.
         attributes = {name: value for name, value in vars(obj).items() if not name.startswith("_")}
         return Node("member", (cls, obj._name_, obj._value_, attributes))

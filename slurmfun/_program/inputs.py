@@ -1,0 +1,79 @@
+"""The results of other runs, as the arguments of a pipeline's stage name them.
+
+A handle is pickled as a call of `value_of`, which makes that name part of the format. Whoever loads the pickle says
+what it becomes: a job gets the result, and the driver gets the handle again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+STAR = "*"  # As the position of a column, it says that each result is the whole tuple of a call's arguments.
+
+Resolver = Callable[[str, int | None], Any]
+
+
+class Input(NamedTuple):
+    run: str  # The id that the run had when it was passed. With `if_exists="attach"`, it may get another.
+    call: int | None  # None stands for the list of all its results.
+
+    def __repr__(self) -> str:
+        return f"<run {self.run}>" if self.call is None else f"<call {self.call} of {self.run}>"
+
+
+class Handle:
+    """The base of Run and Call."""
+
+    __slots__ = ()
+
+    def _as_input(self) -> Input:
+        raise NotImplementedError
+
+    def _reference(self) -> object:
+        """The `RunRef` of its run."""
+        raise NotImplementedError
+
+    def _fingerprint(self) -> object:
+        """What the cache knows the call or run by. Which of its results is meant is settled only once it has one."""
+        raise NotImplementedError
+
+
+class Handles:
+    """The base of a sequence of a run's calls, which counts as a list of them."""
+
+
+resolver: ContextVar[Resolver] = ContextVar("resolver", default=Input)
+
+
+def value_of(run: str, call: int | None) -> Any:
+    return resolver.get()(run, call)
+
+
+@contextlib.contextmanager
+def resolved_by(function: Resolver) -> Iterator[None]:
+    token = resolver.set(function)
+    try:
+        yield
+    finally:
+        resolver.reset(token)
+
+
+def values_for(row: tuple[Any, ...], columns: Mapping[str, str]) -> tuple[Any, ...]:
+    """A call's positional arguments as its function gets them."""
+    filled = fill_columns(row, columns, resolver.get())
+    return tuple(filled[0]) if STAR in columns else filled
+
+
+def fill_columns(row: tuple[Any, ...], columns: Mapping[str, str], resolve: Resolver) -> tuple[Any, ...]:
+    """A run that is an input of `map` is stored as the numbers of its calls, which is far faster than handles.
+
+    `columns` has the run for each such position.
+    """
+    filled = list(row)
+    for position, run in columns.items():
+        at = 0 if position == STAR else int(position)
+        filled[at] = resolve(run, row[at])
+    return tuple(filled)

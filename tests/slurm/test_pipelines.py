@@ -1,0 +1,367 @@
+"""Stages that take the results of other runs."""
+
+import dataclasses
+import functools
+import operator
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+from support import locally, on_login_node, on_slurm, over_ssh
+
+import slurmfun
+from slurmfun import DependencyError, OptionError, RunNotFoundError, SerializationError, SlurmfunError
+
+both_kinds_of_job = pytest.mark.parametrize("options", [{}, {"workers": 2}], ids=["job per call", "workers"])
+
+
+@both_kinds_of_job
+def test_chains_fans_and_diamonds(cluster, options):
+    cluster = cluster.options(**options)
+    top = cluster.map(abs, [-1, -2, -3])
+    left, right = cluster.map(operator.neg, top), cluster.map(operator.mul, top, [10, 20, 30])
+    joined = cluster.map(lambda a, b: (a, b), left, right)
+    total = cluster.submit(sum, right)
+    spread = cluster.map(functools.partial(operator.add, total), [1, 2])
+    nested = cluster.submit(lambda parts: parts, {"first": [top.calls[0]], "rest": top.calls[1:], "all": left})
+    grid = cluster.sweep(lambda xs, x: (xs, x), {"xs": top, "x": left.calls[:2]})
+    assert joined.result() == [(-1, 10), (-2, 40), (-3, 90)]
+    assert spread.result() == [141, 142]
+    assert nested.result() == {"first": [1], "rest": [2, 3], "all": [-1, -2, -3]}
+    assert grid.result() == [([1, 2, 3], -1), ([1, 2, 3], -2)]
+    assert cluster.starmap(operator.add, joined).result() == [9, 38, 87]
+    assert cluster.submit(len, cluster.map(abs, [])).result() == 0
+
+
+@both_kinds_of_job
+def test_a_slow_call_holds_up_only_the_calls_that_need_it(place, stage, options, cli):
+    first = place.cluster.map(lambda x: stage.wait(x) if x == 1 else x, range(3), workers=2, chunksize=1)
+    second = place.cluster.map(operator.neg, first, **options).submitted()
+    assert (second.calls[0].result(), second.calls[2].result()) == (0, -2)
+    waiting = second.calls[1]
+    assert (waiting.state, waiting.job) == ("queued", None)
+    assert repr(waiting).endswith(f"queued, waiting for call 1 of run {first.id}>")
+    assert f"1 waiting for run {first.id}" in cli("status", second.id)
+    assert f"(waiting for run {first.id})" in cli("ls")
+    assert f"neg(a=<call 1 of {first.id}>)" in cli("calls", second.id)
+    assert [(row["a"], row["result"]) for row in second.rows()] == list(zip(first.calls, [0, None, -2], strict=True))
+    with pytest.raises(SlurmfunError, match="under way"):
+        first.delete()
+    stage.open()
+    assert second.result() == [0, -1, -2]
+
+
+@on_login_node
+def test_calls_that_become_ready_go_out_together_and_a_worker_stays_for_them(place, stage):
+    def tick(x):
+        stage.wait()
+        time.sleep(0.15)
+        return x
+
+    first = place.cluster.map(tick, range(20), workers=1)
+    each, packed = place.cluster.map(abs, first), place.cluster.map(lambda x: os.getpid(), first, workers=1)
+    stage.open()
+    assert each.result() == list(range(20))
+    assert 1 < len({job.id.partition("_")[0] for job in each.jobs}) < 15
+    assert len(set(packed.result())) == len(packed.jobs) == 1
+
+
+@on_slurm
+def test_a_worker_does_not_wait_long_for_a_slow_input(cluster, stage):
+    first = cluster.map(lambda x: stage.wait(x) if x else x, range(2))
+    second = cluster.map(abs, first, workers=1)
+    assert second.calls[0].result() == 0
+    assert second.calls[0].job.wait().state == "finished"
+    stage.open()
+    assert (second.result(), len(second.jobs)) == ([0, 1], 2)
+
+
+CLASSES = """
+    import dataclasses
+
+    @dataclasses.dataclass
+    class Sample:
+        x: int
+
+    first = cluster.map(Sample, [1, 2], name="first")
+    second = cluster.map(lambda sample: [sample], first, name="second")
+    third = cluster.map(lambda held: (isinstance(held[0], Sample), held[0]), second, workers=1)
+    assert third.result() == [(True, Sample(1)), (True, Sample(2))]
+    first.delete()
+"""
+
+
+def test_a_class_of_the_script_is_the_same_in_every_stage_and_outlives_the_first(place, scripts):
+    scripts.run(CLASSES, place=place)
+    assert [held[0].x for held in place.cluster.attach("second").result()] == [1, 2]
+
+
+def test_large_values_go_from_job_to_job_and_need_not_be_mirrored(place):
+    first = place.cluster.map(bytes, [5 << 20, 10], mirror=False)
+    assert place.cluster.map(len, first).result() == [5 << 20, 10]
+    assert first.result() == [bytes(5 << 20), bytes(10)]
+    assert (first.path / "journals").exists() is (place.kind != "ssh")
+
+
+@pytest.fixture
+def fails_once(stage):
+    def fails_once(x):
+        if stage.enter(x) == 1 and x == 1:
+            raise ValueError("not yet")
+        return x
+
+    return fails_once
+
+
+@both_kinds_of_job
+@pytest.mark.parametrize("resubmitted", [0, 2], ids=["first", "last"])
+def test_a_failure_spreads_and_is_repaired_from_either_end(cluster, fails_once, stage, options, resubmitted):
+    first = cluster.map(fails_once, range(3), **options)
+    second = cluster.map(lambda x: (x, slurmfun.current().attempt), first, **options)
+    third = cluster.submit(list, second).run
+    error = third.calls[0].exception()
+    assert isinstance(error, DependencyError)
+    assert f"call 1 of run {second.id}, which failed" in str(error)
+    assert f"call 1 of run {first.id}, which raised ValueError: not yet" in str(error.__cause__)
+    assert isinstance(error.__cause__.__cause__, ValueError)
+    assert [call.state for call in second.wait().calls] == ["finished", "failed", "finished"]
+    assert (second.calls[1].job, third.jobs) == (None, [])
+
+    [first, second, third][resubmitted].resubmit()
+    assert third.result() == [[(0, 1), (1, 1), (2, 1)]]
+    assert stage.counts(3) == [1, 2, 1]
+
+
+@locally
+@pytest.mark.parametrize("resubmitted", ["first", "last"])
+def test_another_process_repairs_a_pipeline_from_either_end(place, fails_once, scripts, resubmitted):
+    first = place.cluster.map(fails_once, range(2), name="first")
+    last = place.cluster.map(str, place.cluster.map(operator.neg, first), name="last").wait()
+    code = """
+        assert isinstance(cluster.attach("last").calls[1].exception().__cause__.__cause__, ValueError)
+    """
+    scripts.run(code, place=place)
+    scripts.run(f"cluster.attach({resubmitted!r}).resubmit().wait()", place=place)
+    assert last.result() == ["0", "-1"]
+
+
+@locally
+def test_retries_and_per_call_go_with_stages(cluster, fails_once):
+    first, seen = cluster.map(fails_once, range(2), retries=slurmfun.Retry(1, on=[ValueError])), []
+    second = cluster.map(str, first, per_call=lambda call: seen.append(call) or {"time": f"{call.index + 5}m"})
+    assert (second.result(), seen) == (["0", "1"], list(first.calls))
+    assert second.calls[1].arguments() == (first.calls[1],)
+    assert (second.calls[1].run_here(), second.calls[1].run_here(float)) == ("1", 1.0)
+    assert cluster.submit(sum, first).run_here() == 1
+
+
+@locally
+def test_cancelling_goes_forwards_and_not_backwards(cluster, stage):
+    first = cluster.map(stage.hold, range(2), workers=1)
+    second = cluster.map(abs, first)
+    third = cluster.map(abs, second)
+    second.cancel()
+    errors = third.result(return_exceptions=True)
+    assert [f"call {index} of run {second.id}, which was cancelled" in str(errors[index]) for index in (0, 1)] == [
+        True
+    ] * 2
+    assert not first.done()
+    stage.open()
+    assert third.resubmit().result() == [0, 1]
+
+
+@locally
+def test_a_stage_that_stopped_on_a_failed_input_is_revived_whole(cluster, fails_once, stage):
+    first = cluster.map(fails_once, range(2))
+    second = cluster.map(stage.wait, first, stop_on_error=True).wait()
+    assert [call.state for call in second.calls] == ["cancelled", "failed"]
+    stage.open()
+    first.resubmit()
+    assert second.result() == [0, 1]
+
+
+@locally
+def test_a_corrected_function_brings_its_own_inputs(cluster):
+    bad, good = cluster.submit(operator.truediv, 1, 0), cluster.submit(abs, -5)
+    run = cluster.map(functools.partial(operator.add, bad), [1]).wait()
+    assert run.resubmit(fn=functools.partial(operator.add, good)).result() == [6]
+
+
+PIPELINE = """
+    stage = work.Stage({path!r})
+    first = cluster.map(stage.hold, [1, 2], name="first", if_exists="attach")
+    second = cluster.map(lambda x: x * 10, first, name="second", if_exists="attach", workers=1)
+    third = cluster.map(str, second, name={last!r}).submitted()
+"""
+
+
+@on_slurm
+def test_attaching_to_the_last_stage_carries_all_of_them_on(place, scripts, stage):
+    left = scripts.run(PIPELINE.format(path=str(stage.path), last="third"), place=place)
+    assert "unattended=True" in left.stderr
+    stage.open()
+    assert place.cluster.attach("third").result() == ["10", "20"]
+    again = scripts.run(PIPELINE.format(path=str(stage.path), last="other") + "    print(third.result())", place=place)
+    assert (again.stdout.strip(), stage.counts(2)) == ("['10', '20']", [1, 1])
+
+
+@locally
+def test_after_orders_the_work_and_passes_nothing(cluster, stage):
+    first = cluster.map(stage.hold, [1])
+    second = cluster.map(abs, [-1], after=first).submitted()
+    doomed = cluster.map(abs, [-1], after=[first.calls[0], cluster.submit(operator.truediv, 1, 0)])
+    assert isinstance(doomed.calls[0].exception().__cause__, ZeroDivisionError)
+    assert second.jobs == []
+    stage.open()
+    assert second.result() == [1]
+
+
+@on_slurm
+def test_after_takes_jobs_and_their_ids(cluster, stage, tmp_path):
+    script = tmp_path / "wait.sh"
+    script.write_text(f"#!/bin/sh\nuntil [ -e {stage.path}/open ]; do sleep 0.1; done\nexit $1\n")
+    good, bad = (cluster.sbatch(script, code, output="/dev/null") for code in (0, 1))
+    runs = [cluster.map(abs, [-1], after=each).submitted() for each in (good, int(good.id), [good, bad.id])]
+    assert f"waiting for job {good.id}" in repr(runs[0].calls[0])
+    assert [run.jobs for run in runs] == [[], [], []]
+    stage.open()
+    assert [run.result() for run in runs[:2]] == [[1], [1]]
+    with pytest.raises(DependencyError, match=f"job {bad.id}, which ended as FAILED"):
+        runs[2].result()
+
+
+@both_kinds_of_job
+def test_an_executor_takes_handles(cluster, stage, options):
+    first = cluster.map(stage.hold, [1, 2], workers=1)
+    with cluster.executor(**options) as executor:
+        waiting = executor.submit(operator.neg, first.calls[1])
+        assert executor.submit(abs, -7).result() == 7
+        later = executor.submit(functools.partial(sum, first))
+        stage.open()
+        assert (waiting.result(), later.result()) == (-2, 3)
+
+
+@locally
+def test_a_run_is_kept_for_as_long_as_it_is_needed(place, stage, cli):
+    first = place.cluster.map(abs, [1], keep=False)
+    second = place.cluster.map(stage.hold, first)
+    assert first.result() == [1]
+    with pytest.raises(SlurmfunError, match=f"run {second.id} has not ended and needs"):
+        first.delete()
+    first.stats()
+    assert cli.json("clean", "--older-than", "0", "--yes") == []
+    stage.open()
+    assert second.result() == [1]
+    first.delete()
+    with pytest.raises(RunNotFoundError, match="which this stage needs, has been deleted"):
+        place.cluster.map(abs, first)
+
+
+@locally
+def test_an_input_that_is_removed_by_hand_gives_a_clear_error(cluster, stage):
+    first = cluster.map(abs, [1]).wait()
+    second = cluster.map(abs, first, after=cluster.submit(stage.wait)).submitted()
+    first.stats()
+    shutil.rmtree(first.path)
+    stage.open()
+    with pytest.raises(DependencyError, match=f"run {first.id}, which has been deleted"):
+        second.result()
+    with pytest.raises(RunNotFoundError, match="has been deleted"):
+        cluster.map(abs, first).result()
+
+
+@locally
+def test_a_damaged_input_is_no_wrong_value(cluster):
+    first = cluster.map(str, [12345]).wait()
+    first.stats()
+    [journal] = first.path.glob("journals/*/*")
+    journal.write_bytes(journal.read_bytes().replace(b"12345", b"54321"))
+    with pytest.raises(DependencyError, match="missing or damaged"):
+        cluster.map(int, first, fs_timeout="1s").result()
+
+
+@on_login_node
+def test_bad_input(place, tmp_path):
+    cluster = place.cluster
+    first = cluster.map(abs, [1, 2], workers=1).submitted()
+    with pytest.raises(OptionError, match="unequal lengths"):
+        cluster.map(max, first, [1, 2, 3])
+    with pytest.raises(OptionError, match="must be on one cluster"):
+        slurmfun.Cluster.local(workdir=tmp_path).map(abs, first)
+    with pytest.raises(OptionError, match="a Call has one result"):
+        cluster.map(abs, first.calls[0])
+    with pytest.raises(OptionError, match="after takes runs, calls, jobs and job ids, and not a float"):
+        cluster.map(abs, [1], after=1.5)
+    with pytest.raises(SerializationError, match="the function uses 'first', a Run"):
+        cluster.map(lambda x: first.result(), [1])
+    assert [run.id for run in cluster.runs()] == [first.wait().id]
+
+
+@over_ssh
+def test_stages_may_come_from_two_connections_and_two_work_directories(place):
+    first = place.cluster.map(abs, [-1], workdir=place.workdir / "other")
+    assert place.new_cluster().map(str, first).result() == ["1"]
+
+
+@locally
+@both_kinds_of_job
+def test_a_cached_pipeline_that_grows_runs_only_what_is_new(cluster, options):
+    @dataclasses.dataclass
+    class Draw:
+        value: bytes
+
+    def pipeline(sizes, rates):
+        cached = cluster.options(cache=True, **options)
+        draws = cached.map(lambda size: Draw(os.urandom(size)), sizes)
+        texts = cached.map(lambda draw: isinstance(draw, Draw) and draw.value.hex(), draws)
+        fits = cached.sweep(lambda texts, rate: (sorted(texts), rate), {"texts": texts, "rate": rates})
+        assert fits.result() == [(sorted(draw.value.hex() for draw in draws), rate) for rate in rates]
+        return [draws, texts, fits], [sum(not call.cached for call in run.calls) for run in (draws, texts, fits)]
+
+    runs, ran = pipeline([8, 9], [1])
+    more_rates, ran_for_a_rate = pipeline([8, 9], [1, 2])
+    more_sizes, ran_for_a_size = pipeline([9, 10, 8], [1])
+    assert (ran, ran_for_a_rate, ran_for_a_size) == ([2, 2, 1], [0, 0, 1], [1, 1, 1])
+    # With other draws, nothing that was made of the old ones may be reused.
+    for run in (runs[0], more_rates[0], more_sizes[0]):
+        run.delete()
+    assert pipeline([8, 9], [1])[1] == [2, 2, 1]
+
+
+@locally
+def test_a_second_copy_of_a_cached_pipeline_waits_for_the_first(cluster, stage):
+    def count(x):
+        return stage.enter("second")
+
+    copies = [cluster.map(count, cluster.map(stage.hold, [1], cache=True), cache=True).submitted() for _ in range(2)]
+    stage.open()
+    assert ([copy.result() for copy in copies], stage.runs(0)) == ([[1], [1]], 1)
+
+
+TYPED = """
+import slurmfun
+
+def parse(text: str) -> int: ...
+def show(number: int) -> str: ...
+def mean(numbers: list[int]) -> float: ...
+
+numbers = slurmfun.map(parse, ["1"])
+reveal_type(slurmfun.map(show, numbers))
+reveal_type(slurmfun.map(lambda number: [number], numbers))
+reveal_type(slurmfun.submit(mean, numbers))
+reveal_type(slurmfun.submit(show, numbers.calls[0]))
+slurmfun.map(parse, numbers)
+slurmfun.submit(parse, numbers.calls[0])
+"""
+
+
+@pytest.mark.slow
+def test_mypy_follows_the_types_from_stage_to_stage(tmp_path):
+    command = [sys.executable, "-m", "mypy", "--allow-empty-bodies", "--cache-dir", tmp_path, "-c", TYPED]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.replace("builtins.", "").splitlines()
+    revealed = [line.rpartition(".")[2] for line in lines if "Revealed" in line]
+    assert revealed == ['Run[str]"', 'Run[list[int]]"', 'Call[float]"', 'Call[str]"']
+    assert {line.split(":")[1] for line in lines if ": error:" in line} == {"13", "14"}
