@@ -80,8 +80,8 @@ def fingerprint(ref: RunRef, index: int | None) -> object:
         ref.fingerprints = b"".join(
             fingerprints.decode(block(directory.link.call(files.read, directory.layout.fingerprints)))
         )
-    if not ref.fingerprints or (index or 0) >= len(ref.fingerprints) // FINGERPRINT_BYTES:
+    if not manifest["cache"] or not ref.fingerprints or (index or 0) >= len(ref.fingerprints) // FINGERPRINT_BYTES:
         return manifest["id"], index
     if index is None:
-        return manifest["cache"][1], "all", hashlib.sha256(ref.fingerprints).hexdigest()
-    return manifest["cache"][1], ref.fingerprints[index * FINGERPRINT_BYTES : (index + 1) * FINGERPRINT_BYTES].hex()
+        return manifest["cache"]["key"], "all", hashlib.sha256(ref.fingerprints).hexdigest()
+    return manifest["cache"]["key"], ref.fingerprints[index * FINGERPRINT_BYTES : (index + 1) * FINGERPRINT_BYTES].hex()

@@ -38,8 +38,13 @@ class Manifest(TypedDict):
     function: str  # Its name, or nothing if the run has no descriptions of its calls.
     parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
     inputs: list[str]  # Digests that tell whether another map has the same arguments, the least exact first.
-    cache: list[str]  # With `cache=`, the function's folder in the cache's index, and its key.
+    cache: CacheKey | None
     columns: dict[str, str]  # For each position at which `map` was given a run, that run's name.
+
+
+class CacheKey(TypedDict):
+    family: str  # A digest of the function's name, which names its folder in the cache's index.
+    key: str  # A digest of its code and data.
 
 
 class CacheFile(TypedDict):

@@ -17,7 +17,7 @@ from slurmfun._core.requests import Cancel
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunExistsError, SlurmfunError, SubmitError
 from slurmfun._format import events
-from slurmfun._format.layout import FORMAT, RELATIVE, Files, Manifest
+from slurmfun._format.layout import FORMAT, RELATIVE, CacheKey, Files, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
@@ -47,7 +47,7 @@ class AboutCalls(NamedTuple):
     function: str = ""
     parameters: Sequence[str] = ()
     inputs: Sequence[str] = ()
-    cache: Sequence[str] = ()
+    cache: CacheKey | None = None
     columns: dict[str, str] | None = None
 
 
@@ -108,7 +108,7 @@ def start_map(
         capture.name_of(sender.function),
         describing.parameters_of(sender.function),
         [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}", *(input_digest.digests() if compares_inputs else ())],
-        cache_keys.store(fingerprinter, sender, first, files) if policy.cache else (),
+        cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files) if policy.cache else None,
         links.columns,
     )
     ref = start_run(catalog, options.get("name", about.function), first, batches, files, links, about, if_exists)
@@ -140,7 +140,7 @@ def start_run(
         function=about.function,
         parameters=list(about.parameters),
         inputs=list(about.inputs),
-        cache=list(about.cache),
+        cache=about.cache,
         columns=about.columns or {},
     )
     entry = [events.Configured(first), events.Added(manifest["calls"]), *links.needs()]
@@ -206,8 +206,8 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_e
             if files:
                 await upload.add_files(catalog.site, draft, supervisor.snapshot.settings[0], files)
                 files.clear()
-            if ref.snapshot.manifest["cache"]:
-                await _offer_results(supervisor, draft)
+            if key := ref.snapshot.manifest["cache"]:
+                await _offer_results(supervisor, key, draft)
             # This fails if a run of the name has appeared meanwhile, as when a service's processes all start at once.
             if await link.call(file_operations.publish, draft.root, root, prefix, len(ids)):
                 return True
@@ -226,12 +226,12 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_e
                 await asyncio.wait_for(link.call(file_operations.remove, draft.root), 5)
 
 
-async def _offer_results(supervisor: Supervisor, draft: RunDirectory) -> None:
+async def _offer_results(supervisor: Supervisor, key: CacheKey, draft: RunDirectory) -> None:
     """From the moment that the run appears, another can find it, and can see that it has a driver."""
-    (family, key), id = supervisor.snapshot.manifest["cache"], supervisor.snapshot.id
+    id = supervisor.snapshot.id
     await draft.link.call(file_operations.hold_lease, draft.root, draft.layout.lease, supervisor.replica.name)
     try:
-        await draft.link.call(cache.add_to_index, draft.layout.cache_index(family), key, id)
+        await draft.link.call(cache.add_to_index, draft.layout.cache_index(key["family"]), key["key"], id)
     except OSError as error:
         logger.warning("later runs will not find the results of run %s, as the cache's index is damaged: %s", id, error)
 

@@ -15,7 +15,7 @@ from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
 _IDLE_SECONDS = 10
-_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": [], "columns": {}}
+_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": None, "columns": {}}
 
 
 class RunDirectory:

@@ -53,7 +53,9 @@ def prepare(
         for batch in batches:
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
-        return cache_keys.after_change(latest, Settings(program, environment, policy), has_same_key=has_same_key)
+        return cache_keys.after_change(
+            latest, Settings(program, environment, policy), resources, has_same_key=has_same_key
+        )
 
     expected = snapshot.settings[-1]
     for request in queued:

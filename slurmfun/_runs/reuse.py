@@ -12,7 +12,7 @@ from slurmfun._core import decide, offers
 from slurmfun._core.offers import Match
 from slurmfun._errors import ConnectError, SlurmfunError
 from slurmfun._format.events import Held
-from slurmfun._format.layout import RELATIVE
+from slurmfun._format.layout import RELATIVE, CacheKey
 from slurmfun._format.ranges import Ranges
 from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
@@ -71,11 +71,17 @@ class Reuse:
             await self._release_the_rest()
             if not self._has_told and not self._replica.state.calls.held(Held.INPUTS):
                 self._has_told = True
-                self._tell(await self._summary(index))
+                await self._tell_the_user(index)
             yield False
             for run in (run for run in self._earlier if run.offer.coming):
                 with _as_a_miss(run):
                     await run.update(self._wake)
+
+    @property
+    def _key(self) -> CacheKey:
+        key = self._replica.state.manifest["cache"]
+        assert key
+        return key
 
     def _held(self) -> list[tuple[int, Ranges]]:
         return [(batch.id, batch.pending) for batch in self._replica.state.calls.held(Held.CACHE)]
@@ -87,7 +93,7 @@ class Reuse:
         """The key and id of the other runs whose function has the same name, newest first."""
         manifest, directory = self._replica.state.manifest, self._replica.directory
         with _as_a_miss():
-            folder, workdir = directory.layout.cache_index(manifest["cache"][0]), os.path.dirname(directory.root)
+            folder, workdir = directory.layout.cache_index(self._key["family"]), os.path.dirname(directory.root)
             return [
                 each
                 for each in await directory.link.call(cache.read_index, folder, workdir)
@@ -97,29 +103,34 @@ class Reuse:
 
     async def _search(self, index: list[tuple[str, str]]) -> None:
         """Go through the runs with the same key, until each call has a stored result or there are no more."""
-        manifest, own = self._replica.state.manifest, self._replica.directory
-        roots = [self._directory_of(id).root for key, id in index if key == manifest["cache"][1]]
-        found = Ranges()
+        own, found = self._replica.directory, Ranges()
+        roots = [self._directory_of(id).root for key, id in index if key == self._key["key"]]
         with _as_a_miss():
             paths = [root + RELATIVE.fingerprints for root in roots]
-            roots = [roots[position] for position in await own.link.call(cache.rank, own.layout.fingerprints, paths)]
-        while roots and (
-            wanted := [(id, *_ends(each)) for id, calls in self._held() for each in (calls - found).spans()]
-        ):
-            position, paths = len(roots), [root + RELATIVE.fingerprints for root in roots]
-            with _as_a_miss():
+            paths = [paths[position] for position in await own.link.call(cache.rank, own.layout.fingerprints, paths)]
+            while paths and (wanted := self._held_apart_from(found)):
                 position, matches = await own.link.call(cache.first_match, own.layout.fingerprints, paths, wanted)
                 if matches:
-                    batches = self._replica.state.batches
-                    same = [Match._make([*each, batches[each[0]].request.lineage]) for each in matches]
-                    run = await EarlierRun.open(self._site, roots[position], manifest, same)
-                    self._earlier.append(run)
-                    with _as_a_miss(run):
-                        await run.update(self._wake)
-                    found |= offers.calls_of(match for match, _ in run.offer.stored)
-                    if not any(run.offer):
-                        self._earlier.pop().close()
-            del roots[: position + 1]
+                    found |= await self._add_run(os.path.dirname(paths[position]), matches)
+                del paths[: position + 1]
+
+    def _held_apart_from(self, found: Ranges) -> list[tuple[int, int, int]]:
+        return [(batch, span.start, span.stop) for batch, calls in self._held() for span in (calls - found).spans()]
+
+    async def _add_run(self, root: str, rows: list[list[int]]) -> Ranges:
+        """Keep an earlier run if it has something to offer. Gives the calls whose results it has stored."""
+        state = self._replica.state
+        matches = [
+            Match(batch, start, stop, there, state.batches[batch].request.lineage) for batch, start, stop, there in rows
+        ]
+        with _as_a_miss():
+            self._earlier.append(run := await EarlierRun.open(self._site, root, state.manifest, matches))
+            with _as_a_miss(run):
+                await run.update(self._wake)
+            if not any(run.offer):
+                self._earlier.pop().close()
+            return offers.calls_of(match for match, _ in run.offer.stored)
+        return Ranges()
 
     async def _copy_some(self, run: EarlierRun) -> None:
         outcomes = self._replica.state.calls.outcomes
@@ -140,36 +151,37 @@ class Reuse:
         while (events := decide.releases(self._replica.state, promised)) and not await self._driver.commit(events):
             pass
 
-    async def _summary(self, index: list[tuple[str, str]]) -> str:
-        reused = sum(len(calls) for calls, _ in self._replica.snapshot().reused)
-        size, awaited = self._replica.state.calls.outcomes.size, sum(len(calls) for _, calls in self._held())
-        parts = [f"reused {reused:,} of {plural(size, 'result')}"] if reused else []
-        if awaited:
+    async def _tell_the_user(self, index: list[tuple[str, str]]) -> None:
+        """A change that makes everything run again is a warning, since it may not have been meant."""
+        snapshot = self._replica.snapshot()
+        reused = sum(len(calls) for calls, _ in snapshot.reused)
+        parts = [f"reused {reused:,} of {plural(snapshot.size, 'result')}"] if reused else []
+        if snapshot.held:
             runs = [run.id for run in self._earlier if run.offer.coming]
             where = f"run {runs[0]}" if len(runs) == 1 else "other runs"
-            parts.append(f"waiting for {plural(awaited, 'call')} under way in {where}")
-        return "; ".join(parts) or f"nothing reused: {await self._reason(index)}"
+            parts.append(f"waiting for {plural(snapshot.held, 'call')} under way in {where}")
+        words = "; ".join(parts) or f"nothing reused: {await self._reason(index)}"
+        if words.endswith(" changed"):
+            logger.warning("run %s: %s", snapshot.id, words)
+        else:
+            self._tell(words)
 
     async def _reason(self, index: list[tuple[str, str]]) -> str:
         manifest = self._replica.state.manifest
         if not index:
             return f"there is no earlier run of {manifest['function']} with cache="
-        same = [id for key, id in index if key == manifest["cache"][1]]
+        same = [id for key, id in index if key == self._key["key"]]
         earlier = (await read_cache_file(self._directory_of(same[0] if same else index[0][1])))["facts"]
         now = (await read_cache_file(self._replica.directory))["facts"]
         changed = [name for name in now if earlier.get(name, now[name]) != now[name]]
         if not same:
             changed = changed or [name for name in now | earlier if (name in now) != (name in earlier)]
-        if not (names := list(dict.fromkeys(name.strip() for name in changed)) if earlier else []):
+        if not (names := changed if earlier else []):
             return "no earlier run has a result for these arguments" if same else "the function has changed"
         if "cache=" in names:  # Then the other facts cannot be compared.
             return "cache= has changed"
         named = names[:_CHANGES_NAMED] + ([f"{len(names) - _CHANGES_NAMED:,} more"] if names[_CHANGES_NAMED:] else [])
         return f"{', '.join(named[:-1])} and {named[-1]} have changed" if named[1:] else f"{named[0]} has changed"
-
-
-def _ends(calls: range) -> tuple[int, int]:
-    return calls.start, calls.stop
 
 
 @contextlib.contextmanager

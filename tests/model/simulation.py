@@ -180,7 +180,7 @@ class World:
             "name": "x",
             "calls": calls,
             "calls_per_pickle": 1,
-            "cache": [],
+            "cache": None,
             "columns": {},
         }
         self.manifest |= {"scheduler": "slurm", "executor": grows}

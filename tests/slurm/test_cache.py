@@ -244,6 +244,15 @@ def test_the_jobs_of_a_killed_script_are_waited_for_while_they_live(place, scrip
     assert stage.runs(0) == 1 + runs_again
 
 
+@on_login_node
+def test_the_number_of_ranks_counts(cluster):
+    def size():
+        return slurmfun.current().size
+
+    calls = (cluster.options(cache="v1", launch="srun", ntasks=ranks).submit(size) for ranks in (1, 2, 2))
+    assert [(call.by_rank(), call.cached) for call in calls] == [([1], False), ([2, 2], False), ([2, 2], True)]
+
+
 @on_slurm
 def test_sweeps_that_start_together_all_get_right_results(place, scripts):
     code = "time.sleep(-time.time() % 2)\nprint(cluster.map(pow, {0}, [2] * 6, cache=True, workers=1).result())"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -184,3 +185,70 @@ def test_which_edits_are_misses_with_true_and_with_a_label(unedited, tmp_path, f
     assert FILES[file].count(old) == 1
     edited = identities(tmp_path, FILES | {file: FILES[file].replace(old, new)}, 2)
     assert tuple(a != b for a, b in zip(unedited, edited, strict=True)) == misses
+
+
+KEYS = """
+from slurmfun._format.settings import Environment, Policy
+from slurmfun._program.fingerprints import Fingerprinter
+for cache in (True, "v1") if __name__ == "__main__" else ():
+    fingerprinter = Fingerprinter(counts_code=cache is True)
+    fingerprinter.add_call((globals().get("ARGUMENT"),))
+    environment = Environment("python3", "/", ship=globals().get("SHIP", []))
+    print(fingerprinter.identify(f, None, environment, Policy(cache=cache)).key + fingerprinter.calls.hex())
+"""
+MODEL = "class Big:\n    def size(self): return @\n"
+MAIN = (
+    "import argparse\ndef main():\n    argparse.ArgumentParser().parse_args()\nif __name__ == '__main__':\n    main()\n"
+)
+SET_ARGV = "import sys\nsys.argv[1:] = ['@']\n"
+# In each project, the @ is first 1 and then 2.
+PROJECTS = {
+    "script imported as a module": (CODE, "N = @\ndef f(): import helper", {"helper.py": "from main import N"}),
+    "unpickled class of the script": (CODE, f"import pickle\n{MODEL}def f(file): return pickle.load(file)", {}),
+    "unpickled class of a module": (
+        CODE,
+        "import pickle, models\ndef f(x): return pickle.load(x)",
+        {"models.py": MODEL},
+    ),
+    "name in an f-string": (CODE, "def f(name): return f'models.{name}'", {"models.py": MODEL}),
+    "script's class in a string": (CODE, f"{MODEL}ARGUMENT = '__main__.Big'\nf = print", {}),
+    "shipped program": (
+        CODE,
+        "SHIP = [__file__.replace('main', 'sim')]\nf = print",
+        {"sim.py": "if __name__ == '__main__': print(@)"},
+    ),
+    "local function as an argument": (
+        DATA,
+        "def make():\n    def loss(): return @\n    return loss\nARGUMENT, f = make(), print",
+        {},
+    ),
+    "chosen module": (DATA, "arch = __import__('a@')\ndef f(): return arch.N", {"a1.py": "", "a2.py": ""}),
+    "chosen function": (
+        DATA,
+        "import a1, a2\nbuild = a@.build\ndef f(): return build()",
+        {"a1.py": "def build(): ...", "a2.py": "def build(): ..."},
+    ),
+    "command line read by a module": (
+        DATA,
+        f"{SET_ARGV}def f(): import config",
+        {"config.py": "C = OmegaConf.from_cli()"},
+    ),
+    "command line read by a helper": (DATA, f"{SET_ARGV}import tool\ndef f(): tool.main()", {"tool.py": MAIN}),
+    "command line read by main alone": (NOTHING, f"{SET_ARGV}import tool\ndef f(): return tool.N", {"tool.py": MAIN}),
+    "singledispatch": (
+        CODE,
+        "import functools\n@functools.singledispatch\ndef g(x): ...\n@g.register\ndef h(x: int): @\nf = g",
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_what_is_reached_in_roundabout_ways(tmp_path, name):
+    misses, script, files = PROJECTS[name]
+    files = files | {"main.py": script + KEYS}
+    before, after = (
+        identities(tmp_path, {path: re.sub(r"@(?![a-z]+\.)", str(n), text) for path, text in files.items()}, n)
+        for n in (1, 2)
+    )
+    assert tuple(a != b for a, b in zip(before, after, strict=True)) == misses

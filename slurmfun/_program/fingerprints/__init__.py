@@ -9,7 +9,7 @@ import hashlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -19,8 +19,10 @@ from slurmfun._format.settings import Environment, Policy
 from slurmfun._program import capture, modules, process_settings, values
 from slurmfun._program.fingerprints import contents, graph, reach
 from slurmfun._program.fingerprints.graph import Hasher, Node
-from slurmfun._program.fingerprints.reach import Reach
-from slurmfun._program.fingerprints.sources import Sources, Uses
+from slurmfun._program.fingerprints.reach import Fact, Reach
+from slurmfun._program.fingerprints.sources import Sources
+from slurmfun._program.fingerprints.uses import Uses
+from slurmfun._program.script import script
 
 _MOST_FACTS_EXPLAINED = 2000
 
@@ -38,7 +40,8 @@ class Fingerprinter:
 
     def __init__(self, *, counts_code: bool, inputs_may_change: bool = False) -> None:
         self.calls = bytearray()
-        self._sources = Sources() if counts_code else None
+        self._counts_code = counts_code
+        self._sources = Sources()
         self._inputs_may_change = inputs_may_change
         self._hasher = Hasher(self._take_apart)
         self._occurrences: Counter[bytes] = Counter()
@@ -57,14 +60,20 @@ class Fingerprinter:
             self._hasher.forget()
 
     def _digest_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_plain: bool) -> bytes:
-        if is_plain and not (self._sources and self._sources.named_by((*args, *kwargs.values()))):
+        given = (*args, *kwargs.values())
+        if is_plain and not self._named_in_script(given) and not (self._counts_code and self._sources.named_by(given)):
             return graph.digest_of_atoms((args, sorted(kwargs.items())))
         return self._hasher.digest(Node("call", (args, contents.keywords(kwargs))))
 
     def identify(
-        self, function: Any, initializer: FunctionType | None, environment: Environment, policy: Policy
+        self,
+        function: Any,
+        initializer: FunctionType | None,
+        environment: Environment,
+        policy: Policy,
+        ranks: object = None,
     ) -> Identity:
-        """This comes after the calls, as the pickling of the function does."""
+        """This comes after the calls, as the pickling of the function does. `ranks` is what decides their number."""
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
@@ -77,8 +86,9 @@ class Fingerprinter:
                 found.add_data("initargs", arguments)
         found.add_data("the name of the function", name)
         found.add_data("cache=", policy.cache)
-        self._add_surroundings(found, environment, policy)
-        facts = found.facts()
+        found.add_data("the number of ranks", ranks)
+        self._add_surroundings(found, environment)
+        facts = self._counted(found.facts())
         digests = self._digests({name: fact.value for name, fact in facts.items()})
         key = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
         explained = self._digests(self._code_seen.copy()) | digests
@@ -88,20 +98,18 @@ class Fingerprinter:
 
     def has_seen_other_code(self, stored: Iterable[tuple[str, bytes | bytearray]]) -> bool:
         """Whether one of these files was edited between being fingerprinted and being stored for the jobs."""
-        read = self._sources.read if self._sources else {}
-        return any(read.get(path, content) != content for path, content in stored)
+        return self._counts_code and any(self._sources.read.get(path, content) != content for path, content in stored)
 
-    def _add_surroundings(self, found: Reach, environment: Environment, policy: Policy) -> None:
+    def _add_surroundings(self, found: Reach, environment: Environment) -> None:
         found.add_code("the version of Python", sys.version_info[:2])
         found.add_code("python=", environment.python)
         found.add_code("setup=", environment.setup)
         found.add_code("env=", contents.keywords(environment.env))
-        found.add_code("launch=", policy.launch == "srun")
         if context := process_settings.capture(with_arguments=False).get("decimal"):
             found.add_data("the decimal context", context)
-        if self._sources:
-            for relative, origin in (file for path in environment.ship or () for file in modules.shipped_files(path)):
-                found.add_code(f"{relative} in ship=", self._sources.summary(relative, origin)[0])
+        for relative, origin in (file for path in environment.ship or () for file in modules.shipped_files(path)):
+            if origin != self._sources.script:
+                found.add_code(f"{relative} in ship=", self._sources.summary(relative, origin).digest_as_program)
         # Classes travel with the function, so jobs get them as they are now, whatever they were at each call.
         if self._inputs_may_change:
             earlier, self._hasher = self._hasher, Hasher(self._take_apart)
@@ -121,7 +129,7 @@ class Fingerprinter:
             try:
                 Hasher(self._take_apart).digest(value)
             except Exception as error:
-                what = f"{name.strip()}, a {type(value).__name__},"
+                what = f"{name}, a {type(value).__name__},"
                 return SerializationError(f"{what} cannot be fingerprinted for the cache: {error}. {advice}")
         return SerializationError(f"{' or '.join(named)} cannot be fingerprinted for the cache. {advice}")
 
@@ -142,14 +150,27 @@ class Fingerprinter:
     def _take_apart(self, obj: Any) -> Node:
         node = obj if reach.is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
-            (found := self._new_reach()).follow(reach.qualified_name(node).rpartition(".")[2], node)
-            facts = found.facts()
-            self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}
-            parts = contents.keywords({name: fact.value for name, fact in facts.items()})
-            return Node(f"definition of {reach.qualified_name(node)}", (parts,))
+            return self._definition(node)
         # A library may import what a string names, as Hydra does with "models.Big".
-        if self._sources and (texts := self._sources.named_by(node.children)):
+        if in_script := self._named_in_script(node.children):
+            node = node._replace(children=[*node.children, Node("named", in_script)])
+        if self._counts_code and (texts := self._sources.named_by(node.children)):
             (uses := Uses()).add_texts(texts)
             self._code_seen |= (files := self._sources.digests(uses))
-            return node._replace(kind=f"{node.kind} with {sorted(files.items())}")
+            node = node._replace(kind=f"{node.kind} with {sorted(files.items())}")
         return node
+
+    def _definition(self, obj: Any) -> Node:
+        """One that is made inside a function has no name of its own, so its code counts even under a label."""
+        name, found = reach.qualified_name(obj), self._new_reach()
+        found.follow(name.rpartition(".")[2], obj)
+        facts = self._counted(found.facts(), also=found.local_code if "<locals>" in name else ())
+        self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}
+        return Node(f"definition of {name}", (contents.keywords({name: fact.value for name, fact in facts.items()}),))
+
+    def _counted(self, facts: dict[str, Fact], also: Container[str] = ()) -> dict[str, Fact]:
+        return {name: fact for name, fact in facts.items() if self._counts_code or not fact.is_code or name in also}
+
+    def _named_in_script(self, values: Iterable[object]) -> list[object]:
+        texts = (each for each in values if type(each) is str and each.startswith(("__main__.", "__main__:")))
+        return [script().get(text[len("__main__.") :].partition(".")[0]) for text in texts]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._program import reductions
+from slurmfun._program import reductions, views
 from slurmfun._program.fingerprints.graph import Node
 from slurmfun._program.inputs import Handle
 
@@ -36,6 +36,8 @@ def take_apart(obj: Any) -> Node | Importable:
         return special(obj)
     if issubclass(cls, Handle):
         return Node("input", (obj._fingerprint(),))
+    if cls in views.WEAK_CONTAINERS:
+        return _node_of(obj, views.reduce_weak(obj))
     if reductions.is_member(obj):  # Pickle has only its name.
         attributes = {name: value for name, value in vars(obj).items() if not name.startswith("_")}
         return Node("member", (cls, obj._name_, obj._value_, attributes))
@@ -49,6 +51,10 @@ def _reduced(obj: Any) -> Node | Importable:
     reduced = reductions.reduce(obj, []) or (reducer(obj) if reducer else obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
     if isinstance(reduced, str):
         return Importable(pickle.whichmodule(obj, reduced), reduced)  # type: ignore[attr-defined]
+    return _node_of(obj, reduced)
+
+
+def _node_of(obj: Any, reduced: tuple[Any, ...]) -> Node:
     make, arguments, state, items, pairs, set_state = (*reduced, None, None, None, None)[:6]
     if str(type(obj).__module__).partition(".")[0] == "pandas":
         state = tuple(map(_without_cache, state)) if type(state) is tuple else _without_cache(state)

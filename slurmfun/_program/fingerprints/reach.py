@@ -4,17 +4,18 @@ Helpers are followed, and their facts join the list. So the data is the same how
 functions, which is what a label needs, and a miss can be explained by the name of the fact that has changed.
 """
 
-import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from slurmfun._program import definitions, module_files, ownership, reductions, script
+from slurmfun._program import definitions, ownership, reductions, script
 from slurmfun._program.fingerprints.contents import Importable, keywords
-from slurmfun._program.fingerprints.sources import Sources, Uses
+from slurmfun._program.fingerprints.sources import Sources
+from slurmfun._program.fingerprints.uses import Uses, of_code
 from slurmfun._program.loader import Loader
 
 # These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.
@@ -30,7 +31,6 @@ _FUNCTIONS_IN = {
     functools.cached_property: ("func",),
     reductions.CACHED_FUNCTION: ("__wrapped__",),
 }
-_READS_COMMAND_LINE = {"argv", "parse_args", "parse_known_args"}
 
 
 class Fact(NamedTuple):
@@ -53,14 +53,12 @@ def qualified_name(obj: Any) -> str:
 
 
 class Reach:
-    """Without `sources`, only the data is wanted.
+    """`digest_if_possible` is for values that need not be pickled for the call to run, and so may be anything."""
 
-    `digest_if_possible` is for values that need not be pickled for the call to run, and so may be anything.
-    """
-
-    def __init__(self, sources: Sources | None, digest_if_possible: Callable[[object], object]) -> None:
+    def __init__(self, sources: Sources, digest_if_possible: Callable[[object], object]) -> None:
         self._sources = sources
         self._digest_if_possible = digest_if_possible
+        self.local_code: set[str] = set()  # The facts that are the code of functions made inside others.
         self._facts: dict[str, Fact] = {}
         self._uses = Uses()
         self._followed: dict[int, str] = {}  # The name under which each function or class was first reached.
@@ -68,15 +66,19 @@ class Reach:
         self._needs_all_names = False
 
     def facts(self) -> dict[str, Fact]:
-        files = self._sources.digests(self._uses) if self._sources else {}
+        files = self._sources.digests(self._uses)
+        if self._uses.unpickles or "__subclasses__" in self._uses.words:
+            for name, value in script.users_names().items():
+                if isinstance(value, type) and name not in self._globals:
+                    self.add_code(name, self._digest_if_possible(value))
         if self._needs_all_names or "__main__" in self._uses.imported:
             for name, value in script.users_names().items():
                 if name not in self._globals and not script.is_handle(value):
                     self._facts[name] = Fact(self._digest_if_possible(value), is_code(value))
-        if not self._uses.words.isdisjoint(_READS_COMMAND_LINE) and "__file__" in script.script():
+        if self._uses.reads_command_line and "__file__" in script.script():
             self.add_data("sys.argv", sys.argv[1:])
         facts = {f"the file {path}" if path in self._facts else path: Fact(each, True) for path, each in files.items()}
-        return {name: fact for name, fact in (facts | self._facts).items() if self._sources or not fact.is_code}
+        return facts | self._facts
 
     def add_data(self, name: str, value: object) -> None:
         self._add(name, Fact(value, is_code=False))
@@ -85,9 +87,9 @@ class Reach:
         self._add(name, Fact(value, is_code=True))
 
     def _add(self, name: str, fact: Fact) -> None:
-        while name in self._facts:  # The function may have the name of a global that it reads.
-            name += " "
-        self._facts[name] = fact
+        """Names can repeat, as when the function has the name of a global that it reads."""
+        names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+        self._facts[next(each for each in names if each not in self._facts)] = fact
 
     def follow(self, name: str, obj: Any) -> None:
         """Add the facts of something that can be called, or of a module."""
@@ -118,7 +120,7 @@ class Reach:
             obj.__name__ if isinstance(obj, ModuleType) else obj.module if type(obj) is Importable else obj.__module__
         )
         self.add_code(name, qualified_name(obj))
-        self._uses.imported.add(str(module))
+        self._uses.update(Uses({str(module)}, {qualified_name(obj).rpartition(".")[2]}))
         if type(obj) is FunctionType and ownership.is_users(module):
             inner = inspect.unwrap(obj)
             if any(defaults := (getattr(inner, "__defaults__", None), getattr(inner, "__kwdefaults__", None))):
@@ -136,10 +138,11 @@ class Reach:
             self.add_data(name, value)
 
     def _follow_function(self, name: str, function: FunctionType) -> None:
-        code, names = function.__code__, definitions.names_in(function.__code__)
+        code = function.__code__
         # A lambda has no name by which a label could tell it from the next one.
         add = self.add_data if code.co_name == "<lambda>" else self.add_code
         add(name, (code, function.__module__, function.__qualname__, function.__name__, function.__doc__))
+        self.local_code.update([name] if "<locals>" in function.__qualname__ else [])
         variables = dict(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
         for _, (owner, *attribute), value in definitions.function_parts(function):
             if type(owner) is CellType:
@@ -151,12 +154,9 @@ class Reach:
                 add(f"{name}.{attribute[0]}" if attribute else f"an attribute of {name}", value)
         self._follow_annotations(name, function)
         self._follow_globals(name, function)
-        self._uses.update(_uses_of(code, str(function.__globals__.get("__package__") or "")))
+        self._uses.update(of_code(code, str(function.__globals__.get("__package__") or "")))
         self._uses.imported.update(module.__name__ for module in definitions.submodules(function))
         self._needs_all_names |= script.looks_up_names(function)
-        if "__subclasses__" in names.all:
-            classes = {name: each for name, each in script.users_names().items() if isinstance(each, type)}
-            self.add_code("a class of the script", keywords(classes))
 
     def _follow_globals(self, name: str, function: FunctionType) -> None:
         module = definitions.module_of(function.__globals__)
@@ -167,7 +167,11 @@ class Reach:
                 self._follow_variable(f"{variable} in {name}", variable, value)
             elif variable not in self._globals:
                 self._globals.add(variable)
-                if self._followed.get(id(value)) != variable:
+                if self._followed.get(id(value)) == variable:
+                    continue
+                if variable in self._sources.chosen_names:
+                    self.add_data(variable, value)
+                else:
                     self._follow_variable(variable, variable, value)
         return None
 
@@ -179,7 +183,7 @@ class Reach:
             self.add_code(f"the bases of {name}", qualified_name(base))
         for method, (_, *attribute), value in definitions.class_parts(cls):
             variable = attribute[0] if method is Loader.set_class_attribute else "__subclasses__"
-            if variable in _DERIVED or (variable == "__doc__" and _is_made_by_dataclass(cls, value)):
+            if variable in _DERIVED or _varies_by_process(cls, variable, value):
                 continue
             if variable.startswith("__") and not (type(value) is FunctionType or type(value) in _FUNCTIONS_IN):
                 is_data = variable in ("__pydantic_fields__", "__private_attributes__")  # They have the defaults.
@@ -189,7 +193,7 @@ class Reach:
         self._follow_annotations(name, cls)
 
     def _follow_annotations(self, name: str, definition: Any) -> None:
-        if variables := script.names_in_annotations(definition) if self._sources else ():
+        if variables := script.names_in_annotations(definition):
             values = {variable: script.script()[variable] for variable in variables}
             types = {variable: value for variable, value in values.items() if _may_be_a_type(value)}
             self.add_code(f"an annotation of {name}", keywords(types))
@@ -199,19 +203,8 @@ def _may_be_a_type(value: object) -> bool:
     return is_code(value) or type(value).__module__ in ("typing", "types")
 
 
-def _is_made_by_dataclass(cls: type, docstring: object) -> bool:
-    """That shows the defaults, perhaps with their addresses."""
-    return "__dataclass_fields__" in vars(cls) and str(docstring).startswith(f"{cls.__name__}(")
-
-
-@functools.lru_cache(maxsize=4096)
-def _uses_of(code: CodeType, package: str) -> Uses:
-    uses = Uses(words=set(code.co_names), imports_by_name=module_files.imports_by_name(code))
-    uses.add_texts(definitions.names_in(code).texts)
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if each.opname == "IMPORT_NAME":
-            uses.add_import("." * level.argval + each.argval, names.argval or (), package)
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        uses.update(_uses_of(inner, package))
-    return uses
+def _varies_by_process(cls: type, name: str, value: Any) -> bool:
+    """A dataclass's own docstring may show addresses, and the `__hash__` of attrs has a string's hash in it."""
+    if name == "__hash__":
+        return type(value) is FunctionType and value.__code__.co_filename.startswith("<attrs")
+    return name == "__doc__" and "__dataclass_fields__" in vars(cls) and str(value).startswith(f"{cls.__name__}(")
