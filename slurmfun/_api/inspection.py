@@ -21,10 +21,12 @@ from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
 from slurmfun._program import describing
-from slurmfun._runs import checks, inspection, later_stages, stored_calls
+from slurmfun._runs import checks, follow_up_files, inspection, later_stages, stored_calls
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.checks import Finding as Finding
+from slurmfun._runs.follow_up_files import Prospect
 from slurmfun._site import files
+from slurmfun._worker.process import inspect_node as inspect_node
 
 _ANSWER_SECONDS = 30
 _NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"
@@ -69,6 +71,13 @@ class InspectedRun:
     def is_needed(self) -> bool:
         """By a later stage that has not ended."""
         return block(later_stages.first_unfinished(self.run._ref.supervisor)) is not None
+
+    def follow_up(self) -> Prospect | None:
+        """What will become of an unattended run that nothing drives."""
+        supervisor = self.run._ref.supervisor
+        if self.snapshot.done or not self.snapshot.settings[-1].policy.unattended or supervisor.site.is_local:
+            return None
+        return block(follow_up_files.prospect(supervisor.site, supervisor.storage.directory.root))
 
     def is_driven(self) -> bool:
         return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())
@@ -135,6 +144,10 @@ class Inspector:
     @property
     def workdir(self) -> str:
         return self._catalog.workdir
+
+    @property
+    def is_local(self) -> bool:
+        return self._catalog.site.is_local
 
     def open(self, name: str) -> InspectedRun:
         """Unlike `attach`, this does not drive the run."""

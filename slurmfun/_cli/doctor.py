@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import socket
 import textwrap
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,7 +11,7 @@ from typing import Annotated
 from rich.text import Text
 from typer import Option
 
-from slurmfun._api.inspection import Finding, Inspector
+from slurmfun._api.inspection import Finding, Inspector, inspect_node
 from slurmfun._cli import arguments
 from slurmfun._cli.arguments import Json, given
 from slurmfun._cli.output import Exit, say, say_json
@@ -53,10 +52,12 @@ def doctor(
 
 def _test_job(inspector: Inspector, seconds: float) -> Iterator[Finding]:
     tiny = inspector.cluster.options(name="slurmfun-doctor", if_exists="new", time="2m", keep=True, progress=False)
-    call = tiny.options(retries=None, checkpoint=None, max_continues=None).submit(socket.gethostname)
+    plain = tiny.options(retries=None, checkpoint=None, max_continues=None, cache=None, unattended=None, after=None)
+    call, reaches_slurm = plain.submit(inspect_node), False
     try:
         with call.run:
-            detail, advice = f"ran on {call.result(seconds)}, which reads and writes {inspector.workdir}", None
+            node, reaches_slurm = call.result(seconds)
+            detail, advice = f"ran on {node}, which reads and writes {inspector.workdir}", None
     except WaitTimeoutError:
         detail = f"it had not ended after {seconds:g} s, and was cancelled"
         advice = "Give a longer --timeout, or a less busy --partition."
@@ -70,6 +71,11 @@ def _test_job(inspector: Inspector, seconds: float) -> Iterator[Finding]:
         with contextlib.suppress(SlurmfunError):  # It may never have been stored.
             call.run.delete()
     yield Finding("test job", "failed" if advice else "ok", detail, advice)
+    if reaches_slurm and not inspector.is_local:
+        yield Finding("unattended runs", "ok", "the test job could use Slurm's commands")
+    elif not inspector.is_local:
+        advice = 'They need a partition where jobs can, as in unattended={"partition": "service"}. All else works.'
+        yield Finding("unattended runs", "warning", "the test job could not use sbatch and squeue", advice)
 
 
 def _in_words(finding: Finding) -> Text:

@@ -65,7 +65,13 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
         ]
     if len(groups) > _MOST_CAUSES:
         lines.append(Text(f"  and {plural(len(groups) - _MOST_CAUSES, 'more cause')}; --json has them all"))
-    if not snapshot.done and not driven and (inspected.count_unsent() or is_stalled(inspected)):
+    follow_up = None if driven else inspected.follow_up()
+    if follow_up and follow_up.problem:
+        words = f"Warning: {one_line(follow_up.problem)}. The follow-up jobs' logs are in {follow_up.folder}."
+        lines.append(Text(words, style="yellow"))
+    if follow_up and not follow_up.problem:
+        lines.append(Text(f"It is unattended, and follow-up job {follow_up.job} will carry it on."))
+    elif not snapshot.done and not driven and (inspected.count_unsent() or is_stalled(inspected)):
         lines.append(
             Text(f"Nothing is driving this run. To submit the calls that are left, run `slurmfun wait {run.id}`.")
         )
@@ -93,6 +99,7 @@ def _as_json(inspected: InspectedRun, *, driven: bool) -> dict[str, Any]:
     names = inspected.names([*reports, *(index for group in groups for index in group.first_calls())])
     return facts(inspected) | {
         "driven": driven,
+        "follow_up": (follow_up := inspected.follow_up()) and follow_up._asdict(),
         "stale": progress.stale,
         "waiting": dict(progress.reasons),
         "expected_start": progress.expected_start,

@@ -12,7 +12,9 @@ def is_stalled(inspected: InspectedRun) -> bool:
     """Whether calls are left that nothing will run until a driver comes."""
     snapshot = inspected.snapshot
     has_jobs = snapshot.manifest["scheduler"] != "local" and any(not job.status.over for job in snapshot.live_jobs)
-    return not (snapshot.done or has_jobs or inspected.is_driven())
+    if snapshot.done or has_jobs or inspected.is_driven():
+        return False
+    return not (follow_up := inspected.follow_up()) or bool(follow_up.problem)
 
 
 def updates(inspector: Inspector, inspected: InspectedRun) -> Iterator[bool]:

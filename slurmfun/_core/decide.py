@@ -214,7 +214,7 @@ class _Round:
     def submit(self) -> None:
         """There is one submission at a time, because its reply may change what the next should be."""
         state, limit = self.state, self.context.array_limit
-        if state.unconfirmed or not self.context.can_write:
+        if state.unconfirmed or not (self.context.can_write and self.context.may_submit):
             return
         room = state.submit_limit.room(len(state.jobs.live), self.context.now)
         room = room if limit is None else min(room, limit or 1)

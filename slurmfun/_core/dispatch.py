@@ -24,6 +24,7 @@ class Context(NamedTuple):
     array_limit: int | None = None  # The most tasks in one array, once known. It is 0 where there are no arrays.
     wait_for_steps: bool = True  # Whether there is time to let accounting explain a job's death.
     can_write: bool = True  # It is False if a write to the run directory has just failed.
+    may_submit: bool = True  # It is False while a follow-up job waits for the next place in the queue.
 
 
 class Dispatch(abc.ABC):

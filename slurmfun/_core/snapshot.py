@@ -121,6 +121,7 @@ class Snapshot:
     input_jobs: Sequence[tuple[str, str]]
     copied_classes: Mapping[str, str]
     generations: tuple[int, ...]  # For each of the settings.
+    node_without_sbatch: str
     journals_closed: int
     first_submitted: float | None
     refusal: Failure | None
@@ -216,7 +217,10 @@ class Snapshot:
 
     def warnings(self) -> list[str]:
         """What is said wherever the run is shown."""
-        return [memory_warning(self.kept_despite_memory)] if self.kept_despite_memory else []
+        memory = [memory_warning(self.kept_despite_memory)] if self.kept_despite_memory else []
+        return memory + (
+            [sbatch_warning(self.node_without_sbatch)] if self.node_without_sbatch and not self.done else []
+        )
 
     def endings_since(self, earlier: Snapshot | None) -> tuple[range, ...]:
         """The calls that have ended since then. If the state has been built afresh, these are all that have ended."""
@@ -272,6 +276,13 @@ class Snapshot:
     @cached_property
     def _stopped_in(self) -> dict[tuple[int, int], int]:
         return {job.current_call: job.number for job in self.jobs.values() if job.call is None and job.current_call}
+
+
+def sbatch_warning(node: str) -> str:
+    return (
+        f"a job found no sbatch on {node}, or inside its container, so unattended= will not work there. Keep a process "
+        'waiting for the run, or name a partition that has sbatch, as in unattended={"partition": "service"}'
+    )
 
 
 def memory_warning(jobs: list[JobSnapshot]) -> str:

@@ -49,6 +49,7 @@ class RunState:
         self.input_runs: dict[str, str] = {}
         self.input_jobs: list[tuple[str, str]] = []
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
+        self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
         self.generation = -1  # How many times the run has been resubmitted.
         self._generation_of: list[int] = []  # For each of the settings.
         self._pool_for: dict[tuple[int, str], Pool] = {}
@@ -123,6 +124,7 @@ class RunState:
             input_jobs=self.input_jobs,
             copied_classes=self.class_files,
             generations=tuple(self._generation_of),
+            node_without_sbatch=self.node_without_sbatch,
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
             refusal=self.refusal,
@@ -328,6 +330,7 @@ class RunState:
                 new.append(record)
                 self.jobs.reporting += [journal] if record.kind == REPORTING else []
                 self._journals_closed += journal.closed
+                self.node_without_sbatch = journal.node if "lacks_sbatch" in note else self.node_without_sbatch
             elif not (journal in self.lost and record.kind == VALUE):
                 continue
             match records.outcome_of(journal, record, note):

@@ -76,6 +76,7 @@ class Assignment(TypedDict):
     has_dependency: bool
     columns: dict[str, str]
     inputs: dict[str, str] | None  # Those of one of the batches, for the handles that the function holds.
+    needs_sbatch: bool  # Whether the run is unattended, so that a node without sbatch should be reported.
     idle: float  # For how many seconds a worker waits for another batch, if one is expected.
 
 
@@ -103,6 +104,7 @@ class Layout:
         self.cache = f"{root}/cache.json"
         self.reused = f"{root}/reused"
         self.inputs = f"{root}/inputs"
+        self.follow_up = f"{root}/follow-up"
         self.needed_by = f"{root}/needed-by"
         self.calls = f"{root}/calls"
         self.call_functions = f"{root}/functions"

@@ -8,6 +8,7 @@ import asyncio
 import time
 
 from slurmfun._errors import ConnectError
+from slurmfun._format.status import JobStatus
 from slurmfun._jobs.scheduler import AccountingOffError, Listing, Scheduler, UnavailableError, array_of
 from slurmfun._jobs.watch import Watch
 from slurmfun._log import Outage, logger
@@ -43,6 +44,10 @@ class Monitor:
 
     def remove(self, watch: Watch) -> None:
         self._watches.discard(watch)
+
+    def live_jobs(self, cluster: str) -> dict[str, JobStatus]:
+        watches = (watch for watch in self._watches if watch.cluster == cluster)
+        return {id: status for watch in watches for id, status in watch.statuses.items() if not status.over}
 
     def ask_within(self, seconds: float) -> None:
         """Have the next tick at most this long after the last one."""

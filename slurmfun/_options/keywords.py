@@ -160,6 +160,7 @@ class _OwnOptions(TypedDict, total=False):
     workdir: Annotated[_Path | None, values.workdir]
     keep: _Boolean
     mirror: _Boolean
+    unattended: Annotated[bool | Mapping[str, Any] | None, values.unattended]
     after: Annotated[Any, values.one_or_many]
     cache: Annotated[bool | str | None, values.cache]
     initializer: Annotated[Callable[..., object] | None, values.function]

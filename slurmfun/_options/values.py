@@ -272,6 +272,12 @@ def arguments(value: object, option: str) -> list[object]:
     return list(value)
 
 
+def unattended(value: object, option: str) -> bool | dict[str, object]:
+    if not isinstance(value, bool | Mapping):
+        raise OptionError(f'{option}={value!r} must be True, False, or Slurm options such as {{"partition": "short"}}.')
+    return value if isinstance(value, bool) else dict(value) or True
+
+
 def one_or_many(value: object, option: str) -> list[object]:
     return list(value) if isinstance(value, list | tuple | set | frozenset | Iterator) else [value]
 

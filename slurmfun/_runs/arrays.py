@@ -47,6 +47,10 @@ class Arrays:
         earlier = {number: each for number, each in self._environments.items() if number < first_settings}
         self._environments = earlier | {first_settings: environment}
 
+    @property
+    def latest_environment(self) -> Mapping[str, str] | None:
+        return self._environments[max(self._environments)]
+
     async def context(self) -> Context:
         host = self._site.link.host or await self._site.link.connect()
         return Context(time.monotonic(), host.now(), self._site.scheduler.array_limit)

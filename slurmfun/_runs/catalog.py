@@ -59,11 +59,11 @@ class Catalog:
             storage = mirror.MirroredStorage(
                 directory, f"{mirror.mirrors_of(site.host, self.workdir)}/{manifest['id']}"
             )
-        supervisor = Supervisor(site, storage, manifest, phase, self._open_at)
+        supervisor = Supervisor(site, storage, manifest, phase, self.open_at)
         supervisor.arrays.use_environment(self.environment)
         return supervisor
 
-    async def _open_at(self, root: str) -> Supervisor:
+    async def open_at(self, root: str) -> Supervisor:
         """A stage of a pipeline may be in another work directory."""
         workdir = os.path.dirname(root)
         catalog = (

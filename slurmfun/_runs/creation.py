@@ -143,6 +143,11 @@ def start_run(
         cache=about.cache,
         columns=about.columns or {},
     )
+    if first.policy.unattended and catalog.site.is_local:
+        words = (
+            "run %s: unattended= has no effect on local jobs. They end with this process, and attach runs what is left."
+        )
+        logger.warning(words, manifest["id"])
     entry = [events.Configured(first), events.Added(manifest["calls"]), *links.needs()]
     held = events.Held.INPUTS if links else events.Held.CACHE if about.cache else None
     entry += [events.Requested(calls, 0, resources, held=held) for resources, calls in batches]

@@ -137,6 +137,7 @@ class RunDirectory:
             is_local=manifest["scheduler"] == "local",
             columns=manifest["columns"],
             inputs=next((batch.request.inputs for batch in submission.batches()), None),
+            needs_sbatch=bool(policy.unattended) and manifest["scheduler"] != "local",
             idle=_IDLE_SECONDS,
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))

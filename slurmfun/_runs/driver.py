@@ -22,12 +22,12 @@ class Driver:
         self._ours: set[int] = set()  # The submissions for which this driver, and no other, may run sbatch.
         self._write_error: OSError | None = None
 
-    async def act(self, decider: Decider) -> OSError | None:
+    async def act(self, decider: Decider, *, may_submit: bool = True) -> OSError | None:
         """Decide and act until there is nothing more to do for now. Gives the reason if a write has failed."""
         replica, again, self._write_error = self._replica, True, None
         await self.commit([])
         while again:
-            context = (await self._arrays.context())._replace(can_write=not self._write_error)
+            context = (await self._arrays.context())._replace(can_write=not self._write_error, may_submit=may_submit)
             state, again = replica.state, False
             for action in decider(state, context):
                 try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, State
-from slurmfun._core.snapshot import Snapshot, memory_warning
+from slurmfun._core.snapshot import Snapshot, memory_warning, sbatch_warning
 from slurmfun._core.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal
@@ -70,6 +70,9 @@ class Notices:
         if kept := [job for job in suspects if snapshot.is_kept_despite_memory(job) and job.id not in self._warned]:
             self._warned.update(job.id for job in kept)
             logger.warning("%s%s", self._prefix, memory_warning(kept))
+        if snapshot.node_without_sbatch and not snapshot.done and "sbatch" not in self._warned:
+            self._warned.add("sbatch")
+            logger.warning("%s%s", self._prefix, sbatch_warning(snapshot.node_without_sbatch))
         earlier, self._told = self._told, snapshot
         for ended in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[ended.start]

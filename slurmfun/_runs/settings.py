@@ -41,12 +41,24 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
 
     if layer.get("env"):
         layer = layer | {"env": environment.env | layer["env"]}
+    if isinstance(layer.get("unattended"), dict):
+        layer = layer | {"unattended": _for_follow_up(layer["unattended"])}
     if "workers" in layer and not layer["workers"]:
         layer = {"chunksize": None} | layer
     policy = changed(policy, Policy())
     if layer.get("max_continues") is not None and not policy.checkpoint:
         raise OptionError("max_continues has no meaning without checkpoint=")
     return changed(environment, Environment(default_python(remote=remote), "")), policy
+
+
+def _for_follow_up(options: Mapping[str, Any]) -> Layer:
+    try:
+        layer = normalize(options)
+    except OptionError as error:
+        raise OptionError(f"in unattended=: {error}") from None
+    for name in layer.keys() & {*OWN_OPTIONS, "begin", "dependency", "hold", "output", "error", "open_mode"}:
+        raise OptionError(f"unattended= takes the follow-up job's partition, time and the like, and not {name}")
+    return layer
 
 
 def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> None:

@@ -23,7 +23,7 @@ from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
 from slurmfun._log import Outage, logger
 from slurmfun._loop import Changes, background_loop, soon, wait_for_event
-from slurmfun._runs import upload
+from slurmfun._runs import follow_up, upload
 from slurmfun._runs.arrays import Arrays
 from slurmfun._runs.call_names import CallNames
 from slurmfun._runs.driver import Driver
@@ -91,6 +91,7 @@ class Supervisor:
         self._up_to_date = False  # Whether a whole tick has passed since anything last asked for one.
         self._rested_at: int | None = None  # How long the ledger was when an executor's run last came to rest.
         self._has_cancelled = False
+        self._may_have_follow_up = True
         self._skip_accounting = False
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._began = 0.0
@@ -326,12 +327,14 @@ class Supervisor:
         await self._release_held_calls()
         error = None
         if self.phase is Phase.DRIVING or self._has_cancelled:
-            error = await self._driver.act(decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling)
+            decider = decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling
+            error = await self._driver.act(decider, may_submit=await self._keep_follow_up())
         if error:
             self._disk.began(error)
         else:
             self._disk.ended()
         self._publish()
+        self._release_follow_up()
         self._direct_monitor(some_job_has_left=self.snapshot.journals_closed > before.journals_closed)
         self.storage.prefetch(self.snapshot)
         await self.learn_names(self.snapshot)
@@ -350,6 +353,21 @@ class Supervisor:
             return self._reuse.stop()
         await self.inputs.step()
         return self._wake() if await self._reuse.step() else None
+
+    async def _keep_follow_up(self) -> bool:
+        """False if the run must not submit its own jobs yet."""
+        state = self.replica.state
+        if self.phase is not Phase.DRIVING or not state.policy.unattended or state.done or self.site.is_local:
+            return True
+        self._may_have_follow_up = True
+        return await follow_up.cover(self)
+
+    def _release_follow_up(self) -> None:
+        state = self.replica.state
+        was_unattended = any(each.policy.unattended for each in state.settings) and not self.site.is_local
+        if self._may_have_follow_up and was_unattended and (state.done or not state.policy.unattended):
+            self._may_have_follow_up = False
+            follow_up.release(self)
 
     async def _serve_requests(self) -> None:
         while self.requests:

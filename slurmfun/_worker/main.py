@@ -85,7 +85,10 @@ class Worker:
         self._claimer = Claimer(layout, submission, self._assignment, job, restart)
         path = layout.journal(submission, job, restart, rank)
         self._recorder = Recorder(path, self._assignment["fs_timeout"], logs.size(self._log) if restart else 0)
-        self._recorder.note(journal.START, size=size, time=time.time(), node=_node())
+        lacks: dict[str, Any] = (
+            {"lacks_sbatch": True} if self._assignment["needs_sbatch"] and not process.has_sbatch() else {}
+        )
+        self._recorder.note(journal.START, size=size, time=time.time(), node=_node(), **lacks)
         self._interruptions = Interruptions(job, ranks=size, may_guess=self._assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
         self._exit_code = 0

@@ -48,3 +48,16 @@ def refuse_breakpoints() -> None:
 
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = refuse
+
+
+def has_sbatch() -> bool:
+    import shutil
+
+    return shutil.which("sbatch") is not None
+
+
+def inspect_node() -> tuple[str, bool]:
+    """The test job of `slurmfun doctor`. It gives the node's name, and whether Slurm can be used from there."""
+    import subprocess
+
+    return os.uname().nodename, has_sbatch() and not subprocess.call("squeue --me >/dev/null", shell=True)

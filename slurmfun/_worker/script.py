@@ -9,6 +9,7 @@ from slurmfun._options import with_env
 from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
 
 WARNING_SIGNAL = "USR1"
+ENVIRONMENT_DESCRIPTOR = 9  # From this, a follow-up job reads the variables that it had before `setup`.
 
 # Bash, or this script, would refuse or change a variable with one of these names, so only Python is given it.
 _SHELLS_OWN = re.compile(
@@ -64,8 +65,9 @@ found = "%d.%d" % sys.version_info[:2]
 if found != {version!r}:
     sys.stderr.write("slurmfun: the job has Python %s, but the function was pickled by Python {version}\\n" % found)
     sys.exit({exit_code})
-sys.path[:] = [sys.argv.pop(1)] + list(filter(None, sys.path))
-from slurmfun._worker.main import main
+archive = sys.argv.pop(1)
+sys.path[:] = [archive] + list(filter(None, sys.path)) + [archive + "/spares"]
+from {module} import main
 main()"""
 
 
@@ -75,15 +77,9 @@ def quote(text: str) -> str:
 
 
 def render(layout: Layout, submission: int, settings: Settings, directory: str, cpus: object) -> str:
-    function, environment, policy = settings.program.function, settings.environment, settings.policy
-    package = f"{layout.packages}/{function.package}"
-    boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN)
-    words = " ".join(map(quote, ["-c", boot, package, layout.root, str(submission)]))
-    variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
-    python = " ".join(
-        [*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), environment.python]
-    )
-    command = f'{with_env(python)} {words} "$slurmfun_job" "$slurmfun_restart"'
+    policy = settings.policy
+    preparation, command = _start_python(layout, settings, "slurmfun._worker.main", layout.root, str(submission))
+    command += ' "$slurmfun_job" "$slurmfun_restart"'
     # The command comes first: sbatch looks for #SBATCH lines only until then.
     lines = ["#!/bin/bash", _IDENTITY]
     if policy.checkpoint:
@@ -98,11 +94,29 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
         # Slurm 22.05 and 23.02 do not pass the job's CPUs on to srun.
         share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
         command = f'"$(PATH=$PATH:$slurmfun_path type -P srun)" --kill-on-bad-exit=1 --export=ALL{share} {command}'
-    lines += [f"export {assignment}" for assignment in variables.values()]
-    if environment.setup:
-        lines += ["set -e", environment.setup, "set +e"]
+    lines += preparation
     lines.append(_run_and_requeue(command) if policy.checkpoint else f"exec {command}")
     return "\n".join(lines) + "\n"
+
+
+def render_follow_up(layout: Layout, settings: Settings, folder: str, directory: str) -> str:
+    """It starts Python as the jobs of one of its runs do."""
+    preparation, command = _start_python(layout, settings, "slurmfun._runs.follow_up_job", folder)
+    lines = ["#!/bin/bash", f"exec {ENVIRONMENT_DESCRIPTOR}< <(env -0)", f"cd {quote(directory)}", *preparation]
+    return "\n".join([*lines, f"exec {command}\n"])
+
+
+def _start_python(layout: Layout, settings: Settings, module: str, *arguments: str) -> tuple[list[str], str]:
+    """The lines that set up the environment, and the command that then runs the module's `main`."""
+    function, environment = settings.program.function, settings.environment
+    boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN, module=module)
+    words = " ".join(map(quote, ["-c", boot, f"{layout.packages}/{function.package}", *arguments]))
+    variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
+    python = " ".join(
+        [*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), environment.python]
+    )
+    lines = [f"export {assignment}" for assignment in variables.values()]
+    return lines + (["set -e", environment.setup, "set +e"] if environment.setup else []), f"{with_env(python)} {words}"
 
 
 def _relay_signals(layout: Layout) -> str:

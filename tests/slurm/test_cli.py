@@ -34,7 +34,8 @@ def test_looking_needs_no_user_code_and_changes_nothing(cli, place, scripts, tmp
     assert cli("status", "2024").splitlines()[1:] == [
         "4 calls: 2 finished, 2 failed",
         "  2 x Odd at fit.py:4 (calls 1, 3)",
-        "      [/b]odd 1",
+        "      fit(x=1): [/b]odd 1",
+        "      fit(x=3)",
     ]
     assert cli("logs", "2024", 2) == "[red]log of 2\\x1b]0;title\\x07\n"
     failed = cli("logs", entry["id"], "--failed")
@@ -132,7 +133,13 @@ def test_clean_takes_only_old_runs_that_have_ended(cli, place, cluster, scripts,
 def test_doctor_passes_and_leaves_no_run(cli, place):
     findings = {finding["check"]: finding for finding in cli.json("doctor")}
     slurm_checks = ["Slurm", "accounting", "limits"] if place.slurm else []
-    assert list(findings) == ["connection", *slurm_checks, "Python", "test job"]
+    assert list(findings) == [
+        "connection",
+        *slurm_checks,
+        "Python",
+        "test job",
+        *["unattended runs"] * bool(place.slurm),
+    ]
     assert {finding["result"] for finding in findings.values()} == {"ok"}
     assert not place.slurm or findings["limits"]["detail"] == "1,001 tasks in an array"
     assert list(place.workdir.glob("[!.]*")) == []

@@ -16,4 +16,5 @@ def test_format_1_is_written_exactly_as_the_release_wrote_it():
             assert json.loads(codec.encode(manifest, number, decoded, ""))["events"] == stored
             assert codec.decode({"format": 2}, 7, codec.encode({"format": 2}, 7, decoded, "")) == decoded
             kinds.update(map(type, decoded))
-    assert set(events.Event.__subclasses__()) - kinds == {events.Recorded, events.Lost, events.Confirmed}
+    newer = {cls.__name__ for cls in set(events.Event.__subclasses__()) - kinds}
+    assert newer == {"Recorded", "Lost", "Confirmed", "Reused", "Needs", "Linked", "ClassesCopied"}

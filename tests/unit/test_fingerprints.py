@@ -235,9 +235,10 @@ PROJECTS = {
     ),
     "command line read by a helper": (DATA, f"{SET_ARGV}import tool\ndef f(): tool.main()", {"tool.py": MAIN}),
     "command line read by main alone": (NOTHING, f"{SET_ARGV}import tool\ndef f(): return tool.N", {"tool.py": MAIN}),
+    "attrs": (NOTHING, "import attrs\n@attrs.frozen\nclass C:\n    x: int = 0\nARGUMENT, f = C(), print", {}),
     "singledispatch": (
         CODE,
-        "import functools\n@functools.singledispatch\ndef g(x): ...\n@g.register\ndef h(x: int): @\nf = g",
+        "import functools\n@functools.singledispatch\ndef g(x): ...\n@g.register\ndef h(x: int): x+@\nf = g",
         {},
     ),
 }

@@ -206,6 +206,14 @@ class Slurm:
             "scontrol", *await self._cluster_flag(cluster), "update", f"JobId={array}", f"ExcNodeList={nodes}"
         )
 
+    async def reschedule(self, cluster: str, job: str, delay: int, dependency: str) -> None:
+        """Change when a waiting job may start, or raise RefusedError."""
+        changes = f"JobId={job}", f"StartTime=now+{delay}", f"Dependency={dependency}"
+        if (
+            output := await self.commands.attempt("scontrol", *await self._cluster_flag(cluster), "update", *changes)
+        ).code:
+            raise RefusedError(Refusal.FINAL, error_line(output))
+
     async def config(self, cluster: str, *, fresh: bool = False) -> dict[str, str]:
         read_at, config = self._configs.get(cluster, (0, {}))
         if fresh or not config or time.monotonic() > read_at + _CONFIG_LIFETIME:

@@ -84,7 +84,7 @@ class Fingerprinter:
             found.follow("the initializer", cells["function"].cell_contents)
             if arguments := cells["arguments"].cell_contents:
                 found.add_data("initargs", arguments)
-        found.add_data("the name of the function", name)
+        found.add_data("the name of the function", repr(name))
         found.add_data("cache=", policy.cache)
         found.add_data("the number of ranks", ranks)
         self._add_surroundings(found, environment)
@@ -166,7 +166,9 @@ class Fingerprinter:
         found.follow(name.rpartition(".")[2], obj)
         facts = self._counted(found.facts(), also=found.local_code if "<locals>" in name else ())
         self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}
-        return Node(f"definition of {name}", (contents.keywords({name: fact.value for name, fact in facts.items()}),))
+        return Node(
+            f"definition of {name}", (contents.keywords({repr(name): fact.value for name, fact in facts.items()}),)
+        )
 
     def _counted(self, facts: dict[str, Fact], also: Container[str] = ()) -> dict[str, Fact]:
         return {name: fact for name, fact in facts.items() if self._counts_code or not fact.is_code or name in also}

@@ -34,6 +34,8 @@ _FUNCTIONS_IN = {
 
 
 class Fact(NamedTuple):
+    """Our own names are stored as their `repr`, since a plain string may be taken to name a module of the user's."""
+
     value: object
     is_code: bool
 
@@ -119,7 +121,7 @@ class Reach:
         module = (
             obj.__name__ if isinstance(obj, ModuleType) else obj.module if type(obj) is Importable else obj.__module__
         )
-        self.add_code(name, qualified_name(obj))
+        self.add_code(name, repr(qualified_name(obj)))
         self._uses.update(Uses({str(module)}, {qualified_name(obj).rpartition(".")[2]}))
         if type(obj) is FunctionType and ownership.is_users(module):
             inner = inspect.unwrap(obj)
@@ -141,7 +143,7 @@ class Reach:
         code = function.__code__
         # A lambda has no name by which a label could tell it from the next one.
         add = self.add_data if code.co_name == "<lambda>" else self.add_code
-        add(name, (code, function.__module__, function.__qualname__, function.__name__, function.__doc__))
+        add(name, (code, repr((qualified_name(function), function.__name__)), function.__doc__))
         self.local_code.update([name] if "<locals>" in function.__qualname__ else [])
         variables = dict(zip(map(id, function.__closure__ or ()), code.co_freevars, strict=True))
         for _, (owner, *attribute), value in definitions.function_parts(function):
@@ -176,11 +178,11 @@ class Reach:
         return None
 
     def _follow_class(self, name: str, cls: type) -> None:
-        self.add_code(name, (qualified_name(cls), cls.__name__))
+        self.add_code(name, repr((qualified_name(cls), cls.__name__)))
         for number, base in enumerate((type(cls), *cls.__bases__)):
             is_own = definitions.is_definition(base) and id(base) not in self._followed
             self.follow(base.__name__ if is_own else f"base {number} of {name}", base)
-            self.add_code(f"the bases of {name}", qualified_name(base))
+            self.add_code(f"the bases of {name}", repr(qualified_name(base)))
         for method, (_, *attribute), value in definitions.class_parts(cls):
             variable = attribute[0] if method is Loader.set_class_attribute else "__subclasses__"
             if variable in _DERIVED or _varies_by_process(cls, variable, value):

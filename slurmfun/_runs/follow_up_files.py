@@ -1,0 +1,102 @@
+"""The files of a chain of follow-up jobs: one folder for the chain, and in each of its runs the path of that folder.
+
+A run belongs to the chain that it names. So a process takes a run over by writing its own folder's path there, and a
+chain that no run names any more is ended by whoever sees that.
+"""
+
+import contextlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+from slurmfun._format.layout import RELATIVE
+from slurmfun._jobs.scheduler import first_cluster
+from slurmfun._jobs.site import Site
+from slurmfun._options import Resources
+from slurmfun._site import files
+
+
+@dataclass
+class Chain:
+    folder: str
+    resources: Resources
+    runs: list[str] = field(default_factory=list)  # Their paths.
+    job: str = ""  # The one that is queued.
+    rounds: int = 0  # How many follow-up jobs in a row have seen no progress.
+    progress: int = 0  # A count that grows whenever a call ends, or a job begins or ends.
+    problem: str = ""  # Why no job is queued.
+
+    @property
+    def script(self) -> str:
+        return f"{self.folder}/follow-up.sh"
+
+    @property
+    def cluster(self) -> str:
+        return first_cluster(self.resources)
+
+
+def new_folder(workdir: str) -> str:
+    return f"{workdir}/.follow-ups/{os.urandom(8).hex()}"
+
+
+async def read(site: Site, folder: str) -> Chain | None:
+    data = await site.link.call(files.read, f"{folder}/chain.json")
+    with contextlib.suppress(ValueError, TypeError):
+        return Chain(**json.loads(data or b""))
+    return None
+
+
+async def write(site: Site, chain: Chain, script: str | None = None) -> None:
+    contents = {f"{chain.folder}/chain.json": json.dumps(asdict(chain))} | ({chain.script: script} if script else {})
+    await site.link.call(files.make_private, chain.folder)
+    await site.link.each(files.replace, [(chain.folder, path, os.fsencode(text)) for path, text in contents.items()])
+
+
+async def folders_of(site: Site, roots: list[str]) -> list[str]:
+    """For each run, that of its chain, or nothing."""
+    contents = await site.link.each(files.read, [(root + RELATIVE.follow_up,) for root in roots])
+    return [os.fsdecode(data or b"") for data in contents]
+
+
+async def move_run(site: Site, root: str, folder: str) -> Chain | None:
+    """Give a run to this chain or, with no folder, to none. Gives its old chain, which is ended if it is now empty."""
+    [old] = await folders_of(site, [root])
+    if old == folder:
+        return None
+    with contextlib.suppress(FileNotFoundError):  # It has been deleted.
+        await site.link.call(files.replace, root, root + RELATIVE.follow_up, os.fsencode(folder))
+    chain = await read(site, old) if old else None
+    if chain and old not in await folders_of(site, chain.runs):
+        await end(site, chain)
+    return chain
+
+
+async def end(site: Site, chain: Chain) -> None:
+    if chain.job:
+        await site.cancel(chain.cluster, [chain.job])
+    await site.link.call(files.remove, chain.folder)
+
+
+class Prospect(NamedTuple):
+    """Either a follow-up job will carry a run on, or there is a reason why none will."""
+
+    folder: str
+    job: str = ""
+    problem: str = ""
+
+
+async def prospect(site: Site, root: str) -> Prospect | None:
+    [folder] = await folders_of(site, [root])
+    if not folder or (chain := await read(site, folder)) is None:
+        return None
+    queue = {} if chain.problem else await site.monitor.next_queue(chain.cluster)
+    listed = [
+        job
+        for listing in (queue or {}).values()
+        if listing.script.startswith(chain.script)
+        for job in listing.jobs.values()
+    ]
+    if queue is None or any(not status.over for status in listed):
+        return Prospect(folder, job=chain.job)
+    return Prospect(folder, problem=chain.problem or f"its follow-up job {chain.job}".strip() + " has been lost")
