@@ -58,6 +58,12 @@ def _submitit(function: Function, inputs: Sequence[float], jobs: int | None) -> 
 
 @contextlib.contextmanager
 def _dask(function: Function, inputs: Sequence[float], jobs: int | None) -> Iterator[list[float]]:
+    with dask_client(jobs or len(inputs)) as client:
+        yield client.gather(client.map(function, inputs))
+
+
+@contextlib.contextmanager
+def dask_client(jobs: int) -> Iterator[Any]:
     from dask_jobqueue import SLURMCluster
     from distributed import Client
 
@@ -65,9 +71,9 @@ def _dask(function: Function, inputs: Sequence[float], jobs: int | None) -> Iter
     scheduler = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     worker = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with SLURMCluster(cores=1, memory="1GB", scheduler_options=scheduler, worker_extra_args=worker) as cluster:
-        cluster.scale(jobs=jobs or len(inputs))
+        cluster.scale(jobs=jobs)
         with Client(cluster) as client:
-            yield client.gather(client.map(function, inputs))
+            yield client
 
 
 _CONTENDERS: dict[str, Callable[..., contextlib.AbstractContextManager[list[float]]]] = {

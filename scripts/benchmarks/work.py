@@ -19,6 +19,16 @@ def nap(seconds: float) -> float:
     return 2 * seconds
 
 
+def double_after(seconds: float, x: int) -> int:
+    time.sleep(seconds)
+    return 2 * x
+
+
+def time_after(seconds: float) -> float:
+    time.sleep(seconds)
+    return time.time()
+
+
 def each(function: Callable[[float], float], items: Iterable[float]) -> list[float]:
     return [function(item) for item in items]
 

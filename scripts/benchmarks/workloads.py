@@ -25,6 +25,12 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "stall-packed": _stall(size(1_000_000), jobs=4),
         },
         "cache": {"all-cached": _all_cached(size(10_000), size(1000)), "fingerprint": _fingerprint(size(10**9))},
+        "pipelines": {
+            "hand-over": _hand_over(max(2, size(8))),
+            "large-values": _large_values(size(2 * 10**9)),
+            "two-stages": _two_stages(size(100_000)),
+            "uneven-stages": _uneven_stages(size(60), 30 / shrink),
+        },
         "ssh": {"latency": _latency(size(200)), "download": _download(size(500_000_000))},
         "scale": {
             "submit-limit": _submit_limit(size(5000), size(1500)),
@@ -132,6 +138,32 @@ def _fingerprint(size: int) -> Workload:
     trials = {name: Trial("caching.shared_array", contender=name, size=size, calls=100) for name in (OURS, "sha256")}
     target = Target("2 x its SHA-256", times=2, of="sha256")
     return Workload(f"The fingerprints of 100 calls that share an array of {size / 1e9:g} GB", trials, [_time(target)])
+
+
+def _hand_over(calls: int) -> Workload:
+    row = Row("seconds", "longest time from an input's return to its call's submission", "s", (Target("2 s", 2),))
+    return Workload(f"Two stages of {calls} calls", {OURS: Trial("pipelines.hand_over", calls=calls)}, [row])
+
+
+def _large_values(size: int) -> Workload:
+    trials = {OURS: Trial("pipelines.large_values", size=size), "4 bytes": Trial("pipelines.large_values", size=4)}
+    row = _memory(Target("50 MB more", plus=50, of="4 bytes"))
+    return Workload(f"{size / 1e9:g} GB from one stage to the next", trials, [row])
+
+
+def _two_stages(calls: int) -> Workload:
+    trials = {label: Trial("pipelines.packed", stages=n, calls=calls) for label, n in ((OURS, 2), ("one stage", 1))}
+    return Workload(f"Two stages of {_shape(calls, 4)}", trials, [_time(Target("3 x one", times=3, of="one stage"))])
+
+
+def _uneven_stages(calls: int, seconds: float) -> Workload:
+    peers = ("dask", "three maps in turn")
+    trials = {
+        name: Trial("pipelines.uneven", contender=name, calls=calls, jobs=12, seconds_a_stage=seconds)
+        for name in (OURS, *peers)
+    }
+    title = f"Three stages of {calls} log-normal sleeps, {seconds:g} s a stage, 12 jobs"
+    return Workload(title, trials, [_time(*(Target(name, of=name) for name in peers))])
 
 
 def _latency(calls: int) -> Workload:

@@ -1,6 +1,7 @@
 """Runs maps on a private Slurm cluster while killing drivers and workers, cutting SSH, restarting slurmctld and
 slurmdbd, and preempting and requeueing jobs. Then every result must be right, no stored result computed again, no
-call run twice at once, and no job, process or thread left. A failure keeps its directory.
+call run twice at once, and no job, process or thread left. A failure keeps its directory. Every third map is the
+second stage of an unattended pipeline, whose first driver leaves at once.
 
 The seed fixes the maps and the choice of faults; where each fault lands depends on timing too.
 """

@@ -12,11 +12,11 @@ from slurmfun._format import journal
 from soaks import processes, work
 
 
-def calls(directory: Path, count: int) -> Iterator[str]:
+def calls(directory: Path, count: int, runs: int) -> Iterator[str]:
     """Compare three accounts: the driver's results, the run's journals, and the calls' own records."""
     results, stored = json.loads((directory / "results.json").read_text()), _stored_tokens(directory)
-    if len(runs := list(directory.glob("runs/[!.]*"))) != 1:
-        yield f"there are {len(runs)} runs where one was asked for"
+    if (found := len(list(directory.glob("runs/[!.]*")))) != runs:
+        yield f"there are {found} runs, and not {runs}"
     if len(results) != count:
         yield f"there are {len(results)} results for {count} calls"
     for index, (value, token) in enumerate(results):
@@ -49,7 +49,7 @@ def no_process_left(cluster: PrivateCluster, patience: float) -> Iterator[str]:
 
 def _stored_tokens(directory: Path) -> dict[int, list[str]]:
     tokens = collections.defaultdict(list)
-    for path in directory.glob("runs/*/journals/*/*"):
+    for path in directory.glob("runs/soak-*/journals/*/*"):
         data, offset = path.read_bytes(), 0
         while (found := journal.scan(str(path), offset)) and found[0]:
             for kind, first, start, offset, _, seconds, _ in found[0]:

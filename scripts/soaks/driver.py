@@ -1,4 +1,4 @@
-"""A user's script, which may be killed and started again at any moment: `python -m soaks.driver DIRECTORY`."""
+"""A user's script, which may be killed and started again at any moment: `python -m soaks.driver DIRECTORY [leave]`."""
 
 import faulthandler
 import functools
@@ -22,15 +22,22 @@ DUMP_STACKS = signal.SIGUSR1
 _EXPECTED = (slurmfun.CrashError, slurmfun.PreemptedError, slurmfun.NodeFailureError, slurmfun.SetupError)
 
 
-def drive(directory: Path) -> None:
+def drive(directory: Path, *, leaves: bool) -> None:
     plan = json.loads((directory / "plan.json").read_text())
     square = functools.partial(work.square, str(directory / "records"), plan["seconds"])
     with slurmfun.Cluster(**plan["cluster"], workdir=directory / "runs") as cluster:
         connect(cluster)
-        run = cluster.map(square, range(plan["calls"]), name="soak", if_exists="attach", **plan["options"])
+        cluster = cluster.options(if_exists="attach", unattended=plan["has_stages"], **plan["options"])
+        indices = range(plan["calls"])
+        run = cluster.map(
+            square, cluster.map(abs, indices, name="first") if plan["has_stages"] else indices, name="soak"
+        )
+        if leaves:
+            return
         while failed := run.wait().failed:
             for call in failed:
-                if not isinstance(error := call.exception(), _EXPECTED):
+                error = call.exception()
+                if not isinstance(error.__cause__ if isinstance(error, slurmfun.DependencyError) else error, _EXPECTED):
                     raise AssertionError(f"no fault explains how call {call.index} ended") from error
             run.resubmit()
         (directory / "results.json").write_text(json.dumps(run.result()))
@@ -53,5 +60,5 @@ if __name__ == "__main__":
     faulthandler.register(DUMP_STACKS)
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {os.getpid()} %(message)s")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
-    drive(Path(sys.argv[1]))
+    drive(Path(sys.argv[1]), leaves="leave" in sys.argv)
     assert wait_until(lambda: not stray_threads(), 30), f"threads are left: {stray_threads()}"

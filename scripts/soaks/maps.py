@@ -14,13 +14,16 @@ from soaks import checks, driver, processes
 
 _HANG_SECONDS = 180
 _LEAVING_SECONDS = 60
+_UNATTENDED_SECONDS = 60  # After this, a driver comes back, whether or not the follow-up jobs are done.
 _KILLS_EACH = 3  # Or the next kill would always come to the rescue of a driver that hangs.
 
 
 class Map:
     def __init__(self, cluster: PrivateCluster, directory: Path, number: int, chance: random.Random) -> None:
         self.over_ssh, packed = bool(number & 1), bool(number & 2)
+        self.has_stages = number % 3 == 2  # Then it is unattended too, and its first driver leaves at once.
         self.name = f"{number}-{'ssh' if self.over_ssh else 'login'}-{'packed' if packed else 'jobs'}"
+        self.name += "-stages" * self.has_stages
         self.calls = chance.randint(40, 120) if packed else chance.randint(3, 8)
         self._cluster, self._directory = cluster, directory / self.name
         self._driver: subprocess.Popen[bytes] | None = None
@@ -30,6 +33,7 @@ class Map:
         width = {"workers": chance.randint(2, 4)} if packed else {"max_running": chance.choice([None, 3])}
         plan = {
             "calls": self.calls,
+            "has_stages": self.has_stages,
             "seconds": chance.uniform(0.05, 0.4) if packed else chance.uniform(1, 5),
             "cluster": {"host": cluster.host, "ssh": cluster.ssh, "python": sys.executable} if self.over_ssh else {},
             "options": {"retries": chance.choice([0, 1, 3]), "poll_interval": chance.choice([None, 1]), **width},
@@ -40,6 +44,8 @@ class Map:
     def see_through(self) -> list[str]:
         """Drive the map to its end, and say what is wrong."""
         passing = (-signal.SIGKILL, driver.COULD_NOT_CONNECT) if self.over_ssh else (-signal.SIGKILL,)
+        if self.has_stages and self._drive("leave") == 0:
+            list(checks.no_job_left(self._cluster, self._directory, _UNATTENDED_SECONDS))
         started = time.time()
         while (code := self._drive()) in passing and not self._abandoned:
             if code == driver.COULD_NOT_CONNECT and self._is_stuck(since=started):
@@ -49,7 +55,7 @@ class Map:
         if code:
             return [f"its driver exited with {code}; see driver.log"]
         jobs = checks.no_job_left(self._cluster, self._directory, _LEAVING_SECONDS)
-        return [*jobs, *checks.calls(self._directory, self.calls)]
+        return [*jobs, *checks.calls(self._directory, self.calls, runs=1 + self.has_stages)]
 
     def kill_driver(self) -> bool:
         if not self._kills_left or not self._driver or self._driver.poll() is not None:
@@ -61,10 +67,10 @@ class Map:
     def abandon(self) -> None:
         self._abandoned = True
 
-    def _drive(self) -> int | None:
+    def _drive(self, *arguments: str) -> int | None:
         """The exit code of one driver, or None if it hung."""
         environment = self._cluster.environment(self._directory) | {processes.OF_A_DRIVER: self.name}
-        command, started = [sys.executable, "-m", "soaks.driver", str(self._directory)], time.time()
+        command, started = [sys.executable, "-m", "soaks.driver", str(self._directory), *arguments], time.time()
         with (self._directory / "driver.log").open("ab") as log:
             self._driver = process = subprocess.Popen(
                 command, cwd=self._directory, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -41,8 +41,9 @@ class Calls:
     def open(self, batch: Batch, calls: Ranges, slices: list[int]) -> None:
         batch.opened, batch.calls, batch.slices = True, calls, slices
         batch.ready = Ranges(batch.pending.edges)
-        batch.place_in_inbox = batch.pool.opened
-        batch.pool.opened += 1
+        if batch.pool.inbox is not None and slices:
+            batch.place_in_inbox = len(batch.pool.inbox)
+            batch.pool.inbox.append(batch.id)
         self._index(batch)
 
     def send(self, batch: Batch, calls: Ranges) -> None:

@@ -31,7 +31,7 @@ class Pool:
     active: dict[int, Batch] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
-    opened: int = 0  # How many of its batches have been opened.
+    inbox: list[int] | None = None  # The batches that have been opened since it first had a held one.
     deaths_in_a_row: int = 0  # How many workers have died in their first call since any call last ended.
     false_alarms: int = 0  # How many interrupted exceptions have turned out to be their calls' own.
     irreplaceable: int = 0  # How many workers could not start, or were cancelled from outside. None replaces them.
@@ -58,7 +58,7 @@ class Batch:
     pool: Pool
     request: Requested
     opened: bool = False  # Until then its calls wait, because a job of an earlier batch may still run them.
-    place_in_inbox: int = 0
+    place_in_inbox: int | None = None
     pending: Ranges = field(default_factory=Ranges)  # The calls that have not ended, and not moved to a later batch.
     ready: Ranges = field(default_factory=Ranges)  # Those of them that may run, and have no job of their own.
     to_retry: Ranges = field(default_factory=Ranges)  # The calls that raised something that `Retry.on` names.

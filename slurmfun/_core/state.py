@@ -253,6 +253,8 @@ class RunState:
             self._pool_for[event.settings, json.dumps(event.resources, sort_keys=True)] = pool
         self.batches.append(batch := Batch(len(self.batches), pool, event))
         self._requests.append(event)
+        if event.held and pool.inbox is None:
+            pool.inbox = []
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)

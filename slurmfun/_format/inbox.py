@@ -1,7 +1,7 @@
 """The file through which workers that are waiting hear of new batches.
 
-A listing of a directory may be a minute old on a network file system, but opening a file makes it look afresh. The nth
-entry is the number of the pool's nth opened batch, plus one. That follows from the ledger, so any driver may write it.
+A listing of a directory may be a minute old on a network file system, but opening a file makes it look afresh. Each
+entry is the number of an opened batch, plus one. Its place follows from the ledger, so any driver may write it.
 """
 
 from __future__ import annotations

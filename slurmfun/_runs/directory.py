@@ -1,6 +1,5 @@
 """A run directory, as it is reached through a link to the helper."""
 
-import asyncio
 import functools
 import json
 import re
@@ -103,12 +102,13 @@ class RunDirectory:
                     is_last=not expects_more(batch.pool),
                 )
                 contents[self.layout.batch(pool, batch.id)] = json.dumps(file).encode()
-        announced = [(each.pool.id, each.id, each.place_in_inbox) for each in batches if each.slices]
+        await self.link.each(files.replace, [(self.root, path, data) for path, data in contents.items()])
         entries = [
-            (self.root, self.layout.inbox(pool), inbox.entry(id), at * inbox.ENTRY.size) for pool, id, at in announced
+            (self.root, self.layout.inbox(each.pool.id), inbox.entry(each.id), each.place_in_inbox * inbox.ENTRY.size)
+            for each in batches
+            if each.place_in_inbox is not None
         ]
-        replaced = [(self.root, path, data) for path, data in contents.items()]
-        await asyncio.gather(self.link.each(files.replace, replaced), self.link.each(files.write, entries))
+        await self.link.each(files.write, entries)
 
     async def write_submission(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""

@@ -182,13 +182,11 @@ def test_numbers_that_share_a_pickle_reach_their_own_calls(cluster, chunksize):
 
 @locally
 @pytest.mark.quick
-def test_a_run_or_a_call_is_no_input(cluster):
+def test_a_function_cannot_use_a_handle(cluster):
     run = cluster.map(abs, [1])
-    with pytest.raises(slurmfun.OptionError, match=r"pass its result\(\)"):
-        cluster.map(abs, run)
     for handle in (run, run.calls[0]):
-        with pytest.raises(slurmfun.SerializationError, match=r"pass its result\(\)"):
-            cluster.submit(abs, handle)
+        with pytest.raises(slurmfun.SerializationError, match="As an argument, or in a partial, it stands for"):
+            cluster.submit(lambda: handle)  # noqa: B023
 
 
 @locally

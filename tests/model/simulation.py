@@ -170,7 +170,7 @@ class Process:
 
 
 class World:
-    def __init__(self, root, calls, policy, array_limit=None, *, format=2, grows=False):
+    def __init__(self, root, calls, policy, array_limit=None, *, format=2, grows=False, needs=()):
         self.root, self.array_limit, self.disk = root, array_limit, Disk(self)
         self.directory = RunDirectory(self.disk, root)
         self.layout = self.directory.layout
@@ -189,7 +189,9 @@ class World:
         self.ever_stored = set()
         self.next_journal_is_late = False
         entry = [events.Configured(settings_with(policy)), events.Added(calls)]
-        entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES), *[events.Closed()] * (not grows)]
+        entry += [events.Needs(needs)] if needs else []
+        held = events.Held.INPUTS if needs else None
+        entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES, held=held), *[events.Closed()] * (not grows)]
         [(path, data)] = Process(self).replica.start_new_run(entry).items()
         files.create(root, root + path, data)
 
@@ -245,7 +247,7 @@ class World:
         if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
             return 0
         with open(self.layout.assignment(job.submission)) as file:
-            claimer = Claimer(self.layout, job.submission, json.load(file), job.id, restart)
+            claimer = Claimer(self.layout, job.submission, json.load(file) | {"idle": 0}, job.id, restart)
         if self.next_journal_is_late:
             self.disk.late[path], self.next_journal_is_late = self.clock + LATE_SECONDS, False
 

@@ -38,9 +38,12 @@ class RunMachine(RuleBasedStateMachine):
         array_limit=st.sampled_from([None, 2]),
     )
     def start(self, kind, packing, retries, array_limit, **options):
-        self.root = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
         retry = Retry(retries, mem=2, time=2, on=KeyError).policy()
-        self.world = World(self.root, CALLS, Policy(*packing, retries=retry, **options), array_limit, **kind)
+        self.begin(Policy(*packing, retries=retry, **options), array_limit, **kind)
+
+    def begin(self, policy, array_limit, **kind):
+        self.root = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+        self.world = World(self.root, CALLS, policy, array_limit, **kind)
         self.drivers = [self.world.new_process(), self.world.new_process()]
         self.drivers[0].tick()
         self.size, self.is_open = CALLS, "grows" in kind

@@ -89,6 +89,10 @@ def test_growing_sweep(sbatch_calls):
     assert sbatch_calls() == 2
 
 
+def test_pipeline(sbatch_calls):
+    assert run_example("pipeline.py") == ["Estimates: [0, 1, 2, 3, 4] Total: 10"]
+
+
 def test_web_service(sbatch_calls):
     def get(path):
         connection = http.client.HTTPConnection("127.0.0.1", port)
