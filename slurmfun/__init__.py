@@ -6,6 +6,7 @@ results = list(slurmfun.map(simulate, seeds, mem="4G", time="2h"))
 # Names load on first use: every job imports this package, and needs almost none of it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from slurmfun._api.as_completed import as_completed
     from slurmfun._api.call import Call
     from slurmfun._api.cluster import Cluster
     from slurmfun._api.default import (
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         earliest_async,
         estimate,
         estimate_async,
+        executor,
         map,
         options,
         runs,
@@ -86,6 +88,7 @@ __all__ = [
     "SubmitError",
     "TimeLimitError",
     "WaitTimeoutError",
+    "as_completed",
     "attach",
     "attach_async",
     "current",
@@ -93,6 +96,7 @@ __all__ = [
     "earliest_async",
     "estimate",
     "estimate_async",
+    "executor",
     "from_drmaa",
     "map",
     "options",
@@ -120,6 +124,7 @@ _HOMES = {
     "Retry": "_options",
     "Run": "_api.run",
     "State": "_core.outcomes",
+    "as_completed": "_api.as_completed",
     "current": "_worker.context",
     "from_drmaa": "_options",
 }

@@ -76,9 +76,13 @@ def block(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+def in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, background_loop())
+
+
 async def bridge(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on our loop, and wait for it on the application's."""
-    future = asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, background_loop()))
+    future = asyncio.wrap_future(in_background(work))
     if (loop := future.get_loop()) not in _waiting_on:
         loop.call_later(INTERRUPT_SECONDS, _keep_waking, loop)
     _waiting_on[loop] = _waiting_on.get(loop, 0) + 1

@@ -4,6 +4,8 @@ with joblib.parallel_config(backend="slurmfun", mem="4G"):
     search.fit(X, y)
 """
 
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -19,6 +21,7 @@ from slurmfun._program.capture import MAX_JOBS
 __all__ = ["SlurmfunBackend"]
 
 _USUAL_WIDTH = 32
+_SHUTDOWN_SECONDS = 10
 
 
 class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
@@ -34,6 +37,9 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         cluster = (cluster or default_cluster()).options(**options)
         self._cluster = cluster.options(name=cluster._defaults.get("name", "joblib"))
         self._executor = ClusterExecutor(cluster._destination, self._cluster._defaults)
+        self._warm: dict[int, ClusterExecutor] = {}  # By how many workers each may have.
+        # joblib does not tell a backend that its `parallel_config` has ended, but only lets go of it.
+        weakref.finalize(self, _shut_down, self._warm, threading.current_thread()).atexit = False
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         """Libraries split their data into this many tasks. With 1, joblib runs them in this process."""
@@ -49,6 +55,9 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         if n_jobs is not None and n_jobs > 0:
             cluster = cluster.options(max_running=min(n_jobs, cluster._defaults.get("max_running", n_jobs)))
         self._executor = ClusterExecutor(cluster._destination, cluster._defaults)
+        if workers := cluster._defaults.get("workers"):
+            limit = min(int(workers), int(cluster._defaults.get("max_running") or workers))
+            self._executor = self._warm.setdefault(limit, self._executor)
         if parallel is not None:
             # joblib would hand over a task each time that one ends, and each would cost an sbatch.
             parallel.pre_dispatch = MAX_JOBS
@@ -57,7 +66,8 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
         future = self._executor.submit(func)
         if callback:
-            future.add_done_callback(callback)
+            once = [callback]  # joblib's callback refers to the future and to this backend, which that must not keep.
+            future.add_done_callback(lambda done: once.pop()(done))
         return future
 
     apply_async = submit  # Its name in joblib 1.4.
@@ -67,6 +77,14 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         self._executor.abort()
+
+
+def _shut_down(executors: dict[int, ClusterExecutor], owner: threading.Thread) -> None:
+    """The garbage collector may call this on any thread, and in the middle of anything, so the wait is bounded."""
+    for executor in executors.values():
+        executor.shutdown(wait=False)
+        if threading.current_thread() is owner:
+            executor._join(_SHUTDOWN_SECONDS)
 
 
 register_parallel_backend("slurmfun", SlurmfunBackend)

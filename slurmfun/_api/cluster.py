@@ -30,7 +30,7 @@ from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
+    from slurmfun._api.executor import ClusterExecutor
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -238,8 +238,12 @@ class Cluster:
     async def earliest_async(self, alternatives: Iterable[Options]) -> Estimate:
         return await bridge(self._earliest(alternatives))
 
-    def executor(self, **options: Unpack[Options]) -> Executor:
-        """A `concurrent.futures.Executor`. Submissions that come close together share one sbatch."""
+    def executor(self, **options: Unpack[Options]) -> ClusterExecutor:
+        """A `concurrent.futures.Executor`, whose futures can also be awaited.
+
+        With `workers=N`, up to N jobs take calls as they come, and leave after `idle` without any. Otherwise each call
+        gets a job, and submissions that come close together share one sbatch.
+        """
         from slurmfun._api.executor import ClusterExecutor
 
         return ClusterExecutor(self._destination, self._with(options))

@@ -50,6 +50,7 @@ earliest = _default.earliest
 earliest_async = _default.earliest_async
 estimate = _default.estimate
 estimate_async = _default.estimate_async
+executor = _default.executor
 map = _default.map
 options = _default.options
 runs = _default.runs

@@ -1,27 +1,30 @@
 """An Executor. It gathers the submissions that come close together, and adds them to one run that grows.
 
-While any future is pending it has two threads. One sends calls and unpickles results. The other runs callbacks, so
+While it is in use it has two threads. One sends calls and unpickles results. The other runs callbacks, so
 that a callback can wait for another future.
 """
 
+import asyncio
 import contextlib
 import functools
 import itertools
+import math
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Executor
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from slurmfun._api.destination import Destination
-from slurmfun._api.executor_run import ExecutorRun, Submitted
+from slurmfun._api.executor_run import Submitted
+from slurmfun._api.executor_runs import ExecutorRuns
 from slurmfun._api.future import CallFuture
 from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import logger
-from slurmfun._loop import INTERRUPT_SECONDS, background_loop
+from slurmfun._loop import INTERRUPT_SECONDS, background_loop, bridge
 from slurmfun._options import Layer
 from slurmfun._program import capture
 from slurmfun._program.executor_payloads import Constant, PayloadPickler, call_each
@@ -36,7 +39,6 @@ _QUIET_SECONDS, _LONGEST_GATHERING = 0.25, 5.0
 _REFUSED = {
     "per_call": "make an executor for each kind of call",
     "stop_on_error": "its futures are independent; call shutdown(cancel_futures=True) when one fails",
-    "if_exists": "it always starts new runs",
     "cache": "use map, sweep or Cluster.submit, whose runs are kept",
 }
 
@@ -50,25 +52,42 @@ class ClusterExecutor(Executor):
         for name, advice in _REFUSED.items():
             if options.get(name, False) is not False:
                 raise OptionError(f"an executor cannot have {name}: {advice}. {name}=None unsets a default.")
+        if options.get("if_exists") == "error":
+            raise OptionError('an executor cannot have if_exists="error", as it has many runs; give "attach" or None')
+        if options.get("if_exists") == "attach" and "name" not in options:
+            raise OptionError("if_exists has no meaning without name=")
+        if "idle" in options and "workers" not in options:
+            raise OptionError("idle has no meaning without workers=")
         self._destination = destination
         self._options = {"keep": False, "progress": False} | options
-        self._is_shut_down = False
+        self._is_shut_down = self._is_exiting = False
         self._reset()
+        if options.get("if_exists") == "attach":
+            self._runs.take_over()
         _executors.add(self)
 
     def _reset(self) -> None:
         """A forked child does this again, since the futures, runs and threads that it has inherited are not its own."""
         self._lock = threading.RLock()
+        self._sending = threading.RLock()  # This is never taken while the other lock is held.
+        self._woken = threading.Event()
         self._pickler = PayloadPickler(capture.initializer(self._options))
         self._gathered: list[Submitted] = []
+        self._in_transit: list[Submitted] = []
         self._first_at = self._send_at = 0.0
-        self._runs: list[ExecutorRun] = []  # Only the last can take more calls. The others are being finished.
+        self._runs = ExecutorRuns(self._destination, self._options, self._woken.set)
         self._is_working = False
         self._local = threading.local()  # On our own threads, `callbacks` is their queue.
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    @overload
+    def submit(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> CallFuture[T]: ...
+    @overload
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> CallFuture[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CallFuture[Any]:
         capture.check_keywords(fn, kwargs)
-        future: CallFuture[T] = CallFuture(functools.partial(_run_callback, self._local))
+        future: CallFuture[Any] = CallFuture(functools.partial(_run_callback, self._local), self._send_gathered)
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -80,8 +99,11 @@ class ClusterExecutor(Executor):
                 future.fail(error)
                 return future
             self._gathered.append(Submitted(future, payload, capture.name_of(fn)))
-            self._first_at = self._first_at if len(self._gathered) > 1 else time.monotonic()
-            self._send_at = min(self._first_at + _LONGEST_GATHERING, time.monotonic() + _QUIET_SECONDS)
+            if len(self._gathered) == 1:
+                self._first_at = time.monotonic()
+                self._woken.set()
+            if not self._runs.is_warm:  # Each group costs an sbatch.
+                self._send_at = min(self._first_at + _LONGEST_GATHERING, time.monotonic() + _QUIET_SECONDS)
             self._start_threads()
         return future
 
@@ -106,8 +128,9 @@ class ClusterExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._is_shut_down = True
-            if self._runs:  # A run that is kept has yet to be closed.
+            if self._runs.open or self._runs.inherited:  # They have yet to be closed.
                 self._start_threads()
+            self._woken.set()
         for future in self._futures() if cancel_futures else ():
             future.cancel()
         if wait:
@@ -117,23 +140,50 @@ class ClusterExecutor(Executor):
         """Cancel every future, running or not, and wait until Slurm has been told."""
         for future in self._futures():
             future.abort()
-        self._join()
+        self._woken.set()
+        if self._runs.is_warm and not self._is_exiting:  # Its threads go on for as long as its workers wait.
+            self._send_gathered()
+            for run in self._runs.open.copy():
+                run.wait_until_settled()
+        else:
+            self._join()
+
+    def stop_waiting_for_calls(self) -> None:
+        """The process is ending, so the workers are not kept warm. Callbacks may still submit."""
+        self._is_exiting = True
+        self._woken.set()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.shutdown(wait=kind is not KeyboardInterrupt)  # Ctrl-C must not wait for hours of jobs.
 
+    async def __aenter__(self) -> Self:
+        if inherited := self._runs.inherited:
+            await asyncio.shield(asyncio.wrap_future(inherited))
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A task that is being cancelled must not wait for hours of jobs either."""
+        self.shutdown(wait=False)
+        if kind not in (KeyboardInterrupt, asyncio.CancelledError):
+            await bridge(asyncio.to_thread(self._join))
+
     def _futures(self) -> list[CallFuture[Any]]:
         """The latest come first, so that cancelling one makes no room for the next to start."""
         with self._lock:
-            sent = [future for run in self._runs for future in run.futures.copy().values()]
-            return [*sent, *(submitted.future for submitted in self._gathered)][::-1]
+            unsent = [submitted.future for submitted in (*self._in_transit, *self._gathered)]
+            return [*(future for run in self._runs.open.copy() for future in run.futures.copy().values()), *unsent][
+                ::-1
+            ]
 
-    def _join(self) -> None:
+    def _join(self, at_most: float = math.inf) -> None:
+        deadline = time.monotonic() + at_most
         # `Thread.join` will not do, since Python 3.11 takes the thread for dead once that has been interrupted.
         for thread, (executor, ended) in _busy.copy().items():
             # A callback cannot wait for itself.
             is_awaited = executor is self and not hasattr(self._local, "callbacks")
-            while is_awaited and thread.is_alive() and not ended.wait(INTERRUPT_SECONDS):
+            while (
+                is_awaited and thread.is_alive() and time.monotonic() < deadline and not ended.wait(INTERRUPT_SECONDS)
+            ):
                 pass
 
     def _start_threads(self) -> None:
@@ -159,52 +209,41 @@ class ClusterExecutor(Executor):
 
     def _send_and_deliver(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
         self._local.callbacks = callbacks
-        finished: list[ExecutorRun] = []
-        while self._is_working_still():
-            self._send_gathered()
-            pause = min(INTERRUPT_SECONDS, self._send_at - time.monotonic()) if self._can_send() else INTERRUPT_SECONDS
-            if not (busy := [run for run in self._runs if run.futures]) and self._gathered:
-                time.sleep(max(0, pause))
-            for run in busy:
-                run.deliver(max(0, pause) if run is busy[-1] else 0)
-            for run in [run for run in self._runs if not run.futures and self._is_finished_with(run)]:
-                self._runs.remove(run)
-                finished = [*(each for each in finished if not each.is_tidy()), run.finish()]
-        for run in finished:
-            run.wait_until_tidy()
+        while not (wait_for_leftovers := self._stop_if_idle()):
+            is_due_in = self._send_at - time.monotonic() if self._gathered and self._runs.can_send else math.inf
+            self._woken.wait(max(0, min(INTERRUPT_SECONDS, is_due_in)))
+            self._woken.clear()
+            with self._sending:
+                unsent = [each for run in self._runs.open for each in run.take_unstored()]
+                with self._lock:
+                    self._gathered[:0] = unsent
+                if self._runs.can_send and time.monotonic() >= self._send_at:
+                    self._send_gathered()
+            self._runs.deliver()
+        wait_for_leftovers()
+        if self._is_shut_down:
+            self._runs.close_inherited()
         callbacks.put(None)
         _busy.pop(threading.current_thread())[1].set()
 
-    def _is_working_still(self) -> bool:
-        with self._lock:
-            has_runs = any(run.futures or self._is_finished_with(run) for run in self._runs)
-            self._is_working = bool(self._gathered) or has_runs
-            return self._is_working
-
-    def _is_finished_with(self, run: ExecutorRun) -> bool:
-        """A run that is not kept goes whenever the executor falls idle, so that it takes no disk."""
-        return not run.takes_more or (not self._gathered and (self._is_shut_down or not self._options["keep"]))
-
-    def _can_send(self) -> bool:
-        # `workers` and `max_running` limit a single run, so the next one must wait for it.
-        is_limited = "max_running" in self._options or "workers" in self._options
-        return bool(self._gathered) and not (is_limited and self._runs and not self._runs[-1].takes_more)
+    def _stop_if_idle(self) -> Callable[[], None] | None:
+        with self._sending, self._lock:
+            runs, may_wait = self._runs, not (self._is_shut_down or self._is_exiting)
+            runs.finish(expects_calls=bool(self._gathered), is_shut_down=self._is_shut_down, may_wait=may_wait)
+            is_kept_open = self._options["keep"] and len(runs.open) == 1 and not self._is_shut_down
+            self._is_working = bool(self._gathered or runs.has_futures or (runs.open and not is_kept_open))
+            return None if self._is_working else runs.take_leftovers()
 
     def _send_gathered(self) -> None:
-        with self._lock:
-            if not self._can_send() or time.monotonic() < self._send_at:
-                return
-            self._gathered = [submitted for submitted in self._gathered if not submitted.future.cancelled()]
-            if self._gathered and not (self._runs and self._runs[-1].takes_more):
-                self._runs.append(ExecutorRun(self._destination, self._options, self._gathered[0].name))
-            room = self._runs[-1].room if self._gathered else 0
-            group, self._gathered = self._gathered[:room], self._gathered[room:]
-            self._pickler.start_group()
-            if group:
-                self._runs[-1].expect(group)
-        if group and (unsent := self._runs[-1].send(group)):
+        with self._sending:
             with self._lock:
-                self._gathered[:0] = unsent
+                self._in_transit, self._gathered = self._gathered, []
+                if self._in_transit:
+                    self._pickler.start_group()
+            try:
+                self._runs.send(self._in_transit)
+            finally:
+                self._in_transit = []
 
 
 def _run_callback(local: threading.local, callback: Callable[[], object]) -> None:
@@ -223,8 +262,10 @@ def _finish_at_exit() -> None:
 
     with contextlib.suppress(KeyboardInterrupt):
         while not shutdown.ended_by_ctrl_c() and (executors := busy()):
-            executors.pop()._join()
+            (executor := executors.pop()).stop_waiting_for_calls()
+            executor._join()
     for executor in busy():
+        executor.stop_waiting_for_calls()
         executor.abort()
 
 

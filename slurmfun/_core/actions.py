@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from slurmfun._core.model import Batch, Job, Submission
+from slurmfun._core.model import Batch, Job, Pool, Submission
 from slurmfun._format.events import Event, Requested
 from slurmfun._format.ranges import Ranges
 from slurmfun._options import Resources
@@ -38,9 +38,10 @@ class FenceSlices(NamedTuple):
 
 
 class WriteBatches(NamedTuple):
-    """Write the files that tell jobs which calls these batches have, and which to skip."""
+    """Write the files that tell jobs which calls these batches have and which to skip, and then these inboxes."""
 
     batches: list[Batch]
+    pools: list[Pool]
 
 
 class Submit(NamedTuple):

@@ -10,6 +10,7 @@ A call has *ended* once it has an outcome. A result wins over every other outcom
 
 from slurmfun._core.model import Batch, Job
 from slurmfun._core.outcomes import Outcome, Outcomes, Returned
+from slurmfun._format import inbox
 from slurmfun._format.events import Held
 from slurmfun._format.ranges import Ranges
 
@@ -42,8 +43,7 @@ class Calls:
         batch.opened, batch.calls, batch.slices = True, calls, slices
         batch.ready = Ranges(batch.pending.edges)
         if batch.pool.inbox is not None and slices:
-            batch.place_in_inbox = len(batch.pool.inbox)
-            batch.pool.inbox.append(batch.id)
+            batch.pool.inbox.append((inbox.BATCH, str(batch.id)))
         self._index(batch)
 
     def send(self, batch: Batch, calls: Ranges) -> None:

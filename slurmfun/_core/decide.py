@@ -10,6 +10,7 @@ and the next round starts from there.
 import sys
 from collections.abc import Iterable
 
+from slurmfun._core import warm_workers
 from slurmfun._core.actions import (
     Action,
     CancelJobs,
@@ -46,8 +47,9 @@ def decide(state: RunState, context: Context) -> list[Action]:
     round = _Round(state, context)
     steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
     if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
-        steps += [round.judge_jobs, round.retry_exceptions, round.open_batches, round.end_abandoned_calls, round.submit]
-    for step in (*steps, round.dismiss_jobs):
+        steps += [round.take_back_calls, round.judge_jobs, round.retry_exceptions, round.open_batches]
+        steps += [round.end_abandoned_calls, round.submit]
+    for step in (*steps, round.tend_open_pools, round.dismiss_jobs):
         step()
         if round.plan.events:
             return round.plan.actions()
@@ -62,14 +64,16 @@ def finish_cancelling(state: RunState, context: Context) -> list[Action]:
 
 def judge_only(state: RunState, context: Context) -> list[Action]:
     """For a process that only inspects the run. It leaves out whatever would change the run directory."""
-    (round := _Round(state, context)).judge_jobs()
+    (round := _Round(state, context)).take_back_calls()
+    if not round.plan.events:
+        round.judge_jobs()
     return [action for action in round.plan.actions() if not isinstance(action, FenceSlices)]
 
 
 def should_record(state: RunState) -> bool:
     """Entries are kept small, because encoding one holds up the application's threads."""
     size = sum(100 + len(record.seconds) for records in state.unrecorded.values() for record in records)
-    return size > (0 if state.done else _RECORD_BYTES)
+    return size > (0 if state.done and not state.open_pools else _RECORD_BYTES)
 
 
 def cancellations(batches: Iterable[Batch], calls: Ranges | None, failure: Failure) -> list[events.Event]:
@@ -125,7 +129,7 @@ class _Round:
 
     def _refuse(self, submission: Submission, words: str, *, temporary: bool) -> None:
         state, pool, request = self.state, submission.pool, submission.request
-        if not submission.batch and pool.live:
+        if not submission.batch and any(not job.passed_on for job in pool.live.values()):
             return  # The workers that there are go on, and another is asked for later.
         batches = submission.batches()
         if one_node_for_gpus(pool.resources, pool.policy.launch) != pool.resources:
@@ -157,6 +161,18 @@ class _Round:
             failure = Failure(Cause.REFUSED, f"cannot write to the run directory: {error}")
             for batch in self.state.calls.active.values():
                 self.plan.events += cancellations([batch], self.dispatch(batch.pool).without_a_job(batch), failure)
+
+    def take_back_calls(self) -> None:
+        for batch in self.state.calls.ready.values():
+            if batch.given_back and (calls := batch.pending & batch.given_back):
+                self.plan.request(batch, calls)
+
+    def tend_open_pools(self) -> None:
+        for pool in self.state.open_pools:
+            if self.state.closed or pool is not self.state.open_pools[-1]:
+                self.plan.events.append(events.PoolClosed(pool.id))
+            elif jobs := warm_workers.near_time_limit(pool, self.context.cluster_time):
+                self.plan.events.append(events.Retired(jobs))
 
     def judge_jobs(self) -> None:
         state, add = self.state, self.plan.events.append
@@ -223,6 +239,7 @@ class _Round:
             free = cap - sum(
                 min(each.throttle or each.live, each.live) for each in state.jobs.live_submissions.values()
             )
+            free += sum(job.passed_on for job in state.jobs.live.values()) if state.manifest["executor"] else 0
         for pool in self._pools_in_turn() if room > 0 and free > 0 else ():
             self.dispatch(pool).submit(room, free)
             if self.plan.events:
@@ -245,8 +262,9 @@ class _Round:
         due = (job for job in state.jobs.to_cancel if job.cancelled_at is None or job.cancelled_at < again_before)
         if jobs := [job for job in due if not job.status.over]:
             actions.append(CancelJobs(jobs))
-        if state.to_write:
-            actions.append(WriteBatches(sorted(state.to_write, key=lambda batch: batch.id)))
+        if state.to_write or state.inboxes_to_write:
+            batches = sorted(state.to_write, key=lambda batch: batch.id)
+            actions.append(WriteBatches(batches, list(state.inboxes_to_write)))
         if submit:
             actions += [
                 Throttle(each) for each in state.jobs.live_submissions.values() if each.throttle != each.throttle_sent

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from slurmfun._core.outcomes import Location, Raised
 from slurmfun._format.events import Cause, Failure, Requested, Submitted
+from slurmfun._format.inbox import Message
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy, Settings
@@ -31,7 +32,9 @@ class Pool:
     active: dict[int, Batch] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
-    inbox: list[int] | None = None  # The batches that have been opened since it first had a held one.
+    is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
+    inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
+    inbox_written: int = 0  # How many of the messages this process has written.
     deaths_in_a_row: int = 0  # How many workers have died in their first call since any call last ended.
     false_alarms: int = 0  # How many interrupted exceptions have turned out to be their calls' own.
     irreplaceable: int = 0  # How many workers could not start, or were cancelled from outside. None replaces them.
@@ -42,8 +45,8 @@ class Pool:
         return self.settings.policy
 
     def expects_more(self) -> bool:
-        """Whether it has calls that are waiting for their inputs or for the cache."""
-        return any(batch.request.held for batch in self.active.values())
+        """Whether it is open, or has calls that are waiting for their inputs or for the cache."""
+        return self.is_open or any(batch.request.held for batch in self.active.values())
 
     def busy(self) -> list[Batch]:
         """The batches that have work for a job."""
@@ -58,7 +61,6 @@ class Batch:
     pool: Pool
     request: Requested
     opened: bool = False  # Until then its calls wait, because a job of an earlier batch may still run them.
-    place_in_inbox: int | None = None
     pending: Ranges = field(default_factory=Ranges)  # The calls that have not ended, and not moved to a later batch.
     ready: Ranges = field(default_factory=Ranges)  # Those of them that may run, and have no job of their own.
     to_retry: Ranges = field(default_factory=Ranges)  # The calls that raised something that `Retry.on` names.
@@ -67,6 +69,7 @@ class Batch:
     sent: Ranges = field(default_factory=Ranges)  # The calls that have had a job of their own.
     skips: Ranges = field(default_factory=Ranges)  # The calls that its jobs should no longer run.
     raised_or_skipped: Ranges = field(default_factory=Ranges)  # Its jobs will not go back to these calls.
+    given_back: Ranges = field(default_factory=Ranges)  # The calls that their worker has left for the others.
     begun: set[int] = field(default_factory=set)  # The slices that a journal shows to be claimed.
     fenced: dict[int, str] = field(default_factory=dict)  # For each fenced slice, who held it last.
 
@@ -103,6 +106,7 @@ class Submission:
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
     array: str = ""
     cluster: str = ""
+    adopted_script: str = ""  # If an earlier run has submitted its jobs, their batch script.
     jobs: dict[str, Job] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
@@ -121,6 +125,9 @@ class Job:
     ended: JobStatus | None = None  # What the ledger says of its end.
     cause: Cause | None = None  # Why it left work undone.
     dismissed: bool = False
+    retired: bool = False
+    passed_on: bool = False
+    was_busy: bool = False  # Whether it was in a call of an earlier run when it was adopted.
     journals: list[Journal] = field(default_factory=list)
     # The rest is known only to this process.
     over_at: float | None = None  # When its latest start was first seen to be over.
@@ -159,7 +166,14 @@ class Job:
         return min(found, default=(0, 0, None))[2]
 
     def has_run_a_call(self) -> bool:
-        return any(journal.calls_run for journal in self.last_start())
+        return bool(self.submission.adopted_script) or any(journal.calls_run for journal in self.last_start())
+
+    def is_elsewhere(self) -> bool:
+        """Whether it serves another run of its executor, and has not been seen in this one."""
+        return not self.last_start() and (self.passed_on or bool(self.submission.adopted_script))
+
+    def is_busy(self) -> bool:
+        return self.current_call() is not None or (self.was_busy and not self.journals)
 
     def nodes(self) -> str:
         """A journal says where a job runs long before the next squeue does, and Slurm forgets it at a requeue."""
@@ -197,6 +211,7 @@ class Journal:
     next_call: int = 0
     calls_run: int = 0
     seconds: float = 0  # The time spent in the function.
+    longest: float = 0  # That of the slowest call.
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
     continued: bool = False  # Whether its call has raised `Continue`.
     counted: bool = False  # Whether that counts against `max_continues`.
@@ -214,4 +229,4 @@ class Journal:
         if self.batch is None or (self.closed and not self.interruption):
             return None
         ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
-        return (self.batch, ahead.edges[0]) if ahead else None
+        return (self.batch, ahead.edges[0]) if ahead and ahead.edges[0] not in self.batch.given_back else None

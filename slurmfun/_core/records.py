@@ -44,6 +44,12 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
         case kinds.REPORTING:
             journal.offset = record.stop
             return True  # It comes in the middle of a call, whose output began earlier.
+        case kinds.GIVEN_BACK:
+            assert journal.batch
+            journal.batch.given_back.add(record.first, note["stop"])
+            journal.batch.raised_or_skipped.add(record.first, note["stop"])
+            journal.offset = record.stop
+            return True  # So does this.
         case kinds.EXIT:
             journal.usage, journal.closed = note["usage"], True
         case kinds.RAISED if "interrupted" in note:
@@ -65,6 +71,8 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     seconds = array("f", record.seconds)[max(0, journal.next_call - record.first) :]
     journal.next_call = record.first + len(record.seconds) // 4
     journal.seconds += sum(seconds)
+    if journal.batch.pool.is_open:
+        journal.longest = max(journal.longest, max(seconds, default=0))
     if record.kind in (kinds.VALUE, kinds.RAISED):
         journal.calls_run += len(seconds)
         journal.batch.pool.deaths_in_a_row = 0

@@ -7,16 +7,21 @@ import abc
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
-from slurmfun._core import decide
+from slurmfun._core import decide, warm_workers
 from slurmfun._core.actions import Plan
+from slurmfun._core.model import Job, Pool
 from slurmfun._core.outcomes import Aborted, Outcome, Raised, Returned
+from slurmfun._core.shared_workers import cut_slices
 from slurmfun._core.state import RunState
+from slurmfun._errors import RunNotFoundError
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Event, Failure, Held
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources, merge
+
+_CANCELLED = Failure(Cause.CANCELLED, "the call was cancelled")
 
 
 class Request(abc.ABC):
@@ -29,8 +34,7 @@ class Cancel(Request):
     calls: Ranges | None = None  # None means all of them.
 
     def events(self, state: RunState) -> list[Event]:
-        failure = Failure(Cause.CANCELLED, "the call was cancelled")
-        return decide.cancellations(state.calls.active.values(), self.calls, failure)
+        return decide.cancellations(state.calls.active.values(), self.calls, _CANCELLED)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -99,25 +103,63 @@ def _lacks_input(outcome: Outcome | None) -> bool:
 class AddCalls(RunRequest):
     calls: range
     resources: Resources
+    cancelled: Ranges = field(default_factory=Ranges)  # Those whose futures were cancelled before they were sent.
     has_new_environment: bool = False
     have_needs: bool = False
 
     def events(self, state: RunState) -> list[Event]:
         if state.calls.outcomes.size > self.calls.start:
             return []  # The entry has been written, although the link dropped before we heard so.
-        settings = self.change(state.settings[-1])
-        changed = self.has_new_environment or settings != state.settings[-1]
-        number = len(state.settings) - (not changed)
-        # New calls get a try of their own, even if earlier workers could not start or were cancelled from outside.
-        new_pool = bool((pool := state.pool_for(number, self.resources)) and pool.irreplaceable)
+        if state.closed or state.calls.outcomes.size < self.calls.start:
+            raise RunNotFoundError(f"run {state.manifest['id']} takes no more calls")
+        latest = state.settings[-1]
+        settings = self.change(latest)
+        # Calls bring their own functions and classes, so new ones need no new workers.
+        same_pools = not self.has_new_environment and settings._replace(program=latest.program) == latest
+        same_pools &= settings.program.modules == latest.program.modules
+        changed = not same_pools or settings != latest
+        pool = state.pool_for(len(state.settings) - 1, self.resources) if same_pools else None
+        calls, batch = Ranges([self.calls.start, self.calls.stop]), len(state.batches)
         request = events.Requested(
-            Ranges([self.calls.start, self.calls.stop]),
-            number,
+            calls,
+            len(state.settings) - (not changed),
             self.resources,
-            new_pool=new_pool,
+            new_pool=pool is not None and not _takes_new_calls(pool, state),
             held=Held.INPUTS if self.have_needs else None,
         )
-        return [events.Added(len(self.calls), settings if changed else None), request]
+        entry = [events.Added(len(self.calls), settings if changed else None, same_pools), request]
+        entry += [events.Failed(batch, self.cancelled, _CANCELLED)] if self.cancelled else []
+        if (wanted := calls - self.cancelled) and not self.have_needs:  # Otherwise this would take an entry of its own.
+            slices = cut_slices(wanted, settings.policy) if settings.policy.workers else []
+            entry.append(events.Opened(batch, wanted, slices))
+        return entry
+
+
+def _takes_new_calls(pool: Pool, state: RunState) -> bool:
+    """If its workers cannot start, the calls that it has must fail, and new ones must not put that off for ever."""
+    is_failing = pool.irreplaceable and not any(job.has_run_a_call() for job in pool.live.values())
+    return not is_failing and (pool.inbox is None or state.open_pools[-1:] == [pool] or not pool.policy.workers)
+
+
+@dataclass(eq=False)
+class PassOn(Request):
+    """Give up the workers that are waiting for calls, so that the executor's next run can adopt them."""
+
+    jobs: list[Job] = field(default_factory=list)  # Once it has been served, those that it has given up.
+
+    def events(self, state: RunState) -> list[Event]:
+        live = state.open_pools[-1].live.values() if state.open_pools else ()
+        self.jobs = list(filter(warm_workers.takes_calls, live))
+        return [events.PassedOn([job.number for job in self.jobs])] if self.jobs else []
+
+
+@dataclass(eq=False)
+class Adopt(Request):
+    arrays: list[warm_workers.Workers]
+
+    def events(self, state: RunState) -> list[Event]:
+        adopted = {each.adopted_script for each in state.submissions}
+        return warm_workers.adoption(state, [each for each in self.arrays if each.script not in adopted])
 
 
 class Close(Request):

@@ -15,34 +15,40 @@ from slurmfun._core.model import Batch, Job
 from slurmfun._format import claims
 from slurmfun._format.events import Cause, Confirmed, Dismissed, Ended
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Policy
 
 _SLICES_PER_WORKER = 32
 _MOST_DEATHS_IN_A_ROW = 100  # With too little memory, say, each of a million calls would otherwise cost a job.
 
 
+def cut_slices(calls: Ranges, policy: Policy) -> list[int]:
+    """Nothing is known yet of how long calls take. Slices start small in case the longest calls come first, grow
+    so that claiming costs little, and shrink again so that the workers finish together.
+    """
+    total, workers, chunksize = len(calls), policy.workers or 1, policy.chunksize
+    largest = max(1, total // (workers * _SLICES_PER_WORKER))
+    firsts: list[int] = []
+    position = offset = 0
+    for span in calls.spans():
+        while position < offset + len(span):
+            firsts.append(span[position - offset])
+            position += chunksize or max(1, min(largest, position // workers, (total - position) // (2 * workers)))
+        offset += len(span)
+    return firsts
+
+
 class SharedWorkers(Dispatch):
     def cut_slices(self, calls: Ranges) -> list[int]:
-        """Nothing is known yet of how long calls take. Slices start small in case the longest calls come first, grow
-        so that claiming costs little, and shrink again so that the workers finish together.
-        """
-        total, workers, chunksize = len(calls), self.pool.policy.workers or 1, self.pool.policy.chunksize
-        largest = max(1, total // (workers * _SLICES_PER_WORKER))
-        firsts: list[int] = []
-        position = offset = 0
-        for span in calls.spans():
-            while position < offset + len(span):
-                firsts.append(span[position - offset])
-                position += chunksize or max(1, min(largest, position // workers, (total - position) // (2 * workers)))
-            offset += len(span)
-        return firsts
+        return cut_slices(calls, self.pool.policy)
 
     def submit(self, room: int, free: int) -> None:
         pool, most = self.pool, self.pool.policy.workers or 0
+        pools = {each.pool for each in self.state.jobs.live_submissions.values()}
         in_run = sum(
-            each.live for each in self.state.jobs.live_submissions.values() if each.pool.generation == pool.generation
+            not job.passed_on for each in pools if each.generation == pool.generation for job in each.live.values()
         )
-        own = [job for job in pool.live.values() if not job.dismissed]
-        idle = sum(job.status.over or job.current_call() is None for job in own)
+        own = [job for job in pool.live.values() if not job.dismissed and not _has_gone(job)]
+        idle = sum(job.status.over or not job.is_busy() for job in own)
         unclaimed = (s for batch in pool.busy() for s in batch.slices_with(batch.pending) if s not in batch.begun)
         needed = min(most - len(own), len(list(islice(unclaimed, most))) - idle) - pool.irreplaceable
         if (wanted := min(max(needed, not own), most - in_run, room, free)) > 0:
@@ -52,7 +58,11 @@ class SharedWorkers(Dispatch):
         return bool(self.pool.busy())
 
     def judge(self, jobs: list[Job]) -> None:
-        jobs = [job for job in jobs if not job.status.over or _left_by_choice(job) or self.all_is_known(job)]
+        jobs = [
+            job
+            for job in jobs
+            if not job.status.over or _left_by_choice(job) or job.is_elsewhere() or self.all_is_known(job)
+        ]
         if self._fence_first(jobs):
             return
         over = {job.id: job for job in jobs if job.status.over}
@@ -126,9 +136,10 @@ class SharedWorkers(Dispatch):
         return calls.edges[0]
 
     def _ending(self, job: Job, blamed: dict[Job, int | None]) -> Ended:
-        if job.dismissed or _left_by_choice(job) or self.died_with_its_driver(job):
+        was_elsewhere = job.is_elsewhere() and job not in blamed
+        if job.dismissed or _left_by_choice(job) or was_elsewhere or self.died_with_its_driver(job):
             return Ended(job.number, job.status)
-        worked = job in blamed or any(journal.batch for journal in job.journals)
+        worked = job in blamed or any(journal.batch for journal in job.journals) or bool(job.submission.adopted_script)
         failure = failure_of(job, began=worked)
         irreplaceable = failure.cause is Cause.CANCELLED_OUTSIDE or not worked
         return Ended(job.number, job.status, failure, blamed.get(job), irreplaceable)
@@ -141,12 +152,13 @@ class SharedWorkers(Dispatch):
         return (calls & batch.calls) - batch.raised_or_skipped, self.pool.jobs.values()
 
     def without_a_job(self, batch: Batch) -> Ranges:
-        has_workers = any(not job.status.over and not job.dismissed for job in self.pool.live.values())
+        has_workers = any(not (job.status.over or job.dismissed or _has_gone(job)) for job in self.pool.live.values())
         return Ranges() if batch.opened and has_workers else batch.pending
 
     def end_abandoned_calls(self) -> None:
         """When the last worker has gone and another would fare no better, the calls that are left share its fate."""
-        expected = self.pool.live or any(each.pool is self.pool for each in self.state.unconfirmed.values())
+        expected = any(not (job.passed_on and _has_gone(job)) for job in self.pool.live.values())
+        expected |= any(each.pool is self.pool for each in self.state.unconfirmed.values())
         if self.pool.last_failure and not expected:
             for batch in self.pool.busy():
                 self.retry_or_fail(batch, Ranges(batch.pending.edges), self.pool.last_failure, new_pool=True)
@@ -157,10 +169,17 @@ class SharedWorkers(Dispatch):
         for job in (job for job in self.pool.live.values() if not job.dismissed and not job.status.over):
             current = job.current_call()
             will_leave = job.closed() or any(journal.batch for journal in job.last_start())
-            if (current and current[1] in current[0].skips) or not (self.pool.active or will_leave):
+            is_wanted = self.pool.active or self.pool.is_open or job.passed_on
+            if (current and current[1] in current[0].skips) or not (is_wanted or will_leave):
                 needless.append(job.number)
         if needless:
             self.plan.events.append(Dismissed(needless))
+
+
+def _has_gone(job: Job) -> bool:
+    """Whether a worker that waits for calls will begin no more of them in this run, although its job may go on."""
+    is_leaving = job.retired or job.passed_on or (job.submission.pool.inbox is not None and _left_by_choice(job))
+    return is_leaving and job.current_call() is None
 
 
 def _left_by_choice(job: Job) -> bool:

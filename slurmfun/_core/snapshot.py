@@ -38,6 +38,7 @@ class JobSnapshot(NamedTuple):
     status: JobStatus
     cause: Cause | None
     dismissed: bool
+    is_lent: bool  # Whether this run has submitted it, and has passed it on to a later one.
     # The rest comes from its journals.
     started: bool = False
     closed: bool = False
@@ -55,7 +56,8 @@ class JobSnapshot(NamedTuple):
     def of(cls, job: Job) -> JobSnapshot:
         submission, pool = job.submission, job.submission.pool
         about = job.number, job.id, submission.cluster, job.log, job.call, pool.resources, pool.generation
-        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed)
+        is_lent = job.passed_on and not submission.adopted_script
+        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed, is_lent)
         if not job.journals:
             return snapshot
         latest, current = job.last_start(), job.current_call()

@@ -17,7 +17,7 @@ from slurmfun._core.outcomes import Aborted, Location, Raised, Returned
 from slurmfun._core.retries import covers_exception
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._core.submit_limit import SubmitLimit
-from slurmfun._format import events
+from slurmfun._format import events, inbox
 from slurmfun._format.events import Cause, Event, Failure, Held, Record
 from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
@@ -51,7 +51,9 @@ class RunState:
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
         self.generation = -1  # How many times the run has been resubmitted.
+        self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
         self._generation_of: list[int] = []  # For each of the settings.
+        self._pools_of: list[int] = []  # For each of the settings, those whose pools it uses.
         self._pool_for: dict[tuple[int, str], Pool] = {}
         self._requests: list[events.Requested] = []  # For each batch.
         self._next_job = 0
@@ -66,6 +68,7 @@ class RunState:
         # These need attention.
         self.unconfirmed: dict[int, Submission] = {}  # It is not known whether they have an array.
         self.to_write: set[Batch] = set()
+        self.inboxes_to_write: set[Pool] = set()
         self.unrecorded: dict[Journal, list[Record]] = {}  # What has been read, but is not in the ledger yet.
         self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self.write_error: tuple[float, str] | None = None  # Since when the run directory cannot be written, and why.
@@ -148,17 +151,18 @@ class RunState:
                     if self.settings and settings._replace(policy=self.policy) != self.settings[-1]:
                         self.bad_nodes = BadNodes()  # The old function or setup may have been what killed the jobs.
                     self._add_settings(settings)
-                case events.Added(count, new_settings):
+                case events.Added(count, new_settings, same_pools):
                     self.calls.outcomes.grow(count)
                     if new_settings:
-                        self._add_settings(new_settings)
+                        self._add_settings(new_settings, same_pools=same_pools)
                 case events.Closed():
                     self.closed = True
                 case events.Requested():
                     self._add_batch(event)
                 case events.Opened(batch, calls, slices):
                     self.calls.open(self.batches[batch], calls, slices)
-                    self.to_write.add(self.batches[batch])
+                    self.to_write.add(opened := self.batches[batch])
+                    self.inboxes_to_write.update([opened.pool] if opened.pool.inbox else [])
                 case events.Submitted():
                     self._add_submission(event)
                 case events.Accepted():
@@ -170,6 +174,22 @@ class RunState:
                     self.submissions[submission].throttle = throttle
                 case events.Dismissed(jobs):
                     self.jobs.dismiss(jobs)
+                case events.Retired(jobs):
+                    for retired in map(self.jobs.__getitem__, jobs):
+                        retired.retired = True
+                        self._tell_workers(retired.submission.pool, inbox.RETIRE, retired.id)
+                case events.PoolClosed(pool):
+                    self.pools[pool].is_open = False
+                    self.open_pools.remove(self.pools[pool])
+                    self._tell_workers(self.pools[pool], inbox.END)
+                case events.PassedOn(jobs):
+                    for number in jobs:
+                        self.jobs[number].passed_on = True
+                        self.jobs.note_change(self.jobs[number])
+                case events.Adopted(submission, script, busy):
+                    self.submissions[submission].adopted_script = script
+                    for id in busy:
+                        self.submissions[submission].jobs[id].was_busy = True
                 case events.Ended():
                     if self.jobs[event.job].ended is None:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
@@ -224,8 +244,11 @@ class RunState:
                 self._take_reply(self.unconfirmed[id], reply, now)
             case observations.WritesTried(error):
                 self.write_error = (self.write_error[0] if self.write_error else now, error) if error else None
-            case observations.Done(actions.WriteBatches(batches)):
+            case observations.Done(actions.WriteBatches(batches, pools)):
                 self.to_write.difference_update(batches)
+                self.inboxes_to_write.difference_update(pools)
+                for pool in pools:
+                    pool.inbox_written = len(pool.inbox or ())
             case observations.Done(actions.Throttle(submission)):
                 submission.throttle_sent = submission.throttle
             case observations.Done(actions.ExcludeNodes(submission, nodes) | actions.Submit(submission, nodes)):
@@ -239,25 +262,40 @@ class RunState:
 
     # Batches and submissions
 
-    def _add_settings(self, settings: Settings) -> None:
+    def _add_settings(self, settings: Settings, *, same_pools: bool = False) -> None:
+        self._pools_of.append(self._pools_of[-1] if same_pools else len(self.settings))
         self.settings.append(settings)
         self._generation_of.append(self.generation)
 
     def pool_for(self, settings: int, resources: object) -> Pool | None:
-        return self._pool_for.get((settings, json.dumps(resources, sort_keys=True)))
+        return self._pool_for.get((self._pools_of[settings], json.dumps(resources, sort_keys=True)))
 
     def _add_batch(self, event: events.Requested) -> None:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
             settings, generation = self.settings[event.settings], self._generation_of[event.settings]
             self.pools.append(pool := Pool(len(self.pools), event.settings, settings, generation, event.resources))
-            self._pool_for[event.settings, json.dumps(event.resources, sort_keys=True)] = pool
+            self._pool_for[self._pools_of[event.settings], json.dumps(event.resources, sort_keys=True)] = pool
         self.batches.append(batch := Batch(len(self.batches), pool, event))
         self._requests.append(event)
-        if event.held and pool.inbox is None:
+        if self.manifest["executor"] and pool.policy.workers and not event.after:
+            self._open_pool(pool)
+        if (event.held or pool.is_open) and pool.inbox is None:
             pool.inbox = []
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
+
+    def _open_pool(self, pool: Pool) -> None:
+        """New calls get a try of their own, even if earlier workers could not start or were cancelled from outside."""
+        pool.irreplaceable, pool.last_failure = 0, None
+        if not pool.is_open:
+            pool.is_open = True
+            self.open_pools.append(pool)
+
+    def _tell_workers(self, pool: Pool, kind: str, about: str = "") -> None:
+        assert pool.inbox is not None
+        pool.inbox.append((kind, about))
+        self.inboxes_to_write.add(pool)
 
     def _add_submission(self, event: events.Submitted) -> None:
         id, pool = len(self.submissions), self.pools[event.pool]

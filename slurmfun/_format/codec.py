@@ -88,7 +88,7 @@ _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
-_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache mirror unattended")
+_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache mirror unattended idle")
 _REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
 _ENDED = "job status fault:failure blamed lost:irreplaceable"
@@ -117,10 +117,14 @@ _FORMAT_2 = _FORMAT_1 | {
     "Linked": _event(events.Linked, "runs jobs"),
     "ClassesCopied": _event(events.ClassesCopied, "files"),
     "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
-    "Added": _event(events.Added, "count settings", settings=_SETTINGS_2),
+    "Added": _event(events.Added, "count settings same_pools", settings=_SETTINGS_2),
     "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, f"{_STATUS} gpus preempted")),
     "Confirmed": _event(events.Confirmed, "job journal"),
     "Closed": _event(events.Closed, ""),
+    "Retired": _event(events.Retired, "jobs"),
+    "LaneClosed": _event(events.PoolClosed, "lane:pool"),
+    "PassedOn": _event(events.PassedOn, "jobs"),
+    "Adopted": _event(events.Adopted, "submission script busy"),
     "Recorded": _event(events.Recorded, "job journal records", records=_RECORDS),
     "Lost": _event(events.Lost, "calls fault:failure"),
 }

@@ -92,6 +92,7 @@ class Added(Event):
 
     count: int
     settings: Settings | None = None
+    same_pools: bool = False  # Whether the jobs of the settings before these can run their calls too.
 
 
 @dataclass
@@ -166,6 +167,36 @@ class Dismissed(Event):
     """These workers are no longer needed, so it is not a failure when they are cancelled."""
 
     jobs: list[int]
+
+
+@dataclass
+class Retired(Event):
+    """These workers are near their time limit, so they take no more calls."""
+
+    jobs: list[int]
+
+
+@dataclass
+class PoolClosed(Event):
+    """An executor will add no more calls to this pool, so its workers need not wait for any."""
+
+    pool: int
+
+
+@dataclass
+class PassedOn(Event):
+    """These workers move to their executor's next run once they have finished here."""
+
+    jobs: list[int]
+
+
+@dataclass
+class Adopted(Event):
+    """The jobs of this submission come from an earlier run of the executor, and no sbatch was run for it."""
+
+    submission: int
+    script: str  # The batch script that they were submitted with.
+    busy: list[str]  # Those of them that were still in a call of an earlier run.
 
 
 @dataclass

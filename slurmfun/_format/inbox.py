@@ -1,28 +1,41 @@
-"""The file through which workers that are waiting hear of new batches.
+"""The file through which a pool's workers get messages from the driver.
 
 A listing of a directory may be a minute old on a network file system, but opening a file makes it look afresh. Each
-entry is the number of an opened batch, plus one. Its place follows from the ledger, so any driver may write it.
+message is a line of a fixed length. Its place follows from the ledger, so any driver may write it.
 """
 
 from __future__ import annotations
 
-import itertools
-import struct
+import os
+from collections.abc import Iterable
 
-ENTRY = struct.Struct("<Q")
+BATCH = "batch"  # The batch with this number has been opened.
+RETIRE = "retire"  # The job with this id is to take no more calls.
+END = "end"  # No more calls will come.
+
+LINE_BYTES = 32
+_LINES_PER_READ = 2048
+
+Message = tuple[str, str]
 
 
-def entry(batch: int) -> bytes:
-    return ENTRY.pack(batch + 1)
+def encode(messages: Iterable[Message]) -> bytes:
+    return b"".join(f"{kind} {about}".ljust(LINE_BYTES - 1).encode() + b"\n" for kind, about in messages)
 
 
-def read(path: str, known: int) -> list[int]:
-    """The batches that follow the first `known` ones, as far as there is no gap."""
+def read(path: str, known: int) -> list[Message]:
+    """The messages that follow the first `known` ones, as far as there is no gap. This takes three system calls."""
     try:
-        with open(path, "rb") as file:
-            file.seek(known * ENTRY.size)
-            data = file.read()
+        file = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return []
-    numbers = (number for (number,) in ENTRY.iter_unpack(data[: len(data) - len(data) % ENTRY.size]))
-    return [number - 1 for number in itertools.takewhile(bool, numbers)]
+    try:
+        data = b""
+        while len(piece := os.pread(file, _LINES_PER_READ * LINE_BYTES, known * LINE_BYTES + len(data))):
+            data += piece
+            if len(piece) < _LINES_PER_READ * LINE_BYTES:
+                break
+    finally:
+        os.close(file)
+    lines = data.partition(b"\0")[0].decode().split("\n")[:-1]
+    return [(kind, about.strip()) for kind, _, about in (line.partition(" ") for line in lines)]

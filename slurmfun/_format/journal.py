@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
-VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING = range(1, 10)
+VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK = range(1, 11)
 
 _HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
 PAYLOAD_AT = _HEADER.size

@@ -37,7 +37,9 @@ class Manifest(TypedDict):
     executor: bool  # If so, the run grows, and each call's arguments name its own function.
     function: str  # Its name, or nothing if the run has no descriptions of its calls.
     parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
-    inputs: list[str]  # Digests that tell whether another map has the same arguments, the least exact first.
+    # Digests that tell whether another map has the same arguments, the least exact first. An executor's run has one,
+    # of its initializer.
+    inputs: list[str]
     cache: CacheKey | None
     columns: dict[str, str]  # For each position at which `map` was given a run, that run's name.
 
@@ -78,6 +80,9 @@ class Assignment(TypedDict):
     inputs: dict[str, str] | None  # Those of one of the batches, for the handles that the function holds.
     needs_sbatch: bool  # Whether the run is unattended, so that a node without sbatch should be reported.
     idle: float  # For how many seconds a worker waits for another batch, if one is expected.
+    has_inbox: bool
+    gives_back: bool  # Whether a worker gives back the rest of a slice that turns out to be slow.
+    adopted: list[str]  # The workers of an executor's earlier run that are to move here.
 
 
 class BatchFile(TypedDict):
@@ -87,6 +92,11 @@ class BatchFile(TypedDict):
     continues: int
     inputs: dict[str, str] | None
     is_last: bool  # Whether the pool had no calls still to come when it was written.
+
+
+def forwarding_beside(script: str) -> str:
+    """The file that names the run, and the submission there, which has last adopted the jobs of this batch script."""
+    return f"{script.removesuffix('.sh')}.next"
 
 
 class Layout:
@@ -110,6 +120,7 @@ class Layout:
         self.call_functions = f"{root}/functions"
         self.programs = f"{root}/editions"
         self.ledger = f"{root}/ledger"
+        self.all_journals = f"{root}/journals"
         self.lease = f"{root}/lease"
         self.mirrored = f"{root}/mirrored.json"
 
@@ -156,7 +167,7 @@ class Layout:
         return f"{self.root}/submissions/{submission}.job"
 
     def journals(self, submission: int) -> str:
-        return f"{self.root}/journals/{submission}"
+        return f"{self.all_journals}/{submission}"
 
     def journal(self, submission: int, job: str, restart: int, rank: int) -> str:
         return f"{self.journals(submission)}/{job}.{restart}.{rank}"

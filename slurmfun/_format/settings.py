@@ -47,6 +47,7 @@ class Policy:
 
     workers: int | None = None
     chunksize: int | None = None
+    idle: float | None = None
     max_running: int | None = None
     stop_on_error: bool = False
     retries: RetryPolicy | None = None
@@ -64,3 +65,8 @@ class Settings(NamedTuple):
     program: Program
     environment: Environment
     policy: Policy
+
+
+def idle_seconds(idle: float | None, *, is_executor: bool) -> float:
+    """How long a worker waits for more calls, given the option `idle`. Only executors and pipelines bring any."""
+    return (60 if is_executor else 10) if idle is None else idle

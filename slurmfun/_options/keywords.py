@@ -149,6 +149,7 @@ class _OwnOptions(TypedDict, total=False):
     per_call: Annotated[_PerCall | None, values.per_call]
     workers: _Count
     chunksize: _Count
+    idle: Annotated[_Duration | None, units.parse_duration]
     max_running: _Count
     stop_on_error: _Boolean
     retries: Annotated[int | Retry | None, values.retries]

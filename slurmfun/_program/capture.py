@@ -215,9 +215,7 @@ def store_modules(
     """
     found = modules.SourceFiles()
     if environment.ship is not False:
-        searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
-        pickles = b"".join(files[path][:_SEARCHED_BYTES] for path in searched)
-        found = modules.collect(code, environment.ship, pickles, earlier.sources if earlier else {})
+        found = modules.collect(code, environment.ship, searched_pickles(files), earlier.sources if earlier else {})
     used = {name for each in code for name in definitions.names_in(each).globals}
     for warning in (*modules.warnings(found, shared_disk=shared_disk), *module_changes.warnings(found.files, used)):
         _warn_once(warning)
@@ -226,6 +224,11 @@ def store_modules(
         files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
     path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
     return Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
+
+
+def searched_pickles(files: Files) -> bytes:
+    searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
+    return b"".join(files[path][:_SEARCHED_BYTES] for path in searched)
 
 
 @functools.cache

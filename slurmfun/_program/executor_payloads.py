@@ -14,6 +14,7 @@ from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
+from slurmfun._program import values
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.packing import can_pickle, first_unpicklable
@@ -24,6 +25,9 @@ from slurmfun._program.values import Arguments, Table
 
 class Constant(functools.partial[Any]):
     """A function that cannot change between its submissions, as in one `executor.map`, and so is pickled once."""
+
+    __slots__ = ("sent",)  # Unlike an attribute, this is not pickled.
+    sent: tuple[Sender, dict[frozenset[str], "Pickled"]]
 
 
 def call_each(fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> Any:
@@ -43,6 +47,13 @@ class Pickled(NamedTuple):
     code: set[CodeType]
     inputs: dict[Input, Handle]
 
+    def digest(self) -> str:
+        """It is the same in another process that has the same function, although the keys in it are random."""
+        data, keys = self.function, [key.encode() for key in list(values.by_key)]
+        for number, key in enumerate(sorted((key for key in keys if key in data), key=data.find)):
+            data = data.replace(key, b"%d" % number)
+        return hashlib.sha256(data).hexdigest()[:16]
+
 
 class Payload(NamedTuple):
     start: Pickled  # This has the initializer.
@@ -59,18 +70,18 @@ class PayloadPickler:
         self._start: Pickled | None = None
         self._initialized: Initialized | None = None
         self._warned: set[str] = set()
-        self.start_group()
+        self._states = StatePickler()
+        self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
-        self._states = StatePickler()
-        self._constants: dict[Constant, tuple[Sender, dict[frozenset[str], Pickled]]] = {}
-        self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
+        self._states.start_group()
+        self._pickles.clear()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
         start = self._start = self._start or self._pack_initializer()
-        sender, known = self._constants.get(fn) if isinstance(fn, Constant) and fn in self._constants else (None, {})  # type: ignore[misc]
+        sender, known = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
         sender = sender or Sender(fn, initialized=self._initialized)
         try:
             sender.restart()
@@ -82,7 +93,7 @@ class PayloadPickler:
             what = "argument {!r}, a {},".format(*named) if named else "the function, or something that it refers to,"
             raise SerializationError(f"{what} cannot be pickled: {error}") from error
         if isinstance(fn, Constant):
-            self._constants[fn] = sender, known
+            fn.sent = sender, known
         self._warn(sender)
         return Payload(start, known[keys], arguments, start.inputs | known[keys].inputs | sender.call_inputs)
 
@@ -119,8 +130,12 @@ class PayloadWriter:
         self._offsets: dict[bytes, int] = {}  # For the digest of each pickle in the file of functions.
         self._sizes = dict.fromkeys([RELATIVE.call_functions, RELATIVE.arguments, RELATIVE.argument_index], 0)
 
-    def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int]]:
-        """The new bytes of each file, and where they go."""
+    @property
+    def size(self) -> int:
+        return sum(self._sizes.values())
+
+    def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int], set[CodeType]]:
+        """The new bytes of each file, where they go, and the code of these calls."""
         starts, functions, arguments, index = self._sizes, bytearray(), bytearray(), bytearray()
 
         @functools.cache
@@ -140,12 +155,14 @@ class PayloadWriter:
             offsets = offset_of(payload.function.state), offset_of(payload.function.function)
             arguments += FUNCTION_OFFSETS.pack(*offsets) + payload.arguments
             index += OFFSET.pack(starts[RELATIVE.arguments] + len(arguments))
+        code: set[CodeType] = set()
         for pickled in used.values():
             self.table |= pickled.table
-            self.code |= pickled.code
+            code |= pickled.code
+        self.code |= code
         files: Files = dict(zip(starts, (functions, arguments, index), strict=True))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}
-        return files, starts
+        return files, starts, code
 
     def new_definitions(self) -> Table:
         """Those that have come since the last time. One may have become unpicklable since its call was."""

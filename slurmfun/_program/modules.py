@@ -134,6 +134,12 @@ def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
     return named + others
 
 
+def names_any(text: bytes, names: Iterable[str]) -> bool:
+    """Whether the text may name one of these top-level modules."""
+    found = (os.fsencode(name) for name in names if name.isidentifier())
+    return any(name in text and _is_named(name, text, is_module=True) for name in found)
+
+
 def _is_named(name: bytes, text: bytes, *, is_module: bool) -> bool:
     """What ends a string is a quote, the end of a line, or the code with which pickle remembers it."""
     ending = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w"
@@ -194,6 +200,10 @@ def changed(sources: Sources) -> list[str]:
     today |= {path: origin for name, root in roots(sources).items() for path, origin in source_files(name, root)}
     paths = sorted(today.keys() & sources.keys())
     return [path for path in paths if _digest(_read(today[path])) != sources[path][1].removeprefix(_OPTIONAL)]
+
+
+def has_other_content(sources: Sources) -> bool:
+    return any(_digest(_read(origin)) != digest.removeprefix(_OPTIONAL) for origin, digest in sources.values())
 
 
 def import_path(*, same_interpreter: bool) -> list[str]:

@@ -68,6 +68,9 @@ class OtherNames:
         edited = [name for name in small if name not in rebound and self._has_other_contents(name)]
         return [*(now.keys() - self._names.keys()), *rebound, *edited]
 
+    def has_unchecked_data(self) -> bool:
+        return any(len(self.pickles.get(name, b"")) > _CHECKED_BYTES for name in self._data.values())
+
     def _has_other_contents(self, name: str) -> bool:
         try:
             return self._pack(name, MAX_NAME_BYTES)[0] != self.pickles[name]

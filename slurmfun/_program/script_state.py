@@ -11,12 +11,18 @@ _MOST_CHANGES = 10  # Each costs a new state, so a name that changes more often,
 
 
 class StatePickler:
-    """An executor keeps one for each group of calls, since going through the script for each call would be slow."""
+    """An executor keeps one, since going through the script for each call would be slow."""
 
     def __init__(self) -> None:
         self._names: OtherNames | None = None
         self._changes: Counter[str] = Counter()
         self._latest: tuple[OtherNames, object, bytes] | None = None
+
+    def start_group(self) -> None:
+        """A change in large data is looked for only once in each group of an executor's calls."""
+        if self._names and (self._names.has_unchecked_data() or any(n > _MOST_CHANGES for n in self._changes.values())):
+            self._names = None
+        self._changes.clear()
 
     def names(self, *, all_data: bool) -> OtherNames:
         if all_data:

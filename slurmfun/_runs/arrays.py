@@ -145,13 +145,16 @@ class Arrays:
                     submission.cluster,
                     {id: job.status for id, job in submission.jobs.items()},
                     on_change,
-                    identity=(str(name), self._replica.directory.layout.script(submission.id)),
+                    identity=(str(name), self.script_of(submission)),
                     submitted=submission.request.time,
                     interval=state.policy.poll_interval,
                     seen_at=time.time() if submission.reply and submission.reply.just_now else None,
                 )
                 self._site.monitor.add(watch, within)
         self._checked = min(state.unconfirmed, default=len(state.submissions))
+
+    def script_of(self, submission: Submission) -> str:
+        return submission.adopted_script or self._replica.directory.layout.script(submission.id)
 
     def stop(self) -> None:
         self.commands.cancel()

@@ -126,6 +126,8 @@ def start_run(
     links: Links,
     about: AboutCalls = _NOTHING_KNOWN,
     if_exists: str = "new",
+    *,
+    awaits_workers: bool = False,
 ) -> RunRef:
     """A map's run is closed at once. An executor's stays open for more calls."""
     manifest = Manifest(
@@ -154,6 +156,7 @@ def start_run(
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
     ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
+    supervisor.awaits_workers = awaits_workers
     files[RELATIVE.manifest] = json.dumps(manifest).encode()
     files |= supervisor.replica.start_new_run(entry)
     links.protect_for(supervisor)

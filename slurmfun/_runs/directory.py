@@ -8,12 +8,12 @@ from slurmfun._core.model import Batch, Pool, Submission
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest
+from slurmfun._format.settings import idle_seconds
 from slurmfun._site import files
 from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
-_IDLE_SECONDS = 10
 _NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": None, "columns": {}}
 
 
@@ -84,7 +84,7 @@ class RunDirectory:
                     calls, size = [], 0
         await self.link.each(files.write, calls)
 
-    async def write_batches(self, batches: list[Batch]) -> None:
+    async def write_batches(self, batches: list[Batch], pools: list[Pool]) -> None:
         """Write what the jobs of these batches read. It follows from the ledger, so any process may do this."""
         contents, expects_more = {}, functools.cache(Pool.expects_more)
         for batch in (batch for batch in batches if batch.pending or batch.skips):
@@ -103,12 +103,14 @@ class RunDirectory:
                 )
                 contents[self.layout.batch(pool, batch.id)] = json.dumps(file).encode()
         await self.link.each(files.replace, [(self.root, path, data) for path, data in contents.items()])
-        entries = [
-            (self.root, self.layout.inbox(each.pool.id), inbox.entry(each.id), each.place_in_inbox * inbox.ENTRY.size)
-            for each in batches
-            if each.place_in_inbox is not None
-        ]
-        await self.link.each(files.write, entries)
+        messages = {pool: inbox.encode((pool.inbox or [])[pool.inbox_written :]) for pool in pools}
+        await self.link.each(
+            files.write,
+            [
+                (self.root, self.layout.inbox(pool.id), data, pool.inbox_written * inbox.LINE_BYTES)
+                for pool, data in messages.items()
+            ],
+        )
 
     async def write_submission(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""
@@ -138,13 +140,17 @@ class RunDirectory:
             columns=manifest["columns"],
             inputs=next((batch.request.inputs for batch in submission.batches()), None),
             needs_sbatch=bool(policy.unattended) and manifest["scheduler"] != "local",
-            idle=_IDLE_SECONDS,
+            idle=idle_seconds(policy.idle, is_executor=manifest["executor"]),
+            has_inbox=pool.inbox is not None,
+            gives_back=manifest["executor"] and not policy.chunksize,
+            adopted=list(submission.jobs),
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         contents: Files = {
             RELATIVE.assignment(id): json.dumps(assignment).encode(),
             RELATIVE.script(id): text.encode(errors="surrogateescape"),
-            f"{RELATIVE.journals(id)}/": b"",
+            # A job makes its own folder, which shows that it has started. One of an earlier release does not.
+            f"{RELATIVE.all_journals if manifest['format'] > 1 else RELATIVE.journals(id)}/": b"",
             f"{RELATIVE.logs(id)}/": b"",
         }
         await self.write(contents)

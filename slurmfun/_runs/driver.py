@@ -70,8 +70,8 @@ class Driver:
                 return True
             case actions.FenceSlices():
                 return await self._replica.fence(action)
-            case actions.WriteBatches(batches):
-                await self._replica.directory.write_batches(batches)
+            case actions.WriteBatches(batches, pools):
+                await self._replica.directory.write_batches(batches, pools)
             case actions.CancelJobs(jobs):
                 self._arrays.cancel(jobs)
             case actions.Throttle(submission):

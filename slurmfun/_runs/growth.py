@@ -1,16 +1,20 @@
-"""An executor's run, which is started by its first calls and grows by those that follow."""
+"""An executor's run, which starts empty and grows by groups of calls."""
 
+import time
 import weakref
 from collections.abc import Mapping, Sequence
+from types import CodeType
 
 from slurmfun._core.requests import AddCalls, Close
+from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.settings import Program, Settings
+from slurmfun._format.settings import Environment, Modules, Program, Settings
 from slurmfun._jobs.external import JobSource
 from slurmfun._options import Layer, resources_of
 from slurmfun._program import capture
 from slurmfun._program.executor_payloads import Payload, PayloadWriter
 from slurmfun._program.inputs import Handle
+from slurmfun._program.module_watch import ModuleWatch
 from slurmfun._runs import creation, settings
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.links import Links
@@ -20,16 +24,26 @@ from slurmfun._runs.reference import RunRef
 class GrowingRun:
     ref: RunRef
 
-    def __init__(self, name: str, options: Layer) -> None:
+    def __init__(self, name: str, options: Layer, earlier: Modules | None, *, awaits_workers: bool) -> None:
+        """`earlier` are the modules of the executor's run before this one, which its workers have."""
         self.size = 0
+        self.modules = earlier
         self._name = name
         self._options = options
+        self._awaits_workers = awaits_workers
         self._writer = PayloadWriter()
         self.definitions = self._writer.table
         self._program: Program | None = None
+        self._watch: ModuleWatch | None = None
         self._variables: Mapping[str, str] | None = None
 
-    def add(self, catalog: Catalog, payloads: list[Payload], after: Sequence[Handle | JobSource]) -> None:
+    @property
+    def stored_bytes(self) -> int:
+        return self._writer.size
+
+    def add(
+        self, catalog: Catalog, payloads: list[Payload], cancelled: list[int], after: Sequence[Handle | JobSource]
+    ) -> AddCalls:
         """The calls get the modules, the directory and the variables that the process has now, as a map would."""
         site, options, resources = catalog.site, self._options, resources_of(self._options)
         environment, policy = settings.for_new_run(options, remote=bool(site.host))
@@ -37,47 +51,70 @@ class GrowingRun:
         links, calls = Links(site), range(self.size, self.size + len(payloads))
         links.add_after(after, calls)
         for index, payload in zip(calls, payloads, strict=True):
-            links.add_call(index, payload.inputs)
+            if payload.inputs:
+                links.add_call(index, payload.inputs)
         folder, earlier = capture.new_folder() if self._program else 0, self._program
-        files, offsets = self._writer.add(payloads)
+        files, offsets, code = self._writer.add(payloads)
         function = capture.store_definitions(self._writer.new_definitions(), files, folder, named_by_calls=True)
-        with_modules = files.copy()
+        self.modules = self._store_modules(code, environment, files, folder, shared_disk=not site.host)
+        self._program = Program(earlier.function if earlier and not function.classes else function, self.modules)
+        latest = Settings(self._program, environment, policy)
+        if not earlier:
+            self._start(
+                catalog,
+                latest,
+                payloads[0].start.digest(),
+                {path: files.pop(path) for path in files.keys() - offsets.keys()},
+            )
+        request = AddCalls(
+            calls,
+            resources,
+            Ranges.of(cancelled),
+            has_new_environment=bool(earlier) and catalog.environment != self._variables,
+            have_needs=bool(links),
+            link=links.events_for if links else None,
+            change=lambda _: latest,
+            files=files,
+            offsets=offsets,
+            environment=catalog.environment,
+        )
+        links.protect_for(self.ref.supervisor)
+        self.ref.supervisor.ask(request)
+        self.size += len(payloads)
+        self._variables = catalog.environment
+        return request
+
+    def _store_modules(
+        self, code: set[CodeType], environment: Environment, files: Files, folder: int, *, shared_disk: bool
+    ) -> Modules:
+        """Other modules mean new workers, so the earlier ones are kept for as long as they will do."""
+        stored = self._program.modules if self._program else None
+        if stored and self._watch and self._watch.is_current(code, capture.searched_pickles(files)):
+            return stored
+        began, with_modules, same_python = time.time(), files.copy(), "python" not in self._options
         modules = capture.store_modules(
             self._writer.code,
             environment,
             with_modules,
             folder,
-            earlier.modules if earlier else None,
-            shared_disk=not site.host,
-            same_python="python" not in options,
+            self.modules,
+            shared_disk=shared_disk,
+            same_python=same_python,
         )
-        # New settings mean new workers, so the earlier ones are kept for as long as they will do.
-        if earlier and modules._replace(folder=None) == earlier.modules._replace(folder=None):
-            modules, with_modules = earlier.modules, files
-        self._program = Program(earlier.function if earlier and not function.classes else function, modules)
-        latest = Settings(self._program, environment, policy)
-        if earlier:
-            request = AddCalls(
-                calls,
-                resources,
-                has_new_environment=catalog.environment != self._variables,
-                have_needs=bool(links),
-                link=links.events_for if links else None,
-                change=lambda _: latest,
-                files=with_modules,
-                offsets=offsets,
-                environment=catalog.environment,
-            )
-            links.protect_for(self.ref.supervisor)
-            self.ref.ask(request)
-        else:
-            batches = [(resources, Ranges([0, len(payloads)]))]
-            self.ref = creation.start_run(catalog, self._name, latest, batches, with_modules, links)
-            # An executor that is dropped without a shutdown must not keep its run open.
-            self._closer = weakref.finalize(self, site.loop.call_soon_threadsafe, self.ref.ask, Close())
-            self._closer.atexit = False
-        self.size += len(payloads)
-        self._variables = catalog.environment
+        self._watch = ModuleWatch(modules.sources, self._writer.code, began)
+        if stored and modules._replace(folder=None) == stored._replace(folder=None):
+            return stored
+        files |= with_modules
+        return modules
+
+    def _start(self, catalog: Catalog, first: Settings, initializer: str, files: Files) -> None:
+        about = creation.AboutCalls(inputs=[initializer])
+        self.ref = creation.start_run(
+            catalog, self._name, first, [], files, Links(catalog.site), about, awaits_workers=self._awaits_workers
+        )
+        # An executor that is dropped without a shutdown must not keep its run open.
+        self._closer = weakref.finalize(self, catalog.site.loop.call_soon_threadsafe, self.ref.ask, Close())
+        self._closer.atexit = False
 
     def close(self) -> None:
         self._closer.detach()

@@ -21,17 +21,23 @@ class JournalReader:
         self._state = state
         self._observe = observe
         self._listed: dict[Submission, int] = {}  # How many names each folder of journals had.
+        self._folders: set[str] = set()  # Those that are known to exist.
         self._refreshed: set[Journal] = set()
 
-    async def read(self, directory: RunDirectory, *, verify: bool) -> bool:
-        """True if there is more to read. That is never so for a job that has stopped, which may be judged next."""
+    async def read(self, directory: RunDirectory, *, verify: bool, quick: bool = False) -> bool:
+        """True if there is more to read. That is never so for a job that has stopped, which may be judged next.
+
+        A `quick` read looks for new journals only where a job is known to lack one.
+        """
         state = self._state
         ended = state.ended_jobs_to_read()
         submissions = [*{*state.jobs.live_submissions.values(), *(job.submission for job in ended)}]
-        await self._list(directory, submissions)
-        await self._find_unlisted(
-            directory, [job for job in state.jobs.to_judge if not job.ended or job.claims or job.pending_in()]
+        await self._list(directory, [each for each in submissions if not quick or _lacks_a_journal(each)])
+        unjudged = [job for job in state.jobs.to_judge if not job.ended or job.claims or job.pending_in()]
+        warm = (
+            [] if quick else [job for pool in state.open_pools for job in pool.live.values() if not job.is_elsewhere()]
         )
+        await self._find_unlisted(directory, [*unjudged, *warm])
         journals = [
             journal
             for submission in submissions
@@ -53,12 +59,21 @@ class JournalReader:
         return bool(behind)
 
     async def _list(self, directory: RunDirectory, submissions: list[Submission]) -> None:
-        calls = [(directory.layout.journals(each.id), self._listed.get(each, 0)) for each in submissions]
-        for submission, names in zip(submissions, await directory.link.each(files.listing, calls), strict=True):
+        """An array has no folder until a job of it starts, so one listing serves all those that are pending."""
+        layout, pending = directory.layout, {each for each in submissions if str(each.id) not in self._folders}
+        started = [each for each in submissions if each not in pending]
+        calls = [(layout.journals(each.id), self._listed.get(each, 0)) for each in started]
+        calls += [(layout.all_journals, -1)] if pending else []
+        listings = await directory.link.each(files.listing, calls)
+        self._folders.update((listings.pop() or ()) if pending else ())
+        for submission, names in zip(started, listings, strict=True):
             if names:
                 self._listed[submission] = len(names)
                 for name in sorted(names - submission.journals.keys()):
                     self._observe(JournalFound(submission, name))
+        self._folders.update(str(each.id) for each in pending if each.journals)  # The listing may be stale.
+        if new := [each for each in pending if str(each.id) in self._folders]:
+            await self._list(directory, new)
 
     async def _find_unlisted(self, directory: RunDirectory, jobs: list[Job]) -> None:
         """NFS may serve a listing that is a minute old, and no job must be judged without its records."""
@@ -91,9 +106,13 @@ def _has_stopped(journal: Journal) -> bool:
     return journal.job.status.over or journal.restart < journal.job.status.restarts
 
 
+def _lacks_a_journal(submission: Submission) -> bool:
+    return any(not job.last_start() and not job.ended for job in submission.jobs.values())
+
+
 def _missing_names(job: Job) -> Iterator[str]:
     status, known = job.status, {(journal.restart, journal.rank) for journal in job.journals}
-    ran = status.over and (status.started is not None or status.forgotten)
+    ran = status.state == "RUNNING" or (status.over and (status.started is not None or status.forgotten))
     ranks = max((journal.ranks for journal in job.journals), default=1)
     for restart, rank in itertools.product(range(status.restarts + ran), range(ranks)):
         if (restart, rank) not in known:

@@ -6,9 +6,9 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
-from slurmfun._core.requests import Request, RunRequest
+from slurmfun._core.requests import AddCalls, Request, RunRequest
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import ConnectError, SlurmfunError, WaitTimeoutError
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
@@ -27,7 +27,7 @@ _CHECK_OVER_SSH_EVERY = 1
 
 
 class StillNeededError(SlurmfunError):
-    """A later stage of a pipeline needs the run."""
+    """A later stage of a pipeline needs the run, or warm workers do."""
 
 
 class RunRef:
@@ -54,6 +54,11 @@ class RunRef:
         """Whether the run has been deleted, or was never stored."""
         return self.supervisor.phase in FINAL
 
+    @property
+    def has_lent_jobs(self) -> bool:
+        """Whether workers that it has submitted and passed on are alive. They import their modules from it."""
+        return any(job.is_lent and not job.status.over for job in self.snapshot.live_jobs)
+
     def ask(self, request: Request) -> None:
         self.supervisor.check_process()  # A forked child's copy of the lock may be held for good.
         with self._lock:
@@ -74,21 +79,29 @@ class RunRef:
             self.is_replaced = True
             self.supervisor = other
 
-    def holds(self, condition: Condition) -> bool:
-        """Whether a condition is true of the run, with all that the user has asked for so far."""
+    def holds(self, condition: Condition, asked_before: Container[Request] | None = None) -> bool:
+        """Whether a condition is true of the run, with all that the user has asked for so far.
+
+        A busy executor is always adding calls, so a wait minds only those that were `asked_before` it began.
+        """
         supervisor = self.supervisor
         is_stored = supervisor.phase is not Phase.CREATING and not self.is_gone
-        is_current = not supervisor.requests or supervisor.requests_change_nothing
+        is_later = (
+            isinstance(each, AddCalls) and asked_before is not None and each not in asked_before
+            for each in supervisor.requests.copy()
+        )
+        is_current = all(is_later) or supervisor.requests_change_nothing
         return is_stored and is_current and bool(condition(supervisor.snapshot))
 
     async def until(self, condition: Condition, timeout: float | None = None) -> Snapshot:
         """Wait, and drive the run if nobody else does."""
         self.supervisor.check_process()
+        asked_before = self.supervisor.requests.copy()
         try:
             async with asyncio.timeout(timeout) as limit:
                 while True:
                     self._raise_error()
-                    if self.holds(condition):
+                    if self.holds(condition, asked_before):
                         return self.snapshot
                     if self.supervisor.phase is Phase.IDLE:
                         self.supervisor.follow()
@@ -188,9 +201,14 @@ class RunRef:
                 f"run {stage} has not ended and needs the results of run {self.snapshot.id}, so that was not deleted"
             )
 
+        if self.has_lent_jobs:
+            raise StillNeededError(
+                f"run {self.snapshot.id} has the code of workers that still serve its executor, so it was not deleted"
+            )
+
         def jobs_have_left() -> bool:
             jobs = supervisor.replica.state.jobs.live.values()
-            leaving = all(job.closed() or (job.cancelled_at and not job.journals) for job in jobs)
+            leaving = all(job.closed() or ((job.cancelled_at or job.passed_on) and not job.journals) for job in jobs)
             return not supervisor.following or (supervisor.settled and leaving)
 
         if any(job.dismissed for job in self.snapshot.live_jobs) and not supervisor.storage.offline:

@@ -67,6 +67,10 @@ class Replica:
             await self._build_afresh()
         return await self._journals.read(source or self.directory, verify=verify)
 
+    async def read_results(self) -> bool:
+        """Read only the journals. An entry of another process is then found at the next `read` or `append`."""
+        return await self._journals.read(self.directory, verify=True, quick=True)
+
     async def is_behind(self) -> bool:
         return await self.directory.exists(self.directory.layout.entry(self.entries))
 

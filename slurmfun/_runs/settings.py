@@ -44,7 +44,7 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
     if isinstance(layer.get("unattended"), dict):
         layer = layer | {"unattended": _for_follow_up(layer["unattended"])}
     if "workers" in layer and not layer["workers"]:
-        layer = {"chunksize": None} | layer
+        layer = {"chunksize": None, "idle": None} | layer
     policy = changed(policy, Policy())
     if layer.get("max_continues") is not None and not policy.checkpoint:
         raise OptionError("max_continues has no meaning without checkpoint=")
@@ -67,6 +67,8 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
         raise OptionError(f"{name} cannot be given: logs go in the run directory, and call.job.log() reads them")
     if policy.chunksize and not policy.workers:
         raise OptionError("chunksize has no meaning without workers=")
+    if policy.idle is not None and not policy.workers:
+        raise OptionError("idle has no meaning without workers=")
     if policy.chunksize and calls > policy.chunksize * MAX_SLICES:
         raise OptionError(
             f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} chunks; give a larger one, or leave it out"

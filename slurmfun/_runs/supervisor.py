@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import Cancel, Close, Request, Revive, RunRequest, next_request
+from slurmfun._core.requests import AddCalls, Cancel, Close, Request, Revive, RunRequest, next_request
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured, Requested
@@ -30,6 +30,7 @@ from slurmfun._runs.driver import Driver
 from slurmfun._runs.inputs import Inputs, Opener
 from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
+from slurmfun._runs.pacing import LONGEST_PAUSE, Pacing
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
 from slurmfun._runs.replica import Replica
 from slurmfun._runs.reports import REPORTS_SHOWN, Reports
@@ -38,7 +39,6 @@ from slurmfun._runs.storage import Storage
 from slurmfun._site.channel import UnreachableError
 from slurmfun._site.link import despite_outages
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 5.0
 _CANCEL_DIRECTLY_AFTER = 5
 
 busy: set[Supervisor] = set()  # Those that have a task. A process that exits must see to them.
@@ -79,6 +79,8 @@ class Supervisor:
         # Whether an executor in this process may add to the run. Then it keeps the lease, even with nothing to do, so
         # that no other process submits those calls with its own variables.
         self.expects_calls = phase is Phase.CREATING and manifest["executor"]
+        self.awaits_workers = False  # Whether it submits none yet, since it may adopt those of an earlier run.
+        self.wake_executor: Callable[[], None] = lambda: None
         self._driver = Driver(
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
@@ -94,8 +96,7 @@ class Supervisor:
         self._may_have_follow_up = True
         self._skip_accounting = False
         self._cancel_timer: asyncio.TimerHandle | None = None
-        self._began = 0.0
-        self._last_news = 0.0
+        self._pacing = Pacing()
         _all[id(self)] = self
 
     # For any thread
@@ -169,7 +170,7 @@ class Supervisor:
         if self.error is error and self.phase not in FINAL:
             self.error = None
 
-    async def next_tick(self, at_most: float | None = _LONGEST_PAUSE) -> None:
+    async def next_tick(self, at_most: float | None = LONGEST_PAUSE) -> None:
         """Wait for a whole tick that begins after now."""
         await self.changes.until(lambda: self.phase is not Phase.INSPECTING)
         self.follow()
@@ -177,7 +178,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         with contextlib.suppress(TimeoutError):  # An entry that is being written is given a moment to finish.
-            async with asyncio.timeout(_LONGEST_PAUSE), self._recording:
+            async with asyncio.timeout(LONGEST_PAUSE), self._recording:
                 pass
         if self._task:
             self._task.cancel()
@@ -253,7 +254,7 @@ class Supervisor:
             self._tell_listeners()
 
         busy.add(self)
-        self._began = self._last_news = time.monotonic()
+        self._pacing.note_new_work()
         self._task = asyncio.ensure_future(work())
         self._task.add_done_callback(ended)
 
@@ -316,7 +317,11 @@ class Supervisor:
         """True if there is more to read. Journals are read after the scheduler's news, and before any decision."""
         changed_jobs = self.arrays.take_statuses()
         self._enter(Phase.DRIVING if await self.lease.take() else Phase.WATCHING)
-        behind = read and await self.replica.read()
+        is_quick = self.expects_calls and self.replica.state.open_pools and self.phase is Phase.DRIVING
+        if is_quick and not changed_jobs and not self._pacing.should_read_all():
+            behind = not self.requests and await self.replica.read_results()
+        else:
+            behind = read and await self.replica.read()
         self.storage.go_online()
         await self.read_reports()
         if not self.snapshot.settings:
@@ -328,7 +333,8 @@ class Supervisor:
         error = None
         if self.phase is Phase.DRIVING or self._has_cancelled:
             decider = decide.decide if self.phase is Phase.DRIVING else decide.finish_cancelling
-            error = await self._driver.act(decider, may_submit=await self._keep_follow_up())
+            may_submit = await self._keep_follow_up() and not self.awaits_workers
+            error = await self._driver.act(decider, may_submit=may_submit)
         if error:
             self._disk.began(error)
         else:
@@ -394,22 +400,28 @@ class Supervisor:
                     pass
                 request.link = None
             for event in request.events(replica.state):
-                if isinstance(event, Configured | Added):
+                if isinstance(event, Added) and not event.settings and replica.state.jobs.live:
+                    await despite_outages(lambda: replica.directory.write(request.files, request.offsets))
+                elif isinstance(event, Configured | Added):
                     settings = event.settings or replica.state.settings[-1]
                     await upload.add_files(self.site, replica.directory, settings, files, request.offsets)
                     files = {}
             while events := request.events(replica.state):
                 first = min(event.settings for event in events if isinstance(event, Requested))
-                self.arrays.use_environment(request.environment, first)
+                if not any(isinstance(event, Added) and event.same_pools for event in events):
+                    self.arrays.use_environment(request.environment, first)
                 if await replica.append(events):
                     break
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not await replica.directory.exists(replica.directory.root):
+                raise replica.directory.deleted() from None
             request.error = SubmitError(f"cannot write to the run in {replica.directory.root}: {error}")
         except (OptionError, RunNotFoundError, SetupError, SubmitError) as error:
             request.error = error
-        if request.error:
+        if request.error and not isinstance(request, AddCalls):  # Those futures have the error.
             logger.error("run %s: %s", self.snapshot.id, request.error)
-        request.files, self._began = {}, time.monotonic()  # New work is watched closely, as a new run is.
+        request.files = {}
+        self._pacing.note_new_work()
 
     def _cancel_directly(self) -> None:
         """A cancellation must reach Slurm even if the run directory hangs, is unreadable or is gone."""
@@ -422,8 +434,7 @@ class Supervisor:
 
     def _direct_monitor(self, *, some_job_has_left: bool) -> None:
         state = self.replica.state
-        # The older the run is, the less a few seconds matter.
-        within = state.policy.poll_interval or min(10, FASTEST + (time.monotonic() - self._began) / 60)
+        within = state.policy.poll_interval or self._pacing.scheduler_interval()
         # Another process's local jobs are not in our scheduler's queue, and would seem to be over.
         if self.phase is Phase.DRIVING or not self.site.is_local:
             self.arrays.watch(self._wake, 0 if self.site.is_local else within)
@@ -432,6 +443,10 @@ class Supervisor:
         awaits_its_end = state.done or state.submit_limit.known or state.policy.max_running
         if some_job_has_left and (awaits_its_end or any(job.interrupted for job in self.snapshot.live_jobs)):
             self.site.monitor.ask_within(within)
+        elif state.open_pools and state.calls.ready:  # A worker that has left holds its place until its job is over.
+            has_left = any(job.closed and not job.status.over for job in self.snapshot.live_jobs)
+            usual = state.policy.poll_interval or self._pacing.interval_while_warm()
+            self.site.monitor.ask_within(within if has_left else usual)
 
     def _is_over(self) -> bool:
         state = self.replica.state
@@ -440,18 +455,24 @@ class Supervisor:
         return self._skip_accounting or not self.arrays.awaits_accounting()
 
     def _pause(self, tick_began: float) -> float:
-        """Journals are read often at first and then less, and never so often that it takes all the time."""
-        now = time.monotonic()
-        longest = 1.0 if self.snapshot.settings and self.replica.state.policy.stop_on_error else _LONGEST_PAUSE
-        if self.listeners:  # A later stage should hear of a result within a second, at least at first.
-            longest = min(longest, max(0.5, (now - self._last_news) / 120))
-        quiet = max((now - self._last_news) / 20, (now - self._began) / 200)
-        cost = 0 if self.site.host else 2 * (now - tick_began)
-        return min(longest, max(FASTEST if self._disk.ongoing else _SHORTEST_PAUSE, quiet, cost))
+        state, took = self.replica.state, 0 if self.site.host else time.monotonic() - tick_began
+        if self._is_serving and not self._disk.ongoing:
+            return self._pacing.pause_while_warm(took)
+        longest = 1.0 if state.settings and state.policy.stop_on_error else LONGEST_PAUSE
+        pause = self._pacing.pause(took, longest=longest, has_later_stage=bool(self.listeners), runs=len(busy))
+        return max(FASTEST, pause) if self._disk.ongoing else pause
+
+    @property
+    def _is_serving(self) -> bool:
+        """Whether this process drives warm workers that have calls."""
+        state = self.replica.state
+        has_workers = any(job.journals or job.is_elsewhere() for pool in state.open_pools for job in pool.live.values())
+        return self.phase is Phase.DRIVING and has_workers and bool(state.calls.ready)
 
     def _publish(self) -> None:
         if (snapshot := self.replica.snapshot()) is not self.snapshot:
-            self.snapshot, self._last_news = snapshot, time.monotonic()
+            self.snapshot = snapshot
+            self._pacing.note_news()
             self._tell_listeners()
 
     def _tell_listeners(self) -> None:
@@ -489,3 +510,4 @@ class Supervisor:
     def _announce(self) -> None:
         self.changes.announce()
         self.site.changes.announce()
+        self.wake_executor()

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import asyncio
 
     from slurmfun._program.packing import Packer
+    from slurmfun._worker.giving_back import SliceTimer
 
 _CHECK_SKIPS_EVERY = 1.0
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
@@ -69,58 +70,83 @@ def _exit_anyway(code: int) -> None:
 class Worker:
     def __init__(self, layout: Layout, submission: int, job: str, restart: int) -> None:
         self._meter = usage.Meter()
-        self._layout, self._log = layout, layout.log(submission, job)
-        with open(layout.assignment(submission), "rb") as file:
-            self._assignment: Assignment = json.load(file)
-        ranked = self._assignment["ranked"]
-        rank, size = _join_ranks() if ranked else (0, 1)
+        self._job, self._restart, self._script = job, restart, layout.script(submission)
+        assignment = _read_assignment(layout, submission)
+        self._rank, self._size = _join_ranks() if assignment["ranked"] else (0, 1)
         self._signals = None
-        if self._assignment["max_continues"] is not None:
+        if assignment["max_continues"] is not None:
             self._signals = _listen(layout.signals(claims.start_name(job, restart)))
-        self._reporter = Reporter(
-            layout.reports(claims.start_name(job, restart)), lambda: self._recorder.announce_reports()
-        )
-        reporter = self._reporter if rank == 0 and self._assignment["takes_reports"] else None
-        self._context = context.active = Context(layout, job, rank, size, self._signals, reporter)
-        self._claimer = Claimer(layout, submission, self._assignment, job, restart)
-        path = layout.journal(submission, job, restart, rank)
-        self._recorder = Recorder(path, self._assignment["fs_timeout"], logs.size(self._log) if restart else 0)
-        lacks: dict[str, Any] = (
-            {"lacks_sbatch": True} if self._assignment["needs_sbatch"] and not process.has_sbatch() else {}
-        )
-        self._recorder.note(journal.START, size=size, time=time.time(), node=_node(), **lacks)
-        self._interruptions = Interruptions(job, ranks=size, may_guess=self._assignment["guesses_from_text"])
+        self._program = StoredProgram(layout, assignment["function"], spawned.Spec())
+        self._enter_run(layout, submission, assignment)
+        self._interruptions = Interruptions(job, ranks=self._size, may_guess=assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
+        self._timer: SliceTimer | None = None
         self._exit_code = 0
-        self._program = StoredProgram(layout, self._assignment["function"], spawned.Spec())
-        self._inputs = InputReader(layout, self._program, self._assignment["fs_timeout"])
-        self._inputs.use(self._assignment["inputs"])
+
+    def _enter_run(self, layout: Layout, submission: int, assignment: Assignment) -> None:
+        """Set up all that belongs to one run. Only an executor's worker does this more than once."""
+        job, restart, log = self._job, self._restart, layout.log(submission, self._job)
+        path = layout.journal(submission, job, restart, self._rank)
+        self._recorder = recorder = Recorder(path, assignment["fs_timeout"], logs.size(log) if restart else 0)
+        self._layout, self._assignment, self._log = layout, assignment, log
+        self._reporter = Reporter(
+            layout.reports(claims.start_name(job, restart)), lambda: recorder.note_during_call(journal.REPORTING)
+        )
+        reporter = self._reporter if self._rank == 0 and assignment["takes_reports"] else None
+        self._context = context.active = Context(layout, job, self._rank, self._size, self._signals, reporter)
+        self._claimer = Claimer(layout, submission, assignment, job, restart)
+        lacks: dict[str, Any] = (
+            {"lacks_sbatch": True} if assignment["needs_sbatch"] and not process.has_sbatch() else {}
+        )
+        recorder.note(journal.START, size=self._size, time=time.time(), node=_node(), **lacks)
+        if assignment["batch"] is None:
+            recorder.sync_every_second()
+        self._inputs = InputReader(layout, self._program, assignment["fs_timeout"])
+        self._inputs.use(assignment["inputs"])
 
     def run(self) -> int:
         # From Python 3.14 on, a dump of the C stack would push the call's last words out of the log's tail.
         faulthandler.enable(**{"c_stack": False} if sys.version_info >= (3, 14) else {})
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A crash must not take the output with it.
-        if self._assignment["batch"] is None:
-            self._recorder.sync_every_second()
         ranks_here = process.ranks_on_this_node() if self._assignment["ranked"] else 1
         process.limit_threads(self._assignment["cpus"], is_local=self._assignment["is_local"], ranks_here=ranks_here)
         process.refuse_breakpoints()
         if self._set_up():
-            for work in self._claimer:
-                self._run_slice(work)
-                if self._exit_code == EXIT_INTERRUPTED:
-                    break
+            self._run_slices()
+            while self._claimer.has_ended and self._exit_code != EXIT_INTERRUPTED and self._move_on():
+                self._run_slices()
         if self._event_loop:
             self._event_loop.close()
-        self._reporter.sync()
-        self._recorder.note(journal.EXIT, usage=self._meter.read())
-        self._recorder.sync()
+        self._leave_run(self._recorder, self._reporter)
         if self._exit_code in (EXIT_RAISED, EXIT_INTERRUPTED) and self._assignment["ranked"]:
             say(f"{RAISED_LINE}\n")
         if self._exit_code == EXIT_INTERRUPTED:
             self._interruptions.leave_evidence(self._context.rank)
         return self._exit_code
+
+    def _leave_run(self, recorder: Recorder, reporter: Reporter) -> None:
+        reporter.close()
+        recorder.note(journal.EXIT, usage=self._meter.read())
+        recorder.close()
+
+    def _move_on(self) -> bool:
+        """Move to the executor's next run, if that has adopted this job. The old one is deleted once it is left."""
+        from slurmfun._worker import moving
+
+        if not (found := moving.destination(self._script, self._layout, self._job)):
+            return False
+        (layout, submission), earlier = found, (self._recorder, self._reporter)
+        try:
+            self._recorder.flush_log()
+            self._program.move_to(layout)
+            moving.move_log(self._log, layout.log(submission, self._job))
+            self._enter_run(layout, submission, _read_assignment(layout, submission))
+        except OSError as error:
+            say(f"slurmfun: this worker leaves, since it cannot move to the executor's next run: {error}\n")
+            return False
+        self._leave_run(*earlier)
+        return True
 
     def linger_seconds(self) -> float:
         """An interrupted call ends only with its job, which must not dawdle if Slurm is not ending it."""
@@ -157,6 +183,22 @@ class Worker:
             self._exit_code = EXIT_BROKEN
         return not self._exit_code
 
+    def _run_slices(self) -> None:
+        if self._assignment["gives_back"] and self._assignment["has_inbox"] and not self._timer:
+            from slurmfun._worker.giving_back import SliceTimer
+
+            self._timer = SliceTimer(
+                lambda first, stop: self._recorder.note_during_call(journal.GIVEN_BACK, first, stop=stop)
+            )
+        for work in self._claimer:
+            self._run_slice(work)
+            if self._timer:
+                self._timer.end()
+            if self._assignment["has_inbox"]:
+                self._recorder.sync_soon()
+            if self._exit_code == EXIT_INTERRUPTED:
+                break
+
     def _run_slice(self, work: Slice) -> None:
         if self._assignment["executor"]:
             arguments.refresh(self._layout)
@@ -166,11 +208,15 @@ class Worker:
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
         program, dumps, numbers = self._program, pickle.dumps, values.NUMBERS
-        skips, check_skips_at, now = None, 0.0, clock()
+        skips, check_skips_at, now, timer = None, 0.0, clock(), self._timer
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
+            if timer and span.start == work.calls.edges[0]:
+                timer.begin(span.start, work.calls.edges[-1])
             rows = arguments.read(self._layout, span, self._assignment["calls_per_pickle"])
             for index, data in zip(span, rows, strict=True):
+                if timer and not timer.may_start(index):
+                    return
                 if now >= check_skips_at:
                     skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
                     self._interruptions.forget_oom_kills()
@@ -269,6 +315,12 @@ class Worker:
         self._recorder.note(journal.CONTINUE, self._context.index, seconds, counted=counted)
         self._signals.send(context.CONTINUING)
         return None
+
+
+def _read_assignment(layout: Layout, submission: int) -> Assignment:
+    with open(layout.assignment(submission), "rb") as file:
+        assignment: Assignment = json.load(file)
+    return assignment
 
 
 def _cannot_pickle(value: object, error: Exception) -> SerializationError:

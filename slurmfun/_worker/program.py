@@ -25,6 +25,8 @@ class StoredProgram:
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
+        self._sizes = [0, 0]  # Those of the pickles at the offsets.
+        self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
 
     def start(self) -> Callable[[], object] | None:
         """Load what all calls share. This gives the initializer, if there is one."""
@@ -58,16 +60,31 @@ class StoredProgram:
             return
         earlier, self.offsets = self.offsets, ()
         with open(self._layout.call_functions, "rb") as file:
+            if self._brought_along:
+                earlier = tuple(
+                    _place_of(data, file, at) for data, at in zip(self._brought_along, offsets, strict=True)
+                )
+                self._brought_along = []
             if offsets[:1] != earlier[:1]:
                 file.seek(offsets[0])
                 self._load_state(file)
+                self._sizes[0] = file.tell() - offsets[0]
             # While the function is the same, what its calls have cached in the script's globals stays.
             if offsets[1:] != earlier[1:] or self.loader.has_other_names:
                 file.seek(offsets[1])
                 self._load_function(file)
+                self._sizes[1] = file.tell() - offsets[1]
                 self.loader.release()
         self._set_up_logging()
         self.offsets = offsets
+
+    def move_to(self, layout: Layout) -> None:
+        """Go on in an executor's next run. If that has the same function, it is not loaded again."""
+        if self.offsets:
+            with open(self._layout.call_functions, "rb") as file:
+                spans = zip(self._sizes, self.offsets, strict=True)
+                self._brought_along = [_read(file, offset, size) for size, offset in spans]
+        self._layout, self.offsets = layout, ()
 
     def load_arguments(self, data: bytes | memoryview, *, is_executor: bool) -> Any:
         if is_executor:
@@ -105,3 +122,13 @@ class StoredProgram:
         values.preferred.set(self.loader.definitions)
         self.keys.clear()
         self.keys.update({each: values.keys.get(each, key) for key, each in self.loader.table.items()})
+
+
+def _read(file: Any, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return bytes(file.read(size))
+
+
+def _place_of(data: bytes, file: Any, offset: int) -> int:
+    """The offset, if the file has these bytes there, and otherwise one that nothing has."""
+    return offset if _read(file, offset, len(data)) == data else -1

@@ -28,6 +28,8 @@ class Recorder:
     def __init__(self, path: str, timeout: float, earlier_output: int) -> None:
         """`earlier_output` is how many bytes of the log are from the job's earlier starts."""
         self._timeout = timeout
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path))
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         # Under srun or a container the log is a pipe. The descriptor is copied, since the call may redirect it.
         self._log = os.dup(1) if stat.S_ISREG(os.fstat(1).st_mode) else None
@@ -35,28 +37,37 @@ class Recorder:
         self._unsynced: list[bytes] = []
         self._synced_bytes = self._written_bytes = 0
         self._syncing = threading.Lock()
+        self._writing = threading.Lock()  # Another thread may write in the middle of a call.
+        self._wants_sync = threading.Event()
+        self._is_closed = False
         self.log_offset = earlier_output if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
-        os.register_at_fork(after_in_child=self._close_in_child)
+        _open.add(self)
 
     def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:
         if seconds > _TOO_SHORT_TO_PRINT:
             self.flush_log()
-        if len(parts) == 1:
-            self._write(journal.frame(journal.VALUE, index, seconds, self.log_offset, parts[0]))
-        elif sum(map(len, parts)) <= _MOST_COPIED_BYTES:
-            self._write(b"".join(journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts)))
-        else:
-            for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
-                self._write(piece)
-            self.sync()  # The pieces are views of a large result, which must not be kept, and which a call may change.
+        with self._writing:
+            if len(parts) == 1:
+                self._write(journal.frame(journal.VALUE, index, seconds, self.log_offset, parts[0]))
+            elif sum(map(len, parts)) <= _MOST_COPIED_BYTES:
+                self._write(b"".join(journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts)))
+            else:
+                for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
+                    self._write(piece)
+                self.sync()  # The pieces are views of a large result, which must not be kept, and which may change.
 
     def note(self, kind: int, index: int = 0, seconds: float = 0, rest: bytes = b"", **fields: object) -> None:
         self.flush_log()
-        self._write(journal.frame(kind, index, seconds, self.log_offset, json.dumps(fields).encode() + b"\n" + rest))
+        with self._writing:
+            self._write(
+                journal.frame(kind, index, seconds, self.log_offset, json.dumps(fields).encode() + b"\n" + rest)
+            )
 
-    def announce_reports(self) -> None:
-        """This comes in the middle of a call, so it leaves the start of the call's output where it is."""
-        self._write(journal.frame(journal.REPORTING, 0, 0, self.log_offset, b"{}\n"))
+    def note_during_call(self, kind: int, index: int = 0, **fields: object) -> None:
+        """This leaves the start of the call's output where it is."""
+        with self._writing:
+            if not self._is_closed:  # A call may have left a thread running.
+                self._write(journal.frame(kind, index, 0, self.log_offset, json.dumps(fields).encode() + b"\n"))
         self.sync()
 
     def flush_log(self) -> None:
@@ -115,18 +126,42 @@ class Recorder:
 
     def sync_every_second(self) -> None:
         def keep_syncing() -> None:
-            while True:
-                time.sleep(1)
+            while not self._is_closed:
+                self._wants_sync.wait(1)
+                self._wants_sync.clear()
                 self.sync()
 
         threading.Thread(target=keep_syncing, name="slurmfun-sync", daemon=True).start()
+
+    def sync_soon(self) -> None:
+        """A network file system shows other machines only what has been synced."""
+        self._wants_sync.set()
+
+    def close(self) -> None:
+        with self._writing:
+            self._is_closed = True
+        self.sync()
+        _open.discard(self)
+        for descriptor in filter(None, (self._file, self._log)):
+            os.close(descriptor)
 
     @property
     def in_forked_child(self) -> bool:
         return self._file < 0
 
-    def _close_in_child(self) -> None:
-        self._file = -1
+    def close_in_child(self) -> None:
+        self._file, self._writing = -1, threading.Lock()
+
+
+_open: set[Recorder] = set()
+
+
+def _close_all_in_child() -> None:
+    for recorder in _open:
+        recorder.close_in_child()
+
+
+os.register_at_fork(after_in_child=_close_all_in_child)
 
 
 def say(text: str) -> None:

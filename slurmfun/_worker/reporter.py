@@ -58,6 +58,7 @@ class Reporter:
         self._offset = 0
         self._line = b""  # What was last written at that offset.
         self._is_synced = True
+        self._is_closed = False
 
     def begin(self, index: int, attempt: int, values: reports.Values) -> None:
         """A call has made its first report. It goes on changing `values`."""
@@ -82,12 +83,18 @@ class Reporter:
             with contextlib.suppress(OSError):
                 os.fsync(self._file)
 
+    def close(self) -> None:
+        self.sync()
+        self._is_closed = True
+
     def _keep_writing(self) -> None:
-        while True:
+        while not self._is_closed:
             with self._lock:
                 self._write()
             self.sync()
             time.sleep(_WRITE_EVERY)
+        if self._file is not None:
+            os.close(self._file)
 
     def _write(self) -> None:
         if self._call is None:

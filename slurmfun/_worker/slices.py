@@ -8,13 +8,14 @@ import sys
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from itertools import islice
 
 from slurmfun._format import claims, inbox, journal
 from slurmfun._format.layout import Assignment, BatchFile, Layout
 from slurmfun._format.ranges import Ranges
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.65  # A look takes three system calls, so there are under five a second.
 
 
 class Slice:
@@ -32,7 +33,11 @@ class Claimer:
         self._layout, self._submission, self._assignment = layout, submission, assignment
         self._pool, self._job, self._restart = assignment["lane"], job, restart
         self._batches: dict[int, BatchFile] = {}
-        self._announced: list[int] = []  # The batches in the pool's inbox.
+        self._seen = Ranges()  # The batches that it has heard of.
+        self._messages = 0  # How many it has read of the pool's inbox.
+        self._expects_more = True
+        self._is_retired = False
+        self.has_ended = False  # Whether its executor has said that this run has no more calls for it.
         self._recorded = Ranges()
         self._continues = 0
         self._interrupted: tuple[int, int] | None = None  # The batch and the slice of this job's previous start.
@@ -59,35 +64,62 @@ class Claimer:
             return
         if self._interrupted:
             yield self._interrupted
-        done: set[int] = set()
-        while fresh := sorted(self._list_batches() - done) or self._wait_for_batches(done):
+        # The earliest calls come first, even if they have moved to a later batch.
+        queue: list[tuple[int, int, Iterator[int]]] = []
+        fresh = self._new(self._list_batches()) + self._read_inbox()
+        while not self._is_retired and (fresh or queue or (fresh := self._look_for_more())):
             for batch in fresh:
-                yield from ((batch, first) for first in self._unclaimed(batch))
-            done.update(fresh)
+                self._queue_next(queue, batch, self._unclaimed(batch))
+            if queue:
+                first, batch, rest = heappop(queue)
+                yield batch, first
+                self._queue_next(queue, batch, rest)
+            fresh = self._read_inbox()
 
-    def _wait_for_batches(self, done: set[int]) -> list[int]:
+    def _queue_next(self, queue: list[tuple[int, int, Iterator[int]]], batch: int, firsts: Iterator[int]) -> None:
+        if (first := next(firsts, None)) is not None:
+            heappush(queue, (first, batch, firsts))
+        else:
+            self._batches.pop(batch, None)
+
+    def _look_for_more(self) -> list[int]:
         """If more calls are to come, look for them often at first and then less, until it has been idle too long."""
+        if not self._assignment["has_inbox"]:
+            return self._new(self._list_batches())
         began = time.monotonic()
-        while (
-            done
-            and not self._batch(max(done))["is_last"]
-            and (idle := time.monotonic() - began) < self._assignment["idle"]
-        ):
-            self._announced += inbox.read(self._layout.inbox(self._pool), len(self._announced))
-            new = (batch for batch in self._announced if batch not in done and batch >= self._assignment["first_batch"])
-            # A batch whose calls were all cancelled at once has no file.
-            if fresh := [batch for batch in new if os.path.exists(self._layout.batch(self._pool, batch))]:
+        while self._expects_more and not (self.has_ended or self._is_retired):
+            if (idle := time.monotonic() - began) >= self._assignment["idle"]:
+                journal.refresh(self._layout.inbox(self._pool))
+                return self._read_inbox()
+            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, idle / 5)))
+            if fresh := self._read_inbox():
                 return fresh
-            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, idle / 10)))
         return []
+
+    def _read_inbox(self) -> list[int]:
+        """The batches that it announces."""
+        messages = inbox.read(self._layout.inbox(self._pool), self._messages) if self._assignment["has_inbox"] else []
+        self._messages += len(messages)
+        self.has_ended |= (inbox.END, "") in messages
+        self._is_retired |= (inbox.RETIRE, self._job) in messages
+        return self._new({int(about) for kind, about in messages if kind == inbox.BATCH})
+
+    def _new(self, batches: set[int]) -> list[int]:
+        new = sorted(batch for batch in batches if batch >= self._assignment["first_batch"] and batch not in self._seen)
+        for batch in new:
+            self._seen.add(batch, batch + 1)
+        return new
 
     def _list_batches(self) -> set[int]:
         names = os.listdir(self._layout.pool(self._pool))
-        batches = (int(name.removesuffix(".json")) for name in names if name.endswith(".json"))
-        return {batch for batch in batches if batch >= self._assignment["first_batch"]}
+        return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
 
     def _unclaimed(self, batch: int) -> Iterator[int]:
-        directory, slices = self._layout.claims(batch), self._batch(batch)["slices"]
+        try:
+            plan = self._batch(batch)
+        except FileNotFoundError:  # All of its calls were cancelled at once.
+            return
+        directory, slices, self._expects_more = self._layout.claims(batch), plan["slices"], not plan["is_last"]
 
         def is_free(first: int) -> bool:
             return not os.path.lexists(f"{directory}/{first}.0")
@@ -142,6 +174,8 @@ class Claimer:
                     begun = json.loads(note)["batch"], calls.start
                     if begun != self._interrupted:
                         self._interrupted, self._recorded = begun, Ranges()
+                if kind == journal.GIVEN_BACK:
+                    self._recorded.add(calls.start, json.loads(note)["stop"])
                 returned = kind == journal.VALUE and all(_has(rank, journal.VALUE) for rank in ranks[1:])
                 if returned or (kind == journal.RAISED and size == 1 and "interrupted" not in json.loads(note)):
                     self._recorded.add(calls.start, calls.stop)
