@@ -39,7 +39,7 @@ Later = Coroutine[Any, Any, T]
 
 
 Column = Iterable[Any]
-Input = Call[Any] | Run[Any]
+RunOrCall = Call[Any] | Run[Any]
 
 
 class NoRun(Protocol):
@@ -166,9 +166,9 @@ class Cluster:
         self, fn: Callable[[list[A]], Later[T]] | Callable[[list[A]], T], run: Run[A] | Sequence[Call[A]], /
     ) -> Call[T]: ...
     @overload
-    def submit(self, fn: Callable[..., T], first: Input, second: Any, /, *args: Any, **kwargs: Any) -> Call[T]: ...
+    def submit(self, fn: Callable[..., T], first: RunOrCall, second: Any, /, *args: Any, **kwargs: Any) -> Call[T]: ...
     @overload
-    def submit(self, fn: Callable[..., T], first: Any, second: Input, /, *args: Any, **kwargs: Any) -> Call[T]: ...
+    def submit(self, fn: Callable[..., T], first: Any, second: RunOrCall, /, *args: Any, **kwargs: Any) -> Call[T]: ...
     @overload
     def submit(self, fn: Callable[P, Later[T]], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
     @overload

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from slurmfun._api.call import Call
 from slurmfun._api.job import Timeout
@@ -41,6 +41,9 @@ class CallFuture(Future[T]):
             self.result()
         assert self._call
         return _OutlivesItsRun(self._call.run, self._call.index, self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a future cannot be sent to a job. Its `call` can, and stands for its result")
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()

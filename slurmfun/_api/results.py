@@ -7,11 +7,10 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
-from slurmfun._api.stages import InputRuns
 from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Aborted, Raised, Returned
 from slurmfun._format import arguments, journal
@@ -25,6 +24,9 @@ from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.reference import RunRef, attach_hint, debug_hint
 from slurmfun._runs.run_job import RunJob
+
+if TYPE_CHECKING:
+    from slurmfun._api.stages import InputRuns
 
 _ERRORS: dict[Cause, type[errors.JobError]] = {
     Cause.OUT_OF_MEMORY: errors.OutOfMemoryError,

@@ -242,9 +242,14 @@ class Run(Handle, Generic[T]):
 
     def detach(self) -> Self:
         """Let the jobs run on, even if Ctrl-C ends this script or a `with` block is left. So do earlier stages."""
-        self._ref.detach()
-        for run in self._inputs.known.values():
-            run.detach()
+        stages: list[Run[Any]] = [self]
+        for stage in stages:
+            stage._ref.detach()
+            stages += [
+                run
+                for run in stage._inputs.opened()
+                if all(run._ref.supervisor is not each._ref.supervisor for each in stages)
+            ]
         return self
 
     def delete(self) -> None:

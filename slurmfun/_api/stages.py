@@ -43,6 +43,14 @@ class InputRuns:
                 self.known = {each: self._new_run(RunRef(run)) for each, run in opened.items()} | self.known
         return self.known.get(name)
 
+    def opened(self) -> list[Run[Any]]:
+        """Those that this process has open. That takes no I/O."""
+        runs = self._ref.supervisor.inputs.runs.copy()
+        self.known = {
+            name: self._new_run(RunRef(run)) for name, run in runs.items() if run and name not in self.known
+        } | self.known
+        return list(self.known.values())
+
     def handle(self, name: str, call: int | None) -> object:
         if (run := self.get(name)) is None or (call or 0) >= max(1, len(run)):
             return Input(self._ref.snapshot.id_of_input(name), call)

@@ -92,7 +92,7 @@ class _Printer:
             return
         if self._headings and job.id != self.latest:
             role = "a worker" if job.call is None else f"call {job.call}"
-            name = f" {self._names[job.call]}" if job.call is not None and job.call in self._names else ""
-            write("\n" * self._mid_line + f"==> job {job.id}, {role} <=={printable(name)}\n")
+            name = f"{self._names[job.call]}, " if job.call is not None and job.call in self._names else ""
+            write("\n" * self._mid_line + f"==> {printable(name)}job {job.id}, {role} <==\n")
         write(text)
         self.latest, self._mid_line = job.id, not text.endswith("\n")

@@ -9,6 +9,7 @@ from slurmfun._format.status import ACTIVE, JobStatus
 MOST_ROUNDS_WITHOUT_PROGRESS = 8
 
 _MOST_JOBS_NAMED = 32
+_LONGEST_MINUTES_OF_A_WORKER = 30
 _SHORTEST_DELAY, _LONGEST_DELAY = 5, 300
 
 
@@ -40,5 +41,5 @@ def after_driver_leaves(
     conditions = [any_end(jobs)]
     for worker in sorted(workers, key=lambda job: job.status.state not in ACTIVE)[:1]:
         minutes = int(now - (worker.status.started or now)) // 60 if worker.status.state in ACTIVE else 0
-        conditions.append(f"after:{worker.id}+{minutes + max(2, minutes // 4)}")
+        conditions.append(f"after:{worker.id}+{minutes + min(_LONGEST_MINUTES_OF_A_WORKER, max(2, minutes // 4))}")
     return Start(int(min(_LONGEST_DELAY, max(_SHORTEST_DELAY, age / 20))), "?".join(conditions))

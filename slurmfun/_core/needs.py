@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,7 +60,8 @@ def _judge(verdict: Verdict, sources: Mapping[str, Source], jobs: bool | Failure
     for batch in verdict.batches:
         waiting |= batch.pending
     if isinstance(jobs, Failure):
-        return verdict.failed.append((waiting, jobs))
+        verdict.failed.append((waiting, jobs))
+        return
     for need in verdict.needs:
         for span in waiting.within(need.start, need.stop).spans():
             for calls, failure in _unmet(need, span, sources[need.run]):
@@ -69,7 +71,6 @@ def _judge(verdict: Verdict, sources: Mapping[str, Source], jobs: bool | Failure
                 else:
                     blocked.add(calls.start, calls.stop)
     verdict.ready = waiting - blocked if jobs else Ranges()
-    return None
 
 
 def _unmet(need: Need, calls: range, source: Source) -> Iterator[tuple[range, Failure | None]]:
@@ -100,6 +101,10 @@ def _failure(source: Source, need: Need, outcome: Outcome | None) -> Failure | N
         return None
     if isinstance(outcome, Raised):
         fate = "raised " + ": ".join(filter(None, [outcome.type_name, outcome.text]))
+    elif outcome.failure.cause is Cause.DEPENDENCY:  # Only the two ends of a long chain are named.
+        fate = "depends on " + re.sub(
+            r"^it needs (call \d+ of run \S+, which depends on )?", "", outcome.failure.message
+        )
     else:
         fate = "was cancelled" if outcome.state is State.cancelled else f"failed: {outcome.failure.message}"
     return Failure(Cause.DEPENDENCY, f"it needs call {need.first} of run {source.id}, which {fate}", need=need)

@@ -15,7 +15,7 @@ from slurmfun._core.shared_workers import cut_slices
 from slurmfun._core.state import RunState
 from slurmfun._errors import RunNotFoundError
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Event, Failure, Held
+from slurmfun._format.events import Cause, Event, Failed, Failure, Held
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
@@ -53,13 +53,20 @@ class RunRequest(Request):
 class Resubmit(RunRequest):
     calls: Ranges | None
     resources: Layer
+    is_automatic: bool = False  # Whether it goes along with the resubmission of another stage.
+    changes_something: bool = (
+        False  # Then it also applies to calls that were resubmitted automatically, and still wait.
+    )
+    too_late_for: int = 0  # Once it has been served, how many of those were already running.
 
     def events(self, state: RunState) -> list[Event]:
-        plan = Plan()
+        plan, taken_back = Plan(), self._take_back(state) if self.changes_something else []
         bases: dict[int, int] = {}  # For each of the settings that are changed, the number that the result will have.
-        for span, outcome in state.calls.outcomes.failures():
-            failed, batch = Ranges([span.start, span.stop]), state.batches[outcome.batch]
-            if calls := self._chosen(state, failed, outcome):
+        failures = state.calls.outcomes.failures()
+        chosen = [(self._chosen(state, Ranges([span.start, span.stop]), end), end.batch) for span, end in failures]
+        for calls, id in chosen + [(each.calls, each.batch) for each in taken_back]:
+            if calls:
+                batch = state.batches[id]
                 jobs, base = state.calls.attempts.get(calls.edges[0]), state.settings_to_resubmit(batch)
                 has_had_a_try = not batch.request.held
                 plan.request(
@@ -73,10 +80,19 @@ class Resubmit(RunRequest):
                     retries=0,
                     continues=0,
                     reason="",
+                    is_automatic=self.is_automatic,
                     held=Held.INPUTS if state.needs or state.input_jobs else None,  # The inputs may have moved.
                 )
         changed = [self.change(state.settings[base]) for base in bases]
-        return [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:]), *plan.events]
+        settings = [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:])]
+        return [*taken_back, *settings, *plan.events]
+
+    def _take_back(self, state: RunState) -> list[Failed]:
+        running = Ranges.of(sorted(index for _, index in filter(None, map(Job.current_call, state.jobs.live.values()))))
+        automatic = [batch for batch in state.calls.active.values() if batch.request.is_automatic]
+        named = {batch.id: batch.pending if self.calls is None else batch.pending & self.calls for batch in automatic}
+        self.too_late_for = sum(len(calls & running) for calls in named.values())
+        return [events.Failed(id, calls - running, _CANCELLED) for id, calls in named.items() if calls - running]
 
     def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
         return failed if self.calls is None else failed & self.calls
@@ -86,7 +102,7 @@ class Revive(Resubmit):
     """Resubmit those of these calls that failed for want of an input, with the calls that were stopped for them."""
 
     def __init__(self, calls: Ranges, environment: Mapping[str, str] | None = None) -> None:
-        super().__init__(calls, {}, change=lambda settings: settings, environment=environment)
+        super().__init__(calls, {}, change=lambda settings: settings, environment=environment, is_automatic=True)
 
     def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
         assert self.calls is not None
@@ -96,6 +112,8 @@ class Revive(Resubmit):
 
 
 def _lacks_input(outcome: Outcome | None) -> bool:
+    if isinstance(outcome, Raised):  # It was the job that found the input missing or damaged.
+        return outcome.type_name == "DependencyError"
     return isinstance(outcome, Aborted) and outcome.failure.cause is Cause.DEPENDENCY
 
 

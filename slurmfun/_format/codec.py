@@ -110,7 +110,9 @@ _FORMAT_2 = _FORMAT_1 | {
     "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
     "Requested": _event(
-        events.Requested, f"{_REQUESTED} held inputs lineage", held=Value(read=lambda held: held and Held(held))
+        events.Requested,
+        f"{_REQUESTED} held inputs is_automatic lineage",
+        held=Value(read=lambda held: held and Held(held)),
     ),
     "Failed": _event(events.Failed, "batch calls fault:failure", fault=_FAILURE_2),
     "Needs": _event(events.Needs, "needs", needs=Value(read=lambda rows: list(map(Need._make, rows)))),

@@ -115,6 +115,7 @@ class Requested(Event):
     new_pool: bool = False
     held: Held | None = None
     inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
+    is_automatic: bool = False  # The calls were resubmitted along with another stage, and not by the user.
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
 
 

@@ -72,6 +72,10 @@ def star_rows(items: Iterable[Iterable[Any]]) -> Rows:
     for item in items:
         if (cls := type(item)) not in checked:
             checked.add(cls)
+            if isinstance(item, Handle) and not isinstance(item, Iterable):
+                raise OptionError(
+                    "starmap can spread the results of a whole run, as in starmap(fn, run), but not of single calls"
+                )
             if not isinstance(item, Iterable):
                 raise OptionError(f"starmap takes tuples of arguments, not {cls.__name__} items; map takes single ones")
             if isinstance(item, Mapping):
@@ -194,7 +198,8 @@ def initializer_key(earlier: Sequence[Function]) -> str | None:
 def store_definitions(table: values.Table, files: Files, folder: int, *, named_by_calls: bool = False) -> Function:
     """They get a file of their own, for a process that loads results or arguments but does not have the function."""
     if table:
-        files[RELATIVE.classes(folder)] = b"".join(FunctionPacker().pack(table))
+        (packer := FunctionPacker()).inputs = {}  # An initializer may hold handles.
+        files[RELATIVE.classes(folder)] = b"".join(packer.pack(table))
     names = {key: list(values.name_of(definition)) for key, definition in table.items()}
     return Function(folder, names, package.name(), package.python_version(), named_by_calls)
 

@@ -81,7 +81,7 @@ def start_map(
     may_change = sender.copies_globals or callable(per_call)
     fingerprinter = Fingerprinter(counts_code=policy.cache is True, inputs_may_change=may_change)
     if policy.cache:
-        rows = cache_keys.add_each(fingerprinter, rows, links.with_handles)
+        rows = cache_keys.add_each(fingerprinter, rows, links.for_fingerprint)
     input_digest = cache_keys.InputDigest(inputs_may_change=may_change)
     if compares_inputs := if_exists == "attach" and calls_per_pickle == 1:
         rows = input_digest.add_each(rows)

@@ -94,6 +94,7 @@ class FollowUp:
         self._postponed_at = self._in_the_way_since = 0.0
         self._has_made_way = False
         self._losses = 0
+        self._tried = [chain.resources]  # If Slurm refuses the job, a run with other options for it gets a try.
         self._working = asyncio.Lock()
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -105,7 +106,16 @@ class FollowUp:
 
     async def cover(self, supervisor: Supervisor) -> bool:
         """The job is queued before the run's own, so that a submit limit has room for it."""
+        if (
+            self.chain.problem
+            and not self._is_follow_up_job
+            and (resources := _resources_for(supervisor)) not in self._tried
+        ):
+            self._tried.append(resources)
+            self.chain.resources, self.chain.problem, self._losses = resources, "", 0
+            self._woken.set()
         if (root := supervisor.storage.directory.root) not in self.runs:
+            self._warn_of_other_variables(supervisor)
             self.runs[root] = supervisor
             self._new.append(root)
             self._woken.set()
@@ -114,6 +124,20 @@ class FollowUp:
                 lambda: root not in self._new and not self._working.locked(), _RUN_WAITS_SECONDS
             )
         return not self.wants_room
+
+    def _warn_of_other_variables(self, supervisor: Supervisor) -> None:
+        """A process's variables are never stored, so the follow-up job can pass on only those that it has itself."""
+        first = next(iter(self.runs.values()), supervisor)
+        theirs, own = first.arrays.latest_environment or {}, supervisor.arrays.latest_environment or {}
+        given = supervisor.snapshot.settings[-1].environment.env
+        if names := sorted(name for name in {*theirs, *own} - given.keys() if theirs.get(name) != own.get(name)):
+            logger.warning(
+                "run %s: %s changed after run %s was started. Jobs that are submitted unattended get the variables of "
+                "that earlier run. To give this run its own, use env=.",
+                supervisor.snapshot.id,
+                ", ".join(names[:5]),
+                first.snapshot.id,
+            )
 
     def forget(self, root: str) -> None:
         if self.runs.pop(root, None) and not self.runs:
@@ -130,7 +154,8 @@ class FollowUp:
             if not self.runs:
                 return None
             chain, jobs = self.chain, self.awaited_jobs()
-            has_running_jobs = any(run.snapshot.counts[State.running] for run in self.runs.values())
+            inputs = [earlier for run in self.runs.values() for earlier in run.inputs.runs.values() if earlier]
+            has_running_jobs = any(run.snapshot.counts[State.running] for run in (*self.runs.values(), *inputs))
             if progress != chain.progress or has_running_jobs or not self._is_follow_up_job:
                 chain.progress, chain.rounds = progress, 0
             if chain.rounds >= MOST_ROUNDS_WITHOUT_PROGRESS:

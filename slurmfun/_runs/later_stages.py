@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from slurmfun._core import needs
+from slurmfun._core.outcomes import Aborted
 from slurmfun._core.requests import Revive
 from slurmfun._errors import ConnectError, SlurmfunError
 from slurmfun._format.ranges import Ranges
@@ -51,25 +52,47 @@ async def first_unfinished(supervisor: Supervisor) -> str | None:
     return next((stage.snapshot.id for stage in is_going), None)
 
 
-def revive(supervisor: Supervisor, calls: Ranges, known: list[Supervisor]) -> None:
+def revive(resubmitted: dict[Supervisor, Ranges], known: list[Supervisor]) -> None:
     """These calls are being resubmitted, so the calls that failed for want of them should wait for them again.
 
     The `known` runs are asked at once, so that no wait in this process can return with the old failure.
     """
-    for stage in known:
-        if stage.phase not in FINAL and (own := _dependents(stage, supervisor, calls)):
-            stage.ask(Revive(own, environment=stage.site.capture_environment()))
-            revive(stage, own, known)
+    for stage, calls in _all_dependents(resubmitted, [each for each in known if each.phase not in FINAL]):
+        stage.ask(Revive(calls, environment=stage.site.capture_environment()))
 
 
-async def revive_others(supervisor: Supervisor, calls: Ranges, known: list[Supervisor]) -> None:
+async def revive_others(resubmitted: dict[Supervisor, Ranges], known: list[Supervisor]) -> None:
     """The same for the later stages that this process has not had open."""
+    stages, seen = list(resubmitted), {each.storage.directory.root for each in resubmitted}
     with contextlib.suppress(OSError):
-        for root in await _marked_in(supervisor):
-            if (stage := await _read(supervisor, root)) and (own := _dependents(stage, supervisor, calls)):
-                if stage not in known and own & stage.snapshot.failed:
-                    stage.ask(Revive(own))
-                await revive_others(stage, own, known)
+        for earlier in stages:
+            roots = set(await _marked_in(earlier)) - seen
+            seen |= roots
+            stages += filter(None, [await _read(earlier, root) for root in roots])
+    for stage, calls in _all_dependents(resubmitted, stages):
+        if stage not in known and calls & stage.snapshot.failed:
+            stage.ask(Revive(calls))
+
+
+def _all_dependents(resubmitted: dict[Supervisor, Ranges], stages: list[Supervisor]) -> list[tuple[Supervisor, Ranges]]:
+    """The calls of these stages that depend on those, however indirectly. The earliest stage comes first."""
+    found: dict[Supervisor, Ranges] = {}
+    waiting = list(resubmitted.items())
+    for earlier, calls in waiting:
+        for stage in stages:
+            if new := _dependents(stage, earlier, calls) - found.get(stage, Ranges()):
+                found.setdefault(stage, Ranges()).update(new)
+                waiting.append((stage, _with_stopped_calls(stage, new)))
+    return sorted(found.items(), key=lambda item: item[0].snapshot.manifest["created"])
+
+
+def _with_stopped_calls(stage: Supervisor, calls: Ranges) -> Ranges:
+    """What `stop_on_error` has cancelled because of these calls is revived with them."""
+    calls = Ranges(calls.edges)
+    for span, outcome in stage.snapshot.outcomes.failures():
+        if isinstance(outcome, Aborted) and outcome.failure.because is not None and outcome.failure.because in calls:
+            calls.add(span.start, span.stop)
+    return calls
 
 
 def _dependents(stage: Supervisor, earlier: Supervisor, calls: Ranges) -> Ranges:

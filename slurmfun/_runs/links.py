@@ -10,8 +10,9 @@ from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE
 from slurmfun._jobs.external import ExternalJob, JobSource
 from slurmfun._jobs.site import Site
-from slurmfun._program.inputs import Handle, Input, fill_columns
+from slurmfun._program.inputs import STAR, Handle, Input, fill_columns
 from slurmfun._program.sending import Sender
+from slurmfun._program.values import Arguments
 from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef
 from slurmfun._runs.supervisor import Supervisor
@@ -44,6 +45,10 @@ class Links:
         if not self.columns:
             return row
         return fill_columns(row, self.columns, lambda name, call: cast(Any, self.handles[name]).calls[call])
+
+    def for_fingerprint(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A result that `starmap` spreads over the arguments does not make the same call as one that `map` passes."""
+        return Arguments.of((), {STAR: self.with_handles(row)}) if STAR in self.columns else self.with_handles(row)
 
     def add_call(self, index: int, inputs: Mapping[Input, Handle]) -> None:
         for position, (input, handle) in enumerate(inputs.items()):

@@ -14,6 +14,7 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
+from slurmfun._program.sending import Sender
 from slurmfun._runs import cache_keys, settings
 from slurmfun._runs.links import Links
 from slurmfun._runs.phases import FINAL
@@ -24,8 +25,8 @@ _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "a
 
 def prepare(
     ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
-) -> tuple[Resubmit, object]:
-    """Gives the request, and what must stay alive for results to find their classes."""
+) -> tuple[Resubmit, Sender | None]:
+    """Gives the request, and what has pickled `fn`."""
     supervisor = ref.supervisor
     queued = list(supervisor.requests)  # These are read first, so that one which is served meanwhile is not missed.
     site, snapshot = supervisor.site, supervisor.snapshot
@@ -100,7 +101,8 @@ def prepare(
         )
     link, environment = links.events_for if links else None, site.capture_environment()
     request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
-    return request, sender and sender.table
+    request.changes_something = bool(sender or layer or code)
+    return request, sender
 
 
 def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:

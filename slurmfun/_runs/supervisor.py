@@ -14,14 +14,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import AddCalls, Cancel, Close, Request, Revive, RunRequest, next_request
+from slurmfun._core.requests import AddCalls, Cancel, Close, Request, Resubmit, Revive, RunRequest, next_request
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured, Requested
 from slurmfun._format.layout import Manifest
 from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
-from slurmfun._log import Outage, logger
+from slurmfun._log import Outage, logger, plural
 from slurmfun._loop import Changes, background_loop, soon, wait_for_event
 from slurmfun._runs import follow_up, upload
 from slurmfun._runs.arrays import Arrays
@@ -420,6 +420,9 @@ class Supervisor:
             request.error = error
         if request.error and not isinstance(request, AddCalls):  # Those futures have the error.
             logger.error("run %s: %s", self.snapshot.id, request.error)
+        if isinstance(request, Resubmit) and request.too_late_for:
+            words = "run %s: the changes do not reach %s that another stage's resubmission has already started"
+            logger.warning(words, self.snapshot.id, plural(request.too_late_for, "call"))
         request.files = {}
         self._pacing.note_new_work()
 

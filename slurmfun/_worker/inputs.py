@@ -50,7 +50,8 @@ class InputReader:
         try:
             return load()
         except values.UnknownClassError:  # This stage's function does not mention the class.
-            self._program.add_classes(self._layout.root + path for path in file["class_files"])
+            with inputs.resolved_by(inputs.Input):  # The other run's initializer is among them, with its own inputs.
+                self._program.add_classes(self._layout.root + path for path in file["class_files"])
         return load()
 
     def _read_file(self, run: str) -> InputFile:

@@ -85,3 +85,15 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
     said = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert said == f"[1] {tmp_path}/site-packages/slurmfun/__init__.py\n"
+
+
+def test_any_name_can_be_the_first_that_a_program_imports():
+    code = """
+import os, slurmfun
+for name in slurmfun.__all__:
+    if not os.fork():
+        getattr(slurmfun, name)
+        os._exit(0)
+    assert os.wait()[1] == 0, name
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -202,7 +202,8 @@ class World:
     def advance(self, job, raises=False):
         """Start a pending job, or end the call that a running one is in and begin its next.
 
-        `raises` may also be "interrupted". The job then leaves at its next step.
+        `raises` may also be "interrupted". The job then leaves at its next step. With "gives back" it stays in its
+        call, and gives back the rest of its slice.
         """
         try:
             if job.worker is None:
@@ -247,7 +248,7 @@ class World:
         if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
             return 0
         with open(self.layout.assignment(job.submission)) as file:
-            claimer = Claimer(self.layout, job.submission, json.load(file) | {"idle": 0}, job.id, restart)
+            claimer = Claimer(self.layout, job.submission, assignment := json.load(file) | {"idle": 0}, job.id, restart)
         if self.next_journal_is_late:
             self.disk.late[path], self.next_journal_is_late = self.clock + LATE_SECONDS, False
 
@@ -255,8 +256,19 @@ class World:
             with open(path, "ab") as file:
                 file.write(journal.frame(kind, index, 0, 0, json.dumps(note).encode()))
 
+        def slices():
+            """A warm worker stays for a step, and so may get calls that are added meanwhile."""
+            yield from claimer
+            if self.manifest["executor"] and assignment["has_inbox"] and not (restart or claimer.has_ended):
+                yield None
+                yield from claimer
+
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         write(journal.START, size=1)
-        for work in claimer:
+        for work in slices():
+            if work is None:
+                yield None
+                continue
             for index in work.calls:
                 if index - 1 not in work.calls:
                     write(journal.BEGIN, work.first, batch=work.batch, next=index)
@@ -269,7 +281,11 @@ class World:
                 )
                 self.executions[index] += 1
                 error = {"types": ["builtins.KeyError"], "text": "", "where": "", "time": self.clock}
-                if (raises := (yield index)) == "interrupted":
+                if gives_back := (raises := (yield index)) == "gives back":
+                    write(journal.GIVEN_BACK, index + 1, stop=work.calls.edges[-1])
+                    raises = yield index
+                    raises = raises != "gives back" and raises
+                if raises == "interrupted":
                     write(journal.RAISED, index, **error, interrupted=True)
                     write(journal.EXIT, usage={})
                     yield None
@@ -281,5 +297,7 @@ class World:
                     self.stored[index] = path
                     self.ever_stored.add(index)
                     write(journal.VALUE, index)
+                if gives_back:
+                    break
         write(journal.EXIT, usage={})
         return code

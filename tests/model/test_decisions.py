@@ -111,6 +111,12 @@ class RunMachine(RuleBasedStateMachine):
                 if not job.status.over:
                     self.world.advance(job, outcome)
 
+    @precondition(lambda self: self.world.manifest["executor"])
+    @rule(number=which_job)
+    def worker_gives_back_the_rest_of_its_slice(self, number):
+        for job in self.pick(number):
+            self.world.advance(job, "gives back")
+
     @rule(number=which_job, state=st.sampled_from(DEATHS))
     def job_dies(self, number, state):
         for job in self.pick(number):

@@ -40,6 +40,7 @@ def test_looking_needs_no_user_code_and_changes_nothing(cli, place, scripts, tmp
     assert cli("logs", "2024", 2) == "[red]log of 2\\x1b]0;title\\x07\n"
     failed = cli("logs", entry["id"], "--failed")
     assert [x for x in range(4) if f"call {x} <==\n[red]log of {x}" in failed] == [1, 3]
+    assert "==> fit(x=1), job " in failed
     rows = list(csv.DictReader(io.StringIO(cli("stats", "2024", "--csv"))))
     assert [(row["state"], row["mem"]) for row in rows] == [("finished", "209715200"), ("failed", "209715200")] * 2
     assert all(row["started"] for row in rows)

@@ -124,7 +124,7 @@ def test_a_failure_spreads_and_is_repaired_from_either_end(cluster, fails_once, 
     third = cluster.submit(list, second).run
     error = third.calls[0].exception()
     assert isinstance(error, DependencyError)
-    assert f"call 1 of run {second.id}, which failed" in str(error)
+    assert f"call 1 of run {second.id}, which depends on call 1 of run {first.id}, which raised" in str(error)
     assert f"call 1 of run {first.id}, which raised ValueError: not yet" in str(error.__cause__)
     assert isinstance(error.__cause__.__cause__, ValueError)
     assert [call.state for call in second.wait().calls] == ["finished", "failed", "finished"]
@@ -365,3 +365,100 @@ def test_mypy_follows_the_types_from_stage_to_stage(tmp_path):
     revealed = [line.rpartition(".")[2] for line in lines if "Revealed" in line]
     assert revealed == ['Run[str]"', 'Run[list[int]]"', 'Call[float]"', 'Call[str]"']
     assert {line.split(":")[1] for line in lines if ": error:" in line} == {"13", "14"}
+
+
+@on_login_node
+@pytest.mark.parametrize("order", [1, -1], ids=["earlier stage first", "later stage first"])
+def test_two_stages_are_corrected_one_after_the_other(place, order):
+    first = place.cluster.map(lambda x: 1 / 0, [5], setup="sleep 2")
+    second = place.cluster.map(lambda x: ("old", x), first).wait()
+    for run, fn in [(first, abs), (second, lambda x: ("new", x))][::order]:
+        run.resubmit(fn=fn)
+    assert second.result() == [("new", 5)]
+
+
+@locally
+def test_the_cache_tells_map_from_starmap(cluster):
+    def show(x, y=None):
+        return x, y
+
+    pairs = cluster.map(divmod, [7], [2], cache=True)
+    assert cluster.map(show, pairs, cache=True).result() == [((3, 1), None)]
+    assert cluster.starmap(show, pairs, cache=True).result() == [(3, 1)]
+
+
+@locally
+def test_a_resubmission_cannot_wait_for_itself_but_can_use_its_runs_other_results(cluster):
+    first = cluster.map(lambda x: 6 // x, [0, 2]).wait()
+    second = cluster.map(abs, first).wait()
+    for handle in (first, first.calls[0], second.calls[0]):
+        with pytest.raises(OptionError, match="would wait for its own result"):
+            first.resubmit(fn=functools.partial(max, handle))
+    assert first.resubmit(fn=functools.partial(max, second.calls[1])).result() == [3, 3]
+
+
+@locally
+def test_initargs_take_handles(cluster):
+    @dataclasses.dataclass
+    class Box:
+        text: str
+
+    def remember(value):
+        os.environ["REMEMBERED"] = value
+
+    options = {"initializer": remember, "initargs": [cluster.submit(str, 7)]}
+    boxes = cluster.map(lambda x: Box(os.environ["REMEMBERED"] + x), ["a"], **options)
+    assert cluster.map(operator.attrgetter("text"), boxes).result() == ["7a"]
+
+
+@locally
+def test_stacked_diamonds_are_revived_and_detached(cluster):
+    calls = [cluster.submit(lambda: 1 / 0)] * 2
+    for _ in range(40):
+        calls.append(cluster.submit(operator.add, *calls[-2:]))
+    assert len(str(calls[-1].exception())) < 300
+    calls[-1].run.detach()
+    calls[0].run.resubmit(fn=functools.partial(time.sleep, 100))
+    assert not any(call.done() for call in calls)
+    for call in calls:
+        call.run.cancel()
+
+
+@locally
+def test_revival_passes_through_a_stage_that_stopped_on_the_error(cluster, stage):
+    first = cluster.map(lambda x: stage.wait(x) if x else 1 / 0, range(2))
+    second = cluster.map(abs, first, stop_on_error=True)
+    last = cluster.map(str, second).wait()
+    stage.open()
+    first.wait().resubmit(fn=abs)
+    assert last.result() == ["0", "1"]
+
+
+@locally
+def test_an_input_that_only_the_old_function_held_is_not_resubmitted(cluster):
+    broken = cluster.submit(lambda: 1 / 0)
+    run = cluster.map(functools.partial(operator.add, broken), [1]).wait()
+    assert (run.resubmit(fn=abs).result(), len(broken.attempts)) == ([1], 1)
+
+
+@locally
+def test_a_call_whose_input_was_damaged_is_revived_with_that_input(cluster):
+    first = cluster.map(abs, [-3], fs_timeout="1s").wait()
+    first.stats()
+    next(first.path.glob("journals/*/*")).write_bytes(b"")
+    second = cluster.map(str, first, fs_timeout="1s")
+    assert isinstance(second.calls[0].exception(), DependencyError)
+    assert isinstance(first.result(return_exceptions=True)[0], slurmfun.CrashError)
+    first.resubmit()
+    assert second.result() == ["3"]
+
+
+@on_login_node
+def test_detaching_an_attached_stage_spares_the_inputs_that_it_has_resubmitted(place, scripts, stage):
+    first = place.cluster.map(lambda x: stage.wait(x) if stage.enter() > 1 else 1 / 0, [4])
+    second = place.cluster.map(str, first).wait()
+    scripts.start(
+        f"cluster.attach({second.id!r}).resubmit().detach(); raise KeyboardInterrupt", place=place
+    ).communicate()
+    stage.open()
+    assert place.cluster.attach(second.id).result() == ["4"]

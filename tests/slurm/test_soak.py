@@ -47,7 +47,7 @@ def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path):
 
     def complaints(results):
         (tmp_path / "results.json").write_text(json.dumps(results))
-        return list(soaks.checks.calls(tmp_path, 3))
+        return list(soaks.checks.calls(tmp_path, 3, 1))
 
     first, second, third = results = run.result()
     assert complaints(results) == []
@@ -63,7 +63,7 @@ def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path):
     assert "call 1 ran in two jobs at once" in complaints(results)
 
     (tmp_path / "runs/twin").mkdir()
-    assert "there are 2 runs where one was asked for" in complaints(results)
+    assert "there are 2 runs, and not 1" in complaints(results)
 
 
 def test_a_thread_that_is_left_is_noticed(soaks):

@@ -90,7 +90,7 @@ def test_it_is_put_off_while_the_driver_lives_and_takes_over_when_that_is_killed
     eventually(lambda: stage.runs(0) and len(place.cluster.runs()) == 3)
     [job] = follow_ups(place.slurm, place.workdir)
     first = place.slurm.show(job)
-    assert (first["Reason"], first["NumCPUs"], first["TimeLimit"]) == ("BeginTime", "1", "00:05:00")
+    assert (first["JobState"], first["NumCPUs"], first["TimeLimit"]) == ("PENDING", "1", "00:05:00")
     eventually(lambda: place.slurm.show(job)["EligibleTime"] > first["EligibleTime"])
     eventually(lambda: len(list(place.workdir.glob("*/follow-up"))) == 3)
     driver.send_signal(signal.SIGKILL)
@@ -215,3 +215,15 @@ def test_local_processes_say_what_becomes_of_them(cluster, caplog):
 def test_bad_values(cluster, value, words):
     with pytest.raises(OptionError, match=words):
         cluster.map(abs, [1], unattended=value)
+
+
+@on_login_node
+def test_other_options_are_tried_after_a_refusal_and_other_variables_are_warned_of(place, stage, caplog, monkeypatch):
+    first = place.cluster.map(stage.hold, [0], unattended={"partition": "nowhere"})
+    eventually(lambda: "Slurm refused the follow-up job" in caplog.text)
+    monkeypatch.setenv("DATASET", "other")
+    second = place.cluster.map(stage.hold, [1], unattended=True)
+    eventually(lambda: follow_ups(place.slurm, place.workdir))
+    assert f"DATASET changed after run {first.id} was started" in caplog.text
+    stage.open()
+    assert (first.result(), second.result()) == ([0], [1])
