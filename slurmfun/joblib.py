@@ -4,6 +4,7 @@ with joblib.parallel_config(backend="slurmfun", mem="4G"):
     search.fit(X, y)
 """
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -64,7 +65,7 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         return self.effective_n_jobs(n_jobs)
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
-        future = self._executor.submit(func)
+        future = self._executor.submit(operator.call, func)  # As an argument, data that tasks share is stored once.
         if callback:
             once = [callback]  # joblib's callback refers to the future and to this backend, which that must not keep.
             future.add_done_callback(lambda done: once.pop()(done))

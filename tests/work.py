@@ -19,6 +19,15 @@ def fail_on_odd(x):
     return x
 
 
+def job_id():
+    return slurmfun.current().job_id
+
+
+def spoil(data, position):
+    before, data[position] = sum(data[:32]), 100
+    return before
+
+
 def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
     time.sleep(60)

@@ -1,6 +1,6 @@
 """Measures slurmfun on a private Slurm cluster, and prints a Markdown table. Progress goes to stderr.
 
-Each trial is a fresh process, and checks its results. It needs the packages that scripts/test installs.
+Each trial is a fresh process, and checks its results. It needs strace, and the packages that scripts/test installs.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from benchmarks import measuring, table
 from benchmarks.model import OURS, Workload
 from benchmarks.workloads import groups
 
-DEFAULT_GROUPS = ["races", "overheads", "cache", "pipelines", "ssh"]
+DEFAULT_GROUPS = ["races", "warm", "overheads", "cache", "pipelines", "ssh"]
 
 
 def positive(text: str) -> int:
@@ -32,7 +32,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser.add_argument(
         "names", nargs="*", default=DEFAULT_GROUPS, help="the groups or workloads below (default: all but scale)"
     )
-    usual = f"mostly 3, and 1 for a trial of over {measuring.LONG_TRIAL_SECONDS} s"
+    usual = f"15 for the short races, mostly 3 otherwise, and 1 for a trial of over {measuring.LONG_TRIAL_SECONDS} s"
     parser.add_argument("--repeats", type=positive, metavar="N", help=f"trials of each contender (default: {usual})")
     parser.add_argument("--only", choices=[OURS], help="leave out what slurmfun is compared with")
     parser.add_argument("--shrink", type=positive, default=1, metavar="N", help="divide the sizes, for a quick check")

@@ -2,6 +2,7 @@
 
 import compileall
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def measure(cluster: PrivateCluster, name: str, trials: dict[str, Trial], repeat
 
 
 def _run(cluster: PrivateCluster, trial: Trial) -> Figures:
+    time.sleep(random.random())  # No contender may fall into step with Slurm's scheduler.
     home = Path(tempfile.mkdtemp(prefix="slurmfun-trial-"))
     command = [sys.executable, "-m", "benchmarks.trial", trial.function, json.dumps(trial.keywords)]
     try:

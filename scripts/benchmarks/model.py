@@ -44,3 +44,5 @@ class Workload:
     trials: dict[str, Trial]  # Ours is labelled OURS; the others are what it is compared with.
     rows: list[Row]
     repeats: int = 3
+    # Slurm starts jobs once a second, so the times of a short workload fall into clumps, between which a median jumps.
+    uses_means: bool = False

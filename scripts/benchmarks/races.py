@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import math
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import NormalDist
@@ -16,6 +19,17 @@ Function = Callable[[Any], float]
 def trivial(contender: str, calls: int, jobs: int | None = None, **cluster: Any) -> dict[str, float]:
     """Without `jobs`, each call has its own."""
     return _race(contender, work.double, range(calls), jobs, **cluster)
+
+
+def bare_slurm(contender: str, calls: int) -> dict[str, float]:
+    """An array of Python processes that do nothing. Each then leaves a file, which shows that it has ended."""
+    os.mkdir("ended")
+    command = f"{sys.executable} -c pass && : > ended/$SLURM_ARRAY_TASK_ID"
+    began = time.perf_counter()
+    subprocess.run(["sbatch", "--quiet", f"--array=0-{calls - 1}", "--wrap", command], check=True)
+    while len(os.listdir("ended")) < calls:
+        time.sleep(0.02)
+    return {"seconds": time.perf_counter() - began}
 
 
 def sleeps(contender: str, calls: int, jobs: int, total_seconds: float) -> dict[str, float]:

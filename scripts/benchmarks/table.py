@@ -1,4 +1,4 @@
-"""The results as Markdown: medians, a verdict against each target, and the machine."""
+"""The results as Markdown: averages, a verdict against each target, and the machine."""
 
 import os
 import platform
@@ -14,10 +14,11 @@ HEADER = "| Workload | Figure | slurmfun | Compared with | At most | Verdict |\n
 
 
 def lines(workload: Workload, samples: Samples) -> Iterator[str]:
+    average = statistics.mean if workload.uses_means else statistics.median
     for row in workload.rows:
-        medians = {label: statistics.median(trial[row.figure] for trial in trials) for label, trials in samples.items()}
-        shown = {label: f"{_amount(median, row)} (n={len(samples[label])})" for label, median in medians.items()}
-        verdicts = [_judge(target, row, medians) for target in row.targets]
+        averages = {label: average(trial[row.figure] for trial in trials) for label, trials in samples.items()}
+        shown = {label: f"{_amount(value, row)} (n={len(samples[label])})" for label, value in averages.items()}
+        verdicts = [_judge(target, row, averages) for target in row.targets]
         yield _line(
             workload.title if row is workload.rows[0] else "",
             row.caption,
@@ -37,17 +38,18 @@ def setting(slurm: str) -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     packages = ", ".join(f"{name} {version(name)}" for name in ("slurmfun", "submitit", "dask", "dask-jobqueue"))
     return (
-        f"Medians of n trials. The cluster and the driver share one machine: {len(os.sched_getaffinity(0))} cores "
+        f"Medians of n trials, or means for the short races. "
+        f"The cluster and the driver share one machine: {len(os.sched_getaffinity(0))} cores "
         f"({processor[1] if processor else platform.machine()}), {memory:.0f} GiB, {platform.system()}, {slurm}, "
         f"Python {platform.python_version()}, {packages}. Memory and CPU include the driver's helper process."
     )
 
 
-def _judge(target: Target, row: Row, medians: dict[str, float]) -> tuple[str, str]:
-    if target.of and target.of not in medians:
+def _judge(target: Target, row: Row, averages: dict[str, float]) -> tuple[str, str]:
+    if target.of and target.of not in averages:
         return target.wording, "not compared"
-    limit = target.plus + (target.times * medians[target.of] if target.of else 0)
-    verdict = "met" if medians[OURS] <= limit else f"**missed by {_amount(medians[OURS] - limit, row)}**"
+    limit = target.plus + (target.times * averages[target.of] if target.of else 0)
+    verdict = "met" if averages[OURS] <= limit else f"**missed by {_amount(averages[OURS] - limit, row)}**"
     return f"{target.wording} = {_amount(limit, row)}" if target.of else target.wording, verdict
 
 

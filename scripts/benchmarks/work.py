@@ -29,6 +29,11 @@ def time_after(seconds: float) -> float:
     return time.time()
 
 
+def pid_after(seconds: float) -> int:
+    time.sleep(seconds)
+    return os.getpid()
+
+
 def each(function: Callable[[float], float], items: Iterable[float]) -> list[float]:
     return [function(item) for item in items]
 

@@ -15,6 +15,14 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "million": _million(size(1_000_000)),
             "sleeps": _sleeps(size(400), 80 / shrink),
         },
+        "warm": {
+            "round-trip": _round_trip(max(2, size(1000))),
+            "after-a-pause": _round_trip(max(2, size(10)), pause=5),
+            "burst": _burst(size(20_000)),
+            "idle-worker": _idle_worker(max(3, size(20))),
+            "requests": _requests(size(100_000)),
+            "submit-loop": _submit_loop(size(1000)),
+        },
         "overheads": {
             "commands": _commands(size(200)),
             "commands-packed": _commands(size(100_000), jobs=4),
@@ -58,25 +66,32 @@ def _times_submitit(factor: float) -> Target:
     return Target(f"{factor} x submitit", times=factor, of="submitit")
 
 
+def _short_race(title: str, trials: dict[str, Trial], rows: list[Row]) -> Workload:
+    return Workload(title, trials, rows, repeats=15, uses_means=True)
+
+
 def _one_call() -> Workload:
-    return Workload("1 trivial call", _trivial(1, None, "submitit", "dask"), [_time(_times_submitit(0.7))], repeats=5)
+    return _short_race("1 trivial call", _trivial(1, None, "submitit", "dask"), [_time(_times_submitit(0.7))])
 
 
 def _job_each(calls: int) -> Workload:
-    trials = _trivial(calls, None, "submitit")
-    return Workload(f"{calls:,} trivial calls, a job each", trials, [_time(_times_submitit(0.4))])
+    trials = _trivial(calls, None, "submitit") | {
+        "bare Slurm": Trial("races.bare_slurm", contender="bare", calls=calls)
+    }
+    row = _time(_times_submitit(0.4), Target("1.4 x bare Slurm", times=1.4, of="bare Slurm"))
+    return Workload(f"{calls:,} trivial calls, a job each", trials, [row])
 
 
 def _packed(calls: int, dask_calls: int) -> Workload:
     dask = f"dask on {dask_calls:,}"
     trials = _trivial(calls, 4, "submitit") | {dask: Trial("races.trivial", contender="dask", calls=dask_calls, jobs=4)}
     rate = Target("100 x dask's rate", times=calls / dask_calls / 100, of=dask)
-    return Workload(f"{calls:,} trivial calls, 4 jobs", trials, [_time(_times_submitit(1.25), rate)])
+    return _short_race(f"{calls:,} trivial calls, 4 jobs", trials, [_time(_times_submitit(0.65), rate)])
 
 
 def _million(calls: int) -> Workload:
-    rows = [_time(_times_submitit(2.5)), _memory(Target("300 MB", 300))]
-    return Workload(f"{calls:,} trivial calls, 4 jobs", _trivial(calls, 4, "submitit"), rows)
+    rows = [_time(_times_submitit(1.4)), _memory(Target("300 MB", 300))]
+    return _short_race(f"{calls:,} trivial calls, 4 jobs", _trivial(calls, 4, "submitit"), rows)
 
 
 def _sleeps(calls: int, total: float) -> Workload:
@@ -86,6 +101,40 @@ def _sleeps(calls: int, total: float) -> Workload:
     }
     target = Target(f"1.2 x the ideal {total / 8:g} s", 1.2 * total / 8)
     return Workload(f"{calls:,} log-normal sleeps, longest first, {total:g} s in all, 8 jobs", trials, [_time(target)])
+
+
+def _round_trip(calls: int, pause: float = 0) -> Workload:
+    trials = {name: Trial("warm.round_trip", contender=name, calls=calls, pause=pause) for name in (OURS, "dask")}
+    targets = () if pause else (Target("2 x dask", times=2, of="dask"),)
+    title = f"{calls:,} round trips to a warm worker" + (f", each after {pause:g} s without a call" if pause else "")
+    return Workload(title, trials, [Row("mean", "mean", "ms", targets), Row("median", "median", "ms")])
+
+
+def _burst(calls: int) -> Workload:
+    trials = {name: Trial("warm.burst", contender=name, calls=calls, jobs=4) for name in (OURS, "dask")}
+    target = Target("10 x dask's rate", times=0.1, of="dask")
+    return Workload(f"{calls:,} calls of `submit` on 4 warm workers", trials, [_time(target)])
+
+
+def _idle_worker(seconds: int) -> Workload:
+    row = Row("calls", "file system calls a second", "", (Target("5", 5),))
+    return Workload("An idle worker", {OURS: Trial("warm.idle_worker", seconds=seconds)}, [row], repeats=1)
+
+
+def _requests(requests: int) -> Workload:
+    rows = []
+    for name, caption, unit in [("megabytes", "memory", "MB"), ("files", "files", ""), ("disk", "disk", "MB")]:
+        rows.append(Row(f"first {name}", f"{caption} at most, in the first tenth", unit))
+        rows.append(Row(name, "in the last tenth, as a multiple of that", "", (Target("1.1", 1.1),)))
+    trials = {OURS: Trial("warm.service", requests=requests, clients=50)}
+    return Workload(f"A service answers {requests:,} requests of 50 clients", trials, rows, repeats=1)
+
+
+def _submit_loop(calls: int) -> Workload:
+    rows = [Row("cpu", "CPU of the driver's own process for each", "ms", (Target("20 ms", 20),))]
+    rows.append(Row("lines", "lines printed", "", (Target("2", 2),)))
+    trials = {OURS: Trial("warm.loop_of_submits", calls=calls)}
+    return Workload(f"A loop of {calls:,} `slurmfun.submit`", trials, rows, repeats=1)
 
 
 def _shape(calls: int, jobs: int | None) -> str:

@@ -37,6 +37,8 @@ A = TypeVar("A")
 P = ParamSpec("P")
 Later = Coroutine[Any, Any, T]
 
+_MANY_SUBMITS = 30
+
 
 Column = Iterable[Any]
 RunOrCall = Call[Any] | Run[Any]
@@ -176,6 +178,12 @@ class Cluster:
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         """One call. Every keyword goes to `fn`; resources come from `options(...)`."""
         capture.check_keywords(fn, kwargs)
+        if next(self._destination.submits) == _MANY_SUBMITS:
+            logger.warning(
+                "submit has now started %d runs, each with its own directory and its own sbatch. For many calls, "
+                "map(fn, items) is far quicker, and so is executor().submit.",
+                _MANY_SUBMITS,
+            )
         return self._start(fn, iter([Arguments.of(args, kwargs) if kwargs else args]), self._defaults).calls[0]
 
     def attach(self, name: str) -> Run[Any]:

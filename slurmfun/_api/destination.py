@@ -1,6 +1,7 @@
 """Where a Cluster's work goes. It is settled at first use, so that making a Cluster does no I/O."""
 
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -27,6 +28,7 @@ class Destination:
         if ssh is not None and (host is None or not isinstance(ssh, str | dict) or ssh == ""):
             raise OptionError('ssh= goes with a host, and is a dict of asyncssh options or a command such as "ssh"')
         self.host, self.ssh, self.local, self._may_fall_back = host, ssh, local, may_fall_back
+        self.submits = itertools.count(1)
         self._remote: Site | None = None
         self._lock = threading.Lock()
 

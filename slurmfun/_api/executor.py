@@ -27,7 +27,8 @@ from slurmfun._log import logger
 from slurmfun._loop import INTERRUPT_SECONDS, background_loop, bridge
 from slurmfun._options import Layer
 from slurmfun._program import capture
-from slurmfun._program.executor_payloads import Constant, PayloadPickler, call_each
+from slurmfun._program.executor_map import Constant, call_each
+from slurmfun._program.executor_payloads import PayloadPickler
 from slurmfun._runs import shutdown
 from slurmfun._runs.links import Links
 
@@ -71,7 +72,7 @@ class ClusterExecutor(Executor):
         self._lock = threading.RLock()
         self._sending = threading.RLock()  # This is never taken while the other lock is held.
         self._woken = threading.Event()
-        self._pickler = PayloadPickler(capture.initializer(self._options))
+        self._pickler = PayloadPickler(capture.initializer(self._options), may_be_taken_over="name" in self._options)
         self._gathered: list[Submitted] = []
         self._in_transit: list[Submitted] = []
         self._first_at = self._send_at = 0.0

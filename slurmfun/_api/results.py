@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -45,14 +47,14 @@ class Loaded:
     """Consecutive calls: each one's value or, at the positions in `failures`, its exception."""
 
     items: list[Any] = field(default_factory=list)
-    failures: list[int] = field(default_factory=list)
+    failures: array[int] = field(default_factory=lambda: array("I"))
 
-    def fail(self, error: BaseException) -> None:
-        self.failures.append(len(self.items))
-        self.items.append(error)
+    def fail(self, error: BaseException, count: int = 1) -> None:
+        self.failures.extend(range(len(self.items), len(self.items) + count))
+        self.items += itertools.repeat(error, count)
 
     def extend(self, following: Loaded) -> None:
-        self.failures += [len(self.items) + position for position in following.failures]
+        self.failures.extend(len(self.items) + position for position in following.failures)
         self.items += following.items
 
     def values(self) -> list[Any]:
@@ -83,7 +85,7 @@ class Results:
         loaded = Loaded()
         for item in fetched:
             if not isinstance(item.outcome, Returned):
-                loaded.fail(self._load_error(item.calls.start, item.outcome, item))
+                loaded.fail(self._load_error(item.calls.start, item.outcome, item), len(item.calls))
             elif item.file and item.location:
                 offset, pickled_by = (
                     item.location.start + journal.PAYLOAD_AT,
@@ -221,7 +223,9 @@ class Results:
             run = self._input_runs.get(need.run)
             with contextlib.suppress(errors.SlurmfunError):  # It may have been resubmitted or deleted since.
                 cause = run.calls[index].exception(timeout=1) if run and index in run._ref.snapshot.failed else None
-        error = errors.DependencyError(printable(f"call {item.calls.start} did not run, as {message}"))
+        first, last = item.calls[0], item.calls[-1]
+        which = f"call {first} did not run," if first == last else f"calls {first} to {last} did not run; the first,"
+        error = errors.DependencyError(printable(f"{which} as {message}"))
         error.add_note(self._note(item, None, "", can_be_debugged=False))
         error.__cause__ = cause
         return error
@@ -246,7 +250,8 @@ class Results:
         supervisor, index = self._ref.supervisor, item.calls.start
         job = None if job_number is None else supervisor.snapshot.jobs[job_number]
         place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
-        lines = [f"This is call {index} of run {supervisor.snapshot.id}{place}."]
+        which = f"call {index}" if len(item.calls) == 1 else f"the error of calls {index} to {item.calls[-1]}"
+        lines = [f"This is {which} of run {supervisor.snapshot.id}{place}."]
         if item.name:
             lines.append(f"The call is {item.name}.")
         if job:

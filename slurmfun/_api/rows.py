@@ -16,6 +16,7 @@ from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef
 
 _CALLS_AT_ONCE = 4096
+_MOST_SHARED_BYTES = 256 << 20  # Each row would have a copy of its own of an array that the calls share.
 
 
 class Piece(NamedTuple):
@@ -55,7 +56,7 @@ async def fetch(ref: RunRef, snapshot: Snapshot, calls: range) -> Piece:
             results += fetched
             rest = range(fetched[-1].calls.stop, rest.stop)
     descriptions = await ref.supervisor.names.descriptions(calls)
-    return Piece(calls, await fetching.argument_pickles(ref, calls), descriptions, results)
+    return Piece(calls, await fetching.argument_pickles(ref, calls, _MOST_SHARED_BYTES), descriptions, results)
 
 
 def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> list[Row]:
@@ -77,13 +78,19 @@ def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> lis
 def _arguments(results: Results, snapshot: Snapshot, piece: Piece) -> Iterator[dict[str, Any]]:
     """Where they cannot be loaded, as without the user's modules, their descriptions take their place."""
     parameters, sharing = snapshot.manifest["parameters"], snapshot.manifest["calls_per_pickle"]
+
+    def described(calls: range) -> Iterator[dict[str, Any]]:
+        for index in calls:
+            named = by_parameter(parameters, *piece.descriptions.get(index, Description((), {})))
+            yield {name: describing.shown(name, each) for name, each in named.items()}
+
+    if not piece.pickles:
+        yield from described(piece.calls)
     for number, data in enumerate(piece.pickles):
         calls = piece.calls[number * sharing : (number + 1) * sharing]
         try:
             rows = results.load_arguments(data, calls)
         except SerializationError:
-            for index in calls:
-                described = by_parameter(parameters, *piece.descriptions.get(index, Description((), {})))
-                yield {name: describing.shown(name, each) for name, each in described.items()}
+            yield from described(calls)
         else:
             yield from (by_parameter(parameters, row, row.kwargs) for row in rows)

@@ -264,6 +264,12 @@ class Snapshot:
             numbers.append(self._stopped_in[outcome.batch, index])
         return [self.jobs[number] for number in dict.fromkeys(numbers)]
 
+    def carried(self, calls: range) -> list[int]:
+        """Those of these aborted calls that a job has carried."""
+        return sorted(
+            {index for index in (*self.attempts, *(index for _, index in self._stopped_in)) if index in calls}
+        )
+
     @cached_property
     def running(self) -> dict[int, int]:
         """The job of each running call. A call whose own job is over counts, since its verdict is moments away."""

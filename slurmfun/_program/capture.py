@@ -20,6 +20,7 @@ from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
 from slurmfun._options import Layer, Options
 from slurmfun._program import definitions, lazy_annotations, module_changes, modules, package, values
+from slurmfun._program.argument_records import RecordWriter
 from slurmfun._program.describing import Describer
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.inputs import Handle
@@ -113,21 +114,21 @@ def pack_numbers(rows: Rows) -> tuple[Files, int]:
 
 
 def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, int]:
-    data, index, describer = bytearray(), array("Q", [0]), Describer()
+    records, index, describer = RecordWriter(), array("Q", [0]), Describer()
     for number, row in enumerate(itertools.islice(describer.add_each(rows), (MAX_CALLS if packed else MAX_JOBS) + 1)):
         try:
-            for part in sender.pack_arguments(row):
-                data += part
+            size = records.add_pickle(sender.pack_arguments(row))
         except Exception as error:
             raise _unpicklable(number, row, error) from error
-        index.append(size := len(data))
+        index.append(size)
         if size > values.MAX_VALUE_BYTES:
             raise OptionError(
-                f"the arguments of the first {number + 1:,} calls pass {values.MAX_VALUE_BYTES >> 30} GiB. What "
-                "they share goes in functools.partial; large data goes in files, whose paths you pass."
+                f"the arguments of the first {number + 1:,} calls pass {values.MAX_VALUE_BYTES >> 30} GiB. Put "
+                "large data in files, and pass their paths."
             )
     check_count(len(index) - 1, packed=packed)
-    return {RELATIVE.arguments: data, RELATIVE.argument_index: index.tobytes(), **describer.files()}, len(index) - 1
+    files: Files = {RELATIVE.arguments: records.take(), RELATIVE.argument_index: index.tobytes(), **describer.files()}
+    return files, len(index) - 1
 
 
 def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:

@@ -1,43 +1,30 @@
-"""The calls of an executor, each of which has a function of its own. Jobs import this module.
+"""The calls of an executor, each of which has a function of its own.
 
 The run's file of functions starts with the executor's initializer, if only to say that there is none. The states of
 the script and the functions follow as they come, each of them once.
 """
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
-from types import CodeType, CoroutineType, FunctionType
+import os
+from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
-from slurmfun._program import values
+from slurmfun._program.argument_records import Piece, RecordWriter, identify
+from slurmfun._program.executor_map import Constant
+from slurmfun._program.fingerprints import Fingerprinter
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender
 from slurmfun._program.values import Arguments, Table
-
-
-class Constant(functools.partial[Any]):
-    """A function that cannot change between its submissions, as in one `executor.map`, and so is pickled once."""
-
-    __slots__ = ("sent",)  # Unlike an attribute, this is not pickled.
-    sent: tuple[Sender, dict[frozenset[str], "Pickled"]]
-
-
-def call_each(fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> Any:
-    """The function of a chunk. If `fn` is async, this gives a coroutine, which the worker runs."""
-
-    async def awaited() -> list[Any]:
-        return [await result if type(result) is CoroutineType else result for result in results]
-
-    results = [fn(*row) for row in rows]
-    return awaited() if CoroutineType in map(type, results) else results
 
 
 class Pickled(NamedTuple):
@@ -47,45 +34,44 @@ class Pickled(NamedTuple):
     code: set[CodeType]
     inputs: dict[Input, Handle]
 
-    def digest(self) -> str:
-        """It is the same in another process that has the same function, although the keys in it are random."""
-        data, keys = self.function, [key.encode() for key in list(values.by_key)]
-        for number, key in enumerate(sorted((key for key in keys if key in data), key=data.find)):
-            data = data.replace(key, b"%d" % number)
-        return hashlib.sha256(data).hexdigest()[:16]
-
 
 class Payload(NamedTuple):
     start: Pickled  # This has the initializer.
+    start_digest: str  # Workers that were started with the same one can be taken over.
     function: Pickled
-    arguments: bytes
+    arguments: list[Piece]
     inputs: dict[Input, Handle]  # All that the call needs.
 
 
 class PayloadPickler:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
-    def __init__(self, initializer: FunctionType | None) -> None:
+    def __init__(self, initializer: FunctionType | None, *, may_be_taken_over: bool) -> None:
         self._initializer = initializer
+        self._may_be_taken_over = may_be_taken_over
         self._start: Pickled | None = None
+        self._digest = os.urandom(8).hex() if initializer else ""
         self._initialized: Initialized | None = None
         self._warned: set[str] = set()
         self._states = StatePickler()
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
+        self._pieces: dict[bytes, Piece] = {}  # The same goes for large pieces of arguments, which are here by digest.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
         self._states.start_group()
         self._pickles.clear()
+        self._pieces.clear()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
         start = self._start = self._start or self._pack_initializer()
+        known: dict[frozenset[str], Pickled]
         sender, known = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
         sender = sender or Sender(fn, initialized=self._initialized)
         try:
             sender.restart()
-            arguments = b"".join(sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args))
+            arguments = list(map(self._copy, sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args)))
             if (keys := frozenset(sender.named_by_arguments.values())) not in known:
                 known[keys] = self._pack_function(sender)
         except Exception as error:
@@ -95,7 +81,13 @@ class PayloadPickler:
         if isinstance(fn, Constant):
             fn.sent = sender, known
         self._warn(sender)
-        return Payload(start, known[keys], arguments, start.inputs | known[keys].inputs | sender.call_inputs)
+        inputs = start.inputs | known[keys].inputs | sender.call_inputs
+        return Payload(start, self._digest, known[keys], arguments, inputs)
+
+    def _copy(self, data: bytes | memoryview) -> Piece:
+        if not (digest := identify(data).digest):
+            return Piece(bytes(data), None)
+        return self._pieces.get(digest) or self._pieces.setdefault(digest, Piece(bytes(data), digest))
 
     def _pack_function(self, sender: Sender) -> Pickled:
         state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states))
@@ -111,6 +103,11 @@ class PayloadPickler:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
         self._initialized = sender.as_initialized() if self._initializer else None
         self._warn(sender)
+        if self._initializer and self._may_be_taken_over:
+            # A pickle will not do, since an equal initializer gives another one in another process.
+            with contextlib.suppress(SerializationError):
+                (fingerprinter := Fingerprinter(counts_code=True)).add_call((self._initializer,))
+                self._digest = fingerprinter.calls.hex()
         return pickled
 
     def _warn(self, sender: Sender) -> None:
@@ -129,14 +126,17 @@ class PayloadWriter:
         self._stored_keys: set[str] = set()
         self._offsets: dict[bytes, int] = {}  # For the digest of each pickle in the file of functions.
         self._sizes = dict.fromkeys([RELATIVE.call_functions, RELATIVE.arguments, RELATIVE.argument_index], 0)
+        self._records = RecordWriter()
+        self._largest_group = 0
 
     @property
-    def size(self) -> int:
-        return sum(self._sizes.values())
+    def growth(self) -> int:
+        """The bytes so far, without the largest group's. That may hold data which the next run would need again."""
+        return sum(self._sizes.values()) - self._largest_group
 
     def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int], set[CodeType]]:
         """The new bytes of each file, where they go, and the code of these calls."""
-        starts, functions, arguments, index = self._sizes, bytearray(), bytearray(), bytearray()
+        starts, functions, index = self._sizes, bytearray(), bytearray()
 
         @functools.cache
         def offset_of(pickled: bytes) -> int:
@@ -153,14 +153,14 @@ class PayloadWriter:
             offset_of(start.function)
         for payload in payloads:
             offsets = offset_of(payload.function.state), offset_of(payload.function.function)
-            arguments += FUNCTION_OFFSETS.pack(*offsets) + payload.arguments
-            index += OFFSET.pack(starts[RELATIVE.arguments] + len(arguments))
+            index += OFFSET.pack(self._records.add([Piece(FUNCTION_OFFSETS.pack(*offsets), None), *payload.arguments]))
         code: set[CodeType] = set()
         for pickled in used.values():
             self.table |= pickled.table
             code |= pickled.code
         self.code |= code
-        files: Files = dict(zip(starts, (functions, arguments, index), strict=True))
+        files: Files = dict(zip(starts, (functions, self._records.take(), index), strict=True))
+        self._largest_group = max(self._largest_group, sum(map(len, files.values())))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}
         return files, starts, code
 

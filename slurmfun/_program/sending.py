@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, GeneratorType
 from typing import Any
 
+from slurmfun._format.arguments import LARGE_PIECE
 from slurmfun._program import definitions, module_objects, ownership, rebuilding, reductions, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
@@ -102,8 +103,9 @@ class Sender:
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
         if self.call_inputs:
             self.call_inputs = {}
-        if values.is_plain(row):
-            return checked([pickle.dumps(row)])
+        if values.is_plain(row) and len(plain := pickle.dumps(row)) < LARGE_PIECE:
+            return [plain]
+        plain = b""  # A long text is pickled again below, as a piece of its own that calls can share.
         packer = self._arguments = self._arguments or self._new_argument_packer()
         packer.inputs = self.call_inputs
         pickled = packer.pickle(row)

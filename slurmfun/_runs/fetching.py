@@ -6,15 +6,17 @@ reported as lost, which fails its call, so that the user can resubmit it.
 
 import asyncio
 import contextlib
+import math
 import time
 import weakref
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slurmfun._core.diagnosis import job_on
 from slurmfun._core.outcomes import Location, Outcome, Returned
 from slurmfun._core.requests import ReportLost
+from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import SlurmfunError, WaitTimeoutError
 from slurmfun._format import arguments, journal
 from slurmfun._format.layout import RELATIVE
@@ -27,6 +29,7 @@ from slurmfun._site.link import despite_outages
 
 _FETCH_BYTES = 2 << 20
 _FETCH_OUTCOMES = 500
+_OWN_ERRORS = 1000  # Up to so many calls in a row each get an error of their own.
 _RETRY_SECONDS = 0.5
 
 _missing_since: weakref.WeakKeyDictionary[Supervisor, dict[Location, float]] = weakref.WeakKeyDictionary()
@@ -58,7 +61,7 @@ def deadline_in(timeout: float | None) -> float | None:
 async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, rank: int = 0) -> list[Fetched]:
     """As many of these calls as have ended in a row, and fit in a few megabytes."""
     fetched = await _intact_outcomes(ref, calls, deadline, rank)
-    failed = [item.calls.start for item in fetched if not isinstance(item.outcome, Returned)]
+    failed = [item.calls.start for item in fetched if not isinstance(item.outcome, Returned) and len(item.calls) == 1]
     names = await ref.supervisor.names.fetch(failed)
     return [item._replace(name=names.get(item.calls.start, "")) for item in fetched] if names else fetched
 
@@ -92,9 +95,12 @@ async def _intact_outcomes(ref: RunRef, calls: range, deadline: float | None, ra
 
 def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
     chosen: list[Fetched] = []
-    size = 0
+    size, is_packed = 0, bool(ref.snapshot.settings and ref.snapshot.settings[0].policy.workers)
     for span, outcome in ref.snapshot.outcomes.spans(calls):
-        if outcome is None or len(chosen) == _FETCH_OUTCOMES:
+        if outcome is None or len(chosen) >= _FETCH_OUTCOMES:
+            break
+        if not outcome.locations and is_packed and len(span) > _OWN_ERRORS:
+            chosen += _alike(ref.snapshot, span, outcome)
             break
         if not outcome.locations:
             chosen += [Fetched(range(at, at + 1), outcome, None, span) for at in span[: _FETCH_OUTCOMES - len(chosen)]]
@@ -105,6 +111,15 @@ def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
             break
         chosen.append(Fetched(span, outcome, location, outcome.calls if isinstance(outcome, Returned) else span))
     return chosen
+
+
+def _alike(snapshot: Snapshot, calls: range, outcome: Outcome) -> Iterator[Fetched]:
+    """Many calls that have ended for one reason share an error, apart from those that a job has carried."""
+    start = calls.start
+    for index in [*snapshot.carried(calls), calls.stop]:
+        for part in filter(None, (range(start, index), range(index, min(index + 1, calls.stop)))):
+            yield Fetched(part, outcome, None, calls)
+        start = index + 1
 
 
 async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> list[Fetched]:
@@ -168,8 +183,25 @@ async def argument_pickle(ref: RunRef, index: int) -> bytes:
     return (await argument_pickles(ref, range(index, index + 1)))[0]
 
 
-async def argument_pickles(ref: RunRef, calls: range) -> list[bytes]:
-    """Those that hold the arguments of these calls. Several calls may share one."""
+async def argument_pickles(ref: RunRef, calls: range, most_shared_bytes: float = math.inf) -> list[bytes]:
+    """Those that hold the arguments of these calls. Several calls may share one.
+
+    There are none if the copies of what the calls have in common would take more than `most_shared_bytes`.
+    """
+    storage, records = ref.supervisor.storage, list(map(arguments.parts_of, await _argument_records(ref, calls)))
+    gaps = [part for parts in records for part in parts if isinstance(part, range)]
+    if sum(map(len, gaps)) > most_shared_bytes:
+        return []
+    shared: dict[range, bytes] = {}
+    for gap in dict.fromkeys(gaps):
+        [data] = await storage.read_original([Location(RELATIVE.arguments, gap.start, gap.stop)])
+        if data is None:
+            raise storage.directory.deleted()
+        shared[gap] = data
+    return [b"".join(shared[part] if isinstance(part, range) else part for part in parts) for parts in records]
+
+
+async def _argument_records(ref: RunRef, calls: range) -> list[bytes]:
     storage = ref.supervisor.storage
     bounds = arguments.index_bounds(calls, ref.snapshot.manifest["calls_per_pickle"])
     [index] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])

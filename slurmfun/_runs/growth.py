@@ -39,7 +39,7 @@ class GrowingRun:
 
     @property
     def stored_bytes(self) -> int:
-        return self._writer.size
+        return self._writer.growth
 
     def add(
         self, catalog: Catalog, payloads: list[Payload], cancelled: list[int], after: Sequence[Handle | JobSource]
@@ -63,7 +63,7 @@ class GrowingRun:
             self._start(
                 catalog,
                 latest,
-                payloads[0].start.digest(),
+                payloads[0].start_digest,
                 {path: files.pop(path) for path in files.keys() - offsets.keys()},
             )
         request = AddCalls(

@@ -21,6 +21,9 @@ from slurmfun._runs.reference import attach_hint
 from slurmfun._runs.supervisor import Supervisor, busy, supervisors
 
 _SENDING_SECONDS, _CLOSING_SECONDS = 30, 3
+_RUNS_NAMED = 5
+
+Fate = tuple[str, *tuple[object, ...]]  # A message, and the values that go in it after the run's id.
 
 _handlers: list[Callable[[], None]] = []
 _registered_in: set[int] = set()
@@ -35,7 +38,7 @@ def _at_work(site: Site) -> list[Supervisor]:
 
 
 async def _flush(site: Site) -> None:
-    """Send what can be sent, within a bounded time."""
+    """Send what can be sent. This gives up once nothing has been sent for a while."""
     # A mirror is completed only when the jobs have ended, and nobody but us knows how local jobs have ended.
     waits_for_jobs = bool(site.host or site.is_local)
 
@@ -53,9 +56,30 @@ async def _flush(site: Site) -> None:
         supervisor.follow()
     if waits_for_jobs and at_work:
         site.monitor.ask_within(0.2)
-    await site.changes.until(ready, _SENDING_SECONDS)
+    if await _each_has_settled(site, at_work):
+        await site.changes.until(ready, _SENDING_SECONDS)
     for supervisor in at_work:
         supervisor.skip_accounting(False)
+
+
+async def _each_has_settled(site: Site, supervisors: list[Supervisor]) -> bool:
+    """A thousand runs may take minutes to submit, so the wait goes on for as long as some get further."""
+    waiting = supervisors.copy()
+
+    def none_is_left() -> bool:
+        while waiting and waiting[-1].settled:
+            waiting.pop()
+        return not waiting
+
+    def steps_left() -> int:
+        waiting[:] = [each for each in waiting if not each.settled]
+        return len(waiting) + sum(each.phase is Phase.CREATING for each in waiting)
+
+    before = steps_left()
+    while not await site.changes.until(none_is_left, _SENDING_SECONDS):
+        if before == (before := steps_left()):
+            return False
+    return True
 
 
 async def hang_up(site: Site) -> None:
@@ -65,21 +89,22 @@ async def hang_up(site: Site) -> None:
 
 
 async def leave(site: Site, *, interrupted: bool) -> None:
+    ours = [each for each in _busy_at(site) if interrupted and each.submitted_here and not each.detached]
+    cancelled = [each for each in ours if each.requests or not each.snapshot.done]
+    _say(cancelled, lambda _: ("run %s: interrupted, so its jobs are cancelled",))
     for each in _busy_at(site):
-        if interrupted and each.submitted_here and not each.detached and (each.requests or not each.snapshot.done):
-            logger.warning("run %s: interrupted, so its jobs are cancelled", each.snapshot.id)
+        if each in cancelled:
             each.ask(Cancel())
         if each.expects_calls:
             each.ask(Close())
     await _flush(site)
-    if ours := follow_up.of(site):
+    if successor := follow_up.of(site):
         try:
-            await asyncio.wait_for(ours.hand_over(progress(site)), _SENDING_SECONDS)
+            await asyncio.wait_for(successor.hand_over(progress(site)), _SENDING_SECONDS)
         except (ConnectError, OSError, UnavailableError):  # That includes the timeout.
             logger.warning("Slurm did not answer, so the follow-up job, if there is one, starts only in a few minutes")
         await site.changes.until(lambda: not site.background_tasks, _SENDING_SECONDS)
-    for supervisor in _at_work(site):
-        _say_what_is_left(supervisor)
+    _say(_at_work(site), _fate)
     driving = [each for each in _busy_at(site) if each.phase is Phase.DRIVING and each.settled and not site.is_local]
     await asyncio.gather(*(supervisor.stop() for supervisor in driving))
     await asyncio.gather(*(supervisor.lease.drop() for supervisor in driving))
@@ -91,34 +116,40 @@ def progress(site: Site) -> int:
     return sum(each.size - each.outcomes.pending + 2 * len(each.jobs) - len(each.live) for each in snapshots)
 
 
-def _say_what_is_left(supervisor: Supervisor) -> None:
-    snapshot, id, attach = supervisor.snapshot, supervisor.snapshot.id, attach_hint(supervisor)
-    driving = supervisor.phase is Phase.DRIVING
+def _say(supervisors: list[Supervisor], fate_of: Callable[[Supervisor], Fate | None]) -> None:
+    """Many runs that have the same fate share a line."""
+    fates: dict[str, list[tuple[Supervisor, tuple[object, ...]]]] = {}
+    for supervisor in sorted(supervisors, key=lambda each: each.snapshot.manifest["created"]):
+        if fate := fate_of(supervisor):
+            fates.setdefault(fate[0], []).append((supervisor, fate[1:]))
+    for words, runs in fates.items():
+        others = ""
+        if len(runs) > _RUNS_NAMED:
+            others, runs = f". The same goes for {len(runs) - 1:,} earlier runs, which `slurmfun ls` lists.", runs[-1:]
+        for supervisor, details in runs:
+            log = logger.error if supervisor.phase is Phase.CREATING else logger.warning
+            first_line, line_break, rest = (words % (supervisor.snapshot.id, *details)).partition("\n")
+            log("%s", first_line + others + line_break + rest)
+
+
+def _fate(supervisor: Supervisor) -> Fate | None:
+    snapshot, attach, driving = supervisor.snapshot, attach_hint(supervisor), supervisor.phase is Phase.DRIVING
     if supervisor.phase is Phase.CREATING:
-        logger.error("run %s could not be stored before the process ended, so nothing was submitted", id)
-    elif snapshot.done and not supervisor.settled:
-        logger.warning("run %s: Slurm did not answer, so some jobs may be left. To cancel them, call %s", id, attach)
-    elif not snapshot.done and driving and supervisor.site.is_local:
+        return ("run %s could not be stored before the process ended, so nothing was submitted",)
+    if snapshot.done:
+        words = "run %s: Slurm did not answer, so some jobs may be left. To cancel them, call %s"
+        return None if supervisor.settled else (words, attach)
+    if driving and supervisor.site.is_local:
         left = plural(snapshot.outcomes.pending, "call")
-        logger.warning("run %s: local jobs end with this process. To run the %s left, call %s", id, left, attach)
-    elif (
-        not snapshot.done
-        and (ours := follow_up.of(supervisor.site))
-        and ours.job_id
-        and supervisor in ours.runs.values()
-    ):
-        logger.warning(
-            "run %s goes on unattended, with follow-up job %s; get its results with %s", id, ours.job_id, attach
-        )
-    elif not snapshot.done and (driving or supervisor.submitted_here):
-        unsent, advice = decide.count_unsent(supervisor.replica.state), _advice(supervisor.replica.state)
-        if unsent:
-            words = "run %s has %s not yet submitted. %sTo send them, call %s"
-            logger.warning(words, id, plural(unsent, "call"), advice, attach)
-        else:
-            logger.warning(
-                "run %s is still running; get its results with %s%s", id, attach, advice and f"\n{advice.strip()}"
-            )
+        return "run %s: local jobs end with this process. To run the %s left, call %s", left, attach
+    if (ours := follow_up.of(supervisor.site)) and ours.job_id and supervisor in ours.runs.values():
+        return "run %s goes on unattended, with follow-up job %s; get its results with %s", ours.job_id, attach
+    if not (driving or supervisor.submitted_here):
+        return None
+    unsent, advice = decide.count_unsent(supervisor.replica.state), _advice(supervisor.replica.state)
+    if unsent:
+        return "run %s has %s not yet submitted. %sTo send them, call %s", plural(unsent, "call"), advice, attach
+    return "run %s is still running; get its results with %s%s", attach, advice and f"\n{advice.strip()}"
 
 
 def _advice(state: RunState) -> str:

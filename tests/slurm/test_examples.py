@@ -1,15 +1,17 @@
 """Every file in examples/, run as a user would on the real Slurm."""
 
 import ast
+import contextlib
 import http.client
 import json
+import math
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT
+from support import ROOT, eventually
 
 EXAMPLES = ROOT / "examples"
 
@@ -93,7 +95,8 @@ def test_pipeline(sbatch_calls):
     assert run_example("pipeline.py") == ["Estimates: [0, 1, 2, 3, 4] Total: 10"]
 
 
-def test_web_service(sbatch_calls):
+@contextlib.contextmanager
+def web_service():
     def get(path):
         connection = http.client.HTTPConnection("127.0.0.1", port)
         connection.request("GET", path)
@@ -103,16 +106,22 @@ def test_web_service(sbatch_calls):
     with subprocess.Popen([sys.executable, EXAMPLES / "web_service.py"], stdout=subprocess.PIPE, text=True) as service:
         try:
             port = int(service.stdout.readline().rpartition(":")[2])
-            with ThreadPoolExecutor(4) as clients:
-                answers = list(clients.map(get, ["/factors/360", "/factors/600851475143", "/factors/1", "/"]))
-            service.send_signal(signal.SIGINT)
-            assert service.wait() == 0
+            yield service, get
         finally:
             service.kill()
-    assert answers == [
-        (200, {"factors": [2, 2, 2, 3, 3, 5]}),
-        (200, {"factors": [71, 839, 1471, 6857]}),
-        (400, {"error": "1 has no prime factors"}),
-        (404, {"error": "try /factors/360"}),
-    ]
-    assert sbatch_calls() == 3
+
+
+def test_web_service_answers_many_clients_and_keeps_its_workers_over_a_restart(sbatch_calls, slurm):
+    with web_service() as (service, get), ThreadPoolExecutor(16) as clients:
+        answers = list(clients.map(get, (f"/factors/{number}" for number in range(2, 300))))
+        assert [(status, math.prod(body["factors"])) for status, body in answers] == [(200, n) for n in range(2, 300)]
+        assert get("/factors/1") == (400, {"error": "1 has no prime factors"})
+        assert get("/") == (404, {"error": "try /factors/360"})
+    submitted = sbatch_calls()
+    assert 1 <= submitted <= 2
+    with web_service() as (service, get):
+        status, body = get("/factors/600851475143")
+        assert (status, body["factors"], sbatch_calls()) == (200, [71, 839, 1471, 6857], submitted)
+        service.send_signal(signal.SIGINT)
+        assert service.wait() == 0
+    eventually(lambda: slurm.show(body["job"])["JobState"] == "COMPLETED")
