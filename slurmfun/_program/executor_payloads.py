@@ -66,8 +66,9 @@ class PayloadPickler:
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
         start = self._start = self._start or self._pack_initializer()
-        known: dict[frozenset[str], Pickled]
-        sender, known = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
+        sent: tuple[Sender | None, dict[frozenset[str], Pickled]]
+        sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
+        sender, known = sent
         sender = sender or Sender(fn, initialized=self._initialized)
         try:
             sender.restart()

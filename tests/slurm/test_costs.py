@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy
 import pytest
+import work
 from support import eventually, locally, on_login_node
 
 import slurmfun

@@ -82,8 +82,9 @@ def test_a_worker_that_is_requeued_or_cancelled_loses_no_call(place, cluster, st
         place.slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         stage.open()
         assert held.result() == 2
-        place.slurm("scancel", job := executor.submit(work.job_id).result())
-        eventually(lambda: place.slurm.show(job)["JobState"] == "CANCELLED")
+        last = executor.submit(work.job_id)
+        place.slurm("scancel", job := last.result())
+        eventually(last.call.job.done)
         assert executor.submit(work.job_id).result() != job
 
 
