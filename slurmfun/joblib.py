@@ -39,6 +39,7 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         self._cluster = cluster.options(name=cluster._defaults.get("name", "joblib"))
         self._executor = ClusterExecutor(cluster._destination, self._cluster._defaults)
         self._warm: dict[int, ClusterExecutor] = {}  # By how many workers each may have.
+        self._pending: dict[Future[Any], tuple[ClusterExecutor, Any]] = {}  # With the `Parallel` that each is for.
         # joblib does not tell a backend that its `parallel_config` has ended, but only lets go of it.
         weakref.finalize(self, _shut_down, self._warm, threading.current_thread()).atexit = False
 
@@ -66,6 +67,9 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
         future = self._executor.submit(operator.call, func)  # As an argument, data that tasks share is stored once.
+        pending = self._pending
+        pending[future] = self._executor, getattr(callback, "parallel", None)
+        future.add_done_callback(pending.pop)
         if callback:
             once = [callback]  # joblib's callback refers to the future and to this backend, which that must not keep.
             future.add_done_callback(lambda done: once.pop()(done))
@@ -77,7 +81,10 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._executor.abort()
+        """Several `Parallel`s may be under way, and joblib says only in this attribute which of them it means."""
+        tasks = {future: each for future, each in self._pending.copy().items() if getattr(each[1], "_aborting", True)}
+        for executor in {executor for executor, _ in tasks.values()}:
+            executor.abort(tasks)
 
 
 def _shut_down(executors: dict[int, ClusterExecutor], owner: threading.Thread) -> None:

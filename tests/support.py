@@ -124,6 +124,7 @@ class Scripts:
             process.wait()
             process.stdout.close()
             process.stderr.close()
+        self.started.clear()  # The next script has the path of the first, as a program that is restarted does.
 
 
 class Shell:

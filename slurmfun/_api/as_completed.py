@@ -26,11 +26,17 @@ def as_completed(
     """Each of these calls once, as it ends, for `for` and `async for`.
 
     A run stands for all of its calls, and an executor's future for its call. If some have not ended `timeout` after
-    this was called, the loop raises `WaitTimeoutError`, and they go on.
+    this was called, the loop raises `WaitTimeoutError`, and they go on. A future that has no call, as it could not be
+    sent, has its error raised after all the calls.
     """
     parts: dict[str, _Part[T]] = {}
+    unsent: Exception | None = None
     for item in [calls_or_runs] if isinstance(calls_or_runs, Run | Call) else calls_or_runs:
-        handle = item.call if isinstance(item, CallFuture) else item
+        try:
+            handle = item.call if isinstance(item, CallFuture) else item
+        except SlurmfunError as error:
+            unsent = unsent or error
+            continue
         if not isinstance(handle, Call | Run):
             raise OptionError(f"as_completed takes calls, runs and an executor's futures, not a {type(item).__name__}")
         run = handle.run if isinstance(handle, Call) else handle
@@ -39,7 +45,7 @@ def as_completed(
             part.calls.setdefault(handle.index, handle)
         else:
             part.is_whole = True
-    return Completions(list(parts.values()), seconds(timeout))
+    return Completions(list(parts.values()), seconds(timeout), unsent)
 
 
 as_completed.__module__ = "slurmfun"
@@ -55,8 +61,9 @@ class _Part(Generic[T]):
 
 
 class Completions(Generic[T]):
-    def __init__(self, parts: list[_Part[T]], timeout: float | None) -> None:
+    def __init__(self, parts: list[_Part[T]], timeout: float | None, last_error: Exception | None) -> None:
         self._parts = parts
+        self._last_error = last_error
         self._deadline = None if timeout is None else time.monotonic() + timeout
 
     def __iter__(self) -> Iterator[Call[T]]:
@@ -81,6 +88,8 @@ class Completions(Generic[T]):
             soon(watch.start)
             stack.callback(soon, watch.stop)
             yield watch
+        if self._last_error:
+            raise self._last_error
 
 
 def _handles(ended: list[tuple[_Part[Any], list[int]]]) -> Iterator[Call[Any]]:

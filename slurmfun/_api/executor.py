@@ -14,7 +14,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
@@ -61,6 +61,8 @@ class ClusterExecutor(Executor):
             raise OptionError("idle has no meaning without workers=")
         self._destination = destination
         self._options = {"keep": False, "progress": False} | options
+        if {"workers", "max_running"} <= options.keys():  # For warm workers the two mean the same.
+            self._options["workers"] = min(options["workers"], self._options.pop("max_running"))
         self._is_shut_down = self._is_exiting = False
         self._reset()
         if options.get("if_exists") == "attach":
@@ -72,7 +74,7 @@ class ClusterExecutor(Executor):
         self._lock = threading.RLock()
         self._sending = threading.RLock()  # This is never taken while the other lock is held.
         self._woken = threading.Event()
-        self._pickler = PayloadPickler(capture.initializer(self._options), may_be_taken_over="name" in self._options)
+        self._pickler = PayloadPickler(capture.initializer(self._options))
         self._gathered: list[Submitted] = []
         self._in_transit: list[Submitted] = []
         self._first_at = self._send_at = 0.0
@@ -137,9 +139,9 @@ class ClusterExecutor(Executor):
         if wait:
             self._join()
 
-    def abort(self) -> None:
+    def abort(self, only: Container[Any] | None = None) -> None:
         """Cancel every future, running or not, and wait until Slurm has been told."""
-        for future in self._futures():
+        for future in (future for future in self._futures() if only is None or future in only):
             future.abort()
         self._woken.set()
         if self._runs.is_warm and not self._is_exiting:  # Its threads go on for as long as its workers wait.
@@ -231,6 +233,8 @@ class ClusterExecutor(Executor):
         with self._sending, self._lock:
             runs, may_wait = self._runs, not (self._is_shut_down or self._is_exiting)
             runs.finish(expects_calls=bool(self._gathered), is_shut_down=self._is_shut_down, may_wait=may_wait)
+            if not any(each.payload.inputs for each in self._gathered):  # They may come from one of those runs.
+                runs.delete_finished()
             is_kept_open = self._options["keep"] and len(runs.open) == 1 and not self._is_shut_down
             self._is_working = bool(self._gathered or runs.has_futures or (runs.open and not is_kept_open))
             return None if self._is_working else runs.take_leftovers()

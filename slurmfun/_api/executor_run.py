@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ class ExecutorRun:
         self._ended = Ranges()
         self._groups = self._result_bytes = 0
         self._display: contextlib.ExitStack | None = None
-        self._is_being_deleted = False
+        self._delete_at = 0.0
 
     @property
     def has_started(self) -> bool:
@@ -197,9 +198,9 @@ class ExecutorRun:
             self.growing.close()
 
     def delete_soon(self) -> bool:
-        """True once it is gone. That must wait for the workers that it has passed on."""
-        if self._run and not self._is_being_deleted and not self.growing.ref.has_lent_jobs:
-            self._is_being_deleted = True
+        """True once it is gone. That must wait for the workers that it has passed on, and for calls that need it."""
+        if self._run and time.monotonic() > self._delete_at and not self.growing.ref.has_lent_jobs:
+            self._delete_at = time.monotonic() + _JOBS_END_SECONDS
             self.growing.ref.discard_in_background()
         return self._run is None or self.growing.ref.is_gone
 

@@ -87,6 +87,8 @@ class ExecutorRuns:
                 self._closing = [*self._closing[-1:], run]
                 if not self._options["keep"]:
                     self._drop(run)
+
+    def delete_finished(self) -> None:
         self._to_delete = [run for run in self._to_delete if not run.delete_soon()]
 
     def _drop(self, run: ExecutorRun) -> None:

@@ -13,6 +13,7 @@ from slurmfun._api.call import Call
 from slurmfun._api.job import Timeout
 from slurmfun._core.outcomes import State
 from slurmfun._errors import RunNotFoundError
+from slurmfun._format.ranges import Ranges
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run
@@ -73,22 +74,25 @@ class CallFuture(Future[T]):
         return call is not None and call.state != State.queued and not self.done()
 
     def cancel(self) -> bool:
-        return not self.running() and self.abort()
+        return not self.running() and self._cancel(spares_worker=True)
 
     def abort(self) -> bool:
         """Cancel, even if the call has started."""
+        return self._cancel(spares_worker=False)
+
+    def _cancel(self, *, spares_worker: bool) -> bool:
         if not super().cancel():
             return False
         if self._notifying.acquire(blocking=False):
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`; twice is an error.
             if call := self._call:
-                call.cancel()
+                call.run._cancel(Ranges.of([call.index]), spares_workers=spares_worker)
         return True
 
     def follow(self, call: Call[T]) -> None:
         self._call, self._send = call, None  # A future that is kept must not keep its executor.
         if self.cancelled():
-            call.cancel()
+            call.run._cancel(Ranges.of([call.index]), spares_workers=True)
 
     def succeed(self, result: T) -> None:
         with contextlib.suppress(InvalidStateError):  # It was cancelled meanwhile.
@@ -128,6 +132,11 @@ class _OutlivesItsRun(Call[T]):
         with self._unless_delivered():
             return await super().exception_async(timeout)
         return self._future.exception()
+
+    def _stand_in(self) -> tuple[Any] | None:
+        future, ref = self._future, self.run._ref
+        has_result = future.done() and not future.cancelled() and future.exception() is None
+        return (future.result(),) if has_result and (ref.is_discarded or ref.is_gone) else None
 
     @contextlib.contextmanager
     def _unless_delivered(self) -> Generator[None]:

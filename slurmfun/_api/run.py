@@ -310,10 +310,10 @@ class Run(Handle, Generic[T]):
 
         return run_table(self._ref, self.state)
 
-    def _cancel(self, calls: Ranges | None) -> None:
+    def _cancel(self, calls: Ranges | None, *, spares_workers: bool = False) -> None:
         """Even if all seem to have ended, another process may have resubmitted some, or left before its scancel."""
         if not self._ref.snapshot.final and not self._ref.is_gone:
-            self._ref.ask(Cancel(calls))
+            self._ref.ask(Cancel(calls, spares_workers))
 
     def _is_past(self, condition: Condition) -> bool:
         """Whether a wait for this would end at once."""

@@ -11,7 +11,7 @@ from slurmfun._core import decide, warm_workers
 from slurmfun._core.actions import Plan
 from slurmfun._core.model import Job, Pool
 from slurmfun._core.outcomes import Aborted, Outcome, Raised, Returned
-from slurmfun._core.shared_workers import cut_slices
+from slurmfun._core.shared_workers import FUTURE_CANCELLED, cut_slices
 from slurmfun._core.state import RunState
 from slurmfun._errors import RunNotFoundError
 from slurmfun._format import events
@@ -32,9 +32,11 @@ class Request(abc.ABC):
 @dataclass
 class Cancel(Request):
     calls: Ranges | None = None  # None means all of them.
+    spares_workers: bool = False  # Whether a warm worker that has already begun one of them may finish it.
 
     def events(self, state: RunState) -> list[Event]:
-        return decide.cancellations(state.calls.active.values(), self.calls, _CANCELLED)
+        failure = FUTURE_CANCELLED if self.spares_workers else _CANCELLED
+        return decide.cancellations(state.calls.active.values(), self.calls, failure)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -148,7 +150,7 @@ class AddCalls(RunRequest):
         entry = [events.Added(len(self.calls), settings if changed else None, same_pools), request]
         entry += [events.Failed(batch, self.cancelled, _CANCELLED)] if self.cancelled else []
         if (wanted := calls - self.cancelled) and not self.have_needs:  # Otherwise this would take an entry of its own.
-            slices = cut_slices(wanted, settings.policy) if settings.policy.workers else []
+            slices = cut_slices(wanted, settings.policy, can_be_given_back=True) if settings.policy.workers else []
             entry.append(events.Opened(batch, wanted, slices))
         return entry
 
@@ -203,10 +205,10 @@ class ReportLost(Request):
 
 def next_request(requests: list[Request]) -> tuple[Request, int]:
     """The next request, and how many it stands for. Calls that are cancelled one by one share an entry and scancel."""
-    calls, count = Ranges(), 0
+    calls, count, spares_workers = Ranges(), 0, isinstance(requests[0], Cancel) and requests[0].spares_workers
     for request in requests:
-        if not isinstance(request, Cancel) or request.calls is None:
+        if not isinstance(request, Cancel) or request.calls is None or request.spares_workers != spares_workers:
             break
         calls |= request.calls
         count += 1
-    return (Cancel(calls), count) if count else (requests[0], 1)
+    return (Cancel(calls, spares_workers), count) if count else (requests[0], 1)

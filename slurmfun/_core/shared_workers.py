@@ -12,20 +12,27 @@ from slurmfun._core.actions import FenceSlices, Slices
 from slurmfun._core.dispatch import Dispatch, confirmation, dead_starts, failure_of
 from slurmfun._core.jobs import counts_as_death
 from slurmfun._core.model import Batch, Job
+from slurmfun._core.outcomes import Aborted
 from slurmfun._format import claims
-from slurmfun._format.events import Cause, Confirmed, Dismissed, Ended
+from slurmfun._format.events import Cause, Confirmed, Dismissed, Ended, Failure
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
 
 _SLICES_PER_WORKER = 32
+_MOST_CALLS_GIVEN_BACK = 200
 _MOST_DEATHS_IN_A_ROW = 100  # With too little memory, say, each of a million calls would otherwise cost a job.
 
+# The worker is not stopped for this. It may well be in its next call by now, and another would have to queue.
+FUTURE_CANCELLED = Failure(Cause.CANCELLED, "the call was cancelled, with its future")
 
-def cut_slices(calls: Ranges, policy: Policy) -> list[int]:
+
+def cut_slices(calls: Ranges, policy: Policy, *, can_be_given_back: bool = False) -> list[int]:
     """Nothing is known yet of how long calls take. Slices start small in case the longest calls come first, grow
-    so that claiming costs little, and shrink again so that the workers finish together.
+    so that claiming costs little, and shrink again so that the workers finish together. None of that care is
+    needed for a slice that its worker gives back if it proves slow.
     """
-    total, workers, chunksize = len(calls), policy.workers or 1, policy.chunksize
+    total, workers = len(calls), policy.workers or 1
+    chunksize = policy.chunksize or can_be_given_back * min(total // (4 * workers), _MOST_CALLS_GIVEN_BACK)
     largest = max(1, total // (workers * _SLICES_PER_WORKER))
     firsts: list[int] = []
     position = offset = 0
@@ -141,7 +148,9 @@ class SharedWorkers(Dispatch):
             return Ended(job.number, job.status)
         worked = job in blamed or any(journal.batch for journal in job.journals) or bool(job.submission.adopted_script)
         failure = failure_of(job, began=worked)
-        irreplaceable = failure.cause is Cause.CANCELLED_OUTSIDE or not worked
+        # Whoever cancels an executor's idle worker does not mean the calls that come later.
+        was_idle = self.state.manifest["executor"] and job not in blamed
+        irreplaceable = (failure.cause is Cause.CANCELLED_OUTSIDE and not was_idle) or not worked
         return Ended(job.number, job.status, failure, blamed.get(job), irreplaceable)
 
     def retry_exceptions(self, batch: Batch) -> None:
@@ -170,10 +179,16 @@ class SharedWorkers(Dispatch):
             current = job.current_call()
             will_leave = job.closed() or any(journal.batch for journal in job.last_start())
             is_wanted = self.pool.active or self.pool.is_open or job.passed_on
-            if (current and current[1] in current[0].skips) or not (is_wanted or will_leave):
+            is_cancelled = (
+                current and current[1] in current[0].skips and not (is_wanted and self._is_spared(current[1]))
+            )
+            if is_cancelled or not (is_wanted or will_leave):
                 needless.append(job.number)
         if needless:
             self.plan.events.append(Dismissed(needless))
+
+    def _is_spared(self, call: int) -> bool:
+        return isinstance(outcome := self.state.calls.outcomes[call], Aborted) and outcome.failure == FUTURE_CANCELLED
 
 
 def _has_gone(job: Job) -> bool:

@@ -4,10 +4,8 @@ The run's file of functions starts with the executor's initializer, if only to s
 the script and the functions follow as they come, each of them once.
 """
 
-import contextlib
 import functools
 import hashlib
-import os
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -16,9 +14,9 @@ from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
+from slurmfun._program import values
 from slurmfun._program.argument_records import Piece, RecordWriter, identify
 from slurmfun._program.executor_map import Constant
-from slurmfun._program.fingerprints import Fingerprinter
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.packing import can_pickle, first_unpicklable
@@ -34,10 +32,19 @@ class Pickled(NamedTuple):
     code: set[CodeType]
     inputs: dict[Input, Handle]
 
+    def digest(self) -> str:
+        """It is that of the pickle, apart from the random keys in it.
+
+        Equal contents would not do for an initializer, since later functions name its objects by their places there.
+        """
+        data, keys = self.function, [key.encode() for key in list(values.by_key)]
+        for number, key in enumerate(sorted((key for key in keys if key in data), key=data.find)):
+            data = data.replace(key, b"%d" % number)
+        return hashlib.sha256(data).hexdigest()[:16]
+
 
 class Payload(NamedTuple):
     start: Pickled  # This has the initializer.
-    start_digest: str  # Workers that were started with the same one can be taken over.
     function: Pickled
     arguments: list[Piece]
     inputs: dict[Input, Handle]  # All that the call needs.
@@ -46,11 +53,9 @@ class Payload(NamedTuple):
 class PayloadPickler:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
-    def __init__(self, initializer: FunctionType | None, *, may_be_taken_over: bool) -> None:
+    def __init__(self, initializer: FunctionType | None) -> None:
         self._initializer = initializer
-        self._may_be_taken_over = may_be_taken_over
         self._start: Pickled | None = None
-        self._digest = os.urandom(8).hex() if initializer else ""
         self._initialized: Initialized | None = None
         self._warned: set[str] = set()
         self._states = StatePickler()
@@ -83,7 +88,7 @@ class PayloadPickler:
             fn.sent = sender, known
         self._warn(sender)
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
-        return Payload(start, self._digest, known[keys], arguments, inputs)
+        return Payload(start, known[keys], arguments, inputs)
 
     def _copy(self, data: bytes | memoryview) -> Piece:
         if not (digest := identify(data).digest):
@@ -104,11 +109,6 @@ class PayloadPickler:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
         self._initialized = sender.as_initialized() if self._initializer else None
         self._warn(sender)
-        if self._initializer and self._may_be_taken_over:
-            # A pickle will not do, since an equal initializer gives another one in another process.
-            with contextlib.suppress(SerializationError):
-                (fingerprinter := Fingerprinter(counts_code=True)).add_call((self._initializer,))
-                self._digest = fingerprinter.calls.hex()
         return pickled
 
     def _warn(self, sender: Sender) -> None:

@@ -32,6 +32,10 @@ class Handle:
     def _as_input(self) -> Input:
         raise NotImplementedError
 
+    def _stand_in(self) -> tuple[Any] | None:
+        """Its result, if only this process has that any more."""
+        return None
+
     def _reference(self) -> object:
         """The `RunRef` of its run."""
         raise NotImplementedError

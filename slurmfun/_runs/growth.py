@@ -63,7 +63,7 @@ class GrowingRun:
             self._start(
                 catalog,
                 latest,
-                payloads[0].start_digest,
+                payloads[0].start.digest(),
                 {path: files.pop(path) for path in files.keys() - offsets.keys()},
             )
         request = AddCalls(

@@ -37,6 +37,7 @@ class RunRef:
         self.supervisor = supervisor
         self._lock = threading.Lock()
         self.is_replaced = False
+        self.is_discarded = False  # Whether `keep=False` has deleted the run, or is about to.
         self._asked: list[RunRequest] = []  # If one of these fails, it is a wait on this handle that raises.
         self._checked_at = 0.0
         self.fingerprints: bytes | None = None  # Those of its calls, if it has `cache=` and they are at hand.
@@ -222,6 +223,7 @@ class RunRef:
         return supervisor.phase is Phase.IDLE and self.snapshot.done
 
     def discard_in_background(self) -> None:
+        self.is_discarded = True
         soon(self.supervisor.site.background_tasks.start, self.discard())
 
     async def discard(self) -> None:

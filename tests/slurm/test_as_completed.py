@@ -1,5 +1,7 @@
 """`slurmfun.as_completed` gives the calls of any runs as they end."""
 
+import threading
+
 import pytest
 import work
 from support import locally
@@ -47,3 +49,12 @@ def test_the_calls_of_a_run_that_was_never_stored_come_too(cluster, tmp_path):
     assert calls == list(run.calls)
     with pytest.raises(slurmfun.SubmitError):
         calls[0].result()
+
+
+@locally
+def test_a_future_that_could_not_be_sent_does_not_keep_the_others_back(cluster):
+    with cluster.executor(workers=1) as executor:
+        ended = iter(slurmfun.as_completed([executor.submit(print, threading.Lock()), executor.submit(work.square, 2)]))
+        assert next(ended).result() == 4
+        with pytest.raises(slurmfun.SerializationError):
+            next(ended)

@@ -1,9 +1,12 @@
 """The joblib backend, on the real Slurm."""
 
+import os
+
+import numpy
 import pytest
 import work
 from joblib import Parallel, delayed, parallel_config
-from support import eventually, on_login_node
+from support import eventually, locally, on_login_node
 
 import slurmfun
 import slurmfun.joblib
@@ -58,3 +61,23 @@ def test_a_generator_gives_results_as_they_come(cluster, stage):
         assert next(results) == "early"
         stage.open()
         assert list(results) == ["late"]
+
+
+@locally
+def test_one_config_keeps_its_workers_and_a_failure_spares_its_other_parallels(place, cluster, stage):
+    with parallel_config(backend="slurmfun", cluster=cluster, workers=2):
+        pids = {pid for _ in range(4) for pid in Parallel()(delayed(os.getpid)() for _ in range(4))}
+        assert len(pids) <= 2
+        other = Parallel(return_as="generator")([delayed(stage.wait)("spared")])
+        with pytest.raises(ValueError, match="odd: 1"):
+            Parallel()([delayed(work.fail_on_odd)(1)])
+        stage.open()
+        assert list(other) == ["spared"]
+
+
+@locally
+def test_an_array_that_tasks_share_is_stored_once(place, cluster):
+    data = numpy.ones(1 << 18)
+    with parallel_config(backend="slurmfun", cluster=cluster, workers=1, keep=True):
+        assert Parallel()(delayed(numpy.take)(data, at) for at in range(30)) == [1] * 30
+    assert sum(path.stat().st_size for path in place.workdir.glob("[!.]*/*") if path.is_file()) < 1.5 * data.nbytes

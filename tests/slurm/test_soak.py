@@ -43,7 +43,7 @@ def test_a_short_soak_passes():
 def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path):
     (records := tmp_path / "records").mkdir()
     square = functools.partial(soaks.work.square, str(records))
-    run = slurmfun.Cluster.local(workdir=tmp_path / "runs").map(functools.partial(square, 0), range(3))
+    run = slurmfun.Cluster.local(workdir=tmp_path / "runs").map(functools.partial(square, 0), range(3), name="soak")
 
     def complaints(results):
         (tmp_path / "results.json").write_text(json.dumps(results))

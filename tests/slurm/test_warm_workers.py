@@ -82,9 +82,8 @@ def test_a_worker_that_is_requeued_or_cancelled_loses_no_call(place, cluster, st
         place.slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         stage.open()
         assert held.result() == 2
-        last = executor.submit(work.job_id)
-        place.slurm("scancel", job := last.result())
-        eventually(last.call.job.done)
+        place.slurm("scancel", job := executor.submit(work.job_id).result())
+        eventually(lambda: place.slurm.show(job)["JobState"] == "CANCELLED")
         assert executor.submit(work.job_id).result() != job
 
 
@@ -100,11 +99,12 @@ def test_a_worker_near_its_time_limit_gives_way_to_a_new_one(place, cluster):
     assert place.slurm.show(first)["JobState"] == "COMPLETED"
 
 
-def test_short_calls_do_not_wait_behind_a_long_one_that_was_sent_with_them(cluster, stage):
-    with cluster.executor(workers=2) as executor:
-        list(executor.map(work.square, range(200)))  # Calls now seem so short that a worker takes many at once.
+@pytest.mark.usefixtures("short_runs")
+def test_short_calls_do_not_wait_behind_a_long_one(cluster, stage):
+    with cluster.executor(workers=2, max_running=2) as executor:
         long, *short = [executor.submit(stage.wait, "long"), *(executor.submit(work.square, x) for x in range(300))]
         assert [future.result(timeout=200) for future in short] == [x * x for x in range(300)]
+        assert [executor.submit(work.square, 2).result(timeout=200) for _ in range(10)] == [4] * 10
         assert not long.done()
         stage.open()
         assert long.result() == "long"
@@ -174,7 +174,7 @@ def test_after_a_module_is_reloaded_no_worker_runs_the_old_code(cluster, tmp_pat
 
 SERVICE = """
     class Model:
-        names = {{"a", "b", "c"}}
+        names = ["a", "b", "c"]
     def load():
         global model
         model = Model(), stage.enter("started"), "x" in {{"x", "y", "z"}}
@@ -194,8 +194,7 @@ def test_a_killed_service_finds_its_worker_and_its_results_again(place, scripts,
     )
     worker, (run, index) = first.stdout.readline(), first.stdout.readline().split()
     eventually(lambda: stage.runs(1))
-    first.kill()
-    first.wait()
+    scripts.stop_all()
     stage.open()
     second = scripts.run(f"{service}    print(cluster.attach({run!r}).calls[{index}].result())", place=place)
     assert (second.stdout, stage.runs("started"), stage.runs(1)) == (f"{worker}7\n", 1, 1)
@@ -259,3 +258,41 @@ def test_an_initializer_that_raises_fails_the_futures(cluster):
         for _ in range(2):
             with pytest.raises(slurmfun.SetupError, match="odd: 1"):
                 executor.submit(work.square, 2).result()
+
+
+@on_login_node
+def test_a_restarted_service_never_confuses_the_objects_of_its_initializer(place, scripts):
+    code = """
+        LANGUAGES, DEFAULT = {"english", "german", "french", "dutch"}, "english"
+        def load(): return len(LANGUAGES)
+        executor = cluster.executor(workers=1, initializer=load, name="service", if_exists="attach", idle="20s")
+        print(executor.submit(lambda: DEFAULT).result())
+        os.kill(os.getpid(), 9)
+    """
+    for seed in "1", "2", "3":
+        assert scripts.start(code, place=place, env={"PYTHONHASHSEED": seed}).communicate()[0] == "english\n"
+        scripts.stop_all()
+
+
+@locally
+def test_a_cancellation_that_comes_too_late_costs_no_worker_and_repeats_no_call(cluster, stage):
+    pauses = random.Random(0)
+    with cluster.executor(workers=1) as executor:
+        worker = executor.submit(os.getpid).result()
+        for round in range(100):
+            late = executor.submit(time.sleep, 0.01)
+            following = executor.submit(lambda round: time.sleep(0.02) or stage.enter(round), round)
+            time.sleep(pauses.uniform(0, 0.015))
+            late.cancel()
+            assert following.result() == 1
+        assert executor.submit(os.getpid).result() == worker
+
+
+@locally
+@pytest.mark.usefixtures("short_runs")
+def test_a_futures_call_is_an_input_even_when_its_run_is_gone(place, cluster):
+    with cluster.executor(workers=2) as executor:
+        first = [future for x in range(30) if (future := executor.submit(work.square, x)).result() >= 0]
+        eventually(lambda: first[10].call.run.id not in runs_in(place))
+        second = [executor.submit(work.square, future.call) for future in first]
+        assert [future.result() for future in second] == [x**4 for x in range(30)]

@@ -17,4 +17,5 @@ def test_format_1_is_written_exactly_as_the_release_wrote_it():
             assert codec.decode({"format": 2}, 7, codec.encode({"format": 2}, 7, decoded, "")) == decoded
             kinds.update(map(type, decoded))
     newer = {cls.__name__ for cls in set(events.Event.__subclasses__()) - kinds}
-    assert newer == {"Recorded", "Lost", "Confirmed", "Reused", "Needs", "Linked", "ClassesCopied"}
+    for_workers = {"Retired", "PoolClosed", "PassedOn", "Adopted"}
+    assert newer == {"Recorded", "Lost", "Confirmed", "Reused", "Needs", "Linked", "ClassesCopied", *for_workers}

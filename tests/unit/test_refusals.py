@@ -77,7 +77,7 @@ def test_an_option_that_would_have_no_effect_is_refused(cluster, options, words)
 
 
 @locally
-@pytest.mark.parametrize("options", [{"per_call": [{}]}, {"stop_on_error": True}, {"if_exists": "attach"}])
+@pytest.mark.parametrize("options", [{"per_call": [{}]}, {"stop_on_error": True}, {"if_exists": "error"}])
 def test_options_that_make_no_sense_are_refused(cluster, options):
     with pytest.raises(slurmfun.OptionError, match=f"cannot have {next(iter(options))}"):
         cluster.executor(**options)
