@@ -10,6 +10,7 @@ import importlib.util
 import io
 import marshal
 import os
+import re
 import zlib
 from collections.abc import Iterator
 
@@ -20,6 +21,10 @@ _CARRIED = {"slurmfun": "", "cloudpickle": "", "tenacity": "spares/"}
 _COMPILED = (
     "cloudpickle/",
     *(f"slurmfun/{name}" for name in ("__init__", "_errors", "_format", "_program", "_worker")),
+)
+_NOT_COMPILED = re.compile(
+    r"slurmfun/(_format/(codec|events|settings|status)|_program/(fingerprints/.*|capture|describing|executor_payloads"
+    r"|function_packing|module_(changes|files|watch)|modules|other_names|package|sending|sharing|sweeps))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
@@ -43,7 +48,7 @@ def build() -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, source in _sources().items():
             archive.writestr(path, source, zipfile.ZIP_DEFLATED, compresslevel=1)
-            if path.startswith(_COMPILED):
+            if path.startswith(_COMPILED) and not _NOT_COMPILED.fullmatch(path):
                 code = compile(source, path, "exec", dont_inherit=True)
                 archive.writestr(f"{path}c", _UNCHECKED_PYC + marshal.dumps(code))
         archive.comment = bytes(8)
