@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     )
     from slurmfun._jobs.scheduler import Estimate
     from slurmfun._options import Options, Retry, from_drmaa
+    from slurmfun._program.local_files import File
     from slurmfun._worker.context import Context, Continue, current
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "CrashError",
     "DependencyError",
     "Estimate",
+    "File",
     "Job",
     "JobCancelledError",
     "JobError",
@@ -116,6 +118,7 @@ _HOMES = {
     "Context": "_worker.context",
     "Continue": "_worker.context",
     "Estimate": "_jobs.scheduler",
+    "File": "_program.local_files",
     "Job": "_api.job",
     "JobStats": "_core.summary",
     "Options": "_options",

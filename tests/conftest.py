@@ -61,8 +61,9 @@ def home(tmp_path, monkeypatch):
     """An empty home and working directory, and no run left going for the next test."""
     (home := tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.chdir(tmp_path)
-    for name in ("XDG_CONFIG_HOME", "SLURMFUN_PROFILE", "SLURMFUN_WORKDIR", "SSH_AUTH_SOCK"):
+    for name in ("XDG_CONFIG_HOME", "XDG_CACHE_HOME", "SLURMFUN_PROFILE", "SLURMFUN_WORKDIR", "SSH_AUTH_SOCK"):
         monkeypatch.delenv(name, raising=False)
     yield home
     stop_all_runs()

@@ -1,5 +1,6 @@
 """Functions for jobs to run. The far side's Python has no packages, so this uses only the standard library."""
 
+import importlib.util
 import os
 import signal
 import time
@@ -79,3 +80,14 @@ class Stage:
 
     def open(self):
         (self.path / "open").touch()
+
+
+def versions(*names):
+    """Those of the packages of `package_index`, or None where one is missing."""
+    return [importlib.util.find_spec(name) and importlib.import_module(name).VERSION for name in names]
+
+
+def contents(path):
+    """What a job sees of a file or a folder."""
+    found = [path, *path.rglob("*")] if path.is_dir() else [path]
+    return {str(each.relative_to(path.parent)): each.read_bytes() if each.is_file() else None for each in found}

@@ -1,6 +1,7 @@
 """Driving the cluster over SSH."""
 
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 from _private_cluster import PrivateCluster
 
-from benchmarks import races, work
+from benchmarks import races, usage, work
 
 
 def far_away(calls: int, round_trip: float) -> dict[str, float]:
@@ -48,6 +49,46 @@ def scp(size: int) -> dict[str, float]:
     seconds = time.perf_counter() - began
     assert zlib.crc32(Path("copy").read_bytes()) == checksum
     return {"seconds": seconds}
+
+
+def upload(contender: str, size: int) -> dict[str, float]:
+    """Through the system's ssh, from the call until the file is stored and verified. Nothing has read it before."""
+    cluster, checksum, original = _cluster(), 0, Path("original").absolute()
+    with original.open("wb") as file:
+        for start in range(0, size, 1 << 20):
+            checksum = zlib.crc32(piece := os.urandom(min(1 << 20, size - start)), checksum)
+            file.write(piece)
+        os.fsync(file.fileno())
+    facts = cluster.facts
+    login = ["-F", "none", "-i", facts["ssh_key"], f"-oPort={facts['ssh_port']}"]
+    login.append(f"-oUserKnownHostsFile={facts['known_hosts']}")
+    began = time.perf_counter()
+    if contender == "scp":
+        subprocess.run(["scp", "-Bq", *login, original, f"{cluster.host}:{original}.copy"], check=True)
+        seconds = time.perf_counter() - began
+        assert work.checksum_of(f"{original}.copy") == checksum
+    else:
+        import slurmfun
+
+        far = slurmfun.Cluster(**_login(cluster) | {"ssh": shlex.join(["ssh", *login])})
+        call = far.submit(work.checksum_of, slurmfun.File(original))
+        call.run.submitted()
+        seconds = time.perf_counter() - began
+        assert call.result() == checksum
+    return {"seconds": seconds, "megabytes": usage.peak_megabytes()}
+
+
+def second_map(packages: str | None) -> dict[str, float]:
+    """Until Slurm has accepted a map in a new process, after an earlier process has made the same one."""
+    code = f"""if True:
+        import time, numpy, slurmfun
+        began = time.perf_counter()
+        run = slurmfun.Cluster(**{_login(_cluster())!r}).map(numpy.square, [3], packages={packages!r}).submitted()
+        print(time.perf_counter() - began)
+        assert run.result() == [9]
+    """
+    first, second = (float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(2))
+    return {"first": first, "seconds": second}
 
 
 def _cluster() -> PrivateCluster:

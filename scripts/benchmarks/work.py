@@ -48,5 +48,13 @@ def noise(size: int) -> tuple[bytes, int, float]:
     return data, zlib.crc32(data), time.time()
 
 
+def checksum_of(path: str) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
 def check_doubled(inputs: Iterable[float], results: Iterable[float]) -> None:
     assert all(result == 2 * x for x, result in zip(inputs, results, strict=True)), "a result is wrong"

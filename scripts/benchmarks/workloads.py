@@ -39,7 +39,12 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "two-stages": _two_stages(size(100_000)),
             "uneven-stages": _uneven_stages(size(60), 30 / shrink),
         },
-        "ssh": {"latency": _latency(size(200)), "download": _download(size(500_000_000))},
+        "ssh": {
+            "latency": _latency(size(200)),
+            "download": _download(size(500_000_000)),
+            "upload": _upload(size(2 * 10**9)),
+            "second-map": _second_map(),
+        },
         "scale": {
             "submit-limit": _submit_limit(size(5000), size(1500)),
             "many-runs": _many_runs(size(100)),
@@ -225,6 +230,20 @@ def _download(size: int) -> Workload:
     trials = {OURS: Trial("remote.large_result", size=size), "scp": Trial("remote.scp", size=size)}
     row = Row("seconds", "time from the function's return", "s", (Target("2 x scp", times=2, of="scp"),))
     return Workload(f"A {size / 1e6:g} MB result over SSH", trials, [row])
+
+
+def _upload(size: int) -> Workload:
+    sizes = {OURS: (OURS, size), "scp": ("scp", size), "4 bytes": (OURS, 4)}
+    trials = {label: Trial("remote.upload", contender=name, size=its) for label, (name, its) in sizes.items()}
+    rows = [_time(Target("2 x scp", times=2, of="scp")), _memory(Target("100 MB more", plus=100, of="4 bytes"))]
+    return Workload(f"Uploading a File of {size / 1e9:g} GB", trials, rows)
+
+
+def _second_map() -> Workload:
+    trials = {OURS: Trial("remote.second_map", packages="auto"), "without": Trial("remote.second_map", packages=None)}
+    rows = [Row("first", "the first is submitted after", "s")]
+    rows.append(Row("seconds", "the second", "s", (Target("0.3 s more", plus=0.3, of="without"),)))
+    return Workload('Two scripts map with NumPy and `packages="auto"`, over SSH', trials, rows, repeats=5)
 
 
 def _submit_limit(calls: int, limit: int) -> Workload:

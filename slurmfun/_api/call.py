@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator, Iterator, Sequence
+import os
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overload
 
 from slurmfun._api import stages
@@ -117,6 +119,21 @@ class Call(Handle, Generic[T]):
 
     async def arguments_async(self) -> Arguments:
         return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
+
+    def download(self, to: str | os.PathLike[str] | None = None) -> Path:
+        """Copy what is now in the call's own directory, `current().dir`, into the folder `to`, and give that folder.
+
+        Without `to`, it is the directory itself on a shared disk, and a folder in the run's mirror over SSH.
+        """
+        return block(self._download(to))
+
+    async def download_async(self, to: str | os.PathLike[str] | None = None) -> Path:
+        return await bridge(self._download(to))
+
+    def _download(self, to: str | os.PathLike[str] | None) -> Coroutine[Any, Any, Path]:
+        from slurmfun._runs.download import download
+
+        return download(self._run._ref, self._index, None if to is None else Path(to).expanduser().absolute())
 
     def run_here(self, fn: Callable[..., Any] | None = None) -> T:
         """Run the call in this process, so that a debugger works. It returns or raises, and nothing is stored.

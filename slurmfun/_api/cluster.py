@@ -297,7 +297,7 @@ class Cluster:
         calls_per_pickle: int = 1,
         columns: Mapping[str, Run[Any]] | None = None,
     ) -> Run[Any]:
-        sender = capture.new_sender(fn, layer, iterables)
+        sender = capture.new_sender(fn, layer, iterables, remote=bool(self._destination.host))
         catalog = self._destination.catalog(layer, to_run=True)
         links = Links(catalog.site)
         for position, run in (columns or {}).items():

@@ -74,7 +74,9 @@ class ClusterExecutor(Executor):
         self._lock = threading.RLock()
         self._sending = threading.RLock()  # This is never taken while the other lock is held.
         self._woken = threading.Event()
-        self._pickler = PayloadPickler(capture.initializer(self._options))
+        self._pickler = PayloadPickler(
+            capture.initializer(self._options), "copy" if self._destination.host else "as it is"
+        )
         self._gathered: list[Submitted] = []
         self._in_transit: list[Submitted] = []
         self._first_at = self._send_at = 0.0

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from slurmfun._api.cluster import Cluster
@@ -21,16 +22,17 @@ from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
 from slurmfun._program import describing
-from slurmfun._runs import checks, follow_up_files, inspection, later_stages, stored_calls
+from slurmfun._runs import checks, download, follow_up_files, inspection, later_stages, stored_calls
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.checks import Finding as Finding
 from slurmfun._runs.follow_up_files import Prospect
-from slurmfun._site import files
+from slurmfun._site import files, store
 from slurmfun._worker.process import inspect_node as inspect_node
 
 _ANSWER_SECONDS = 30
 _NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"
 _LEFTOVER_SECONDS = 3600  # A folder that is younger may belong to an upload that is still going on.
+_BUILD_SECONDS = 86400  # The same for a build, or for a large file whose upload may yet be resumed.
 
 
 class InspectedRun:
@@ -117,6 +119,13 @@ class InspectedRun:
             (tail or "", sizes.get(job.log.removeprefix("/logs"), 0)) for job, tail in zip(jobs, tails, strict=True)
         ]
 
+    def calls_with_files(self) -> list[int]:
+        names = block(self._directory.link.call(files.listing, self._directory.layout.calls)) or []
+        return sorted(int(name) for name in names if name.isascii() and name.isdecimal())
+
+    def download(self, index: int, to: Path) -> Path:
+        return block(download.download(self.run._ref, index, to.absolute()))
+
     def cancel(self) -> int:
         """Cancel the run, wait for Slurm's answer, and say how many calls that has ended."""
         before = self.snapshot.counts[State.cancelled]
@@ -165,8 +174,17 @@ class Inspector:
     def remove_leftover(self, path: str) -> None:
         block(self._catalog.site.link.call(files.remove, path))
 
+    def unused(self, without: list[str]) -> dict[str, int]:
+        """The environments and uploaded files that no run would use without these runs, with their sizes."""
+        site = self._catalog.site
+        return block(site.link.call(store.unused, block(site.full_path(self.workdir)), without, _BUILD_SECONDS))
+
+    def remove_unused(self, paths: list[str]) -> None:
+        site = self._catalog.site
+        block(site.link.call(store.remove_unused, block(site.full_path(self.workdir)), paths))
+
     def check_site(self) -> Iterator[Finding]:
-        return checks.findings(self._catalog.site, self.cluster._defaults, is_local=self.cluster._destination.local)
+        return checks.findings(self._catalog, self.cluster._defaults, is_local=self.cluster._destination.local)
 
 
 def has_ended(job: Job) -> bool:

@@ -20,7 +20,7 @@ from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
-from slurmfun._program import capture, inputs, loader, other_python, rebuilding, values
+from slurmfun._program import capture, inputs, loader, local_files, other_python, rebuilding, values
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
@@ -142,7 +142,7 @@ class Results:
 
     def load_arguments(self, data: bytes | memoryview, calls: range) -> list[Arguments]:
         """Those of these calls, which all have them in this pickle. Another run's result is given as its handle."""
-        with inputs.resolved_by(self._input_runs.handle):
+        with inputs.resolved_by(self._input_runs.handle), local_files.as_given():
             rows, columns = self.load_rows(data, calls), self._ref.snapshot.manifest["columns"]
         return (
             [Arguments.of(inputs.fill_columns(row, columns, self._input_runs.handle), {}) for row in rows]

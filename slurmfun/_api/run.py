@@ -303,7 +303,8 @@ class Run(Handle, Generic[T]):
         snapshot = self._ref.snapshot
         counts = "".join(f", {count:,} {state}" for state, count in snapshot.counts.items() if count)
         warnings = "".join(f"; warning: {printable(warning)}" for warning in snapshot.warnings())
-        return f"<Run {self.id} {self.state}{counts}{warnings}>"
+        preparing = self._ref.supervisor.preparer.doing
+        return f"<Run {self.id} {self.state}{counts}{preparing and f', waiting {preparing}'}{warnings}>"
 
     def _repr_html_(self) -> str:
         from slurmfun._display.notebook import run_table

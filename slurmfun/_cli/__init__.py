@@ -9,7 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
-from slurmfun._cli import calls, cancel, clean, debug, doctor, estimate, logs, ls, resubmit, stats, status, wait
+from slurmfun._cli import (
+    calls,
+    cancel,
+    clean,
+    debug,
+    doctor,
+    download,
+    estimate,
+    logs,
+    ls,
+    resubmit,
+    stats,
+    status,
+    wait,
+)
 from slurmfun._cli.arguments import inspector_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
@@ -20,6 +34,7 @@ _COMMANDS: list[Callable[..., Exit]] = [
     status.status,
     calls.calls,
     logs.logs,
+    download.download,
     debug.debug,
     stats.stats,
     wait.wait,

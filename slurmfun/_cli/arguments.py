@@ -24,12 +24,21 @@ Account = Annotated[str | None, Option("--account", metavar="NAME", help="The ac
 Qos = Annotated[str | None, Option("--qos", metavar="NAME", help="The quality of service.")]
 Sbatch = Annotated[str | None, Option("--sbatch", metavar="FLAGS", help="More flags, in sbatch's own syntax.")]
 Python = Annotated[str | None, Option("--python", metavar="COMMAND", help="The interpreter for the jobs.")]
+Packages = Annotated[
+    list[str] | None, Option("--packages", metavar="FILE|REQUIREMENT", help="What the jobs' environment is to have.")
+]
 Setup = Annotated[str | None, Option("--setup", metavar="LINES", help="Shell lines to run before the interpreter.")]
 
 
 def given(**options: object) -> dict[str, Any]:
     """To the library, None would unset an option that the command line has merely left out."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def packages_from(words: list[str] | None) -> str | list[str] | None:
+    """The flag can be repeated, for several requirements."""
+    names_a_file = words and len(words) == 1 and words[0].strip().lower().endswith((".txt", ".in", ".toml", ".lock"))
+    return words[0] if words and names_a_file else words or None
 
 
 def inspector_for(host: Host = None, profile: ProfileName = None, workdir: Workdir = None) -> Inspector:

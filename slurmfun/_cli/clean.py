@@ -26,19 +26,21 @@ def clean(
 ) -> Exit:
     """Delete old runs, with their results and logs.
 
-    A run that has not ended is never touched, and neither is one whose results it needs.
+    A run that has not ended is never touched, and neither is one whose results it needs. Environments and uploaded
+    files go once no run uses them.
     """
     if older_than.strip().isdecimal() and int(older_than):
         raise OptionError(f"--older-than {older_than} has no unit: write {older_than.strip()}d for days")
     age = parse_duration(older_than, "--older-than")
     runs = [run for run in inspector.runs() if _ended_before(run, age)]
     entries, leftovers = entries_of(runs), inspector.leftovers(age)
+    unused = inspector.unused([each.run.id for each in runs] + [path.rpartition("/")[2] for path in leftovers])
     if not json:
         for text in [listing(entries)] * bool(entries) + [f"{path} was left by a killed process" for path in leftovers]:
             say(text)
-    if (entries or leftovers) and not dry_run:
+    if (entries or leftovers or unused) and not dry_run:
         if not yes:
-            if not _confirm(_amount(entries, leftovers)):
+            if not _confirm(_amount(entries, leftovers, unused)):
                 tell("nothing was deleted")
                 return Exit.FAILED
             # One of them may have been resubmitted while the question was open.
@@ -49,10 +51,11 @@ def clean(
             each.run.delete()
         for path in leftovers:
             inspector.remove_leftover(path)
+        inspector.remove_unused(list(unused))
     if json:
         say_json(entries)
     else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {_amount(entries, leftovers)}.")
+        say(f"{'Would delete' if dry_run else 'Deleted'} {_amount(entries, leftovers, unused)}.")
     return Exit.OK
 
 
@@ -67,9 +70,11 @@ def _ended_before(inspected: InspectedRun, age: float) -> bool:
     return all(job.closed or job.status.over for job in inspected.snapshot.live_jobs)
 
 
-def _amount(entries: list[dict[str, Any]], leftovers: dict[str, int]) -> str:
-    size = sum(entry["size"] for entry in entries) + sum(leftovers.values())
-    also = f" and {plural(len(leftovers), 'leftover folder')}" if leftovers else ""
+def _amount(entries: list[dict[str, Any]], leftovers: dict[str, int], unused: dict[str, int]) -> str:
+    size = sum(entry["size"] for entry in entries) + sum(leftovers.values()) + sum(unused.values())
+    environments = sum("/.environments/" in path for path in unused)
+    counts = {"leftover folder": len(leftovers), "environment": environments, "upload": len(unused) - environments}
+    also = "".join(f" and {plural(count, what)}" for what, count in counts.items() if count)
     return f"{plural(len(entries), 'run')}{also} ({format_size(size)})"
 
 

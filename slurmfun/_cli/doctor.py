@@ -30,12 +30,14 @@ def doctor(
     sbatch: arguments.Sbatch = None,
     python: arguments.Python = None,
     setup: arguments.Setup = None,
+    packages: arguments.Packages = None,
     timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="How long to wait for the test job.")] = "2m",
     json: Json = False,
 ) -> Exit:
     """Check that a cluster is ready, with one tiny job."""
     seconds = parse_duration(timeout, "--timeout")
     options = given(partition=partition, account=account, qos=qos, sbatch=sbatch, python=python, setup=setup)
+    options |= given(packages=arguments.packages_from(packages))
     logger.setLevel(logging.CRITICAL)  # The findings already say all that the log would.
     findings = []
     inspector = Inspector(inspector.cluster.options(**options))

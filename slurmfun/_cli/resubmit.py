@@ -26,6 +26,7 @@ def resubmit(
     sbatch: arguments.Sbatch = None,
     python: arguments.Python = None,
     setup: arguments.Setup = None,
+    packages: arguments.Packages = None,
     workers: Annotated[int | None, Option("--workers", metavar="N", help="Share the calls among N jobs.")] = None,
     retries: Annotated[int | None, Option("--retries", metavar="N", help="Retry each call up to N times.")] = None,
     code: Annotated[
@@ -39,6 +40,7 @@ def resubmit(
     """
     options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
     options |= given(sbatch=sbatch, python=python, setup=setup, workers=workers, retries=retries)
+    options |= given(packages=arguments.packages_from(packages))
     normalize(options)  # Attaching drives the run, which a mistyped command should not.
     run = inspector.cluster.attach(name)
     if count := len(run.failed):

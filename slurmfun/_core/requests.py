@@ -20,6 +20,7 @@ from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources, merge
+from slurmfun._program.prerequisites import NOTHING, Prerequisites
 
 _CANCELLED = Failure(Cause.CANCELLED, "the call was cancelled")
 
@@ -48,6 +49,7 @@ class RunRequest(Request):
     offsets: dict[str, int] = field(default_factory=dict)  # Where to write, in the files that grow.
     environment: Mapping[str, str] | None = None  # The variables that the jobs inherit. They are never stored.
     link: Callable[[str], Awaitable[list[Event]]] | None = None  # Given the run's path, says what the calls need.
+    prerequisites: Prerequisites = NOTHING
     error: BaseException | None = None  # Why it could not be served.
 
 

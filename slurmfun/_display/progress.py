@@ -4,10 +4,12 @@ import abc
 import asyncio
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 
 from slurmfun._core import summary
+from slurmfun._core.outcomes import State
 from slurmfun._core.summary import JobStats, Progress
 from slurmfun._jobs.groups import Group
 from slurmfun._runs.reference import RunRef
@@ -33,7 +35,11 @@ def progress_of(ref: RunRef) -> Progress:
     began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
     reports = ref.supervisor.reports.latest(snapshot, REPORTS_SHOWN, running_only=True)
     names = ref.supervisor.names.known
-    return Progress(snapshot.manifest["name"], snapshot.counts, began, *snapshot.waiting, stale, reports, names)
+    (reasons, start), preparing = snapshot.waiting, ref.supervisor.preparer.doing
+    reasons = (
+        Counter({preparing: snapshot.counts.get(State.queued) or len(snapshot.failed) or 1}) if preparing else reasons
+    )
+    return Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, names)
 
 
 class RunProgress(ProgressSource):

@@ -88,7 +88,9 @@ _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
-_SETTINGS_2 = _settings(f"{_FUNCTION} named_by_calls", _ENVIRONMENT, f"{_POLICY} cache mirror unattended idle")
+_SETTINGS_2 = _settings(
+    f"{_FUNCTION} named_by_calls", f"{_ENVIRONMENT} packages", f"{_POLICY} cache mirror unattended idle"
+)
 _REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
 _ENDED = "job status fault:failure blamed lost:irreplaceable"

@@ -22,6 +22,7 @@ PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
 PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes that its call starts.
 SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of the script that the call came from.
 INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
+UPLOADS_VARIABLE = "SLURMFUN_UPLOADS"  # And this, which is the folder with the copies of the user's files.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -104,7 +105,11 @@ class Layout:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self.packages = f"{root.rpartition('/')[0]}/.packages"
+        self.workdir = root.rpartition("/")[0]
+        self.packages = f"{self.workdir}/.packages"
+        self.environments = f"{self.workdir}/.environments"
+        self.contents = f"{self.workdir}/.uploads/contents"
+        self.copies = f"{self.workdir}/.uploads/copies"
         self.manifest = f"{root}/manifest.json"
         self.arguments = f"{root}/arguments"
         self.argument_index = f"{root}/arguments.index"
@@ -189,10 +194,21 @@ class Layout:
 
     def of_run(self, place: str) -> str:
         """The path of another run, from its id if it is in the same work directory."""
-        return place if place.startswith("/") else f"{self.root.rpartition('/')[0]}/{place}"
+        return place if place.startswith("/") else f"{self.workdir}/{place}"
 
     def cache_index(self, family: str) -> str:
-        return f"{self.root.rpartition('/')[0]}/.cache-index/{family}"
+        return f"{self.workdir}/.cache-index/{family}"
+
+    def uses(self, name: str) -> str:
+        """A list of the environments or copies of files that the run needs."""
+        return f"{self.root}/uses/{name}"
+
+    def lock(self, packages: str) -> str:
+        return f"{self.root}/locks/{packages}.json"
+
+    def resolution(self, request: str) -> str:
+        """What some requirements were resolved to, for any run of the work directory."""
+        return f"{self.environments}/.resolved/{request}.json"
 
 
 RELATIVE = Layout("")  # Its paths are added to the root of a run, or to that of its mirror.

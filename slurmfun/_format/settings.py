@@ -1,5 +1,7 @@
 """What a run's jobs run, where they run it, and by which rules. `map` stores these, and so does each resubmission."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -32,13 +34,18 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True)
 class Environment:
-    """How a job starts Python. Apart from `cwd`, these are the options of the same names."""
+    """How a job starts Python. Apart from `cwd` and `packages`, these are the options of the same names."""
 
     python: str
     cwd: str
     setup: str = ""
     env: dict[str, str] = field(default_factory=dict)
     ship: list[str] | Literal[False] = field(default_factory=list)
+    packages: str = ""  # A digest of the requirements, if the jobs run in an environment that slurmfun builds.
+
+    def name(self) -> str:
+        """A run notes under this name which of the built environments these settings mean."""
+        return hashlib.sha256(json.dumps([self.packages, self.python, self.setup]).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,7 @@ class _OwnOptions(TypedDict, total=False):
     initializer: Annotated[Callable[..., object] | None, values.function]
     initargs: Annotated[Sequence[Any] | None, values.arguments]
     python: Annotated[_Path | Sequence[_Path] | None, values.command]
+    packages: Annotated[_Path | Sequence[_Path] | None, values.packages]
     setup: Annotated[str | Sequence[str] | None, values.shell_lines]
     env: Annotated[Mapping[str, _Path | int] | None, values.environment]
     ship: Annotated[bool | _Shipped | Sequence[_Shipped] | None, values.shipment]

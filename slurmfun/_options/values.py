@@ -260,6 +260,17 @@ def shipment(value: object, option: str) -> list[str] | bool:
     return [item.__name__ if isinstance(item, ModuleType) else line(item, option) for item in _items(value)]
 
 
+def packages(value: object, option: str) -> str | list[str]:
+    """The path of a file, or the lines of one. "auto" is such a line."""
+    if isinstance(value, str | os.PathLike):
+        return [value.strip()] if isinstance(value, str) and value.strip().lower() == "auto" else line(value, option)
+    if not isinstance(value, list | tuple | set | frozenset) or not all(
+        isinstance(x, str | os.PathLike) for x in value
+    ):
+        raise OptionError(f'{option} takes a list of requirements, the path of a file or "auto", not {value!r}')
+    return [os.path.abspath(item) if isinstance(item, os.PathLike) else item for item in value]
+
+
 def function(value: object, option: str) -> object:
     if not callable(value):
         raise OptionError(f"{option} must be a function, not a {type(value).__name__}. Its arguments go in initargs.")

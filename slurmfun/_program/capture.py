@@ -11,7 +11,7 @@ import pickle
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import OptionError, SerializationError
 from slurmfun._format.descriptions import CALLS_PER_BLOCK
@@ -24,9 +24,13 @@ from slurmfun._program.argument_records import RecordWriter
 from slurmfun._program.describing import Describer
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.inputs import Handle
+from slurmfun._program.local_files import Route
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender, initializer_of, runs_code
+
+if TYPE_CHECKING:
+    from slurmfun._program.requirements import Requirements
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -162,9 +166,10 @@ def check_function(fn: object) -> None:
         raise OptionError(f"the first argument must be a function, not a {type(fn).__name__}")
 
 
-def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...] = ()) -> Sender:
+def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...] = (), *, remote: bool) -> Sender:
     check_function(fn)
-    return Sender(fn, initializer(options), copies_globals=runs_code(iterables))
+    route: Route = "copy" if remote else "unchanged" if options.get("cache") else "as it is"
+    return Sender(fn, initializer(options), copies_globals=runs_code(iterables), route=route)
 
 
 def store_function(
@@ -205,7 +210,35 @@ def store_definitions(table: values.Table, files: Files, folder: int, *, named_b
     return Function(folder, names, package.name(), package.python_version(), named_by_calls)
 
 
-def store_modules(
+def store_code(
+    code: Collection[CodeType],
+    imported: Collection[str],
+    options: Layer,
+    environment: Environment,
+    files: Files,
+    folder: int,
+    earlier: Modules | None = None,
+    *,
+    shared_disk: bool,
+    same_python: bool,
+) -> tuple[Modules, Environment, "Requirements | None"]:
+    """Add the user's modules to `files`, and find what `packages=` asks for. Each has a bearing on the other."""
+    packages = None
+    if options.get("packages") is not None:
+        from slurmfun._program.packages import Packages
+
+        packages = Packages(options["packages"], code, imported)
+        environment = packages.with_local_projects(environment)
+    same_python &= not (packages or environment.packages)
+    stored = _store_modules(code, environment, files, folder, earlier, shared_disk=shared_disk, same_python=same_python)
+    return (
+        (stored, packages.complete(environment, files), packages.requirements)
+        if packages
+        else (stored, environment, None)
+    )
+
+
+def _store_modules(
     code: Collection[CodeType],
     environment: Environment,
     files: Files,

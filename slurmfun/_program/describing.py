@@ -19,6 +19,7 @@ from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._program import lazy_annotations, secrets, values
 from slurmfun._program.inputs import Handle
+from slurmfun._program.local_files import File
 
 MAX_TEXT = 200  # Characters, for one argument.
 
@@ -132,6 +133,8 @@ def _text(value: Any, depth: int) -> str:
         return repr(value)
     if isinstance(value, Handle):
         return repr(value._as_input())
+    if cls is File:
+        return repr(value)
     if isinstance(value, pathlib.PurePath):
         return f"Path({str(value)!r})"
     if isinstance(value, enum.Enum):

@@ -19,6 +19,7 @@ from slurmfun._program.argument_records import Piece, RecordWriter, identify
 from slurmfun._program.executor_map import Constant
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
+from slurmfun._program.local_files import Listing, Route
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender
@@ -31,6 +32,8 @@ class Pickled(NamedTuple):
     table: Table
     code: set[CodeType]
     inputs: dict[Input, Handle]
+    files: dict[str, Listing]
+    imported: set[str]
 
     def digest(self) -> str:
         """It is that of the pickle, apart from the random keys in it.
@@ -48,12 +51,15 @@ class Payload(NamedTuple):
     function: Pickled
     arguments: list[Piece]
     inputs: dict[Input, Handle]  # All that the call needs.
+    files: dict[str, Listing]  # Those to upload for it.
+    imported: set[str]
 
 
 class PayloadPickler:
     """Pickles each call as it is submitted, so that a bad one fails alone and later changes cannot reach it."""
 
-    def __init__(self, initializer: FunctionType | None) -> None:
+    def __init__(self, initializer: FunctionType | None, route: Route) -> None:
+        self._route = route
         self._initializer = initializer
         self._start: Pickled | None = None
         self._initialized: Initialized | None = None
@@ -74,7 +80,7 @@ class PayloadPickler:
         sent: tuple[Sender | None, dict[frozenset[str], Pickled]]
         sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
         sender, known = sent
-        sender = sender or Sender(fn, initialized=self._initialized)
+        sender = sender or Sender(fn, initialized=self._initialized, route=self._route)
         try:
             sender.restart()
             arguments = list(map(self._copy, sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args)))
@@ -88,7 +94,7 @@ class PayloadPickler:
             fn.sent = sender, known
         self._warn(sender)
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
-        return Payload(start, known[keys], arguments, inputs)
+        return Payload(start, known[keys], arguments, inputs, start.files | sender.files_to_upload(), sender.imported)
 
     def _copy(self, data: bytes | memoryview) -> Piece:
         if not (digest := identify(data).digest):
@@ -97,16 +103,17 @@ class PayloadPickler:
 
     def _pack_function(self, sender: Sender) -> Pickled:
         state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states))
-        return Pickled(state, function, sender.table, sender.code, sender.function_inputs)
+        return Pickled(state, function, sender.table, sender.code, sender.function_inputs, {}, sender.imported)
 
     def _pack_initializer(self) -> Pickled:
         try:
-            sender = Sender(None, self._initializer)
+            sender = Sender(None, self._initializer, route=self._route)
             if self._initializer:
                 sender.prepare_for_later_functions()
             pickled = self._pack_function(sender)
         except Exception as error:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
+        pickled = pickled._replace(files=sender.files_to_upload())
         self._initialized = sender.as_initialized() if self._initializer else None
         self._warn(sender)
         return pickled

@@ -209,7 +209,11 @@ def has_other_content(sources: Sources) -> bool:
 def import_path(*, same_interpreter: bool) -> list[str]:
     """What of `sys.path` a job on the same disk should have. Another Python has its own libraries."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    return path if same_interpreter else [entry for entry in path if os.path.isdir(entry) and not is_installed(entry)]
+    return path if same_interpreter else without_libraries(path)
+
+
+def without_libraries(path: list[str]) -> list[str]:
+    return [entry for entry in path if os.path.isdir(entry) and not is_installed(entry)]
 
 
 def _location(name: str) -> str:

@@ -24,7 +24,8 @@ _COMPILED = (
 )
 _NOT_COMPILED = re.compile(
     r"slurmfun/(_format/(codec|events|settings|status)|_program/(fingerprints/.*|capture|describing|executor_payloads"
-    r"|function_packing|module_(changes|files|watch)|modules|other_names|package|sending|sharing|sweeps))\.py"
+    r"|function_packing|module_(changes|files|watch)|modules|other_names|package|sending|sharing|sweeps"
+    r"|distributions|file_digests|packages|requirements))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 

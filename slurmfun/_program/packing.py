@@ -14,8 +14,8 @@ import marshal
 import pickle
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, SimpleNamespace
-from typing import Any
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -24,6 +24,10 @@ from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.ordering import Contents, Survey
 
+if TYPE_CHECKING:
+    from slurmfun._program.local_files import FileSet
+
+_IMPORTABLE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _ATOMS = values.NUMBERS | {str, bytes}
 # Nearly every pickle names several of these, which plain pickle can do without any of the checks.
 _PLUMBING = {
@@ -67,6 +71,12 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
             if id(obj) in self._links or cls not in views.WEAK_CONTAINERS:
                 return self._links.get(id(obj), NotImplemented)
             return views.reduce_weak(obj)
+        if issubclass(cls, _IMPORTABLE):
+            self._packer.imported.add(
+                str(getattr(obj, "__name__" if issubclass(cls, ModuleType) else "__module__", ""))
+            )
+        if (files := self._packer.files) and cls is files.marker:
+            return files.reduce(obj)
         if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
             return reference
         if issubclass(cls, inputs.Handle) and self._packer.inputs is not None:
@@ -168,6 +178,8 @@ class Packer:
         self.keys = {} if keys is None else keys
         self.warnings: list[str] = []
         self.inputs: dict[inputs.Input, inputs.Handle] | None = None  # The handles that it has met, if it takes any.
+        self.files: FileSet | None = None  # Without one, a File is pickled as itself.
+        self.imported: set[str] = set()  # The modules of the classes and functions that it has met.
         self.namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
         self._names: dict[str, tuple[str, str]] = {}  # By key.
         self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.

@@ -13,6 +13,7 @@ from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.loader import Loader
+from slurmfun._program.local_files import FileSet, Listing, Route
 from slurmfun._program.packing import Packer, Pass, checked
 from slurmfun._program.script import (
     is_handle,
@@ -83,6 +84,7 @@ class Sender:
         initialized: Initialized | None = None,
         *,
         copies_globals: bool = False,
+        route: Route = "as it is",
     ) -> None:
         refuse_second_copy()
         self.function, self.initializer = function, initializer
@@ -94,6 +96,9 @@ class Sender:
         self.function_inputs: dict[Input, Handle] = {}
         self._packer = FunctionPacker(initialized)
         self._packer.inputs = self.function_inputs
+        self._route = route
+        self._packer.files = self._function_files = FileSet(route)
+        self._argument_files = FileSet(route)
         self._arguments: _ArgumentPacker | None = None
         self._shared: SharedObjects | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
@@ -107,7 +112,7 @@ class Sender:
             return [plain]
         plain = b""  # A long text is pickled again below, as a piece of its own that calls can share.
         packer = self._arguments = self._arguments or self._new_argument_packer()
-        packer.inputs = self.call_inputs
+        packer.inputs, packer.files = self.call_inputs, self._argument_files
         pickled = packer.pickle(row)
         if self._shared and (warning := self._shared.warning(row, pickled)):
             self.warnings.append(warning)
@@ -131,6 +136,18 @@ class Sender:
         """Forget the arguments so far, and go on to another call of the same function."""
         if self._arguments:
             self._arguments.keys.clear()
+            self._argument_files = FileSet(self._route)
+
+    def files_to_upload(self) -> dict[str, Listing]:
+        """This raises if a file that has been met cannot be sent."""
+        if error := self._argument_files.error or self._function_files.error:
+            raise error
+        return self._function_files.to_upload | self._argument_files.to_upload
+
+    @property
+    def imported(self) -> set[str]:
+        """The modules that a job needs to load what has been pickled."""
+        return self._packer.imported | self._arguments.imported if self._arguments else self._packer.imported
 
     @property
     def named_by_arguments(self) -> dict[Any, str]:

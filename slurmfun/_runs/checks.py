@@ -1,19 +1,27 @@
 """What `slurmfun doctor` checks before its test job. Each finding that is not "ok" says what to do."""
 
+import contextlib
+import os
 import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from slurmfun._errors import ConnectError, SetupError
+from slurmfun._errors import ConnectError, SetupError, SlurmfunError
 from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
 from slurmfun._options import Layer
+from slurmfun._program import capture
 from slurmfun._program.package import python_version
+from slurmfun._program.prerequisites import Prerequisites
 from slurmfun._runs import settings, upload
+from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.directory import RunDirectory
+from slurmfun._runs.prerequisites import Preparer
+from slurmfun._site import files
 
 _OLDEST_SLURM = (20, 11)
 _FIND_SLURM = "Put Slurm's commands on PATH (`module load slurm`), or name a login node with --host."
@@ -27,15 +35,17 @@ class Finding:
     advice: str | None = None
 
 
-def findings(site: Site, options: Layer, *, is_local: bool) -> Iterator[Finding]:
+def findings(catalog: Catalog, options: Layer, *, is_local: bool) -> Iterator[Finding]:
     """Each check rests on those before it, so the caller should stop at the first that has failed."""
-    yield block(_connection(site))
+    yield block(_connection(site := catalog.site))
     if isinstance(site.scheduler, Slurm):
         for check in (_version, _accounting, _limits):
             yield block(check(site.scheduler))
     elif not is_local:
         yield Finding("Slurm", "failed", "there is no sbatch on PATH, so work would run on this machine", _FIND_SLURM)
-    yield block(_python(site, options))
+    if "packages" not in options:
+        yield block(_python(site, options))
+    yield block(_packages(catalog, options))
 
 
 async def _connection(site: Site) -> Finding:
@@ -105,3 +115,32 @@ async def _python(site: Site, options: Layer) -> Finding:
     if site.host:
         return Finding("Python", "ok", f"{environment.python} on {site.host} is {version}, as here")
     return Finding("Python", "ok", f"{platform.python_version()} here; jobs run {environment.python}")
+
+
+async def _packages(catalog: Catalog, options: Layer) -> Finding:
+    """This builds the environment, which the test job then finds. Without `packages`, it builds an empty one."""
+    site, is_wanted = catalog.site, "packages" in options
+    draft = RunDirectory(site.link, f"{await site.full_path(catalog.workdir)}/.draft-{os.urandom(8).hex()}")
+    try:
+        environment = settings.for_new_run(options, remote=bool(site.host))[0]
+        _, environment, requirements = capture.store_code(
+            (), (), {"packages": []} | options, environment, {}, 0, shared_disk=not site.host, same_python=False
+        )
+        await site.link.call(files.make_draft, draft.root)
+        await Preparer(site, lambda _: None, lambda: None).prepare(draft, [environment], Prerequisites(requirements))
+    except (SlurmfunError, OSError) as error:
+        advice = None if is_wanted else "That matters only for packages=. All else works."
+        return Finding(
+            "packages",
+            "failed" if is_wanted else "warning",
+            str(error),
+            advice or "Correct --packages, --python or --setup.",
+        )
+    finally:
+        with contextlib.suppress(SlurmfunError, OSError):
+            await site.link.call(files.remove, draft.root)
+    return Finding(
+        "packages",
+        "ok",
+        "the environment is built" if is_wanted else "an empty environment can be built; to try yours, give --packages",
+    )

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from slurmfun._core.requests import Cancel
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._errors import OptionError, RunExistsError, SlurmfunError, SubmitError
+from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SlurmfunError, SubmitError
 from slurmfun._format import events
 from slurmfun._format.layout import FORMAT, RELATIVE, CacheKey, Files, Manifest
 from slurmfun._format.ranges import Ranges
@@ -25,6 +25,7 @@ from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
 from slurmfun._program import capture, describing
 from slurmfun._program.fingerprints import Fingerprinter
+from slurmfun._program.prerequisites import NOTHING, Prerequisites
 from slurmfun._program.sending import Sender
 from slurmfun._runs import cache_keys, inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
@@ -38,6 +39,7 @@ from slurmfun._site import files as file_operations
 from slurmfun._site.link import despite_outages
 
 _SAME_NAME_CHECKED = 10
+_CHECK_CANCELLED_EVERY = 0.2
 
 
 class AboutCalls(NamedTuple):
@@ -99,9 +101,10 @@ def start_map(
     function = capture.store_function(sender, files, 0)
     links.add_function(0, sender.function_inputs)
     same_python = "python" not in options
-    modules = capture.store_modules(
-        sender.code, environment, files, 0, shared_disk=not site.host, same_python=same_python
+    modules, environment, requirements = capture.store_code(
+        sender.code, sender.imported, options, environment, files, 0, shared_disk=not site.host, same_python=same_python
     )
+    needed = Prerequisites(requirements, sender.files_to_upload())
     first = Settings(Program(function, modules), environment, policy)
     about = AboutCalls(
         calls_per_pickle,
@@ -111,7 +114,9 @@ def start_map(
         cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files) if policy.cache else None,
         links.columns,
     )
-    ref = start_run(catalog, options.get("name", about.function), first, batches, files, links, about, if_exists)
+    ref = start_run(
+        catalog, options.get("name", about.function), first, batches, files, links, about, if_exists, needed
+    )
     if policy.cache and if_exists != "attach":  # Otherwise its calls may turn out to be those of another run.
         ref.fingerprints = bytes(fingerprinter.calls)
     return ref, sender.table
@@ -126,6 +131,7 @@ def start_run(
     links: Links,
     about: AboutCalls = _NOTHING_KNOWN,
     if_exists: str = "new",
+    needed: Prerequisites = NOTHING,
     *,
     awaits_workers: bool = False,
 ) -> RunRef:
@@ -165,7 +171,7 @@ def start_run(
         supervisor.refuse(error := _name_is_taken(other))
         report(error)
     else:
-        supervisor.create(lambda: _store(ref, catalog, files, links, if_exists), report)
+        supervisor.create(lambda: _store(ref, catalog, files, links, if_exists, needed), report)
     return ref
 
 
@@ -196,7 +202,9 @@ def _name_is_taken(other: Supervisor) -> RunExistsError:
     )
 
 
-async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_exists: str) -> bool:
+async def _store(
+    ref: RunRef, catalog: Catalog, files: Files, links: Links, if_exists: str, needed: Prerequisites
+) -> bool:
     """The run is built under a hidden name and then renamed, so that it exists whole or not at all."""
     supervisor, link = ref.supervisor, catalog.site.link
     id, name, workdir = ref.snapshot.id, ref.snapshot.manifest["name"], await catalog.site.full_path(catalog.workdir)
@@ -209,6 +217,8 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_e
             ids = await catalog.ids_like(name) if prefix else []
             if id not in ids and await _gives_way(ref, catalog, ids, attach=if_exists == "attach"):
                 return False
+            if files and (needed.packages or needed.files):
+                await _prepare(supervisor, draft, needed)
             if links and supervisor.replica.entries == 1:
                 files.update(supervisor.replica.start_new_run([await links.link_to(root)]))
             if files:
@@ -232,6 +242,25 @@ async def _store(ref: RunRef, catalog: Catalog, files: Files, links: Links, if_e
         if not published and link.connected:
             with contextlib.suppress(Exception):
                 await asyncio.wait_for(link.call(file_operations.remove, draft.root), 5)
+
+
+async def _prepare(supervisor: Supervisor, draft: RunDirectory, needed: Prerequisites) -> None:
+    """This may take an hour, so cancelling the run stops it."""
+
+    def is_cancelled() -> bool:
+        return any(isinstance(each, Cancel) and each.calls is None for each in supervisor.requests.copy())
+
+    await draft.link.call(file_operations.make_draft, draft.root)
+    work = asyncio.ensure_future(
+        supervisor.preparer.prepare(draft, [supervisor.snapshot.settings[0].environment], needed)
+    )
+    try:
+        while not (await asyncio.wait([work], timeout=_CHECK_CANCELLED_EVERY))[0]:
+            if is_cancelled():
+                raise JobCancelledError("the run was cancelled while its environment or its files were being prepared")
+        work.result()
+    finally:
+        work.cancel()
 
 
 async def _offer_results(supervisor: Supervisor, key: CacheKey, draft: RunDirectory) -> None:

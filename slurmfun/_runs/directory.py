@@ -84,6 +84,11 @@ class RunDirectory:
                     calls, size = [], 0
         await self.link.each(files.write, calls)
 
+    async def note_use(self, name: str, paths: list[str]) -> None:
+        """Keep these environments or copies of files from being removed, for as long as the run exists."""
+        lines = "".join(f"{path}\n" for path in paths).encode(errors="surrogateescape")
+        await self.link.call(files.replace, self.root, self.layout.uses(name), lines)
+
     async def write_batches(self, batches: list[Batch], pools: list[Pool]) -> None:
         """Write what the jobs of these batches read. It follows from the ledger, so any process may do this."""
         contents, expects_more = {}, functools.cache(Pool.expects_more)

@@ -1,9 +1,11 @@
 """An executor's run, which starts empty and grows by groups of calls."""
 
+import dataclasses
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 from slurmfun._core.requests import AddCalls, Close
 from slurmfun._format.layout import Files
@@ -15,10 +17,14 @@ from slurmfun._program import capture
 from slurmfun._program.executor_payloads import Payload, PayloadWriter
 from slurmfun._program.inputs import Handle
 from slurmfun._program.module_watch import ModuleWatch
+from slurmfun._program.prerequisites import Prerequisites
 from slurmfun._runs import creation, settings
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
+
+if TYPE_CHECKING:
+    from slurmfun._program.requirements import Requirements
 
 
 class GrowingRun:
@@ -35,6 +41,9 @@ class GrowingRun:
         self.definitions = self._writer.table
         self._program: Program | None = None
         self._watch: ModuleWatch | None = None
+        self._imported: set[str] = set()
+        self._requirements: Requirements | None = None
+        self._with_packages: dict[str, Any] = {}
         self._variables: Mapping[str, str] | None = None
 
     @property
@@ -56,7 +65,11 @@ class GrowingRun:
         folder, earlier = capture.new_folder() if self._program else 0, self._program
         files, offsets, code = self._writer.add(payloads)
         function = capture.store_definitions(self._writer.new_definitions(), files, folder, named_by_calls=True)
-        self.modules = self._store_modules(code, environment, files, folder, shared_disk=not site.host)
+        imported = payloads[0].start.imported.union(*(each.imported for each in payloads))
+        self.modules, environment = self._store_code(
+            code, imported, environment, files, folder, shared_disk=not site.host
+        )
+        needed = Prerequisites(self._requirements, {key: file for each in payloads for key, file in each.files.items()})
         self._program = Program(earlier.function if earlier and not function.classes else function, self.modules)
         latest = Settings(self._program, environment, policy)
         if not earlier:
@@ -76,6 +89,7 @@ class GrowingRun:
             change=lambda _: latest,
             files=files,
             offsets=offsets,
+            prerequisites=needed,
             environment=catalog.environment,
         )
         links.protect_for(self.ref.supervisor)
@@ -84,16 +98,27 @@ class GrowingRun:
         self._variables = catalog.environment
         return request
 
-    def _store_modules(
-        self, code: set[CodeType], environment: Environment, files: Files, folder: int, *, shared_disk: bool
-    ) -> Modules:
-        """Other modules mean new workers, so the earlier ones are kept for as long as they will do."""
+    def _store_code(
+        self,
+        code: set[CodeType],
+        imported: set[str],
+        environment: Environment,
+        files: Files,
+        folder: int,
+        *,
+        shared_disk: bool,
+    ) -> tuple[Modules, Environment]:
+        """Other modules or packages mean new workers, so the earlier ones are kept for as long as they will do."""
         stored = self._program.modules if self._program else None
-        if stored and self._watch and self._watch.is_current(code, capture.searched_pickles(files)):
-            return stored
+        has_imports = "packages" not in self._options or imported <= self._imported
+        self._imported |= imported
+        if stored and has_imports and self._watch and self._watch.is_current(code, capture.searched_pickles(files)):
+            return stored, dataclasses.replace(environment, **self._with_packages)
         began, with_modules, same_python = time.time(), files.copy(), "python" not in self._options
-        modules = capture.store_modules(
+        modules, environment, self._requirements = capture.store_code(
             self._writer.code,
+            self._imported,
+            self._options,
             environment,
             with_modules,
             folder,
@@ -101,11 +126,12 @@ class GrowingRun:
             shared_disk=shared_disk,
             same_python=same_python,
         )
+        self._with_packages = {"packages": environment.packages, "ship": environment.ship}
         self._watch = ModuleWatch(modules.sources, self._writer.code, began)
         if stored and modules._replace(folder=None) == stored._replace(folder=None):
-            return stored
+            return stored, environment
         files |= with_modules
-        return modules
+        return modules, environment
 
     def _start(self, catalog: Catalog, first: Settings, initializer: str, files: Files) -> None:
         about = creation.AboutCalls(inputs=[initializer])

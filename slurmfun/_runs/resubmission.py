@@ -1,5 +1,6 @@
 """Checking a resubmission and capturing its code, on the caller's thread."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program import capture, modules
+from slurmfun._program.prerequisites import Prerequisites
 from slurmfun._program.sending import Sender
 from slurmfun._runs import cache_keys, settings
 from slurmfun._runs.links import Links
@@ -44,7 +46,7 @@ def prepare(
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
     count, batches = _concerned(snapshot, calls, queued)
     layer = settings.with_absolute_paths(layer)
-    function = new_modules = None
+    function = new_modules = requirements = packages = None
     has_same_key = False
 
     def change(latest: Settings) -> Settings:
@@ -54,6 +56,11 @@ def prepare(
         for batch in batches:
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
+        if packages:
+            environment = dataclasses.replace(environment, packages=packages)
+            program = program._replace(
+                modules=program.modules._replace(path=modules.without_libraries(program.modules.path))
+            )
         return cache_keys.after_change(
             latest, Settings(program, environment, policy), resources, has_same_key=has_same_key
         )
@@ -63,7 +70,9 @@ def prepare(
         expected = request.change(expected) if isinstance(request, Resubmit) else expected
     expected = change(expected)
     files: Files = {}
-    sender = None if fn is None else capture.new_sender(fn, layer)
+    sender = (
+        None if fn is None else capture.new_sender(fn, {"cache": expected.policy.cache} | layer, remote=bool(site.host))
+    )
     links = Links(site)
     folder, stored = capture.new_folder(), expected.program.modules
     in_use = [snapshot.settings[batch.settings] for batch in batches] if snapshot.manifest["executor"] else [expected]
@@ -73,20 +82,24 @@ def prepare(
         function = capture.store_function(sender, files, folder, earlier, keeps_initializer="initializer" not in layer)
         links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
-    if _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer):
-        same_python = expected.environment.python == settings.default_python(remote=bool(site.host))
-        new_modules = capture.store_modules(
+    wants_current = _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer)
+    if wants_current or layer.get("packages") is not None:
+        current, with_packages, requirements = capture.store_code(
             sender.code if sender else (),
+            sender.imported if sender else (),
+            layer,
             expected.environment,
-            files,
+            files if wants_current else {},
             folder,
             stored,
             shared_disk=not site.host,
-            same_python=same_python,
+            same_python=expected.environment.python == settings.default_python(remote=bool(site.host)),
         )
+        new_modules = current if wants_current else None
+        packages = with_packages.packages if requirements else None
         needed = modules.roots(stored.sources).keys()
-        found = needed & modules.roots(new_modules.sources).keys()
-        if fn is None and expected.environment.ship is not False and needed and not found:
+        found = needed & modules.roots(current.sources).keys()
+        if wants_current and fn is None and expected.environment.ship is not False and needed and not found:
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(needed))}')
     spans = snapshot.outcomes.among(calls or Ranges())
     if finished := sum(len(span) for span, outcome in spans if isinstance(outcome, Returned)):
@@ -95,12 +108,16 @@ def prepare(
             snapshot.id,
             plural(finished, "call"),
         )
-    if snapshot.manifest["format"] == 1 and (links or layer.get("unattended") or layer.get("mirror") is False):
+    if snapshot.manifest["format"] == 1 and (
+        links or requirements or layer.get("unattended") or layer.get("mirror") is False
+    ):
         raise OptionError(
-            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, unattended= or mirror="
+            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
+            "or mirror="
         )
     link, environment = links.events_for if links else None, site.capture_environment()
     request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
+    request.prerequisites = Prerequisites(requirements, sender.files_to_upload() if sender else {})
     request.changes_something = bool(sender or layer or code)
     return request, sender
 

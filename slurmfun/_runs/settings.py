@@ -39,6 +39,8 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
         names = vars(stored).keys() & layer.keys()
         return dataclasses.replace(stored, **{n: getattr(defaults, n) if layer[n] is None else layer[n] for n in names})
 
+    if layer.get("packages") is not None:  # What is stored for it is known only once the requirements have been read.
+        layer = {name: value for name, value in layer.items() if name != "packages"}
     if layer.get("env"):
         layer = layer | {"env": environment.env | layer["env"]}
     if isinstance(layer.get("unattended"), dict):

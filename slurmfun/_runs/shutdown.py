@@ -75,11 +75,23 @@ async def _each_has_settled(site: Site, supervisors: list[Supervisor]) -> bool:
         waiting[:] = [each for each in waiting if not each.settled]
         return len(waiting) + sum(each.phase is Phase.CREATING for each in waiting)
 
-    before = steps_left()
+    before, has_said = steps_left(), False
     while not await site.changes.until(none_is_left, _SENDING_SECONDS):
-        if before == (before := steps_left()):
+        preparing = [each for each in waiting if each.preparer.doing and not _is_being_cancelled(each)]
+        if preparing and not has_said:
+            logger.warning(
+                "run %s is waiting %s, so this process stays until it is submitted",
+                preparing[0].snapshot.id,
+                preparing[0].preparer.doing,
+            )
+        has_said |= bool(preparing)
+        if before == (before := steps_left() + len(preparing)) and not preparing:
             return False
     return True
+
+
+def _is_being_cancelled(supervisor: Supervisor) -> bool:
+    return any(isinstance(request, Cancel) and request.calls is None for request in supervisor.requests)
 
 
 async def hang_up(site: Site) -> None:

@@ -32,6 +32,7 @@ from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
 from slurmfun._runs.pacing import LONGEST_PAUSE, Pacing
 from slurmfun._runs.phases import FINAL, FOLLOWING, TRANSITIONS, Phase
+from slurmfun._runs.prerequisites import Preparer
 from slurmfun._runs.replica import Replica
 from slurmfun._runs.reports import REPORTS_SHOWN, Reports
 from slurmfun._runs.reuse import Reuse
@@ -85,6 +86,7 @@ class Supervisor:
             self.replica, self.arrays, lambda events: self.notices.decided(self.replica.state, events)
         )
         self._reuse = Reuse(site, self.replica, self._driver, self.notices.inform, self._wake)
+        self.preparer = Preparer(site, self.notices.inform, self._wake)
         self.inputs = Inputs(site, self.replica, self._driver, open_run, _has_requests, self._wake)
         self._task: asyncio.Task[None] | None = None
         self._woken = asyncio.Event()
@@ -246,6 +248,7 @@ class Supervisor:
             self._task = None
             self.arrays.stop()
             self._reuse.stop()
+            self.preparer.stop()
             self.inputs.stop()
             busy.discard(self)
             if self.following:
@@ -379,6 +382,8 @@ class Supervisor:
         while self.requests:
             request, count = next_request(list(self.requests))
             if isinstance(request, RunRequest):
+                if not self.preparer.is_ready(self.replica, request):
+                    return
                 await self._serve_run_request(request)
             else:
                 while (events := request.events(self.replica.state)) and not await self._driver.commit(events):
@@ -394,6 +399,8 @@ class Supervisor:
         """If this one request cannot be served, the rest of the run goes on."""
         replica, files = self.replica, request.files
         try:
+            if request.error:
+                raise request.error
             if request.link:
                 links = await request.link(replica.directory.root)
                 while not await replica.append(links):

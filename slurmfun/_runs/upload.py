@@ -53,7 +53,7 @@ async def _together(*steps: Awaitable[object]) -> list[object]:
 async def check_python(site: Site, environment: Environment, version: str) -> None:
     """From a laptop, a wrong interpreter is the likeliest mistake, and should not cost a wait in the queue."""
     python, key = environment.python, (environment.python, environment.setup, version)
-    if not site.host or key in site.checked_pythons:
+    if not site.host or environment.packages or key in site.checked_pythons:
         return
     variables = (await site.link.connect()).environment | environment.env
     probe = quote('import sys; print("slurmfun found Python %d.%d" % sys.version_info[:2])')

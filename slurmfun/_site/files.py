@@ -21,11 +21,15 @@ def make_private(path: str) -> None:
     check_private(path)
 
 
+def make_draft(draft: str) -> None:
+    os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
+    make_private(draft)
+
+
 def prepare(draft: str, packages: str, package: str) -> bool:
     """Make the directory for a new run's files, and say whether the archive for its jobs is in place and whole."""
-    os.makedirs(os.path.dirname(packages), 0o700, exist_ok=True)
+    make_draft(draft)
     make_private(packages)
-    make_private(draft)
     data = read(f"{packages}/{package}") or b""
     # An archive ends in a comment with its checksum. One of format 1 ends in an empty directory record instead.
     if data[-8:] != b"%08x" % zlib.crc32(data[:-8]) and data[-22:-18] != b"PK\5\6":
@@ -92,6 +96,10 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes | None:
             return file.read(-1 if stop is None else stop - start)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def read_if_allowed(path: str) -> bytes | None:
+    return read(path) if os.access(path, os.R_OK) else None
 
 
 def read_private(directory: str, path: str) -> bytes | None:

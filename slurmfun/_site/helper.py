@@ -27,6 +27,7 @@ MODULES = (
     "slurmfun._format.logs",
     "slurmfun._site.files",
     "slurmfun._site.cache",
+    "slurmfun._site.store",
     "slurmfun._site.processes",
     "slurmfun._site.helper",
 )

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from slurmfun._format import arguments
-from slurmfun._format.layout import Layout
+from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
 from slurmfun._program import process_settings, values
 from slurmfun._program.script_loader import ScriptLoader
 
@@ -27,6 +27,8 @@ class StoredProgram:
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
         self._sizes = [0, 0]  # Those of the pickles at the offsets.
         self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
+        if is_in_job:
+            os.environ[UPLOADS_VARIABLE] = layout.copies
 
     def start(self) -> Callable[[], object] | None:
         """Load what all calls share. This gives the initializer, if there is one."""

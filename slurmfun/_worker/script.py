@@ -57,6 +57,14 @@ if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BA
     disown
 fi"""
 
+_ACTIVATE = """\
+IFS= read -r VIRTUAL_ENV < {uses}
+if [[ ! -x $VIRTUAL_ENV/bin/python ]]; then
+    echo "slurmfun: the environment $VIRTUAL_ENV is gone, or this node lacks the interpreter that it was built from"
+    exit {exit_code}
+fi
+export VIRTUAL_ENV PATH=$VIRTUAL_ENV/bin:$PATH"""
+
 # Any Python can parse this, so a wrong one says so instead of failing obscurely. It takes the current directory off
 # the path, where a file could stand in for a module of the standard library.
 _BOOT = """\
@@ -112,11 +120,13 @@ def _start_python(layout: Layout, settings: Settings, module: str, *arguments: s
     boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN, module=module)
     words = " ".join(map(quote, ["-c", boot, f"{layout.packages}/{function.package}", *arguments]))
     variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
-    python = " ".join(
-        [*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), environment.python]
-    )
+    interpreter = '"$VIRTUAL_ENV/bin/python"' if environment.packages else environment.python
+    python = " ".join([*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), interpreter])
     lines = [f"export {assignment}" for assignment in variables.values()]
-    return lines + (["set -e", environment.setup, "set +e"] if environment.setup else []), f"{with_env(python)} {words}"
+    lines += ["set -e", environment.setup, "set +e"] if environment.setup else []
+    if environment.packages:
+        lines.append(_ACTIVATE.format(uses=quote(layout.uses(environment.name())), exit_code=EXIT_BROKEN))
+    return lines, f"{with_env(python)} {words}"
 
 
 def _relay_signals(layout: Layout) -> str:

@@ -138,6 +138,7 @@ def test_doctor_passes_and_leaves_no_run(cli, place):
         "connection",
         *slurm_checks,
         "Python",
+        "packages",
         "test job",
         *["unattended runs"] * bool(place.slurm),
     ]

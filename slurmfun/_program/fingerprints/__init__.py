@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from slurmfun._errors import SerializationError
+from slurmfun._errors import OptionError, SerializationError, SubmitError
 from slurmfun._format.fingerprints import FINGERPRINT_BYTES
 from slurmfun._format.settings import Environment, Policy
 from slurmfun._program import capture, modules, process_settings, values
@@ -53,6 +53,8 @@ class Fingerprinter:
             digest = self._digest_of_call(tuple(row), getattr(row, "kwargs", {}), is_plain=values.is_plain(row))
         except Exception as error:
             call, named = len(self.calls) // FINGERPRINT_BYTES, {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
+            if isinstance(error, OptionError | SubmitError):
+                raise  # A File is missing, or cannot be read.
             raise self._error({f"argument {name!r} of call {call}": each for name, each in named.items()}) from error
         self._occurrences[digest] += 1  # The k-th of equal calls matches only the k-th.
         self.calls += hashlib.sha256(b"%s%d" % (digest, self._occurrences[digest])).digest()[:FINGERPRINT_BYTES]
@@ -103,6 +105,8 @@ class Fingerprinter:
     def _add_surroundings(self, found: Reach, environment: Environment) -> None:
         found.add_code("the version of Python", sys.version_info[:2])
         found.add_code("python=", environment.python)
+        if environment.packages:
+            found.add_code("packages=", environment.packages)
         found.add_code("setup=", environment.setup)
         found.add_code("env=", contents.keywords(environment.env))
         if context := process_settings.capture(with_arguments=False).get("decimal"):

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._program import reductions, views
+from slurmfun._program import file_digests, reductions, views
 from slurmfun._program.fingerprints.graph import Node
 from slurmfun._program.inputs import Handle
+from slurmfun._program.local_files import File, list_files
 
 _ITEMS_AT_ONCE = 1 << 16
 
@@ -34,6 +35,10 @@ def take_apart(obj: Any) -> Node | Importable:
     cls = type(obj)
     if special := _BY_CLASS.get(cls) or _BY_NAME.get((str(cls.__module__).partition(".")[0], cls.__name__)):
         return special(obj)
+    if cls is File:  # Its name counts too, since the function can see that.
+        listing = list_files(str(obj.path))
+        digests = file_digests.digests(listing)
+        return Node("file", (listing.name, repr([(path, digests.get(path)) for path in listing.entries])))
     if issubclass(cls, Handle):
         return Node("input", (obj._fingerprint(),))
     if cls in views.WEAK_CONTAINERS:

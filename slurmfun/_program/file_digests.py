@@ -1,0 +1,57 @@
+"""The SHA-256 of the user's files. They are remembered on this machine, so a file is read again only if it changes."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from slurmfun._errors import SubmitError
+from slurmfun._program.local_files import Entry, Listing
+
+
+def digests(listing: Listing, *, remember: bool = True) -> dict[str, str]:
+    """For each file in the listing, by its path there."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slurmfun", "digests")
+    memory, known = cache / hashlib.sha256(os.fsencode(listing.origin)).hexdigest()[:32], {}
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads(memory.read_bytes())
+    found: dict[str, list[Any]] = {
+        path: known[path] if known.get(path, [])[1:] == list(entry) else [_read_digest(listing, path), *entry]
+        for path, entry in listing.entries.items()
+        if entry
+    }
+    if remember and found != known:
+        with contextlib.suppress(OSError):  # Without it, the files are only read again the next time.
+            cache.mkdir(0o700, parents=True, exist_ok=True)
+            memory.write_text(json.dumps(found))
+    return {path: digest for path, (digest, *_) in found.items()}
+
+
+def read(listing: Listing, path: str, start: int, size: int) -> bytes:
+    """A piece of a file, which is sure to be as it was when the listing was made."""
+    with _opened(listing, path) as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def _read_digest(listing: Listing, path: str) -> str:
+    with _opened(listing, path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def _opened(listing: Listing, path: str) -> Iterator[BufferedReader]:
+    try:
+        with open(listing.origin + path, "rb") as file:
+            yield file
+            is_same = Entry.of(os.fstat(file.fileno())) == listing.entries[path]
+    except OSError as error:
+        raise SubmitError(f"cannot read {listing.origin + path}: {error.strerror}") from None
+    if not is_same:
+        raise SubmitError(
+            f"{listing.origin + path} has changed while it was being sent. Submit the calls again once it is complete."
+        )

@@ -1,0 +1,181 @@
+"""Files and folders on the driver's machine, as arguments. A job imports this module if its call has one.
+
+A `File` in an argument is pickled as a call of `path_of`, which makes that name part of the format.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pathlib
+import stat
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+from slurmfun._errors import OptionError, SlurmfunError
+from slurmfun._format.layout import UPLOADS_VARIABLE
+
+# A file that is written twice within one tick of its file system's clock keeps its time of change.
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+
+# Over SSH a job gets a copy. On a shared disk it gets the file itself, which under `cache=` must not have changed.
+Route = Literal["copy", "unchanged", "as it is"]
+
+
+class File:
+    """Marks a file or a folder, anywhere inside an argument. The function gets a `pathlib.Path` in its place.
+
+    On a shared disk that is the same path. Over SSH it is that of a read-only copy, which is uploaded only once.
+    """
+
+    __module__ = "slurmfun"
+    __slots__ = ("path",)
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+            raise OptionError(f"File takes the path of a file or a folder, not {path!r}")
+        self.path = pathlib.Path(os.path.expanduser(text)).absolute()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (str(self.path),)
+
+    def __repr__(self) -> str:
+        return f"File({str(self.path)!r})"
+
+
+class Entry(NamedTuple):
+    """One file, as far as can be told without reading it."""
+
+    size: int
+    modified: int
+    is_executable: bool
+    changed: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Entry:
+        return cls(status.st_size, status.st_mtime_ns, bool(status.st_mode & 0o100), status.st_ctime_ns, status.st_ino)
+
+
+class Listing(NamedTuple):
+    """A file or a folder at one moment."""
+
+    origin: str
+    entries: dict[str, Entry | None]  # By the rest of the path after `origin`. None stands for a folder.
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.origin)
+
+    def key(self) -> str:
+        """The name of its copy on a cluster."""
+        return _digest((os.uname().nodename, self))
+
+    def stamp(self) -> str:
+        """Unlike the key, this is the same on every machine that shares the disk."""
+        return _digest([(path, entry and entry[:2]) for path, entry in self.entries.items()])
+
+
+def list_files(origin: str) -> Listing:
+    """Links are followed. Any later change to one of the files will show in its entry."""
+    try:
+        listing = Listing(origin, dict(_walk(origin, "", ())))
+    except OSError as error:
+        raise OptionError(f"File({origin!r}) cannot be sent: {error.filename}: {error.strerror}") from None
+    newest = max((entry.changed for entry in listing.entries.values() if entry), default=0)
+    tick = _TICK_SECONDS if newest % 10**9 else _COARSE_TICK_SECONDS
+    time.sleep(min(tick, max(0, newest / 1e9 + tick - time.time())))
+    return listing
+
+
+def _walk(origin: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, Entry | None]]:
+    status = os.stat(origin + path)
+    if stat.S_ISREG(status.st_mode):
+        yield path, Entry.of(status)
+    elif not stat.S_ISDIR(status.st_mode):
+        raise OSError(0, "It is neither a file nor a folder", origin + path)
+    elif (identity := (status.st_dev, status.st_ino)) in above:
+        raise OSError(0, "It is a link to a folder that holds it", origin + path)
+    else:
+        yield path, None
+        for name in sorted(os.listdir(origin + path)):
+            yield from _walk(origin, f"{path}/{name}", (*above, identity))
+
+
+def _name_of(origin: str) -> str:
+    return os.path.basename(os.path.normpath(origin)) or "root"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+class FileSet:
+    """The files that a pickler has met."""
+
+    marker = File
+
+    def __init__(self, route: Route) -> None:
+        self.to_upload: dict[str, Listing] = {}  # By key.
+        self.error: OptionError | None = None  # It is raised later, so that it does not pass for one of pickling.
+        self._route = route
+        self._marks: dict[str, tuple[str, str]] = {}
+
+    def reduce(self, file: File) -> tuple[Any, ...]:
+        if (origin := str(file.path)) not in self._marks:
+            try:
+                self._marks[origin] = self._mark(origin)
+            except OptionError as error:
+                self._marks[origin], self.error = ("", ""), self.error or error
+        return path_of, (origin, *self._marks[origin])
+
+    def _mark(self, origin: str) -> tuple[str, str]:
+        if not os.path.exists(origin):
+            raise OptionError(
+                f"File({origin!r}) does not exist on this machine. For a file on the cluster, pass its path."
+            )
+        if self._route == "as it is":
+            return "", ""
+        listing = list_files(origin)
+        if self._route == "unchanged":
+            return "", listing.stamp()
+        self.to_upload[key := listing.key()] = listing
+        return key, ""
+
+
+_is_only_shown = ContextVar("is_only_shown", default=False)
+
+
+@contextlib.contextmanager
+def as_given() -> Iterator[None]:
+    """Within this, the arguments that are loaded have each File as the user gave it."""
+    token = _is_only_shown.set(True)
+    try:
+        yield
+    finally:
+        _is_only_shown.reset(token)
+
+
+def path_of(origin: str, key: str, stamp: str) -> object:
+    if _is_only_shown.get():
+        return File(origin)
+    if (uploads := os.environ.get(UPLOADS_VARIABLE)) is None:  # The call is being run in the driver's process.
+        return pathlib.Path(origin)
+    if stamp and list_files(origin).stamp() != stamp:
+        raise SlurmfunError(
+            f"{origin} has changed since the call was submitted, and the cache would take the result for that of the "
+            "earlier content. Start the map again."
+        )
+    return pathlib.Path(uploads, key, _name_of(origin)) if key else pathlib.Path(origin)

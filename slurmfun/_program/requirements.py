@@ -1,0 +1,153 @@
+"""What `packages=` asks for, as it is when the calls are submitted. Resolving it is left to uv, in the background."""
+
+import hashlib
+import json
+import os
+import re
+import tomllib
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slurmfun._errors import OptionError
+from slurmfun._program.other_python import THIS_VERSION
+
+AUTO = "auto"
+
+_INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(?!\w+://)(\S.*)")
+_LINKS = re.compile(r"(-f|--find-links)[\s=]*(\S.*)")
+_LOCAL = re.compile(
+    r"(-e\s*|--editable[\s=]+)?(?:[\w.-]+\s*@\s*)?(?:file:(?://)?)?([./~][^\[;]*?)(\s*[\[;].*|\s+--hash.*)?"
+)
+
+
+@dataclass
+class Requirements:
+    """The lines are those of a requirements file. They may hold credentials, so they are never stored as they are."""
+
+    lines: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    project: str = ""  # The path of a pyproject.toml or a uv.lock, which uv must read where it is.
+    is_locked: bool = False  # Whether the lines already name every package, with its version.
+    is_auto: bool = False
+    local_projects: list[str] = field(default_factory=list)  # Their folders. They travel as code.
+    remarks: dict[str, str] = field(default_factory=dict)  # For a package's name, why an index may not have it.
+    contents: list[str] = field(default_factory=list)  # Digests of the files that the lines and the project stand for.
+    directory: str = field(default_factory=os.getcwd)  # uv finds its settings from here, and in these variables.
+    variables: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    def digest(self) -> str:
+        asked = [sorted(map(without_credentials, each)) for each in (self.lines, self.constraints)]
+        return digest_of([THIS_VERSION, asked, self.contents])
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def without_credentials(text: str) -> str:
+    """The user of an SSH address is no secret, and is needed."""
+    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
+
+
+def read(option: str | list[str]) -> Requirements:
+    found = Requirements()
+    if isinstance(option, list):
+        _add_lines(found, "\n".join(option), Path.cwd(), found.lines, ())
+        return found
+    path = Path(option).expanduser().absolute()
+    if not path.is_file():
+        raise OptionError(
+            f'packages: there is no file {option}. Give a list, as in packages=["numpy>=2", "scipy"]; the path of a '
+            'requirements.txt, pyproject.toml, uv.lock or pylock.toml; or "auto".'
+        )
+    if re.fullmatch(r"pylock(\.[^.]+)?\.toml", path.name.lower()):
+        found.lines, found.is_locked = list(lines_of_pylock(_text_of(path), path.parent)), True
+    elif path.name.lower() in ("pyproject.toml", "uv.lock"):
+        found.project, found.directory = str(path), str(path.parent)
+        found.contents, found.local_projects = [digest_of(_text_of(path))], [str(path.parent)]
+    elif path.suffix.lower() in (".toml", ".lock", ".yml", ".yaml"):
+        raise OptionError(
+            f"packages: {path.name} is not a requirements.txt, pyproject.toml, uv.lock or pylock.toml. Export one."
+        )
+    else:
+        _add_lines(found, _text_of(path), path.parent, found.lines, (path.resolve(),))
+    return found
+
+
+def _text_of(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # That knows the byte order marks of UTF-8 and UTF-16.
+    except (OSError, ValueError) as error:
+        raise OptionError(f"packages: cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _add_lines(found: Requirements, text: str, folder: Path, target: list[str], reading: tuple[Path, ...]) -> None:
+    """Files that are included are read now, and paths are made absolute, so that later changes do not count."""
+    uncommented = "\n".join(re.sub(r"(^|\s)#.*", "", line).rstrip() for line in text.splitlines())
+    for line in filter(None, map(str.strip, uncommented.replace("\\\n", " ").splitlines())):
+        if line.lower() == AUTO:
+            found.is_auto = True
+        elif match := _INCLUDE.fullmatch(line):
+            path = (folder / os.path.expanduser(match[2].strip("\"'"))).resolve()
+            if path not in reading:
+                into = found.constraints if match[1] in ("-c", "--constraint") else target
+                _add_lines(found, _text_of(path), path.parent, into, (*reading, path))
+        elif (match := _LINKS.fullmatch(line)) and (folder / match[2]).exists():
+            target.append(f"--find-links {(folder / match[2]).as_uri()}")
+        elif match := _LOCAL.fullmatch(line):
+            target.append(_local_line(found, match[2], folder) + (match[3] or ""))
+        else:
+            target.append(" ".join(line.split()))
+
+
+def _local_line(found: Requirements, text: str, folder: Path) -> str:
+    """pip takes such a path from the current directory, but people also write it from that of their file."""
+    path = Path(urllib.parse.unquote(text)).expanduser()
+    path = (path if path.exists() else folder / path).resolve()
+    if path.is_dir():
+        found.local_projects.append(str(path))
+        described = (path / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
+        found.contents += [digest_of(_text_of(each)) for each in described if each.is_file()]
+    elif path.is_file():
+        with path.open("rb") as file:
+            found.contents.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return path.as_uri()
+
+
+def lines_of_pylock(text: str, folder: Path) -> Iterator[str]:
+    """A lock in the syntax of a requirements file, so that a cluster can take its packages from its own mirror."""
+    try:
+        packages = tomllib.loads(text).get("packages", [])
+        yield from dict.fromkeys(line for package in packages for line in _lines_of_package(package, folder))
+    except (ValueError, KeyError, TypeError) as error:
+        raise OptionError(f"packages: the lock file in {folder} is not valid: {error}") from None
+
+
+def _lines_of_package(package: Mapping[str, Any], folder: Path) -> Iterator[str]:
+    def address(source: Mapping[str, str]) -> str:
+        return source.get("url") or (folder / source["path"]).resolve().as_uri()
+
+    if "directory" in package:
+        return
+    files = [*package.get("wheels", ()), *(package[kind] for kind in ("sdist", "archive") if kind in package)]
+    if vcs := package.get("vcs"):
+        below = f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else ""
+        version = f" @ {vcs['type']}+{address(vcs)}@{vcs['commit-id']}{below}"
+    elif "archive" in package:
+        version = f" @ {address(package['archive'])}"
+    else:
+        version = f"=={package['version']}"
+        if index := package.get("index"):
+            yield f"--extra-index-url {index}"
+        else:
+            local = (address(each) for each in files if address(each).startswith("file:"))
+            yield from (f"--find-links {each.rpartition('/')[0]}" for each in local)
+    marker = f" ; {package['marker']}" if "marker" in package else ""
+    hashes = "".join(
+        f" --hash=sha256:{each['hashes']['sha256']}" for each in files if "sha256" in each.get("hashes", ())
+    )
+    yield f"{package['name']}{version}{marker}{hashes}"

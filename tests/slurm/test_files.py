@@ -1,0 +1,227 @@
+"""`File` takes files to the jobs, and `download` brings a call's files back."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import work
+from support import eventually, locally, over_ssh
+
+import slurmfun
+from slurmfun import File
+from slurmfun._program import file_digests
+
+NAMES = [
+    "plain.txt",
+    "with space 'and' \"quotes\"",
+    "-dash",
+    "new\nline",
+    "ünï",
+    "$(x)*",
+    os.fsdecode(b"\xff"),
+    ".hidden",
+]
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "my data").mkdir()
+    for name in NAMES:
+        (folder / name).write_bytes(os.fsencode(name))
+    (folder / "deep/empty").mkdir(parents=True)
+    (folder / "deep/nothing").touch()
+    (folder / "deep/link").symlink_to("../plain.txt")
+    return folder
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The sizes of the pieces that are uploaded. A test can set `then` to have something happen after each."""
+
+    class Reads(list):
+        then = staticmethod(lambda: None)
+
+    def read(*arguments):
+        reads.append(len(data := real(*arguments)))
+        reads.then()
+        return data
+
+    reads, real = Reads(), file_digests.read
+    monkeypatch.setattr(file_digests, "read", read)
+    return reads
+
+
+def test_a_file_or_folder_anywhere_in_an_argument_becomes_a_path(place, cluster, folder):
+    def look(constant, nested):
+        path = nested["inside"][0]
+        return work.contents(constant), work.contents(path), isinstance(path, Path), str(path)
+
+    inputs = [{"inside": [File(each)]} for each in (folder, "my data/new\nline")]
+    run = cluster.map(functools.partial(look, File(folder / "ünï")), inputs)
+    for (constant, seen, is_path, path), original in zip(run, [folder, folder / "new\nline"], strict=True):
+        assert (constant, seen, is_path) == (work.contents(folder / "ünï"), work.contents(original), True)
+        assert (path == str(original)) == (place.kind != "ssh")
+    assert run.calls[0].arguments() == (inputs[0],)
+    assert run.calls[0].run_here()[3] == str(folder)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_file_that_does_not_exist_is_refused(place, cluster, cache):
+    with pytest.raises(slurmfun.OptionError, match=r"gone.*(does not exist|No such file)"):
+        cluster.map(work.contents, [File("gone")], cache=cache)
+    assert not list(place.workdir.glob("*"))
+
+
+@over_ssh
+def test_a_folder_with_a_loop_or_a_pipe_is_refused(cluster, folder):
+    (folder / "loop").symlink_to(".")
+    with pytest.raises(slurmfun.OptionError, match="a link to a folder that holds it"):
+        cluster.submit(work.contents, File(folder))
+    os.mkfifo("pipe")
+    with pytest.raises(slurmfun.OptionError, match="neither a file nor a folder"):
+        cluster.submit(work.contents, File("pipe"))
+
+
+@over_ssh
+def test_content_is_uploaded_once_and_an_unchanged_file_is_not_read_again(place, cluster, folder, reads, monkeypatch):
+    (folder / "big").write_bytes(data := os.urandom(3 * MEGABYTE))
+    Path("copy").write_bytes(data)
+    first = cluster.map(work.contents, [File(folder), File(folder), File("copy")], workers=1).result()
+    assert (first[1:], sum(reads) // MEGABYTE) == ([work.contents(folder), {"copy": data}], 3)
+    (folder / "plain.txt").write_text("changed..")
+    hashed, real = [], file_digests._read_digest
+    monkeypatch.setattr(file_digests, "_read_digest", lambda listing, path: hashed.append(path) or real(listing, path))
+    reads.clear()
+    assert place.new_cluster().submit(work.contents, File(folder)).result() == work.contents(folder)
+    assert (sorted(hashed), reads) == (["/deep/link", "/plain.txt"], [9])
+
+
+@over_ssh
+def test_an_upload_resumes_after_a_cut_and_after_a_kill_and_damage_is_noticed(place, cluster, reads, scripts):
+    Path("big").write_bytes(data := os.urandom(60 * MEGABYTE))
+    killed = """
+        from slurmfun._program import file_digests
+        real = file_digests.read
+        file_digests.read = lambda *args: os.kill(os.getpid(), 9) if args[2] > 40 << 20 else real(*args)
+        cluster.submit(len, slurmfun.File("big")).result()
+    """
+    assert scripts.start(killed, place=place).wait() == -9
+    site = cluster._destination.site({})
+    reads.then = lambda: len(reads) == 5 and site.loop.call_soon_threadsafe(site.link.close)
+    assert cluster.submit(work.contents, File("big")).result() == {"big": data}
+    assert sum(reads) < 40 * MEGABYTE
+    [stored] = place.workdir.glob(".uploads/contents/*")
+    stored.unlink()
+    Path(f"{stored}.part").write_bytes(bytes(30 * MEGABYTE))
+    assert cluster.submit(work.contents, File("big")).result() == {"big": data}
+
+
+@over_ssh
+def test_a_file_that_changes_during_its_upload_is_an_error(place, cluster, reads):
+    Path("big").write_bytes(bytes(3 * MEGABYTE))
+    reads.then = lambda: os.close(os.open("big", os.O_WRONLY | os.O_TRUNC))
+    with pytest.raises(slurmfun.SubmitError, match="big has changed while it was being sent"):
+        cluster.submit(work.contents, File("big")).result()
+    assert not list(place.workdir.glob("[!.]*"))
+
+
+@over_ssh
+def test_an_upload_holds_up_neither_other_runs_nor_an_executors_earlier_calls(cluster, reads, stage, folder):
+    with cluster.executor(workers=1) as executor:
+        earlier = executor.submit(work.Stage(stage.path / "call").hold, 1)
+        eventually(earlier.running)
+        reads.then = stage.wait
+        later = executor.submit(work.contents, File(folder))
+        eventually(lambda: reads)
+        work.Stage(stage.path / "call").open()
+        assert (earlier.result(), cluster.submit(work.square, 3).result(), later.done()) == (1, 9, False)
+        stage.open()
+        assert later.result() == work.contents(folder)
+        assert isinstance(executor.submit(work.contents, File("gone")).exception(), slurmfun.OptionError)
+
+
+@over_ssh
+def test_a_script_that_ends_at_once_stays_for_its_upload(place, scripts, cluster):
+    Path("big").write_bytes(data := os.urandom(5 * MEGABYTE))
+    code = """
+        from slurmfun._program import file_digests
+        from slurmfun._runs import shutdown
+        real, shutdown._SENDING_SECONDS = file_digests.read, 4
+        file_digests.read = lambda *args: time.sleep(2) or real(*args)
+        cluster.submit(work.contents, slurmfun.File("big"))
+    """
+    assert "so this process stays" in scripts.run(code, place=place).stderr
+    assert cluster.attach("contents").result() == [{"big": data}]
+
+
+@over_ssh
+def test_clean_removes_the_uploads_that_no_run_uses(place, cluster, cli, folder):
+    kept, deleted = (cluster.map(work.contents, [File(each)]).wait() for each in (folder / "plain.txt", folder))
+    deleted.delete()
+    assert "1 upload" in cli("clean", "--older-than", "1d", "--yes")
+    assert [path.read_text() for path in place.workdir.glob(".uploads/contents/*")] == ["plain.txt"]
+    assert kept.result() == [{"plain.txt": b"plain.txt"}]
+
+
+def test_the_cache_knows_a_file_by_its_name_and_content(cluster, folder):
+    def run(path):
+        call = cluster.options(cache=True).submit(work.contents, File(path))
+        return call.result(), call.cached
+
+    Path("plain.txt").write_text("plain.txt")
+    assert [run(folder / "plain.txt"), run("plain.txt")] == [
+        ({"plain.txt": b"plain.txt"}, hit) for hit in (False, True)
+    ]
+    Path("plain.txt").write_text("other.txt")
+    assert run("plain.txt") == ({"plain.txt": b"other.txt"}, False)
+
+
+@locally
+def test_the_cache_never_gets_the_result_of_content_that_came_later(cluster, stage):
+    Path("input").write_text("first")
+    call = cluster.options(cache=True, after=cluster.submit(stage.hold, 0)).submit(work.contents, File("input"))
+    Path("input").write_text("later")
+    stage.open()
+    with pytest.raises(slurmfun.SlurmfunError, match="has changed since the call was submitted"):
+        call.result()
+
+
+def write_files(names, outside):
+    own = slurmfun.current().dir
+    (own / "deep/empty").mkdir(parents=True)
+    for name in names:
+        (own / "deep" / name).write_bytes(os.fsencode(name))
+    (own / "big").write_bytes(bytes(range(256)) * 50_000)
+    (own / "last").symlink_to(own / "deep/plain.txt")
+    for name, target in {"out": outside, "up": "..", "sneaky": "deep/../../0/../.."}.items():
+        (own / name).symlink_to(target)
+    os.mkfifo(own / "pipe")
+
+
+def test_download_brings_a_calls_files_and_writes_nothing_outside_the_target(place, cluster, tmp_path, cli, caplog):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "precious").write_text("precious")
+    by_value = type(write_files)(write_files.__code__, {"slurmfun": slurmfun, "os": os})
+    run = cluster.map(lambda x: x and by_value(NAMES, str(outside)), [1, 0]).wait()
+    (target := tmp_path / "target").mkdir()
+    (target / "big").symlink_to(outside / "precious")
+    assert run.calls[0].download("target") == run.calls[0].download(target) == target
+    expected = {f"target/deep/{name}": os.fsencode(name) for name in NAMES}
+    expected |= dict.fromkeys(["target", "target/deep", "target/deep/empty"])
+    assert work.contents(target) == expected | {"target/big": bytes(range(256)) * 50_000, "target/last": b"plain.txt"}
+    assert (os.readlink(target / "last"), "out is not downloaded" in caplog.text) == ("deep/plain.txt", True)
+    assert (run.calls[0].download() / "last").read_text() == "plain.txt"
+    assert list(run.calls[1].download("none").iterdir()) == []
+
+    (other := tmp_path / "other").mkdir()
+    (other / "deep").symlink_to(outside)
+    with pytest.raises(slurmfun.SlurmfunError, match="deep is a link"):
+        run.calls[0].download(other)
+    assert work.contents(outside) == {"outside": None, "outside/precious": b"precious"}
+
+    assert cli("download", run.id).split() == [str(tmp_path / run.id / "0")]
+    assert (tmp_path / run.id / "0/last").read_text() == "plain.txt"
+    assert "call 1 has not used" in cli("download", run.id, 1, "--to", "elsewhere")
+    assert "has no call 2" in cli.error("download", run.id, 2)

@@ -1,0 +1,270 @@
+"""`packages=` builds the jobs' environment. The packages come from an index of the test's own, apart from one test."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import work
+from package_index import PASSWORD, Index
+from support import eventually, locally, on_login_node, over_ssh
+from uv import find_uv_bin
+
+import slurmfun
+
+pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the test cluster's own Python is 3.11")
+
+
+@pytest.fixture
+def far_side(tmp_path):
+    """Variables that give the login node a cache of its own, and none of this machine's settings."""
+    return {"UV_CACHE_DIR": str(tmp_path / "far"), "PIP_CONFIG_FILE": os.devnull, "UV_PYTHON_DOWNLOADS": "never"}
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_")) and "DOWNLOADS" not in name]:
+        monkeypatch.delenv(name)
+    index = Index(tmp_path / "index")
+    index.add("alpha", "1.0", ["beta>=1", "gamma; sys_platform == 'darwin'"])
+    for name, version in ("beta", "1.0"), ("beta", "2.0"), ("gamma", "1.0"):
+        index.add(name, version)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
+    yield index
+    index.close()
+
+
+@pytest.fixture
+def cluster(place, index, far_side):
+    return place.cluster.options(env=far_side)
+
+
+def versions(cluster, packages):
+    return cluster.options(packages=packages).submit(work.versions, "alpha", "beta", "gamma").result()
+
+
+def environments(place):
+    return sorted(path for path in place.workdir.glob(".environments/[!.]*") if not path.is_symlink())
+
+
+def uv(*words, **keywords):
+    subprocess.run([find_uv_bin(), "--quiet", *map(str, words)], check=True, **keywords)
+
+
+def has_password(place):
+    files = (path for path in place.workdir.rglob("*") if path.is_file() and path.stat().st_size < 1 << 20)
+    return any(PASSWORD.encode() in path.read_bytes() for path in files)
+
+
+def test_an_environment_is_built_once_for_what_was_resolved_and_holds_no_credentials(place, cluster, index):
+    first, second = (cluster.map(work.versions, ["alpha", "numpy"], packages=["alpha"]) for _ in range(2))
+    assert first.result() == second.result() == [["1.0"], [None]]
+    assert versions(cluster, [" Beta ", "", "ALPHA==1.0"]) == ["1.0", "2.0", None]
+    index.close()
+    assert versions(place.new_cluster().options(**cluster._defaults), ["alpha"]) == ["1.0", "2.0", None]
+    assert (len(environments(place)), has_password(place)) == (1, False)
+
+
+@over_ssh
+def test_a_cluster_without_an_index_is_sent_the_wheels_for_its_own_platform(place, cluster, index):
+    machine = os.uname().machine
+    for platform in "macosx_11_0_arm64", f"manylinux_2_17_{machine}", f"manylinux_2_28_{machine}":
+        index.add("native", "1.0", ["alpha"], tag=f"py3-none-{platform}")
+    old = cluster.options(packages=["native"], env={"UV_OFFLINE": "1"}, setup="getconf() { echo glibc 2.17; }")
+    commands = (lambda name: subprocess.check_output([name], text=True).strip(), ["alpha", "beta-script"])
+    assert old.submit(lambda: __import__("native").TAG).result() == f"py3-none-manylinux_2_17_{machine}"
+    assert (old.map(*commands).result(), has_password(place)) == (["1.0", "2.0"], False)
+    uploaded = len(list(place.workdir.glob(".uploads/contents/*")))
+    assert versions(old, ["native", "gamma"]) == ["1.0", "2.0", "1.0"]
+    assert len(list(place.workdir.glob(".uploads/contents/*"))) == uploaded + 1
+
+
+@over_ssh
+def test_a_script_with_numpy_and_scikit_learn_runs_on_a_bare_python(place, scripts, far_side):
+    """These come from the index that the tests' own packages came from."""
+    code = f"""
+        import numpy
+        from sklearn.linear_model import LinearRegression
+        def slope(factor):
+            import sklearn
+            x = numpy.arange(5.0)[:, None]
+            return round(LinearRegression().fit(x, factor * x[:, 0]).coef_[0], 6), sklearn.__version__, sys.prefix
+        [(value, version, prefix)] = cluster.map(slope, [3], packages="auto", env={far_side | {"UV_OFFLINE": "1"}})
+        print(value, version == sys.modules["sklearn"].__version__, ".environments" in prefix)
+    """
+    assert scripts.run(code, place=place).stdout == "3.0 True True\n"
+
+
+@locally
+def test_auto_takes_the_drivers_versions_and_local_projects_travel_as_code(place, scripts, index, tmp_path):
+    uv("pip", "install", "--python", sys.executable, "--target", site := tmp_path / "site-packages", "alpha", "beta==1")
+    for name in "mine", "special":
+        shutil.unpack_archive(index.add(name, "1.0+own", ["beta"]), site, "zip")
+        shutil.rmtree(index.directory / "simple" / name)
+    (site / "mine-1.0+own.dist-info/direct_url.json").write_text('{"url": "file:///gone", "dir_info": {}}')
+    start = f"sys.path.append({str(site)!r})\nimport alpha, mine\n"
+    submit = "cluster.options(packages='auto').submit(work.versions, 'alpha', 'beta', 'gamma', 'mine')"
+    assert scripts.run(f"{start}print({submit}.result())", place=place).stdout == "['1.0', '1.0', None, '1.0+own']\n"
+    failed = scripts.start(f"{start}import special\n{submit}.result()", place=place).communicate()[1]
+    assert "special==1.0+own is a special build" in failed
+    (site / "special-1.0+own.dist-info/INSTALLER").write_text("conda")
+    failed = scripts.start(f"{start}import special\n{submit}.result()", place=place).communicate()[1]
+    assert "special==1.0+own was installed here by conda" in failed
+
+
+@locally
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_requirements_file_works_as_people_save_it(cluster, tmp_path, encoding):
+    (folder := tmp_path / "with space").mkdir()
+    (folder / "base.txt").write_bytes("# première\r\n\r\n  Alpha \\\r\n  >=1  # why\r\n-r all.txt\r\n".encode(encoding))
+    (folder / "limits.txt").write_text("beta<2\nunused==1")
+    (folder / "all.txt").write_bytes("-r base.txt\r\n-c limits.txt\r\n".encode(encoding))
+    assert versions(cluster, folder / "all.txt") == ["1.0", "1.0", None]
+    (folder / "limits.txt").write_text("beta>1")
+    assert versions(cluster, "with space/all.txt") == ["1.0", "2.0", None]
+
+
+@over_ssh
+def test_a_project_its_locks_and_its_folder_each_give_the_environment(place, cluster, index, tmp_path):
+    (project := tmp_path / "project" / "src" / "my_tool").mkdir(parents=True)
+    (project / "__init__.py").write_text("VERSION = 'mine'")
+    project = project.parents[1]
+    (project / "pyproject.toml").write_text(
+        '[project]\nname = "my-tool"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = ["alpha"]'
+    )
+    uv("lock", "--python", sys.executable, cwd=project)
+    uv("export", "--python", sys.executable, "--output-file", "pylock.toml", cwd=project)
+    index.add("beta", "3.0")
+    shutil.rmtree(Path.home() / ".cache/uv")
+    for packages, beta in [("uv.lock", "2.0"), ("pylock.toml", "2.0"), ("pyproject.toml", "3.0")]:
+        assert versions(cluster, project / packages) == ["1.0", beta, None]
+    own = cluster.options(packages=["-e ./project"]).submit(work.versions, "my_tool", "beta")
+    assert (own.result(), has_password(place)) == (["mine", "3.0"], False)
+
+
+@locally
+def test_pips_settings_are_honoured(cluster, index, monkeypatch, home):
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    (home / "pip.conf").write_text(f"[global]\nindex-url = {index.url}\nextra-index-url =\nfind-links = /gone\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(home / "pip.conf"))
+    assert versions(cluster, ["beta"]) == [None, "2.0", None]
+
+
+@on_login_node
+@pytest.mark.parametrize(
+    ("packages", "words"), [(["nonesuch"], "nonesuch was not found"), (["alpha", "beta<1"], "unsatisfiable")]
+)
+def test_what_cannot_be_resolved_is_reported_in_uvs_words_and_nothing_is_queued(place, cluster, wrap, packages, words):
+    wrap("sbatch")
+    with pytest.raises(slurmfun.SetupError) as caught:
+        versions(cluster, packages)
+    assert words in " ".join(str(caught.value).split())
+    assert (wrap.calls("sbatch"), list(place.workdir.glob("[!.]*")), PASSWORD in str(caught.value)) == ([], [], False)
+
+
+@locally
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"packages": "numpy"}, "there is no file numpy"),
+        ({"packages": 3}, "takes a list"),
+        ({"packages": ["-r gone.txt"]}, "cannot read"),
+        ({"packages": ["alpha"], "python": "apptainer exec my.sif python"}, "container"),
+    ],
+)
+def test_bad_input_is_refused_at_once(cluster, options, words):
+    with pytest.raises(slurmfun.OptionError, match=words):
+        cluster.map(abs, [1], **options)
+
+
+@over_ssh
+def test_the_base_python_is_looked_for_and_what_was_found_is_listed(cluster, tmp_path):
+    (tools := tmp_path / "bin").mkdir()
+    (tools / "python3").write_text("#!/bin/sh\necho slurmfun python 3.6.8 /old/python3")
+    (tools / "python3").chmod(0o755)
+    assert versions(cluster.options(setup=f"PATH={tools}:$PATH"), ["beta"]) == [None, "2.0", None]
+    for name in "uname", "getconf":
+        (tools / name).symlink_to(f"/usr/bin/{name}")
+    with pytest.raises(slurmfun.SetupError, match=r"(?s)Found: 3\.6\.8 at /old/python3.*uv could not provide"):
+        versions(cluster.options(setup=f"PATH={tools}", env={"UV_PYTHON_INSTALL_DIR": str(tools)}), ["beta"])
+
+
+@on_login_node
+def test_a_resubmission_keeps_its_versions_even_if_the_environment_is_gone(place, cluster, index, stage):
+    run = cluster.map(lambda _: 1 / (stage.enter("n") > 1) and work.versions("beta"), [0], packages=["beta"]).wait()
+    index.add("beta", "3.0")
+    shutil.rmtree(place.workdir / ".environments")
+    shutil.rmtree(Path.home() / ".cache/uv")
+    assert place.new_cluster().attach(run.id).resubmit().result() == [["2.0"]]
+
+
+@locally
+def test_a_resubmission_can_bring_the_packages_that_a_run_lacked(cluster):
+    run = cluster.map(lambda _: (__import__("gamma").VERSION, work.versions("numpy")), [0]).wait()
+    with pytest.raises(slurmfun.SetupError, match="nonesuch"):
+        run.resubmit(packages=["nonesuch"]).wait()
+    assert run.resubmit(packages=["gamma"]).result() == [("1.0", [None])]
+
+
+@over_ssh
+def test_map_returns_during_the_build_which_shows_and_can_be_cancelled(place, cluster, index):
+    index.gate.clear()
+    run = cluster.map(work.versions, ["beta"], packages=["beta"])
+    eventually(lambda: index.downloads)
+    assert "waiting for the environment (" in repr(run)
+    assert cluster.submit(work.square, 3).result() == 9
+    run.cancel()
+    with pytest.raises(slurmfun.JobCancelledError):
+        run.result()
+
+
+@on_login_node
+def test_builds_that_run_at_once_or_are_killed_do_no_harm(place, scripts, index, cli):
+    code = "print(*cluster.options(packages=['alpha']).submit(work.versions, 'alpha', 'beta').result())"
+    killer = "[[ ${slurmfun_arguments[2]} = install ]] && kill -9 $DRIVER $PPID $$; :"
+    killed = scripts.start(
+        f"cluster = cluster.options(setup={killer!r}, env={{'DRIVER': os.getpid()}})\n{code}", place=place
+    )
+    assert (killed.wait(), len(environments(place))) == (-9, 1)
+    racers = [scripts.start(code, place=place) for _ in range(3)]
+    assert [racer.communicate()[0] for racer in racers] == ["1.0 2.0\n"] * 3
+    assert len(environments(place)) == 2
+
+
+@on_login_node
+def test_an_executor_and_an_unattended_pipeline_use_the_environment(place, cluster, scripts):
+    with cluster.executor(workers=1, packages=["beta"]) as executor:
+        assert executor.submit(work.versions, "beta", "numpy").result() == ["2.0", None]
+        assert len({executor.submit(work.job_id).result() for _ in range(5)}) == 1
+    code = """
+        cluster = cluster.options(packages=["alpha"], unattended=True)
+        print(cluster.map(tuple, cluster.map(work.versions, ["alpha"])).id)
+    """
+    id = scripts.run(code, place=place).stdout.strip()
+    eventually(lambda: any(run.id == id and run.done() for run in place.new_cluster().runs()), 200)
+    assert cluster.attach(id).result() == [("1.0",)]
+
+
+@locally
+def test_packages_count_for_the_cache(cluster):
+    runs = [cluster.map(work.versions, ["beta"], packages=[f"beta=={n}"], cache=True).wait() for n in (1, 2, 1)]
+    assert [(*run.result(), run.calls[0].cached) for run in runs] == [
+        (["1.0"], False),
+        (["2.0"], False),
+        (["1.0"], True),
+    ]
+
+
+@locally
+def test_clean_removes_the_environments_that_no_run_uses_and_doctor_tries_a_build(place, cluster, cli):
+    assert "nonesuch" in cli("doctor", "--packages", "nonesuch", code=1)
+    assert "the environment is built" in cli("doctor", "--packages", "gamma")
+    run = cluster.map(work.versions, ["beta"], packages=["beta"]).wait()
+    assert "Would delete 0 runs and 1 environment" in cli("clean", "--older-than", "1d", "--dry-run")
+    cli("clean", "--older-than", "1d", "--yes")
+    assert (len(environments(place)), versions(cluster, ["beta"]), run.result()) == (1, [None, "2.0", None], [["2.0"]])
+    eventually(lambda: cli("clean", "--older-than", "0", "--yes") and not environments(place))
+    assert versions(cluster, ["beta"]) == [None, "2.0", None]
