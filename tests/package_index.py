@@ -3,11 +3,12 @@
 import base64
 import functools
 import hashlib
+import os
 import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-PASSWORD = "very-secret-word"
+PASSWORD = os.urandom(8).hex()  # It is not written out, since this file travels with the runs.
 
 
 class Index:

@@ -231,11 +231,11 @@ def store_code(
         environment = packages.with_local_projects(environment)
     same_python &= not (packages or environment.packages)
     stored = _store_modules(code, environment, files, folder, earlier, shared_disk=shared_disk, same_python=same_python)
-    return (
-        (stored, packages.complete(environment, files), packages.requirements)
-        if packages
-        else (stored, environment, None)
-    )
+    if not packages:
+        return stored, environment, None
+    shipped = {path: files[f"{RELATIVE.code(folder)}/{path}"] for path in stored.sources}
+    in_use = modules.sources_in_use(stored.sources, shipped, searched_pickles(files))
+    return stored, packages.complete(environment, in_use), packages.requirements
 
 
 def _store_modules(

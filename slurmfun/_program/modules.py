@@ -17,7 +17,7 @@ import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -183,6 +183,18 @@ def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:
 
 def is_optional(entry: list[str]) -> bool:
     return entry[1].startswith(_OPTIONAL)
+
+
+def sources_in_use(sources: Sources, files: Mapping[str, bytes | bytearray], pickles: bytes) -> Iterator[bytes]:
+    """This leaves out the modules that travel only because they lie beside the others. `pickles` may name some."""
+    wanted = set(roots({path: entry for path, entry in sources.items() if not is_optional(entry)}))
+    wanted |= {name for name in roots(sources).keys() - wanted if names_any(pickles, [name])}
+    left = {path: path.partition("/")[0].removesuffix(".py") for path in sources if path.endswith(".py")}
+    while paths := [path for path, name in left.items() if name in wanted]:
+        for path in paths:
+            del left[path]
+            yield (source := bytes(files[path]))
+            wanted.update(imported_in(source))
 
 
 def roots(sources: Sources) -> dict[str, str]:

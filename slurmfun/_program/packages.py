@@ -3,11 +3,10 @@
 import dataclasses
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import CodeType
 
 from slurmfun._errors import OptionError
-from slurmfun._format.layout import Files
 from slurmfun._format.settings import Environment
 from slurmfun._program import distributions, requirements
 from slurmfun._program.module_files import imported_by
@@ -31,9 +30,8 @@ class Packages:
         paths = [*environment.ship, *distributions.code_to_ship(self.requirements, self._imported)]
         return dataclasses.replace(environment, ship=list(dict.fromkeys(paths)))
 
-    def complete(self, environment: Environment, files: Files) -> Environment:
-        """`files` has the user's modules."""
+    def complete(self, environment: Environment, sources: Iterable[bytes]) -> Environment:
+        """`sources` are those of the user's modules."""
         if self.requirements.is_auto:
-            sources = (bytes(data) for path, data in files.items() if path.endswith(".py"))
             distributions.add_imported(self.requirements, self._imported, sources)
         return dataclasses.replace(environment, packages=self.requirements.digest())
