@@ -190,6 +190,11 @@ def test_the_base_python_is_looked_for_and_what_was_found_is_listed(cluster, tmp
         (tools / name).symlink_to(f"/usr/bin/{name}")
     with pytest.raises(slurmfun.SetupError, match=r"(?s)Found: 3\.6\.8 at /old/python3.*uv could not provide"):
         versions(cluster.options(setup=f"PATH={tools}", env={"UV_PYTHON_INSTALL_DIR": str(tools)}), ["beta"])
+    # This is how uv keeps an interpreter that it has downloaded.
+    (managed := tmp_path / f"managed/cpython-3.11.2-linux-{os.uname().machine}-gnu/bin").mkdir(parents=True)
+    (managed / "python3.11").symlink_to("/usr/bin/python3.11")
+    provided = cluster.options(setup=f"PATH={tools}", env={"UV_PYTHON_INSTALL_DIR": str(tmp_path / "managed")})
+    assert versions(provided, ["gamma"]) == [None, None, "1.0"]
 
 
 @on_login_node
