@@ -25,7 +25,7 @@ from slurmfun._program import capture, sweeps
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._runs import creation, shutdown
-from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.catalog import Catalog, Chooser
 from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
 
@@ -319,8 +319,9 @@ class Cluster:
 
         return opened()
 
-    async def _runs(self, catalog: Catalog) -> list[Run[Any]]:
-        return [Run(RunRef(each), self._defaults, opened_with=self._scheduler(catalog)) for each in await catalog.all()]
+    async def _runs(self, catalog: Catalog, choose: Chooser = list) -> list[Run[Any]]:
+        found = await catalog.all(choose)
+        return [Run(RunRef(each), self._defaults, opened_with=self._scheduler(catalog)) for each in found]
 
     def _scheduler(self, catalog: Catalog) -> str | None:
         """Where the user expects work to go. Falling back on local processes was not their choice."""

@@ -17,13 +17,14 @@ from slurmfun._display.progress import progress_of
 from slurmfun._errors import ConnectError, SubmitError
 from slurmfun._format import logs
 from slurmfun._format.descriptions import by_parameter
+from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
 from slurmfun._program import describing
 from slurmfun._runs import checks, download, follow_up_files, inspection, later_stages, stored_calls
-from slurmfun._runs.catalog import Catalog
+from slurmfun._runs.catalog import Catalog, Chooser
 from slurmfun._runs.checks import Finding as Finding
 from slurmfun._runs.follow_up_files import Prospect
 from slurmfun._site import files, store
@@ -126,10 +127,10 @@ class InspectedRun:
     def download(self, index: int, to: Path) -> Path:
         return block(download.download(self.run._ref, index, to.absolute()))
 
-    def cancel(self) -> int:
-        """Cancel the run, wait for Slurm's answer, and say how many calls that has ended."""
+    def cancel(self, calls: list[int] | None) -> int:
+        """Cancel these calls or else the whole run, wait for Slurm's answer, and say how many calls that has ended."""
         before = self.snapshot.counts[State.cancelled]
-        self.run.cancel()
+        self.run._cancel(None if calls is None else Ranges.of(calls))
         block(self.run._ref.until(lambda snapshot: not self._supervisor.requests))
         block(self.run._ref.settle(_ANSWER_SECONDS))
         self._supervisor.raise_error()
@@ -162,8 +163,15 @@ class Inspector:
         """Unlike `attach`, this does not drive the run."""
         return InspectedRun(block(self.cluster._open(name, drive=False)))
 
-    def runs(self) -> list[InspectedRun]:
-        return list(map(InspectedRun, self.cluster.runs()))
+    def runs(self, choose: Chooser = list) -> list[InspectedRun]:
+        """Oldest first. Only those that are chosen by their manifests are read."""
+        return list(map(InspectedRun, block(self.cluster._runs(self._catalog, choose))))
+
+    def ids_named(self, name: str) -> list[str]:
+        async def find(catalog: Catalog) -> list[str]:
+            return [each.snapshot.id async for each in catalog.named(name, await catalog.ids_like(name))]
+
+        return block(find(self._catalog))
 
     def leftovers(self, age: float) -> dict[str, int]:
         """The folders that killed processes have left in the work directory, with their sizes."""
@@ -192,13 +200,18 @@ def has_ended(job: Job) -> bool:
     return job._source.ended()
 
 
+def is_in_queue(job: Job) -> bool:
+    """Unlike `job.state`, this waits for Slurm's answer."""
+    if not job._source.statuses() and block(job._source.site.monitor.next_queue(job._source.cluster)) is None:
+        raise ConnectError(_NO_ANSWER.format(f"job {job.id}"))
+    return job.state in (State.queued, State.running)
+
+
 def cancel_job(job: Job) -> bool:
     """Unlike `job.cancel()`, this waits for Slurm's answer. False if the job is not in the queue."""
     site, cluster = job._source.site, job._source.cluster
     try:
-        if not job._source.statuses() and block(site.monitor.next_queue(cluster)) is None:
-            raise TimeoutError
-        if is_live := job.state in (State.queued, State.running):
+        if is_live := is_in_queue(job):
             block(asyncio.wait_for(site.cancel(cluster, [job.id]), _ANSWER_SECONDS))
     except TimeoutError:
         raise ConnectError(_NO_ANSWER.format(f"job {job.id}")) from None

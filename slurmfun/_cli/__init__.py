@@ -20,6 +20,7 @@ from slurmfun._cli import (
     logs,
     ls,
     resubmit,
+    rm,
     stats,
     status,
     wait,
@@ -41,6 +42,7 @@ _COMMANDS: list[Callable[..., Exit]] = [
     resubmit.resubmit,
     cancel.cancel,
     estimate.estimate,
+    rm.rm,
     clean.clean,
     doctor.doctor,
 ]

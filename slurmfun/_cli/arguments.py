@@ -6,7 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from slurmfun._api.inspection import Inspector
-from slurmfun._options import Profile, load_profile
+from slurmfun._api.run import Run
+from slurmfun._errors import OptionError
+from slurmfun._log import plural
+from slurmfun._options import Profile, load_profile, parse_duration
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, or a name for the newest run of that name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -33,6 +36,18 @@ Setup = Annotated[str | None, Option("--setup", metavar="LINES", help="Shell lin
 def given(**options: object) -> dict[str, Any]:
     """To the library, None would unset an option that the command line has merely left out."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def check_call(run: Run[Any], index: int) -> None:
+    if not 0 <= index < len(run):
+        raise OptionError(f"run {run.id} has no call {index}: it has {plural(len(run), 'call')}, from 0")
+
+
+def age_from(text: str, flag: str) -> float:
+    """For Slurm a bare number is minutes, but for the age of a run people mean days."""
+    if text.strip().isdecimal() and int(text):
+        raise OptionError(f"{flag} {text} has no unit: write {text.strip()}d for days")
+    return parse_duration(text, flag)
 
 
 def packages_from(words: list[str] | None) -> str | list[str] | None:

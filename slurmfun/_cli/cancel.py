@@ -1,26 +1,68 @@
 """slurmfun cancel"""
 
-from slurmfun._api.inspection import Inspector, cancel_job
+from typing import Annotated
+
+from typer import Option
+
+from slurmfun._api.inspection import InspectedRun, Inspector, cancel_job, is_in_queue
 from slurmfun._api.job import Job
+from slurmfun._cli.arguments import check_call
 from slurmfun._cli.output import Exit, say, tell
-from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
+from slurmfun._cli.targets import JobIdFiles, JobIds, Names, jobs_of, runs_and_ids
 from slurmfun._core.outcomes import State
-from slurmfun._errors import SubmitError
+from slurmfun._errors import OptionError, SubmitError
 from slurmfun._log import plural
 
 
 def cancel(
     inspector: Inspector,
     names: Names = None,
+    call: Annotated[
+        list[int] | None, Option("--call", metavar="N", help="Only this call of the run. It may be repeated.")
+    ] = None,
     job: JobIds = None,
     job_id_file: JobIdFiles = None,
 ) -> Exit:
-    """Cancel runs or jobs. Stored results stay."""
-    runs, jobs = resolve(inspector, names, job, job_id_file)
-    for each in runs:
-        count, run = each.cancel(), each.run
-        say(f"{run.id}: cancelled {plural(count, 'call')}" if count > 0 else f"{run.id}: already ended ({run.state})")
+    """Cancel runs, calls or jobs. Stored results stay.
+
+    Everything that is named is checked before anything is cancelled.
+    """
+    runs, ids = runs_and_ids(inspector, names, job, job_id_file)
+    if call and (len(runs) != 1 or ids):
+        raise OptionError("--call goes with exactly one run, as in `slurmfun cancel RUN --call 2 --call 5`")
+    for index in call or ():
+        check_call(runs[0].run, index)
+    for name in names or ():
+        if name in ids and name.strip().isdecimal():
+            _check_number(inspector, int(name), runs)
+    jobs = jobs_of(inspector, ids)
+    if unknown := [each.id for each in jobs if not is_in_queue(each) and each.state is State.unknown]:
+        raise OptionError(
+            f"Slurm has no job {unknown[0]} in its queue, so nothing was cancelled; `slurmfun ls` lists the runs"
+        )
+    for inspected in runs:
+        _cancel_run(inspected, sorted(set(call)) if call else None)
     return max(map(_cancel_job, jobs), default=Exit.OK)
+
+
+def _check_number(inspector: Inspector, number: int, runs: list[InspectedRun]) -> None:
+    """A number that is typed beside a run may well be meant for one of its calls."""
+    ids = [each.run.id for each in runs if number < len(each.run)]
+    if ids and (inspector.is_local or not number or not is_in_queue(inspector.cluster.job(number))):
+        raise OptionError(
+            f"{number} is no job in the queue, so nothing was cancelled. "
+            f"For that call of the run, write `slurmfun cancel {ids[0]} --call {number}`."
+        )
+
+
+def _cancel_run(inspected: InspectedRun, calls: list[int] | None) -> None:
+    count, run = inspected.cancel(calls), inspected.run
+    if calls:
+        for index in calls:
+            state = run.calls[index].state
+            say(f"{run.id}: call {index} " + ("is cancelled" if state is State.cancelled else f"had already {state}"))
+    else:
+        say(f"{run.id}: cancelled {plural(count, 'call')}" if count > 0 else f"{run.id}: already ended ({run.state})")
 
 
 def _cancel_job(job: Job) -> Exit:
@@ -28,9 +70,6 @@ def _cancel_job(job: Job) -> Exit:
         cancelled = cancel_job(job)
     except SubmitError as refusal:
         tell(str(refusal))
-        return Exit.ERROR
-    if job.state is State.unknown:
-        tell(f"Slurm has no job {job.id} in its queue; `slurmfun ls` lists the runs")
         return Exit.ERROR
     say(f"job {job.id}: cancelled" if cancelled else f"job {job.id}: already ended ({job.state})")
     return Exit.OK

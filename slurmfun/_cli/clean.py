@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from slurmfun._api.inspection import InspectedRun, Inspector
-from slurmfun._cli.arguments import Json
+from slurmfun._cli.arguments import Json, age_from
 from slurmfun._cli.ls import entries_of, listing
 from slurmfun._cli.output import Exit, say, say_json, tell
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
-from slurmfun._options import format_size, parse_duration
+from slurmfun._options import format_size
 
 
 def clean(
@@ -29,9 +29,7 @@ def clean(
     A run that has not ended is never touched, and neither is one whose results it needs. Environments and uploaded
     files go once no run uses them.
     """
-    if older_than.strip().isdecimal() and int(older_than):
-        raise OptionError(f"--older-than {older_than} has no unit: write {older_than.strip()}d for days")
-    age = parse_duration(older_than, "--older-than")
+    age = age_from(older_than, "--older-than")
     runs = [run for run in inspector.runs() if _ended_before(run, age)]
     entries, leftovers = entries_of(runs), inspector.leftovers(age)
     unused = inspector.unused([each.run.id for each in runs] + [path.rpartition("/")[2] for path in leftovers])

@@ -11,10 +11,9 @@ from typing import Annotated
 from typer import Argument
 
 from slurmfun._api.inspection import Inspector
-from slurmfun._cli.arguments import RunName
+from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, say, tell
-from slurmfun._errors import OptionError, SlurmfunError
-from slurmfun._log import plural
+from slurmfun._errors import SlurmfunError
 
 
 def debug(
@@ -25,8 +24,7 @@ def debug(
     """Run one call here, and open pdb where it fails. Nothing is stored."""
     inspected = inspector.open(name)
     run = inspected.run
-    if not 0 <= index < len(run):
-        raise OptionError(f"run {run.id} has no call {index}: it has {plural(len(run), 'call')}, from 0")
+    check_call(run, index)
     with contextlib.chdir(inspected.starting_directory(index) or "."):
         try:
             value = run.calls[index].run_here()

@@ -6,10 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from slurmfun._api.inspection import Inspector
-from slurmfun._cli.arguments import RunName
+from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, say
-from slurmfun._errors import OptionError
-from slurmfun._log import plural
 
 
 def download(
@@ -23,8 +21,8 @@ def download(
     """Copy the files that calls have written in their own directories, each call's to DIR/INDEX."""
     inspected = inspector.open(name)
     run = inspected.run
-    if index is not None and not 0 <= index < len(run):
-        raise OptionError(f"run {run.id} has no call {index}: it has {plural(len(run), 'call')}, from 0")
+    if index is not None:
+        check_call(run, index)
     indices = [each for each in inspected.calls_with_files() if index in (None, each)]
     for each in indices:
         say(str(inspected.download(each, (to or Path(run.id)).expanduser() / str(each))))

@@ -7,12 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from slurmfun._api.inspection import InspectedRun, Inspector
-from slurmfun._cli.arguments import RunName
+from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, tell, write
 from slurmfun._cli.watching import updates
 from slurmfun._core.snapshot import JobSnapshot, Snapshot
-from slurmfun._errors import OptionError
-from slurmfun._log import plural, printable
+from slurmfun._log import printable
 
 _CHUNK_BYTES = 1 << 18
 _LOGS_PER_REQUEST = 50
@@ -29,8 +28,8 @@ def logs(
     """Print the output of a run's jobs."""
     inspected = inspector.open(name)
     run, printer = inspected.run, _Printer(inspected, tail, headings=index is None)
-    if index is not None and not 0 <= index < len(run):
-        raise OptionError(f"run {run.id} has no call {index}: it has {plural(len(run), 'call')}, from 0")
+    if index is not None:
+        check_call(run, index)
     for _ in updates(inspector, inspected) if follow else [None]:
         printer.print_news(_chosen(inspected.snapshot, index, failed=failed))
         if index is not None and run.calls[index].done():

@@ -1,28 +1,70 @@
 """slurmfun ls"""
 
-from typing import Any
+import math
+import re
+import time
+from typing import Annotated, Any
 
 from rich.text import Text
+from typer import Option
 
 from slurmfun._api.inspection import InspectedRun, Inspector
-from slurmfun._cli.arguments import Json
+from slurmfun._cli.arguments import Json, age_from
 from slurmfun._cli.output import Exit, say, say_json, tell
+from slurmfun._core.outcomes import State
 from slurmfun._core.summary import local_time
 from slurmfun._display.tables import Table, one_line
 from slurmfun._display.terminal import STYLES
+from slurmfun._errors import OptionError
+from slurmfun._format.layout import Manifest
 from slurmfun._options import format_size
 
+_STATES = [state for state in State if state is not State.unknown]
 
-def ls(inspector: Inspector, json: Json = False) -> Exit:
+
+def ls(
+    inspector: Inspector,
+    state: Annotated[
+        list[str] | None,
+        Option("--state", metavar="STATE", help=f"Only runs in this state: {', '.join(_STATES)}. It may be repeated."),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="PATTERN", help="Only runs of this name, in which * stands for any text.")
+    ] = None,
+    newer_than: Annotated[
+        str | None, Option("--newer-than", metavar="DURATION", help="Only runs created since then, such as 2d.")
+    ] = None,
+    older_than: Annotated[
+        str | None, Option("--older-than", metavar="DURATION", help="Only runs created before then.")
+    ] = None,
+    limit: Annotated[int | None, Option("--limit", "-n", metavar="N", min=1, help="Only the newest N of them.")] = None,
+    json: Json = False,
+) -> Exit:
     """List the runs, oldest first."""
-    entries = entries_of(inspector.runs())
+    states, newest = _states_in(state or []), slice(-limit if limit else None, None)
+    since = time.time() - age_from(newer_than, "--newer-than") if newer_than is not None else -math.inf
+    until = time.time() - age_from(older_than, "--older-than") if older_than is not None else math.inf
+    pattern = re.compile(".*".join(map(re.escape, (name or "*").strip().split("*"))), re.IGNORECASE | re.DOTALL)
+
+    def choose(manifests: list[Manifest]) -> list[Manifest]:
+        found = [each for each in manifests if since <= each["created"] <= until and pattern.fullmatch(each["name"])]
+        return found if states else found[newest]
+
+    entries = entries_of([each for each in inspector.runs(choose) if not states or each.run.state in states][newest])
     if json:
         say_json(entries)
     elif entries:
         say(listing(entries))
     else:
-        tell(f"there are no runs in {inspector.workdir}")
+        tell(f"there are no {'such ' * any([states, name, newer_than, older_than])}runs in {inspector.workdir}")
     return Exit.OK
+
+
+def _states_in(texts: list[str]) -> list[str]:
+    words = " ".join(texts).replace(",", " ").lower().split()
+    if unknown := [word for word in words if word not in _STATES]:
+        raise OptionError(f"--state takes {', '.join(_STATES)}, and not {unknown[0]!r}")
+    return words
 
 
 def facts(inspected: InspectedRun) -> dict[str, Any]:

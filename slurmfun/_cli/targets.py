@@ -23,6 +23,17 @@ _JOB_ID = re.compile(r"\d+(_\d+)?(;\S+)?")
 def resolve(
     inspector: Inspector, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
 ) -> tuple[list[InspectedRun], list[Job]]:
+    runs, ids = runs_and_ids(inspector, names, job_ids, id_files)
+    return runs, jobs_of(inspector, ids)
+
+
+def jobs_of(inspector: Inspector, ids: list[str | Path]) -> list[Job]:
+    return list(dict.fromkeys(map(inspector.cluster.job, ids)))
+
+
+def runs_and_ids(
+    inspector: Inspector, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
+) -> tuple[list[InspectedRun], list[str | Path]]:
     """This only inspects, so a slip in the last name leaves the first untouched."""
     if not (names or job_ids or id_files):
         raise OptionError("name a run or a job id, or give --job-id-file; `slurmfun ls` lists the runs")
@@ -36,4 +47,4 @@ def resolve(
             if not _JOB_ID.fullmatch(name.strip()):
                 raise
             ids.append(name)
-    return list(runs.values()), list(dict.fromkeys(map(inspector.cluster.job, ids)))
+    return list(runs.values()), ids

@@ -6,7 +6,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._format.layout import RELATIVE, Manifest
@@ -24,6 +24,8 @@ from slurmfun._site.link import Link
 _STAMP = r"\d{8}-\d{6}-[0-9a-f]{6}"
 _ID = re.compile(rf"[\w-]+-{_STAMP}", re.ASCII)
 _AT_ONCE = 50  # Each request costs the helper a thread.
+
+Chooser = Callable[[list[Manifest]], list[Manifest]]  # It is given the oldest first.
 
 _registry: weakref.WeakValueDictionary[tuple[Link, str], Supervisor] = weakref.WeakValueDictionary()
 
@@ -100,11 +102,16 @@ class Catalog:
         await (self.attach(supervisor) if drive else inspection.inspect([supervisor]))
         return supervisor
 
-    async def all(self) -> list[Supervisor]:
+    async def all(self, choose: Chooser) -> list[Supervisor]:
         """Oldest first. A run that cannot be opened is left out with a warning."""
         names = await self.site.link.call(files.listing, await self.site.full_path(self.workdir))
         manifests = await self._manifests([name for name in names or () if _ID.fullmatch(name)], strict=False)
-        supervisors = [register(self.new_supervisor(root, manifest)) for root, manifest in reversed(manifests)]
+        chosen = set(map(id, choose([manifest for _, manifest in reversed(manifests)])))
+        supervisors = [
+            register(self.new_supervisor(root, manifest))
+            for root, manifest in reversed(manifests)
+            if id(manifest) in chosen
+        ]
         return await inspection.inspect(supervisors, skip_damaged=True)
 
     async def attach(self, supervisor: Supervisor) -> None:

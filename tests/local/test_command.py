@@ -76,3 +76,40 @@ def test_version(shell):
     assert (
         shell("--version") == f"slurmfun {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
     )
+
+
+@locally
+def test_ls_filters(cli, place, scripts):
+    scripts.run(
+        "for name, x in ('old', 0), ('Fit [a]', 1), ('fit b', 0), ('plot', 1):\n"
+        "    cluster.map(work.fail_on_odd, [x], name=name).wait()",
+        place=place,
+    )
+    [manifest] = place.workdir.glob("old-*/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"created": time.time() - 3 * 86400}))
+
+    def names(*flags):
+        return [entry["name"] for entry in cli.json("ls", *flags)]
+
+    assert names("--state", " FAILED,running") == ["Fit [a]", "plot"]
+    assert (names("--name", "fit*"), names("--name", "fit [a]")) == (["Fit [a]", "fit b"], ["Fit [a]"])
+    assert (names("--older-than", "2d"), names("--newer-than", "2d", "-n", 9)) == (
+        ["old"],
+        ["Fit [a]", "fit b", "plot"],
+    )
+    assert (names("--limit", 2), names("--limit", 1, "--state", "finished")) == (["fit b", "plot"], ["fit b"])
+    assert "--state takes queued, " in cli.error("ls", "--state", "done")
+
+
+@locally
+def test_rm_deletes_all_that_it_is_given_or_nothing(cli, cluster, stage):
+    first, second, other = (cluster.map(abs, [1], name=name).wait() for name in ("twin", "twin", "other"))
+    needed = cluster.map(abs, [1]).wait()
+    later = cluster.map(stage.hold, needed).submitted()
+    refused = {"twin": "2 runs are named", later.id: "has not ended", needed.id: "a later stage", "x": "no run"}
+    for name, words in refused.items():
+        assert words in cli.error("rm", "other", name)
+    assert cli("rm", first.id, "other", other.id) == f"{first.id}: deleted\n{other.id}: deleted\n"
+    assert [entry["id"] for entry in cli.json("ls")] == [second.id, needed.id, later.id]
+    stage.open()
+    assert later.result() == [1]

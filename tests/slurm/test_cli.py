@@ -98,6 +98,29 @@ def test_ending_a_wait_leaves_the_jobs_and_cancel_stops_them(cli, place, scripts
     assert cli("cancel", "held") == f"{id}: already ended (cancelled)\n"
 
 
+def test_cancel_takes_single_calls_and_checks_every_target_first(cli, place, cluster, stage):
+    run = cluster.map(stage.hold, range(3)).submitted()
+    assert f"slurmfun cancel {run.id} --call 0" in cli.error("cancel", run.id, 0)
+    assert "has no call 3" in cli.error("cancel", run.id, "--call", 1, "--call", 3)
+    assert "exactly one run" in cli.error("cancel", run.id, 60000000, "--call", 1)
+    assert ("needs Slurm" if place.kind == "local" else "no job 60000000") in cli.error("cancel", run.id, 60000000)
+    assert cli("cancel", run.id, "--call", 2) == f"{run.id}: call 2 is cancelled\n"
+    eventually(run.calls[2].done)
+    stage.open()
+    assert [call.state for call in run.wait().calls] == ["finished", "finished", "cancelled"]
+    assert cli("cancel", run.id, "--call", 0) == f"{run.id}: call 0 had already finished\n"
+
+
+@on_slurm
+def test_a_number_beside_a_run_means_a_job_only_if_that_is_in_the_queue(cli, place, cluster):
+    ended, live = (place.slurm("sbatch", "--parsable", "--hold", "--wrap=true") for _ in range(2))
+    place.slurm("scancel", ended)
+    run = cluster.map(abs, range(int(live) + 1), workers=1, hold=True).submitted()
+    assert f"--call {ended}" in cli.error("cancel", run.id, live, ended)
+    assert (place.slurm.show(live)["JobState"], len(place.slurm.queued(run.id))) == ("PENDING", 1)
+    assert f"job {live}: cancelled" in cli("cancel", run.id, live)
+
+
 @on_slurm
 def test_jobs_by_id_and_by_file(cli, place, tmp_path):
     good, bad, held = (
