@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from package_index import Index
 from support import PACKAGE, Place, RealSlurm, Scripts, Shell, Wrappers, control
 from terminal_support import Terminal, program
 from work import Stage
@@ -232,3 +233,23 @@ def wrap(tmp_path, monkeypatch):
     wrappers = Wrappers(tmp_path / "wrappers")
     monkeypatch.setenv("PATH", f"{wrappers.directory}:{os.environ['PATH']}")
     return wrappers
+
+
+@pytest.fixture
+def far_side(tmp_path):
+    """Variables that give the login node a cache of its own, and none of this machine's settings."""
+    return {"UV_CACHE_DIR": str(tmp_path / "far"), "PIP_CONFIG_FILE": os.devnull, "UV_PYTHON_DOWNLOADS": "never"}
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_")) and "DOWNLOADS" not in name]:
+        monkeypatch.delenv(name)
+    index = Index(tmp_path / "index")
+    index.add("alpha", "1.0", ["beta>=1", "gamma; sys_platform == 'darwin'"])
+    for name, version in ("beta", "1.0"), ("beta", "2.0"), ("gamma", "1.0"):
+        index.add(name, version)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
+    yield index
+    index.close()

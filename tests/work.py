@@ -91,3 +91,10 @@ def contents(path):
     """What a job sees of a file or a folder."""
     found = [path, *path.rglob("*")] if path.is_dir() else [path]
     return {str(each.relative_to(path.parent)): each.read_bytes() if each.is_file() else None for each in found}
+
+
+def stumble(stage, errors, x):
+    """Each time that it is started, it raises the next of these errors. After the last, it returns."""
+    if (starts := stage.enter(x)) <= len(errors):
+        raise errors[starts - 1]
+    return [x, *versions("beta")]

@@ -1,94 +1,71 @@
-"""Features meet. In each place and mode, every pair of them works or is refused by `map`."""
+"""Every pair of features either works or is refused clearly.
 
-import itertools
-import os
-import time
+In each place and with each way of dispatching calls, the features that can go together are all used at once. That
+covers every pair, and each feature is checked by an effect that only it can have.
+"""
+
+from pathlib import Path
 
 import pytest
+from support import eventually, locally
 
 import slurmfun
-from slurmfun import Continue, Retry, State, current
 
-FEATURES = {
-    "retries": {"retries": Retry(1, on=ConnectionError)},
-    "stop_on_error": {"stop_on_error": True},
-    "per_call": {"per_call": lambda x: {"mem": f"{200 + x}M"}},
-    "checkpoint": {"checkpoint": "10s", "time": "5m"},
-    "ranks": {"nodes": 2, "ntasks": 2, "launch": "srun", "mem": "200M"},
+REFUSED = {"jobs": [], "workers": ["checkpoint"], "executor": ["cache"], "warm": ["cache", "checkpoint"]}
+OPTIONS = {
+    "cache": "True",
+    "checkpoint": "'1m'",
+    "packages": "['beta']",
+    "retries": "slurmfun.Retry(1, on=ConnectionError)",
+    "unattended": "True",
 }
 
 
-def refusals(kind, workers):
-    """The features that cannot be had, each with the words of its refusal."""
-    if workers:
-        return dict.fromkeys(["per_call", "checkpoint", "ranks"], "cannot go with workers=")
-    return {"ranks": "needs Slurm"} if kind == "local" else {}
-
-
-@pytest.mark.parametrize("workers", [None, 2])
-def test_all_that_can_go_together_does(place, scripts, stage, workers):
-    """One run has every feature that the mode allows, and is attached to and resubmitted: so it has every pair."""
-    features = FEATURES.keys() - refusals(place.kind, workers).keys()
-    options = {name: value for feature in features for name, value in FEATURES[feature].items()}
-
-    def step(x):
-        now = current()
-        if x == 2 and "checkpoint" in features and now.attempt == 1:
-            raise Continue
-        if x == 2 and now.rank == now.size - 1 and not (stage.path / "open").exists():
-            while not (stage.path / "one stored").exists():
-                time.sleep(0.05)
-            raise ConnectionError if stage.enter() == 1 else ValueError(now.attempt)
-        return stage.wait(x) if x == 1 else x, now.rank, os.environ.get("SLURM_MEM_PER_NODE")
-
-    first = place.cluster.map(step, range(3), name="all", workers=workers, **options)
-    first.calls[0].result()
-    (stage.path / "one stored").touch()
-    attempt = 2 + ("checkpoint" in features)
-    with pytest.raises(ValueError, match=str(attempt)) as raised:
-        first.result()
-    assert raised.value.args == (attempt,)  # `match` also searches the note, which has ids full of digits.
-    assert [call.state for call in first.calls] == [State.finished, State.cancelled, State.failed]
-
-    stage.open()
-    scripts.run("cluster.attach('all').resubmit().result()", place=place)
-    run = place.new_cluster().attach("all")
-    mem = [f"{200 + x}" if "per_call" in features and place.slurm else None for x in range(3)]
-    ranks = range(2 if "ranks" in features else 1)
-    assert [call.by_rank() for call in run.calls] == [[(x, rank, mem[x]) for rank in ranks] for x in range(3)]
-
-
-@pytest.mark.parametrize(
-    ("place", "workers", "refused"),
-    [
-        (kind, workers, feature)
-        for kind, workers in itertools.product(["local", "slurm", "ssh"], [None, 2])
-        for feature in refusals(kind, workers)
-    ],
-    indirect=["place"],
-)
-def test_the_rest_is_refused_by_map_alone_or_in_any_pair(place, workers, refused):
-    for other in FEATURES.values():
-        with pytest.raises(slurmfun.OptionError, match=refusals(place.kind, workers)[refused]):
-            place.cluster.map(abs, [1], workers=workers, **FEATURES[refused] | other)
-    assert place.cluster.runs() == []
-
-
-def test_one_script_runs_wherever_the_profile_says(place, home, scripts, tmp_path):
-    where = {"local": "local = true", "slurm": "", "ssh": ""}[place.kind]
-    if place.kind == "ssh":
-        facts = place.slurm.facts
-        keys = f'client_keys = ["{facts["ssh_key"]}"], known_hosts = "{facts["known_hosts"]}"'
-        where = f'host = "{place.slurm.host}"\nssh = {{ port = {facts["ssh_port"]}, {keys} }}'
-    (config := home / ".config/slurmfun").mkdir(parents=True)
-    (config / "config.toml").write_text(
-        f'default = "none"\n[profiles.none]\nhost = "unused.invalid"\n[profiles.here]\n{where}\n'
-        f'workdir = "{tmp_path}/unused"\nenv = {{ A = "profile", B = "profile" }}\n'
-    )
-    code = """
-        look = lambda x: (os.environ["A"], os.environ["B"], "SLURM_JOB_ID" in os.environ)
-        print(*slurmfun.map(look, [0], env={"B": "code"}))
+def script(dispatch, features, stage, variables, inputs):
+    """It prints the run's id. Unattended on Slurm, a map is left to itself at once."""
+    errors = ["ConnectionError"] * ("retries" in features) + ["slurmfun.Continue"] * ("checkpoint" in features)
+    options = [f"{name}={OPTIONS[name]}" for name in features if name in OPTIONS]
+    return f"""
+        import functools
+        cluster = cluster.options(env={variables}, {", ".join(options)})
+        function = functools.partial(work.stumble, work.Stage({str(stage.path)!r}), [{", ".join(errors)}])
+        workers = {2 if dispatch in ("workers", "warm") else None}
+        inputs = cluster.map(abs, {inputs}, workers=workers) if {"pipeline" in features} else {inputs}
+        if {dispatch in ("executor", "warm")}:
+            with cluster.executor(workers=workers, keep=True) as executor:
+                futures = [executor.submit(function, each) for each in getattr(inputs, "calls", inputs)]
+            run = futures[0].call.run
+        else:
+            run = cluster.map(function, inputs, workers=workers)
+        if {"unattended" not in features} or cluster._destination.local:
+            run.wait()
+        print(run.id)
     """
-    done = scripts.run(code, env={"SLURMFUN_PROFILE": "here", "SLURMFUN_WORKDIR": str(place.workdir)})
-    assert (done.stdout, done.stderr) == (f"('profile', 'code', {place.kind != 'local'})\n", "")
-    assert (len(place.cluster.runs()), (tmp_path / "unused").exists()) == (1, False)
+
+
+@pytest.mark.parametrize("dispatch", REFUSED)
+def test_the_features_work_together(place, dispatch, scripts, stage, index, far_side):
+    features = [name for name in [*OPTIONS, "pipeline"] if name not in REFUSED[dispatch]]
+
+    def finish(inputs):
+        id = scripts.run(script(dispatch, features, stage, far_side, inputs), place=place).stdout.strip()
+        Path(scripts.started[-1].args[-1]).unlink()  # For the cache, it would be a new module beside the next script.
+        eventually(lambda: any(run.id == id and run.done() for run in place.new_cluster().runs()), 200)
+        return place.cluster.attach(id)
+
+    starts = 2 + ("checkpoint" in features)
+    assert (finish([0, 1]).result(), stage.counts(2)) == ([[0, "2.0"], [1, "2.0"]], [starts] * 2)
+    if "cache" in features:
+        grown = finish([0, 1, 2])
+        assert (grown.result(), stage.counts(3)) == ([[x, "2.0"] for x in range(3)], [starts] * 3)
+        assert [call.cached for call in grown.calls] == [True, True, False]
+
+
+@locally
+@pytest.mark.parametrize(("dispatch", "feature"), [(each, name) for each in REFUSED for name in REFUSED[each]])
+def test_the_other_pairs_are_refused(place, cluster, dispatch, feature):
+    cluster = cluster.options(workers=2 if dispatch in ("workers", "warm") else None)
+    cluster = cluster.options(**{feature: {"cache": True, "checkpoint": "1m"}[feature]})
+    with pytest.raises(slurmfun.OptionError, match=feature):
+        (cluster.executor() if dispatch in ("executor", "warm") else cluster).submit(abs, 1).result()
+    assert not list(place.workdir.glob("*"))

@@ -8,33 +8,13 @@ from pathlib import Path
 
 import pytest
 import work
-from package_index import PASSWORD, Index
+from package_index import PASSWORD
 from support import eventually, locally, on_login_node, over_ssh
 from uv import find_uv_bin
 
 import slurmfun
 
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the test cluster's own Python is 3.11")
-
-
-@pytest.fixture
-def far_side(tmp_path):
-    """Variables that give the login node a cache of its own, and none of this machine's settings."""
-    return {"UV_CACHE_DIR": str(tmp_path / "far"), "PIP_CONFIG_FILE": os.devnull, "UV_PYTHON_DOWNLOADS": "never"}
-
-
-@pytest.fixture
-def index(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_")) and "DOWNLOADS" not in name]:
-        monkeypatch.delenv(name)
-    index = Index(tmp_path / "index")
-    index.add("alpha", "1.0", ["beta>=1", "gamma; sys_platform == 'darwin'"])
-    for name, version in ("beta", "1.0"), ("beta", "2.0"), ("gamma", "1.0"):
-        index.add(name, version)
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
-    yield index
-    index.close()
 
 
 @pytest.fixture
