@@ -52,6 +52,10 @@ class RunRequest(Request):
     prerequisites: Prerequisites = NOTHING
     error: BaseException | None = None  # Why it could not be served.
 
+    @abc.abstractmethod
+    def give_way_to(self, cancel: Cancel) -> bool:
+        """Leave out what a later request cancels. True if nothing is left to run."""
+
 
 @dataclass(eq=False)
 class Resubmit(RunRequest):
@@ -91,6 +95,11 @@ class Resubmit(RunRequest):
         settings = [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:])]
         return [*taken_back, *settings, *plan.events]
 
+    def give_way_to(self, cancel: Cancel) -> bool:
+        if cancel.calls is None or self.calls is not None:
+            self.calls = Ranges() if self.calls is None or cancel.calls is None else self.calls - cancel.calls
+        return self.calls is not None and not self.calls
+
     def _take_back(self, state: RunState) -> list[Failed]:
         running = Ranges.of(sorted(index for _, index in filter(None, map(Job.current_call, state.jobs.live.values()))))
         automatic = [batch for batch in state.calls.active.values() if batch.request.is_automatic]
@@ -128,6 +137,11 @@ class AddCalls(RunRequest):
     cancelled: Ranges = field(default_factory=Ranges)  # Those whose futures were cancelled before they were sent.
     has_new_environment: bool = False
     have_needs: bool = False
+
+    def give_way_to(self, cancel: Cancel) -> bool:
+        calls = Ranges([self.calls.start, self.calls.stop])
+        self.cancelled |= calls if cancel.calls is None else calls & cancel.calls
+        return len(self.cancelled) == len(self.calls)
 
     def events(self, state: RunState) -> list[Event]:
         if state.calls.outcomes.size > self.calls.start:

@@ -17,11 +17,12 @@ from packaging.utils import canonicalize_name
 
 from slurmfun._program import ownership
 from slurmfun._program.module_files import imported_in
+from slurmfun._program.modules import ROOT_MARK
 from slurmfun._program.requirements import Requirements
 from slurmfun._program.script import is_users_script, script, users_names
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own archive.
-_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
+_NAME_AND_EXTRAS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[(.*?)\])?")
 
 
 class Installed:
@@ -47,10 +48,19 @@ class Installed:
     def is_local_project(self) -> bool:
         return "dir_info" in self.source
 
+    def needs(self, extra: str) -> Iterator[tuple[str, str]]:
+        """What this extra adds, or with "" the distribution itself. Each name comes with "" and with its extras."""
+        for requirement in self._requires:
+            conditions: set[str] = set(
+                map(canonicalize_name, re.findall(r"\bextra\s*==\s*['\"]([^'\"]+)", requirement))
+            )
+            if extra in (conditions or {""}) and (match := _NAME_AND_EXTRAS.match(requirement)):
+                for each in ("", *re.findall(r"[\w.-]+", match[2] or "")):
+                    yield canonicalize_name(match[1]), canonicalize_name(each)
+
     @functools.cached_property
-    def needs(self) -> set[str]:
-        required = (each for each in self.distribution.requires or () if not re.search(r"\bextra\s*==", each))
-        return set(filter(None, map(_name_in, required)))
+    def _requires(self) -> list[str]:
+        return self.distribution.requires or []
 
     @functools.cached_property
     def requirement(self) -> str:
@@ -76,11 +86,13 @@ def _installed() -> list[Installed]:
 
 @functools.lru_cache(maxsize=1)
 def _installed_in(roots: tuple[tuple[str, int], ...]) -> list[Installed]:
-    return list(map(Installed, Distribution.discover(path=[root for root, _ in roots])))
+    """setuptools also leaves a description beside a project's own code, which must not pass for an installation."""
+    found = ((root, each) for root, _ in roots for each in Distribution.discover(path=[root]))
+    return [Installed(each) for root, each in found if ownership.is_installed(root) or each.read_text("RECORD")]
 
 
 def _name_in(requirement: str) -> str | None:
-    return canonicalize_name(match[0]) if (match := _NAME.match(requirement)) else None
+    return canonicalize_name(match[1]) if (match := _NAME_AND_EXTRAS.match(requirement)) else None
 
 
 def code_to_ship(requirements: Requirements, imported: Collection[str]) -> list[str]:
@@ -96,8 +108,8 @@ def _package_of(project: Path) -> Iterator[str]:
     with contextlib.suppress(OSError, ValueError, KeyError):
         names.append(tomllib.loads((project / "pyproject.toml").read_text("utf-8-sig"))["project"]["name"])
     for name in {canonicalize_name(name).replace("-", "_") for name in names} - _CARRIED:
-        places = (project / folder / f"{name}{suffix}" for folder in ("", "src") for suffix in ("", ".py"))
-        yield from (str(place) for place in places if place.exists())
+        places = (f"{project / folder}{ROOT_MARK}{name}{end}" for folder in ("", "src") for end in ("", ".py"))
+        yield from filter(os.path.exists, places)
 
 
 def add_imported(requirements: Requirements, imported: Iterable[str], sources: Iterable[bytes]) -> None:
@@ -109,9 +121,11 @@ def add_imported(requirements: Requirements, imported: Iterable[str], sources: I
     wanted = [each for each in wanted if each.name not in named and by_name.get(each.name, each) is each]
     requirements.lines += [each.requirement for each in wanted]
     # These only constrain, since the cluster's platform may need fewer of them than this one, or more.
-    needed = wanted.copy()
-    for each in needed:
-        needed += [by_name[name] for name in each.needs & by_name.keys() - named if by_name[name] not in needed]
+    reached = [(each, "") for each in wanted]
+    for each, extra in reached:
+        found = ((by_name[name], its) for name, its in each.needs(extra) if name in by_name and name not in named)
+        reached += [pair for pair in dict.fromkeys(found) if pair not in reached]
+    needed = list(dict.fromkeys(each for each, _ in reached))
     requirements.constraints += [each.requirement for each in needed[len(wanted) :] if not each.is_local_project]
     requirements.remarks = {each.name: remark for each in needed if (remark := each.remark())}
 

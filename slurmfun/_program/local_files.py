@@ -39,6 +39,9 @@ class File:
             raise OptionError(f"File takes the path of a file or a folder, not {path!r}")
         self.path = pathlib.Path(os.path.expanduser(text)).absolute()
 
+    def __init_subclass__(cls) -> None:
+        raise TypeError("File cannot be subclassed. Keep a File in an attribute of your own class instead.")
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -178,4 +181,11 @@ def path_of(origin: str, key: str, stamp: str) -> object:
             f"{origin} has changed since the call was submitted, and the cache would take the result for that of the "
             "earlier content. Start the map again."
         )
-    return pathlib.Path(uploads, key, _name_of(origin)) if key else pathlib.Path(origin)
+    if not key:
+        return pathlib.Path(origin)
+    if not (copy := pathlib.Path(uploads, key, _name_of(origin))).exists():
+        raise SlurmfunError(
+            f"the cluster's copy of {origin} is gone from {uploads}, perhaps after a purge of old files. Start the "
+            "map again, which uploads it again."
+        )
+    return copy

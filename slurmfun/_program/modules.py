@@ -32,6 +32,8 @@ MAX_DATA_FILE_BYTES = 1 << 20
 MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
 MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
 
+ROOT_MARK = "/./"  # As for rsync, this marks where the part of a path begins that is kept.
+
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
 IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
@@ -248,10 +250,11 @@ def _editable_metadata(origins: list[str]) -> Iterator[str]:
 def shipped_files(path: str) -> Iterable[File]:
     """A path from `ship=` keeps its place below its import root, so that it stays beside its module."""
     names_a_module = path.isidentifier() and not os.path.exists(path) and find(path)  # That may be installed.
+    roots = [path.partition(ROOT_MARK)[0]] if ROOT_MARK in path else sys.path
     path = os.path.abspath(os.path.expanduser(_location(path) if names_a_module else path))
     if not os.path.exists(path):
         raise OptionError(f"ship: {path} does not exist")
-    above = [root for root in map(os.path.abspath, sys.path) if path.startswith(f"{root}/")]
+    above = [root for root in map(os.path.abspath, roots) if path.startswith(f"{root}/")]
     relative = os.path.relpath(path, max(above, key=len, default=os.path.dirname(path)))
     return walk(relative, path, code_only=False) if os.path.isdir(path) else [(relative, path)]
 

@@ -1,5 +1,6 @@
 """What `packages=` asks for, as it is when the calls are submitted. Resolving it is left to uv, in the background."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -18,8 +19,23 @@ AUTO = "auto"
 
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(?!\w+://)(\S.*)")
 _LINKS = re.compile(r"(-f|--find-links)[\s=]*(\S.*)")
-_LOCAL = re.compile(
-    r"(-e\s*|--editable[\s=]+)?(?:[\w.-]+\s*@\s*)?(?:file:(?://)?)?([./~][^\[;]*?)(\s*[\[;].*|\s+--hash.*)?"
+_PLACE = re.compile(
+    r"""(?P<editable>-e\s*|--editable[\s=]+)?
+    (?:[\w.-]+\s*(?P<extras>\[[^\]]*\])?\s*@\s*)?
+    (?:file:(?://)?)?
+    (?P<path>[^-\[;][^\[;]*?)
+    (?P<rest>\s*[\[;].*|\s+--hash.*)?""",
+    re.VERBOSE,
+)
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+# The files from which build tools take a project's dependencies.
+_DESCRIBE_A_PROJECT = (
+    "pyproject.toml",
+    "setup.cfg",
+    "setup.py",
+    "requirements*.txt",
+    "requirements*.in",
+    "requirements/*",
 )
 
 
@@ -33,13 +49,14 @@ class Requirements:
     is_locked: bool = False  # Whether the lines already name every package, with its version.
     is_auto: bool = False
     local_projects: list[str] = field(default_factory=list)  # Their folders. They travel as code.
+    indexes: list[str] = field(default_factory=list)  # Those that the projects name.
     remarks: dict[str, str] = field(default_factory=dict)  # For a package's name, why an index may not have it.
     contents: list[str] = field(default_factory=list)  # Digests of the files that the lines and the project stand for.
     directory: str = field(default_factory=os.getcwd)  # uv finds its settings from here, and in these variables.
     variables: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def digest(self) -> str:
-        asked = [sorted(map(without_credentials, each)) for each in (self.lines, self.constraints)]
+        asked = [sorted(map(_without_logins, each)) for each in (self.lines, self.constraints)]
         return digest_of([THIS_VERSION, asked, self.contents])
 
 
@@ -48,6 +65,11 @@ def digest_of(value: object) -> str:
 
 
 def without_credentials(text: str) -> str:
+    """The query of an address may hold a token."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s#]*", r"\1", _without_logins(text))
+
+
+def _without_logins(text: str) -> str:
     """The user of an SSH address is no secret, and is needed."""
     return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
 
@@ -55,7 +77,8 @@ def without_credentials(text: str) -> str:
 def read(option: str | list[str]) -> Requirements:
     found = Requirements()
     if isinstance(option, list):
-        _add_lines(found, "\n".join(option), Path.cwd(), found.lines, ())
+        lines = (f"-r {each}" if re.fullmatch(r"[^-].*\.txt\s*", each) else each for each in option)
+        _add_lines(found, "\n".join(lines), Path.cwd(), found.lines, ())
         return found
     path = Path(option).expanduser().absolute()
     if not path.is_file():
@@ -65,9 +88,13 @@ def read(option: str | list[str]) -> Requirements:
         )
     if re.fullmatch(r"pylock(\.[^.]+)?\.toml", path.name.lower()):
         found.lines, found.is_locked = list(lines_of_pylock(_text_of(path), path.parent)), True
+        for package in tomllib.loads(_text_of(path)).get("packages", []):
+            if "directory" in package:
+                _add_project(found, (path.parent / package["directory"].get("path", "")).resolve())
     elif path.name.lower() in ("pyproject.toml", "uv.lock"):
         found.project, found.directory = str(path), str(path.parent)
-        found.contents, found.local_projects = [digest_of(_text_of(path))], [str(path.parent)]
+        found.contents = [digest_of(_text_of(path))]
+        _add_project(found, path.parent)
     elif path.suffix.lower() in (".toml", ".lock", ".yml", ".yaml"):
         raise OptionError(
             f"packages: {path.name} is not a requirements.txt, pyproject.toml, uv.lock or pylock.toml. Export one."
@@ -98,24 +125,53 @@ def _add_lines(found: Requirements, text: str, folder: Path, target: list[str], 
                 _add_lines(found, _text_of(path), path.parent, into, (*reading, path))
         elif (match := _LINKS.fullmatch(line)) and (folder / match[2]).exists():
             target.append(f"--find-links {(folder / match[2]).as_uri()}")
-        elif match := _LOCAL.fullmatch(line):
-            target.append(_local_line(found, match[2], folder) + (match[3] or ""))
+        elif (match := _PLACE.fullmatch(line)) and _is_local(match):
+            target.append(_local_line(found, match["path"], folder) + (match["extras"] or "") + (match["rest"] or ""))
         else:
             target.append(" ".join(line.split()))
+
+
+def _is_local(match: re.Match[str]) -> bool:
+    path = match["path"]
+    return "://" not in path and bool(match["editable"] or path[0] in ".~" or "/" in path or path.endswith(_ARCHIVES))
 
 
 def _local_line(found: Requirements, text: str, folder: Path) -> str:
     """pip takes such a path from the current directory, but people also write it from that of their file."""
     path = Path(urllib.parse.unquote(text)).expanduser()
     path = (path if path.exists() else folder / path).resolve()
+    _add_local(found, path)
+    return path.as_uri()
+
+
+def _add_local(found: Requirements, path: Path) -> None:
     if path.is_dir():
-        found.local_projects.append(str(path))
-        described = (path / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
-        found.contents += [digest_of(_text_of(each)) for each in described if each.is_file()]
+        _add_project(found, path)
     elif path.is_file():
         with path.open("rb") as file:
             found.contents.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return path.as_uri()
+
+
+def _add_project(found: Requirements, folder: Path) -> None:
+    """With it come the local projects and wheels that it needs, and the indexes that it names."""
+    if str(folder) in found.local_projects:
+        return
+    found.local_projects.append(str(folder))
+    for path in sorted(path for pattern in _DESCRIBE_A_PROJECT for path in folder.glob(pattern) if path.is_file()):
+        _add_local(found, path)
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # uv says what is wrong with the file.
+        settings = uv_settings_of(folder / "pyproject.toml")
+        found.indexes += [index["url"] for index in settings.get("index", ()) if "://" in index.get("url", "")]
+        listed = (each if isinstance(each, list) else [each] for each in settings.get("sources", {}).values())
+        paths = [folder / source["path"] for sources in listed for source in sources if "path" in source]
+        paths += [path for each in settings.get("workspace", {}).get("members", ()) for path in folder.glob(each)]
+        for path in sorted(paths):
+            _add_local(found, path.resolve())
+
+
+def uv_settings_of(project: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = tomllib.loads(project.read_text("utf-8-sig")).get("tool", {}).get("uv", {})
+    return settings
 
 
 def lines_of_pylock(text: str, folder: Path) -> Iterator[str]:

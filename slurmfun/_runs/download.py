@@ -60,6 +60,8 @@ def _make_folders(target: Path, names: list[str]) -> None:
 
 async def _copy(link: Link, source: str, size: int, path: Path, is_executable: bool) -> None:
     """The file takes its place only when it is whole, and so replaces a link instead of following it."""
+    if path.is_dir() and not path.is_symlink():
+        raise SlurmfunError(f"{path} is a folder, where the call has a file. Remove it, or give another target.")
     draft = path.with_name(f".{os.urandom(8).hex()}")
     reads: deque[asyncio.Task[bytes | None]] = deque()
 

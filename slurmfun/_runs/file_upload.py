@@ -1,7 +1,9 @@
 """Copying the user's files to the cluster, in pieces so small that the link's other requests need not wait long."""
 
 import asyncio
+import contextlib
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,6 +24,9 @@ _ATTEMPTS = 3
 
 Tell = Callable[[str], None]
 
+# Runs that start together with the same file take turns. So the first uploads it, and the others find it.
+_turns: weakref.WeakValueDictionary[tuple[Link, str], asyncio.Lock] = weakref.WeakValueDictionary()
+
 
 class Content(NamedTuple):
     listing: Listing
@@ -31,9 +36,19 @@ class Content(NamedTuple):
 
 async def upload(run: RunDirectory, listings: Sequence[Listing], tell: Tell, *, remember: bool = True) -> list[str]:
     """Gives the path of each copy. Only content that the cluster lacks is sent."""
-    link, layout = run.link, run.layout
-    copies = [f"{layout.copies}/{each.key()}" for each in listings]
+    copies = [f"{run.layout.copies}/{each.key()}" for each in listings]
     await run.note_use(os.urandom(8).hex(), copies)
+    async with contextlib.AsyncExitStack() as turns:
+        for copy in sorted(set(copies)):
+            await turns.enter_async_context(_turns.setdefault((run.link, copy), asyncio.Lock()))
+        await _make_copies(run, listings, copies, tell, remember)
+    return [f"{copy}/{listing.name}" for copy, listing in zip(copies, listings, strict=True)]
+
+
+async def _make_copies(
+    run: RunDirectory, listings: Sequence[Listing], copies: list[str], tell: Tell, remember: bool
+) -> None:
+    link, layout = run.link, run.layout
     tell("reading the files")
     trees, contents = await asyncio.to_thread(_describe, listings, remember)
     sizes = {name: content.size for name, content in contents.items()}
@@ -42,7 +57,7 @@ async def upload(run: RunDirectory, listings: Sequence[Listing], tell: Tell, *, 
             await _send(link, layout, contents, lacking, tell)
             await link.each(store.finish, [(layout.contents, name) for name in lacking])
         if all(await link.each(store.assemble, [(layout.contents, *each) for each in zip(copies, trees, strict=True)])):
-            return [f"{copy}/{listing.name}" for copy, listing in zip(copies, listings, strict=True)]
+            return
     raise SubmitError(f"the files that were uploaded to {layout.contents} were damaged there, {_ATTEMPTS} times over")
 
 

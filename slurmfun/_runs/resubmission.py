@@ -95,6 +95,11 @@ def prepare(
             shared_disk=not site.host,
             same_python=expected.environment.python == settings.default_python(remote=bool(site.host)),
         )
+        if requirements and requirements.is_auto and not (sender or supervisor.submitted_here):
+            raise OptionError(
+                'packages="auto" looks at the program that has the function, and another one started this run. '
+                "Name the packages or a file of them, or resubmit with fn=."
+            )
         new_modules = current if wants_current else None
         packages = with_packages.packages if requirements else None
         needed = modules.roots(stored.sources).keys()

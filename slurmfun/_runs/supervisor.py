@@ -382,7 +382,7 @@ class Supervisor:
         while self.requests:
             request, count = next_request(list(self.requests))
             if isinstance(request, RunRequest):
-                if not self.preparer.is_ready(self.replica, request):
+                if not self.preparer.is_ready(self.replica, request) and not await self._cancel_ahead_of(request):
                     return
                 await self._serve_run_request(request)
             else:
@@ -394,6 +394,17 @@ class Supervisor:
             for _ in range(count):
                 self.requests.popleft()
             self._tell_listeners()
+
+    async def _cancel_ahead_of(self, waiting: RunRequest) -> bool:
+        """Cancellations do not wait for a build or an upload. True if they leave nothing to prepare for."""
+        for cancel in [each for each in list(self.requests) if isinstance(each, Cancel)]:
+            if waiting.give_way_to(cancel):
+                self.preparer.stop()
+                return True
+            while (events := cancel.events(self.replica.state)) and not await self._driver.commit(events):
+                pass
+            self._has_cancelled = True
+        return False
 
     async def _serve_run_request(self, request: RunRequest) -> None:
         """If this one request cannot be served, the rest of the run goes on."""

@@ -39,11 +39,20 @@ def finish(contents: str, name: str) -> None:
 
 
 def assemble(contents: str, copy: str, tree: dict[str, str | None]) -> bool:
-    """Give each path below `copy` its content, or make it a folder. False if some content is gone."""
-    for path, name in tree.items():
-        os.makedirs(os.path.dirname(copy + path) if name else copy + path, exist_ok=True)
-        if name:
-            stored = f"{contents}/{name}"
+    """Give each path below `copy` its content, or make it a folder. False if some content is gone.
+
+    Runs share the copy, so its folders are read-only, and what has got into them nevertheless is removed.
+    """
+    folders = ["", *(path for path, name in tree.items() if not name)]
+    for folder in folders:
+        os.makedirs(copy + folder, exist_ok=True)
+        os.chmod(copy + folder, 0o700)
+        for name in os.listdir(copy + folder):
+            if f"{folder}/{name}" not in tree:
+                _remove(f"{copy}{folder}/{name}")
+    for path, content in tree.items():
+        if content:
+            stored = f"{contents}/{content}"
             try:
                 os.utime(stored)  # Otherwise a purge of old files could take it from under a new run.
                 if os.path.exists(copy + path) and not os.path.samefile(stored, copy + path):
@@ -51,7 +60,18 @@ def assemble(contents: str, copy: str, tree: dict[str, str | None]) -> bool:
                 _link(stored, copy + path)
             except FileNotFoundError:
                 return False
+    for folder in folders:
+        os.chmod(copy + folder, 0o500)
     return True
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            return os.unlink(path)
+        for folder, _, _ in os.walk(path):
+            os.chmod(folder, 0o700)
+    return shutil.rmtree(path, ignore_errors=True)
 
 
 def _link(stored: str, path: str) -> None:
@@ -107,9 +127,8 @@ def remove_unused(workdir: str, paths: list[str]) -> None:
             with contextlib.suppress(OSError):  # The run has made it again.
                 os.rename(aside, path)
                 continue
-        shutil.rmtree(os.path.realpath(aside), ignore_errors=True)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(aside)
+        _remove(os.path.realpath(aside))
+        _remove(aside)
     for path in glob.glob(f"{glob.escape(workdir)}/.uploads/contents/*"):
         with contextlib.suppress(FileNotFoundError):
             if not path.endswith(".part") and os.stat(path).st_nlink == 1:

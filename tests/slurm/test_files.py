@@ -99,6 +99,34 @@ def test_content_is_uploaded_once_and_an_unchanged_file_is_not_read_again(place,
 
 
 @over_ssh
+def test_maps_that_start_together_upload_a_file_once(cluster, reads):
+    Path("big").write_bytes(os.urandom(5 * MEGABYTE))
+    runs = [cluster.map(os.path.getsize, [File("big")]) for _ in range(3)]
+    assert ([run.result() for run in runs], sum(reads)) == ([[5 * MEGABYTE]] * 3, 5 * MEGABYTE)
+
+
+@over_ssh
+def test_a_call_cannot_change_the_folder_that_later_calls_get(cluster, folder):
+    def litter(path):
+        modes = [each.stat().st_mode & 0o222 for each in (path.parent, path, path / "deep", path / "plain.txt")]
+        (path / "deep").chmod(0o700)
+        (path / "deep/stray").touch()
+        (path / "deep/nothing").unlink()
+        return modes
+
+    assert cluster.submit(litter, File(folder)).result() == [0] * 4
+    assert cluster.submit(work.contents, File(folder)).result() == work.contents(folder)
+
+
+@over_ssh
+def test_a_copy_that_has_been_purged_is_named(place, cluster, folder):
+    run = cluster.map(lambda path: 1 / 0, [File(folder)]).wait()
+    (place.workdir / ".uploads").rename("purged")
+    with pytest.raises(slurmfun.SlurmfunError, match=r"copy of .*my data is gone"):
+        run.resubmit().result()
+
+
+@over_ssh
 def test_an_upload_resumes_after_a_cut_and_after_a_kill_and_damage_is_noticed(place, cluster, reads, scripts):
     Path("big").write_bytes(data := os.urandom(60 * MEGABYTE))
     killed = """

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import work
-from package_index import PASSWORD
+from package_index import PASSWORD, Index
 from support import eventually, locally, on_login_node, over_ssh
 from uv import find_uv_bin
 
@@ -123,6 +123,114 @@ def test_a_project_its_locks_and_its_folder_each_give_the_environment(place, clu
         assert versions(cluster, project / packages) == ["1.0", beta, None]
     own = cluster.options(packages=["-e ./project"]).submit(work.versions, "my_tool", "beta")
     assert (own.result(), has_password(place)) == (["mine", "3.0"], False)
+
+
+def write_project(folder, name, text=""):
+    (folder / "src" / name).mkdir(parents=True)
+    (folder / "src" / name / "__init__.py").write_text(f"VERSION = {name!r}")
+    head = f'[project]\nname = "{name}"\nversion = "1"\nrequires-python = ">=3.11"\n'
+    (folder / "pyproject.toml").write_text(head + text)
+
+
+@over_ssh
+def test_a_project_brings_its_local_projects_and_its_explicit_index(place, scripts, index, far_side, tmp_path):
+    special = Index(tmp_path / "special")
+    special.add("gamma", "9.0+cpu")
+    write_project(tmp_path / "libs/inner", "inner")
+    text = f"""dependencies = ["inner", "gamma"]
+        [tool.uv]
+        sources = {{ inner = {{ path = "libs/inner" }}, gamma = {{ index = "special" }} }}
+        index = [{{ name = "special", url = "{special.url}", explicit = true }}]
+    """
+    write_project(tmp_path, "outer", text)
+    code = f"""
+        for packages in "pyproject.toml", ["-e libs/inner"]:
+            its = cluster.options(packages=packages, env={far_side})
+            print(*its.submit(work.versions, "outer", "inner", "gamma").result())
+    """
+    assert scripts.run(code, place=place).stdout == "outer inner 9.0+cpu\nNone inner None\n"
+    special.close()
+
+
+@locally
+def test_a_change_to_anything_that_the_requirements_stand_for_is_noticed(cluster, index, tmp_path, monkeypatch):
+    (tmp_path / "dist").mkdir()
+    for needs in "beta<2", "beta>1":
+        shutil.copy(index.add("own", "1.0", [needs]), "dist")
+        assert versions(cluster, ["dist/own-1.0-py3-none-any.whl"])[1] == ("1.0" if "<" in needs else "2.0")
+    # This build backend needs nothing from an index.
+    write_project(
+        project := tmp_path / "project",
+        "mine",
+        'dynamic = ["dependencies"]\n[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]',
+    )
+    (project / "backend.py").write_text(
+        "import pathlib\n"
+        "def prepare_metadata_for_build_wheel(folder, config_settings=None):\n"
+        "    (info := pathlib.Path(folder, 'mine-1.dist-info')).mkdir()\n"
+        "    head = 'Metadata-Version: 2.1\\nName: mine\\nVersion: 1\\nRequires-Dist: '\n"
+        "    (info / 'METADATA').write_text(head + open('requirements.txt').read())\n"
+        "    return info.name\n"
+    )
+    for version in "1.0", "2.0":
+        (project / "requirements.txt").write_text(f"beta=={version}")
+        assert versions(cluster, project / "pyproject.toml")[1] == version
+    assert versions(cluster, ["gamma", project / "requirements.txt"]) == [None, "2.0", "1.0"]
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    (other := Index(tmp_path / "other")).add("gamma", "9.0")
+    for each, version in (index, "1.0"), (other, "9.0"):
+        (tmp_path / "uv.toml").write_text(f'index = [{{ url = "{each.url}", default = true }}]')
+        assert versions(cluster, ["gamma"])[2] == version
+    other.close()
+
+
+@over_ssh
+def test_a_token_in_an_address_is_not_stored(place, cluster, index):
+    address = f"{index.url}/beta/beta-1.0-py3-none-any.whl?token={PASSWORD}"
+    assert (versions(cluster, [f"beta @ {address}"]), has_password(place)) == ([None, "1.0", None], False)
+
+
+@locally
+def test_auto_follows_extras_and_passes_over_what_setuptools_leaves_in_a_project(place, scripts, index, tmp_path):
+    index.add("top", "1.0", ["middle[Fast]"])
+    index.add("middle", "1.0", ["beta; extra == 'fast'", "gamma; extra == 'other'"])
+    uv("pip", "install", "--python", sys.executable, "--target", site := tmp_path / "site-packages", "top", "beta==1")
+    (tmp_path / "mine.egg-info").mkdir()
+    (tmp_path / "mine.egg-info/PKG-INFO").write_text("Name: mine\nVersion: 1")
+    (tmp_path / "mine.egg-info/top_level.txt").write_text("mine")
+    (tmp_path / "mine.py").write_text("VERSION = 'mine'")
+    code = f"""
+        sys.path.append({str(site)!r})
+        import top, mine
+        print(*cluster.options(packages="auto").submit(work.versions, "beta", "gamma", "mine").result())
+    """
+    assert scripts.run(code, place=place).stdout == "1.0 None mine\n"
+
+
+@locally
+def test_another_program_cannot_resubmit_with_auto(place, scripts, cli):
+    scripts.run("cluster.map(work.fail_on_odd, [1], name='odd').wait()", place=place)
+    assert "another one started this run" in cli.error("resubmit", "odd", "--packages", "auto")
+
+
+@over_ssh
+def test_cancelling_gives_up_the_build_of_a_resubmission_or_of_an_executor(cluster, index, stage, caplog):
+    run = cluster.map(lambda x: stage.hold(x) if x else 1 / 0, range(3))
+    run.calls[0].exception()
+    index.gate.clear()
+    run.resubmit(packages=["beta"])
+    eventually(lambda: index.downloads)
+    run.calls[1].cancel()
+    eventually(lambda: run.calls[1].state == "cancelled")
+    run.cancel()
+    assert [call.state for call in run.wait().calls] == ["failed", "cancelled", "cancelled"]
+    assert "outside" not in str(run.calls[2].exception())
+    caplog.clear()
+    with cluster.executor(packages=["gamma"]) as executor:
+        future = executor.submit(abs, 1)
+        eventually(lambda: any("gamma" in name for name in index.downloads))
+        assert future.cancel()
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 @locally

@@ -24,6 +24,11 @@ from slurmfun._runs.environments.driver_side import DriverSide
 from slurmfun._runs.file_upload import Tell
 from slurmfun._site import files, store
 
+_REBUILT_WITHOUT_CREDENTIALS = (
+    "The run's environment was gone, and was to be built again from its stored versions. Credentials are not stored "
+    "with those, so if your requirements have some, give packages= to resubmit."
+)
+
 # Runs that start together, as the stages of a pipeline do, take turns. So the first builds, and the others find it.
 _turns: weakref.WeakValueDictionary[tuple[Site, str], asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -50,9 +55,12 @@ async def provide(
         known = json.loads(stored or "{}")
         if known.get("name") != environment.name() or not await _use(run, environment, known):
             if not requirements and "lock" not in known:
-                raise SetupError(f"{record} is gone, which had the run's packages. Resubmit with packages=.")
-            requirements = requirements or Requirements(known["lock"], is_locked=True)
-            known = await _build(site, run, environment, requirements, tell, inform)
+                raise SetupError(f"{record} is missing, which should have the run's packages. Resubmit with packages=.")
+            try:
+                wanted = requirements or Requirements(known["lock"], is_locked=True)
+                known = await _build(site, run, environment, wanted, tell, inform)
+            except SetupError as error:
+                raise error if requirements else SetupError(f"{error}\n{_REBUILT_WITHOUT_CREDENTIALS}") from None
             await link.call(files.replace, layout.workdir, record, json.dumps(known).encode())
     await link.call(files.replace, run.root, layout.lock(environment.packages), json.dumps(known).encode())
 

@@ -36,7 +36,7 @@ for slurmfun_directory in "${slurmfun_path[@]}"; do
     done
 done"""
 _MACHINE = """\
-echo "slurmfun uv $(uv --version) at $(type -P uv)"
+echo "slurmfun uv $(uv --version 2>/dev/null) at $(type -P uv)"
 echo "slurmfun machine $(uname -m) $(getconf GNU_LIBC_VERSION)\""""
 
 
@@ -68,7 +68,7 @@ class ClusterSide:
         self._pythons = [Python(*each) for each in re.findall(r"slurmfun python (\S+) (.+)", output.out)]
         self._complaints = output.err.strip()[-500:]
         if not (machine := re.search(r"slurmfun machine (\S+) (?:glibc 2\.(\d+))?", output.out)):
-            raise SetupError(f"setup= has failed on {self._place}: {self._complaints}")
+            raise SetupError(f"setup= has failed on {self._place}, with exit code {output.code}. {self._complaints}")
         if site.host:
             glibc = max((each for each in _GLIBC_KNOWN_TO_UV if each <= int(machine[2] or 0)), default=None)
             self.platform = f"{machine[1]}-{f'manylinux_2_{glibc}' if glibc else 'unknown-linux-musl'}"

@@ -53,8 +53,10 @@ class DriverSide:
             sources = [asked.project] if asked.project else [self._write("requirements.txt", asked.lines)]
             sources += ["--constraint", self._write("constraints.txt", asked.constraints)] if asked.constraints else []
             options = ["--generate-hashes", "--no-header", "--no-annotate", "--emit-index-url", "--emit-find-links"]
+            options += ["--refresh"] * bool(asked.local_projects)  # uv would not notice every change to what they need.
             text = await self._uv(["pip", "compile", *sources, *options, *self._target(version)], failure)
             lines = [" ".join(line.split()) for line in text.replace("\\\n", "").splitlines() if line.strip()]
+            lines[:0] = [f"--extra-index-url {url}" for url in asked.indexes]  # uv leaves out the explicit ones.
         is_offline = "no-index" in self._pip or "--no-index" in asked.lines
         return ["--no-index"] * is_offline + [line for line in lines if not _is_local_project(line)]
 
@@ -102,5 +104,5 @@ class DriverSide:
 
 def _is_local_project(line: str) -> bool:
     """It travels as code, so only what it needs is installed."""
-    is_local = re.match(r"-e |[./]|([\w.-]+ @ )?file:", line)
-    return bool(is_local) and not re.search(r"--hash=|\.(whl|tar\.gz|zip)\b", line)
+    is_local = line.startswith("-e ") or not re.match(r"-|[\w.-]+(==| @ (?!file:))", line)
+    return is_local and not re.search(r"--hash=|\.(whl|tar\.gz|zip)\b", line)

@@ -4,10 +4,10 @@ import configparser
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from slurmfun._program.requirements import Requirements, without_credentials
+from slurmfun._program.requirements import Requirements, uv_settings_of, without_credentials
 
 _PUBLIC = "https://pypi.org/simple"
 # For each setting of pip and of a requirements file, uv's variable and what separates the values in that.
@@ -93,4 +93,16 @@ def describe(requirements: Requirements) -> str:
     """With other settings, the same requirements may mean other packages."""
     variables = requirements.variables
     own = {name: variables[name] for name in variables if re.match(r"UV_\w*(INDEX(_URL)?|LINKS|NEWER|BACKEND)$", name)}
-    return without_credentials(repr([sorted(own.items()), sorted(pip_settings_here(variables).items())]))
+    found = [sorted(own.items()), sorted(pip_settings_here(variables).items()), list(_uv_settings(requirements))]
+    return without_credentials(repr(found))
+
+
+def _uv_settings(requirements: Requirements) -> Iterator[object]:
+    """What is in the files that uv may read."""
+    variables, directory = requirements.variables, Path(requirements.directory)
+    own = variables.get("XDG_CONFIG_HOME") or f"{variables.get('HOME', '')}/.config"
+    paths = [folder / name for folder in (directory, *directory.parents) for name in ("uv.toml", "pyproject.toml")]
+    for path in [*paths, *map(Path, [f"{own}/uv/uv.toml", "/etc/uv/uv.toml", variables.get("UV_CONFIG_FILE", "")])]:
+        with contextlib.suppress(OSError, ValueError):
+            if settings := uv_settings_of(path) if path.name == "pyproject.toml" else path.read_text("utf-8"):
+                yield settings
