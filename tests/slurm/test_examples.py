@@ -111,7 +111,8 @@ def web_service():
             service.kill()
 
 
-def test_web_service_answers_many_clients_and_keeps_its_workers_over_a_restart(sbatch_calls, slurm):
+def test_web_service(sbatch_calls, slurm):
+    """It answers many clients, and keeps its workers over a restart."""
     with web_service() as (service, get), ThreadPoolExecutor(16) as clients:
         answers = list(clients.map(get, (f"/factors/{number}" for number in range(2, 300))))
         assert [(status, math.prod(body["factors"])) for status, body in answers] == [(200, n) for n in range(2, 300)]
@@ -124,4 +125,5 @@ def test_web_service_answers_many_clients_and_keeps_its_workers_over_a_restart(s
         assert (status, body["factors"], sbatch_calls()) == (200, [71, 839, 1471, 6857], submitted)
         service.send_signal(signal.SIGINT)
         assert service.wait() == 0
-    eventually(lambda: slurm.show(body["job"])["JobState"] == "COMPLETED")
+    eventually(lambda: slurm.show(body["job"])["JobState"] not in ("RUNNING", "COMPLETING"))
+    assert slurm.show(body["job"])["ExitCode"] in ("0:0", "81:0")  # The second is for the worker whose call has raised.
