@@ -43,14 +43,17 @@ class Call(Handle, Generic[T]):
 
     @property
     def run(self) -> Run[T]:
+        """The run that it belongs to."""
         return self._run
 
     @property
     def index(self) -> int:
+        """Its position in the run's input, from 0."""
         return self._index
 
     @property
     def state(self) -> State:
+        """As far as it is known. A call that waits for its inputs, or for a retry, is `queued`."""
         return State.failed if self._run._ref.never_stored else self._run._ref.snapshot.call_state(self._index)
 
     @property
@@ -81,6 +84,7 @@ class Call(Handle, Generic[T]):
         return self._run._ref.snapshot.is_cached(self._index)
 
     def done(self) -> bool:
+        """Whether it has ended, with a result or an error. This does not wait."""
         return self._run._is_past(self._ended)
 
     def result(self, timeout: Timeout = None) -> T:
@@ -90,6 +94,7 @@ class Call(Handle, Generic[T]):
         return values[0]
 
     async def result_async(self, timeout: Timeout = None) -> T:
+        """The same as `result`, without blocking the event loop."""
         values: list[T] = (self._at_hand() or await self._load_async(timeout)).values()
         self._run._cleanup.hand_over(self._index, values, wait=False)
         return values[0]
@@ -104,6 +109,7 @@ class Call(Handle, Generic[T]):
         return next(iter(self._load(timeout, values=False).items), None)
 
     async def exception_async(self, timeout: Timeout = None) -> BaseException | None:
+        """The same as `exception`, without blocking the event loop."""
         return next(iter((await self._load_async(timeout, values=False)).items), None)
 
     def by_rank(self) -> list[T]:
@@ -111,6 +117,7 @@ class Call(Handle, Generic[T]):
         return self._load(None, ranks=True).values()
 
     async def by_rank_async(self) -> list[T]:
+        """The same as `by_rank`, without blocking the event loop."""
         return (await self._load_async(None, ranks=True)).values()
 
     def arguments(self) -> Arguments:
@@ -118,6 +125,7 @@ class Call(Handle, Generic[T]):
         return self._load_arguments(block(self._fetch_arguments()))
 
     async def arguments_async(self) -> Arguments:
+        """The same as `arguments`, without blocking the event loop."""
         return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
 
     def download(self, to: str | os.PathLike[str] | None = None) -> Path:
@@ -128,6 +136,7 @@ class Call(Handle, Generic[T]):
         return block(self._download(to))
 
     async def download_async(self, to: str | os.PathLike[str] | None = None) -> Path:
+        """The same as `download`, without blocking the event loop."""
         return await bridge(self._download(to))
 
     def _download(self, to: str | os.PathLike[str] | None) -> Coroutine[Any, Any, Path]:
@@ -158,6 +167,7 @@ class Call(Handle, Generic[T]):
             return cast(T, here.run_other(call, fn, initializer, lambda: results.load_rows(call.arguments, calls)[0]))
 
     def cancel(self) -> None:
+        """Cancel the call unless it has ended. If it is running, its job is stopped. The run's other calls go on."""
         self._run._cancel(Ranges.of([self._index]))
 
     def _ended(self, snapshot: Snapshot) -> bool:

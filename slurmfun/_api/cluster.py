@@ -61,7 +61,10 @@ Parameters = Mapping[str, Any] | Iterable[Mapping[str, Any]] | Frame
 
 
 class Cluster:
-    """Slurm on this machine or, given a host, over SSH. The options become defaults."""
+    """Slurm on this machine or, given a host as you would give it to `ssh`, on that login node.
+
+    The options become the defaults of all that is submitted through it. Nothing is done until the first use.
+    """
 
     __module__ = "slurmfun"
 
@@ -115,7 +118,14 @@ class Cluster:
     def map(self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Unpack[Options]) -> Run[Any]:
         """Call `fn` with one item from each iterable at a time. Returns as soon as the input is pickled.
 
-        A `Run` among the iterables gives its results, and each call starts when its own input is ready.
+            run = cluster.map(fit, subjects, mem="4G", time="2h")
+            for result in run:
+                ...
+
+        Each call gets a job, unless `workers=N` has N jobs share them. The iterables must have equal lengths, and a
+        constant goes in `functools.partial`. A `Run` among them gives its results, and each call starts when its own
+        input is ready. `Options` lists the keywords. A wrong one raises `OptionError`, and something that cannot be
+        pickled raises `SerializationError`, before anything is submitted.
         """
         layer = self._with(options)
         if not iterables:
@@ -139,7 +149,7 @@ class Cluster:
     def starmap(
         self, fn: Callable[..., Any], iterable: Iterable[Iterable[Any]], /, **options: Unpack[Options]
     ) -> Run[Any]:
-        """Call `fn(*item)` for each item."""
+        """Call `fn(*item)` for each item. The options and the result are those of `map`."""
         layer = self._with(options)
         capture.check_iterable(iterable, packed="workers" in layer)
         if isinstance(iterable, Run):
@@ -154,7 +164,11 @@ class Cluster:
     @overload
     def sweep(self, fn: Callable[..., T], parameters: Parameters, /, **options: Unpack[Options]) -> Run[T]: ...
     def sweep(self, fn: Callable[..., Any], parameters: Parameters, /, **options: Unpack[Options]) -> Run[Any]:
-        """Call `fn` with keyword arguments: each combination of a dict of lists, or each row of a list or DataFrame."""
+        """Call `fn` with keyword arguments: each combination of a dict of lists, or each row of a list or DataFrame.
+
+        `sweep(train, {"rate": [0.01, 0.1], "seed": range(5)})` makes ten calls. The options are those of `map`, and
+        with `cache=True` only the calls that no earlier run has made get a job. `rows()` of the run is its table.
+        """
         layer = self._with(options)
         capture.check_function(fn)
         rows = sweeps.rows(fn, parameters, packed="workers" in layer)
@@ -191,6 +205,7 @@ class Cluster:
         return block(self._open(name, drive=True))
 
     async def attach_async(self, name: str) -> Run[Any]:
+        """The same as `attach`, without blocking the event loop."""
         return await bridge(self._open(name, drive=True))
 
     def runs(self) -> list[Run[Any]]:
@@ -198,6 +213,7 @@ class Cluster:
         return block(self._runs(self._destination.catalog(self._defaults)))
 
     async def runs_async(self) -> list[Run[Any]]:
+        """The same as `runs`, without blocking the event loop."""
         return await bridge(self._runs(self._destination.catalog(self._defaults)))
 
     def sbatch(
@@ -227,6 +243,7 @@ class Cluster:
     async def wait_for_jobs_async(
         self, jobs_or_ids: Iterable[Job | str | int | Path], *, stop_on_error: bool = False
     ) -> list[Job]:
+        """The same as `wait_for_jobs`, without blocking the event loop."""
         jobs, group, showing = self._group(jobs_or_ids)
         async with showing:
             external_jobs.raise_failure(await bridge(group.wait(stop_on_error=stop_on_error)))
@@ -237,6 +254,7 @@ class Cluster:
         return self.earliest([options])
 
     async def estimate_async(self, **options: Unpack[Options]) -> Estimate:
+        """The same as `estimate`, without blocking the event loop."""
         return await self.earliest_async([options])
 
     def earliest(self, alternatives: Iterable[Options]) -> Estimate:
@@ -244,6 +262,7 @@ class Cluster:
         return block(self._earliest(alternatives))
 
     async def earliest_async(self, alternatives: Iterable[Options]) -> Estimate:
+        """The same as `earliest`, without blocking the event loop."""
         return await bridge(self._earliest(alternatives))
 
     def executor(self, **options: Unpack[Options]) -> ClusterExecutor:

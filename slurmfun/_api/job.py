@@ -35,6 +35,7 @@ class Job:
 
     @property
     def state(self) -> State:
+        """As far as it is known. `slurm_state` has Slurm's own word."""
         return self._source.state()
 
     @property
@@ -49,6 +50,7 @@ class Job:
 
     @property
     def nodes(self) -> str | None:
+        """Where it runs or ran, in Slurm's notation, such as `"n[1-2]"`. None until it has started."""
         return self._status.nodes or None
 
     @property
@@ -70,6 +72,7 @@ class Job:
         return block(self._submitted())
 
     async def submitted_async(self) -> Self:
+        """The same as `submitted`, without blocking the event loop."""
         return await bridge(self._submitted())
 
     async def _submitted(self) -> Self:
@@ -83,6 +86,7 @@ class Job:
         return self
 
     async def wait_async(self, timeout: Timeout = None) -> Self:
+        """The same as `wait`, without blocking the event loop."""
         await bridge(self._source.wait(seconds(timeout)))
         return self
 
@@ -94,9 +98,11 @@ class Job:
         return block(self._source.log(_lines(tail)))
 
     async def log_async(self, tail: int | None = None) -> str:
+        """The same as `log`, without blocking the event loop."""
         return await bridge(self._source.log(_lines(tail)))
 
     def cancel(self) -> None:
+        """Have Slurm cancel the job. This returns at once."""
         self._source.cancel()
 
     def __eq__(self, other: object) -> bool:

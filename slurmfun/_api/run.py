@@ -66,10 +66,12 @@ class Run(Handle, Generic[T]):
 
     @property
     def id(self) -> str:
+        """Its name with a time and a random part, which `attach` and the command line take."""
         return self._ref.snapshot.id
 
     @property
     def name(self) -> str:
+        """The option `name`, or else the function's name."""
         return self._ref.snapshot.manifest["name"]
 
     @property
@@ -79,6 +81,7 @@ class Run(Handle, Generic[T]):
 
     @property
     def state(self) -> State:
+        """`running` or `queued` while any call is, and then `failed` or `cancelled` if any is, and else `finished`."""
         resubmitting = any(isinstance(request, Resubmit) for request in list(self._ref.supervisor.requests))
         snapshot = self._ref.snapshot
         states = [state for state, count in snapshot.counts.items() if count]
@@ -87,6 +90,7 @@ class Run(Handle, Generic[T]):
 
     @property
     def calls(self) -> Sequence[Call[T]]:
+        """Every call, in the order of the input."""
         return Calls(self, range(len(self)))
 
     @property
@@ -96,10 +100,12 @@ class Run(Handle, Generic[T]):
 
     @property
     def jobs(self) -> list[Job]:
+        """The jobs that have been submitted so far, those of retries and resubmissions included."""
         supervisor = self._ref.supervisor
         return [Job(RunJob(supervisor, job)) for job in supervisor.snapshot.jobs.values()]
 
     def done(self) -> bool:
+        """Whether every call has ended, with a result or an error. This does not wait."""
         return self._is_past(_is_done)
 
     def __len__(self) -> int:
@@ -117,6 +123,7 @@ class Run(Handle, Generic[T]):
         return block(self._submitted())
 
     async def submitted_async(self) -> Self:
+        """The same as `submitted`, without blocking the event loop."""
         return await bridge(self._submitted())
 
     async def _submitted(self) -> Self:
@@ -131,6 +138,7 @@ class Run(Handle, Generic[T]):
         return self
 
     async def wait_async(self, timeout: Timeout = None) -> Self:
+        """The same as `wait`, without blocking the event loop."""
         async with self._showing():
             await bridge(self._ref.until_done(seconds(timeout)))
         return self
@@ -140,7 +148,11 @@ class Run(Handle, Generic[T]):
     @overload
     def result(self, timeout: Timeout = None, *, return_exceptions: bool) -> list[T | BaseException]: ...
     def result(self, timeout: Timeout = None, *, return_exceptions: bool = False) -> list[Any]:
-        """Wait until every call has ended; then return all results, or raise the first failure."""
+        """Wait until every call has ended; then return all results, or raise the first failure.
+
+        With `return_exceptions`, each error stands in its call's place instead. After `timeout`, which is seconds or
+        text such as `"5m"`, this raises `WaitTimeoutError`, and the jobs go on.
+        """
         if (whole := self._cleanup.undelivered(range(len(self)))) is None:
             whole, deadline = Loaded(), fetching.deadline_in(seconds(timeout))
             with self._cleanup.postponed():
@@ -156,6 +168,7 @@ class Run(Handle, Generic[T]):
     @overload
     async def result_async(self, timeout: Timeout = None, *, return_exceptions: bool) -> list[T | BaseException]: ...
     async def result_async(self, timeout: Timeout = None, *, return_exceptions: bool = False) -> list[Any]:
+        """The same as `result`, without blocking the event loop."""
         whole, deadline = Loaded(), fetching.deadline_in(seconds(timeout))
         with self._cleanup.postponed():
             await self.wait_async(timeout)
@@ -210,6 +223,7 @@ class Run(Handle, Generic[T]):
         return table
 
     async def rows_async(self) -> list[dict[str, Any]]:
+        """The same as `rows`, without blocking the event loop."""
         ref, table = self._ref, []
         with self._cleanup.postponed():
             for calls in rows.pieces_of(snapshot := await bridge(rows.current_snapshot(ref))):
@@ -257,6 +271,7 @@ class Run(Handle, Generic[T]):
         block(self._ref.delete())
 
     async def delete_async(self) -> None:
+        """The same as `delete`, without blocking the event loop."""
         await bridge(self._ref.delete())
 
     def stats(self) -> Report:
@@ -264,6 +279,7 @@ class Run(Handle, Generic[T]):
         return _report(block(self._ref.until_accounted()))
 
     async def stats_async(self) -> Report:
+        """The same as `stats`, without blocking the event loop."""
         return await asyncio.to_thread(_report, await bridge(self._ref.until_accounted()))
 
     def __enter__(self) -> Self:

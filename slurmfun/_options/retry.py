@@ -44,6 +44,7 @@ class Retry:
         self.policy()
 
     def policy(self) -> RetryPolicy:
+        """The same in the form that a run stores, with sizes and times as numbers."""
         max_mem = parse_size(0 if self.max_mem is None else self.max_mem, "max_mem")
         max_time = parse_time_limit(0 if self.max_time is None else self.max_time, "max_time")
         return RetryPolicy(

@@ -1,19 +1,42 @@
-"""The manual's links lead somewhere."""
+"""The manual is whole."""
 
-import re
+import inspect
+import subprocess
+import sys
 
+import pytest
 from support import ROOT
 
+import slurmfun
 
-def test_every_link_leads_somewhere_and_the_readme_has_every_page():
-    pages = sorted((ROOT / "docs").glob("*.md"))
-    reached = set()
-    for page in [ROOT / "README.md", *pages]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            reached.add(target)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-    assert reached >= {ROOT / "docs/api.md", *pages}
-    assert [page.name for page in pages if f"docs/{page.name}" not in (ROOT / "README.md").read_text()] == []
+
+@pytest.mark.slow
+def test_it_builds_and_every_link_leads_somewhere(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "mkdocs",
+        "build",
+        "--strict",
+        "-f",
+        ROOT / "docs/mkdocs.yml",
+        "-d",
+        tmp_path / "site",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "count_primes" in (tmp_path / "site/docs/guide/first-map/index.html").read_text()
+
+
+def test_the_readme_has_every_page():
+    pages = [str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md")]
+    assert [page for page in pages if f"({page})" not in (ROOT / "README.md").read_text()] == []
+
+
+def test_every_public_name_has_a_docstring():
+    public = {name: getattr(slurmfun, name) for name in slurmfun.__all__}
+    for owner, cls in list(public.items()):
+        for name, member in vars(cls).items() if inspect.isclass(cls) else ():
+            if not name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
+                public[f"{owner}.{name}"] = getattr(cls, name)
+    assert [name for name, each in public.items() if not each.__doc__] == []
