@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pkgutil
 import signal
 import time
 from pathlib import Path
@@ -84,7 +85,7 @@ class Stage:
 
 def versions(*names):
     """Those of the packages of `package_index`, or None where one is missing."""
-    return [importlib.util.find_spec(name) and importlib.import_module(name).VERSION for name in names]
+    return [importlib.util.find_spec(name) and pkgutil.resolve_name(name).VERSION for name in names]
 
 
 def contents(path):

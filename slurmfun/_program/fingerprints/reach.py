@@ -207,6 +207,8 @@ def _may_be_a_type(value: object) -> bool:
 
 def _varies_by_process(cls: type, name: str, value: Any) -> bool:
     """A dataclass's own docstring may show addresses, and the `__hash__` of attrs has a string's hash in it."""
+    if name == "__annotations_cache__":  # From Python 3.14 on, a class gets this once its annotations are asked for.
+        return not value or bool(vars(cls).get("__annotate_func__"))
     if name == "__hash__":
         return type(value) is FunctionType and value.__code__.co_filename.startswith("<attrs")
     return name == "__doc__" and "__dataclass_fields__" in vars(cls) and str(value).startswith(f"{cls.__name__}(")

@@ -19,7 +19,7 @@ from slurmfun._program.module_files import File
 from slurmfun._program.package import CARRIED_PACKAGES
 from slurmfun._program.script import is_users_script, script
 
-_FIND_MODULES = {"iter_modules", "walk_packages", "run_module", "run_path", "spec_from_file_location"}
+_FIND_MODULES = {"iter_modules", "resolve_name", "walk_packages", "run_module", "run_path", "spec_from_file_location"}
 
 
 class Sources:
