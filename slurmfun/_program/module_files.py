@@ -1,6 +1,7 @@
 """The files that make up a module or package of the user's, and the modules that a piece of code imports."""
 
 import dis
+import functools
 import importlib.util
 import os
 import re
@@ -57,10 +58,11 @@ def _links_to_a_parent(entry: os.DirEntry[str], directory: str) -> bool:
     return entry.is_symlink() and f"{os.path.realpath(directory)}/".startswith(f"{os.path.realpath(entry.path)}/")
 
 
-def imported_in(source: bytes) -> Iterator[str]:
+@functools.lru_cache(maxsize=1024)  # A loop of submissions reads the same files again and again.
+def imported_in(source: bytes) -> tuple[str, ...]:
     """This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm."""
-    for package, modules in _IMPORT.findall(source):
-        yield from (name.decode() for name in re.findall(rb"(?:^|,)\s*(\w+)", package or modules))
+    statements = (package or modules for package, modules in _IMPORT.findall(source))
+    return tuple(name.decode() for each in statements for name in re.findall(rb"(?:^|,)\s*(\w+)", each))
 
 
 def imported_by(code: CodeType) -> Iterator[str]:

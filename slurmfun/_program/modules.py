@@ -9,6 +9,7 @@ a name that is worked out in the job, and the data files of packages. They trave
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import itertools
@@ -106,7 +107,8 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
     mentioned = [definitions.names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
     data = [content for path, content in found.files.items() if not path.endswith(".py")]
-    by_name = any(map(imports_by_name, code)) or any(map(IMPORTS_BY_NAME.search, found.files.values()))
+    sources = (source for source in found.files.values() if b"import_" in source)  # This is far quicker to look for.
+    by_name = any(map(imports_by_name, code)) or any(map(IMPORTS_BY_NAME.search, sources))
     guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
     for name in guessed:
         if name not in seen:
@@ -238,13 +240,21 @@ def _location(name: str) -> str:
 
 def _editable_metadata(origins: list[str]) -> Iterator[str]:
     """The METADATA of the editable installs that these files belong to."""
-    for root in sys.path:
-        for record in glob.glob(f"{glob.escape(os.path.abspath(root))}/*.dist-info/direct_url.json"):
-            with open(record, "rb") as file:
-                source = json.load(file)
-            project = urllib.parse.unquote(source["url"].removeprefix("file://"))
-            if source.get("dir_info", {}).get("editable") and any(path.startswith(f"{project}/") for path in origins):
-                yield f"{os.path.dirname(record)}/METADATA"
+    for root in filter(os.path.isdir, map(os.path.abspath, sys.path)):
+        for metadata, project in _editable_installs(root, os.stat(root).st_mtime_ns).items():
+            if any(path.startswith(f"{project}/") for path in origins):
+                yield metadata
+
+
+@functools.lru_cache(maxsize=64)
+def _editable_installs(root: str, changed_at: int) -> dict[str, str]:
+    """The folder of each project, by the path of its METADATA."""
+    found = {}
+    for record in glob.glob(f"{glob.escape(root)}/*.dist-info/direct_url.json"):
+        source = json.loads(_read(record))
+        if source.get("dir_info", {}).get("editable"):
+            found[f"{os.path.dirname(record)}/METADATA"] = urllib.parse.unquote(source["url"].removeprefix("file://"))
+    return found
 
 
 def shipped_files(path: str) -> Iterable[File]:
