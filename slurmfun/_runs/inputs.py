@@ -112,6 +112,9 @@ class Inputs:
         elif run.following and run.snapshot.failed and await run.replica.is_behind():
             run.follow()
             is_current = False
+        # It may have read of a resubmission, and not have published that yet.
+        if run.phase is Phase.INSPECTING or (run.following and run.snapshot is not run.replica.snapshot()):
+            is_current = False
         return Source(id, run.snapshot if run.snapshot.settings else None, is_current and not self._has_requests(id))
 
     def _verdict_on_jobs(self) -> bool | Failure:

@@ -200,8 +200,7 @@ def test_a_call_that_is_under_way_is_waited_for(place, slow, stage, options, cap
 
 @locally
 def test_a_call_runs_after_all_if_the_one_that_it_waited_for_is_cancelled(cluster, slow, stage):
-    first = cluster.map(slow, [1], cache=True)
-    second, third = (cluster.map(slow, [1], cache=True).submitted() for _ in range(2))
+    first, second, third = (cluster.map(slow, [1], cache=True).submitted() for _ in range(3))
     third.cancel()
     assert third.wait().state == "cancelled"
     eventually(lambda: stage.runs(1))

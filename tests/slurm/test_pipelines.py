@@ -1,5 +1,6 @@
 """Stages that take the results of other runs."""
 
+import asyncio
 import dataclasses
 import functools
 import operator
@@ -10,7 +11,7 @@ import sys
 import time
 
 import pytest
-from support import locally, on_login_node, on_slurm, over_ssh
+from support import eventually, locally, on_login_node, on_slurm, over_ssh
 
 import slurmfun
 from slurmfun import DependencyError, OptionError, RunNotFoundError, SerializationError, SlurmfunError
@@ -133,6 +134,24 @@ def test_a_failure_spreads_and_is_repaired_from_either_end(cluster, fails_once, 
     [first, second, third][resubmitted].resubmit()
     assert third.result() == [[(0, 1), (1, 1), (2, 1)]]
     assert stage.counts(3) == [1, 2, 1]
+
+
+@locally
+def test_a_stage_is_not_failed_by_an_input_whose_repair_has_been_read_and_not_yet_shown(
+    place, fails_once, scripts, monkeypatch
+):
+    middle = place.cluster.map(operator.neg, place.cluster.map(fails_once, range(2), name="first"))
+    last = place.cluster.map(str, middle).wait()
+    eventually(lambda: not any(run._ref.supervisor.following for run in (middle, last)))
+    scripts.run("cluster.attach('first').resubmit().wait()", place=place)
+
+    async def dawdle():
+        for _ in range(10):
+            last._ref.supervisor.follow()
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(middle._ref.supervisor, "read_reports", dawdle)
+    assert last.result() == ["0", "-1"]
 
 
 @locally
