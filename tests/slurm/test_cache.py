@@ -190,7 +190,7 @@ def test_reused_results_have_todays_classes_and_outlive_their_source(place, scri
 
 @both_kinds_of_job
 def test_a_call_that_is_under_way_is_waited_for(place, slow, stage, options, caplog):
-    first = place.cluster.map(slow, [1], cache=True, **options)
+    first = place.cluster.map(slow, [1], cache=True, **options).submitted()
     second = place.cluster.map(slow, [2, 1], cache=True, progress=True, **options).submitted()
     eventually(lambda: stage.runs(1) and stage.runs(2))
     assert f"waiting for 1 call under way in run {first.id}" in caplog.text
