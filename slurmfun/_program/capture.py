@@ -222,7 +222,11 @@ def store_code(
     shared_disk: bool,
     same_python: bool,
 ) -> tuple[Modules, Environment, "Requirements | None"]:
-    """Add the user's modules to `files`, and find what `packages=` asks for. Each has a bearing on the other."""
+    """Add the user's modules to `files` as they are now, and find what `packages=` asks for.
+
+    Each has a bearing on the other. The modules that the run had `earlier` are included, and the pickles that are in
+    `files` already are searched for the names of others.
+    """
     packages = None
     if options.get("packages") is not None:
         from slurmfun._program.packages import Packages
@@ -230,28 +234,6 @@ def store_code(
         packages = Packages(options["packages"], code, imported)
         environment = packages.with_local_projects(environment)
     same_python &= not (packages or environment.packages)
-    stored = _store_modules(code, environment, files, folder, earlier, shared_disk=shared_disk, same_python=same_python)
-    if not packages:
-        return stored, environment, None
-    shipped = {path: files[f"{RELATIVE.code(folder)}/{path}"] for path in stored.sources}
-    in_use = modules.sources_in_use(stored.sources, shipped, searched_pickles(files))
-    return stored, packages.complete(environment, in_use), packages.requirements
-
-
-def _store_modules(
-    code: Collection[CodeType],
-    environment: Environment,
-    files: Files,
-    folder: int,
-    earlier: Modules | None = None,
-    *,
-    shared_disk: bool,
-    same_python: bool,
-) -> Modules:
-    """Add the user's modules to `files` as they are now, those that the run had `earlier` included.
-
-    The pickles that are in `files` already are searched for the names of modules.
-    """
     found = modules.SourceFiles()
     if environment.ship is not False:
         found = modules.collect(code, environment.ship, searched_pickles(files), earlier.sources if earlier else {})
@@ -262,7 +244,11 @@ def _store_modules(
         files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
         files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
     path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
-    return Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
+    stored = Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
+    if not packages:
+        return stored, environment, None
+    in_use = modules.sources_in_use(stored.sources, found.files, searched_pickles(files))
+    return stored, packages.complete(environment, in_use), packages.requirements
 
 
 def searched_pickles(files: Files) -> bytes:

@@ -189,7 +189,7 @@ def is_optional(entry: list[str]) -> bool:
     return entry[1].startswith(_OPTIONAL)
 
 
-def sources_in_use(sources: Sources, files: Mapping[str, bytes | bytearray], pickles: bytes) -> Iterator[bytes]:
+def sources_in_use(sources: Sources, files: Mapping[str, bytes], pickles: bytes) -> Iterator[bytes]:
     """This leaves out the modules that travel only because they lie beside the others. `pickles` may name some."""
     wanted = set(roots({path: entry for path, entry in sources.items() if not is_optional(entry)}))
     wanted |= {name for name in roots(sources).keys() - wanted if names_any(pickles, [name])}
@@ -197,8 +197,8 @@ def sources_in_use(sources: Sources, files: Mapping[str, bytes | bytearray], pic
     while paths := [path for path, name in left.items() if name in wanted]:
         for path in paths:
             del left[path]
-            yield (source := bytes(files[path]))
-            wanted.update(imported_in(source))
+            yield files[path]
+            wanted.update(imported_in(files[path]))
 
 
 def roots(sources: Sources) -> dict[str, str]:

@@ -74,6 +74,11 @@ def _without_logins(text: str) -> str:
     return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
 
 
+def packages_in(lock: list[str]) -> list[str]:
+    """Its lines as they may be stored, without the options."""
+    return [without_credentials(line) for line in lock if not line.startswith("-")]
+
+
 def read(option: str | list[str]) -> Requirements:
     found = Requirements()
     if isinstance(option, list):

@@ -246,17 +246,13 @@ async def _store(
 
 async def _prepare(supervisor: Supervisor, draft: RunDirectory, needed: Prerequisites) -> None:
     """This may take an hour, so cancelling the run stops it."""
-
-    def is_cancelled() -> bool:
-        return any(isinstance(each, Cancel) and each.calls is None for each in supervisor.requests.copy())
-
     await draft.link.call(file_operations.make_draft, draft.root)
     work = asyncio.ensure_future(
         supervisor.preparer.prepare(draft, [supervisor.snapshot.settings[0].environment], needed)
     )
     try:
         while not (await asyncio.wait([work], timeout=_CHECK_CANCELLED_EVERY))[0]:
-            if is_cancelled():
+            if supervisor.is_being_cancelled:
                 raise JobCancelledError("the run was cancelled while its environment or its files were being prepared")
         work.result()
     finally:

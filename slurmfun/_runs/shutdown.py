@@ -77,7 +77,7 @@ async def _each_has_settled(site: Site, supervisors: list[Supervisor]) -> bool:
 
     before, has_said = steps_left(), False
     while not await site.changes.until(none_is_left, _SENDING_SECONDS):
-        preparing = [each for each in waiting if each.preparer.doing and not _is_being_cancelled(each)]
+        preparing = [each for each in waiting if each.preparer.doing and not each.is_being_cancelled]
         if preparing and not has_said:
             logger.warning(
                 "run %s is waiting %s, so this process stays until it is submitted",
@@ -88,10 +88,6 @@ async def _each_has_settled(site: Site, supervisors: list[Supervisor]) -> bool:
         if before == (before := steps_left() + len(preparing)) and not preparing:
             return False
     return True
-
-
-def _is_being_cancelled(supervisor: Supervisor) -> bool:
-    return any(isinstance(request, Cancel) and request.calls is None for request in supervisor.requests)
 
 
 async def hang_up(site: Site) -> None:

@@ -119,6 +119,11 @@ class Supervisor:
         """Whether it follows the run only because an executor might add to it. Then nobody need wait for it."""
         return self._rested_at == self.replica.entries and all(isinstance(each, Close) for each in self.requests.copy())
 
+    @property
+    def is_being_cancelled(self) -> bool:
+        """Whether a request to cancel the whole run is waiting for its turn."""
+        return any(isinstance(each, Cancel) and each.calls is None for each in self.requests.copy())
+
     def ask(self, request: Request) -> None:
         """Waits see the request at once, so none of them returns with what held before it."""
         self.check_process()

@@ -16,7 +16,7 @@ from slurmfun._errors import SetupError
 from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
 from slurmfun._log import plural
-from slurmfun._program.requirements import Requirements, digest_of, without_credentials
+from slurmfun._program.requirements import Requirements, digest_of, packages_in, without_credentials
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.environments import indexes
 from slurmfun._runs.environments.cluster_side import ClusterSide
@@ -85,7 +85,7 @@ async def _build(
         python = await cluster.base_python(driver)
         tell("resolving")
         lock = await driver.resolve(python.version)
-        packages = [without_credentials(line) for line in lock if not line.startswith("-")]
+        packages = packages_in(lock)
         key = digest_of([packages, python, cluster.platform])
         record = {"name": environment.name(), "key": key, "lock": list(map(without_credentials, lock))}
         if await _use(run, environment, record):

@@ -11,7 +11,7 @@ from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
 from slurmfun._program.local_files import list_files
 from slurmfun._program.other_python import THIS_VERSION
-from slurmfun._program.requirements import Requirements, without_credentials
+from slurmfun._program.requirements import Requirements, packages_in
 from slurmfun._runs import file_upload
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.environments import indexes
@@ -109,7 +109,7 @@ class ClusterSide:
         )
 
     async def install(self, driver: DriverSide, python: Python, lock: list[str], folder: str) -> None:
-        packages = [without_credentials(line) for line in lock if not line.startswith("-")]
+        packages = packages_in(lock)
         self._tell(f"installing {plural(len(packages), 'package')}")
         self._check(await self._uv(driver, ["venv", "--no-project", "--python", python.path, folder]))
         await self._site.link.call(files.write, folder, f"{folder}/lock.txt", "\n".join(packages).encode())
