@@ -41,6 +41,14 @@ def set_fields(instance: object, fields: dict[str, Any]) -> None:
         object.__setattr__(instance, name, value)
 
 
+def set_state(instance: object, state: Any) -> None:
+    """Do as pickle does for a class without `__setstate__`."""
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes:
+        object.__getattribute__(instance, "__dict__").update(attributes)
+    set_fields(instance, slots or {})
+
+
 def attribute_dict(cls: Any) -> object:
     """A dict whose items are also its attributes, by `self.__dict__ = self`."""
     instance = dict.__new__(cls)

@@ -6,6 +6,7 @@ import functools
 import importlib
 import marshal
 import operator
+import pickle
 import sys
 import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -24,9 +25,9 @@ _ONE_TO_A_PROCESS = {
     "_KW_ONLY_TYPE": [("dataclasses", "KW_ONLY")],
     "_HAS_DEFAULT_FACTORY_CLASS": [("dataclasses", "_HAS_DEFAULT_FACTORY")],
 }
-_PLACEHOLDERS = {"MockValSer", "MockCoreSchema"}  # pydantic's, in a model with a forward reference.
 
 _by_names: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+_forwarding: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def can_have_key(obj: object) -> bool:
@@ -65,9 +66,6 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
     for module, name in _ONE_TO_A_PROCESS.get(cls.__name__, ()):
         if getattr(sys.modules.get(module), name, None) is obj:
             return rebuilding.imported, (module, name)
-    if cls.__name__ in _PLACEHOLDERS and cls.__module__.startswith("pydantic."):
-        # Pickle would look for `__setstate__` on the empty object, whose `__getattr__` then calls itself without end.
-        return copyreg.__newobj__, (cls,), object.__getstate__(obj)[1], None, None, rebuilding.set_fields  # type: ignore[attr-defined,index]
     if issubclass(cls, dict) and cls.__dictoffset__ and vars(obj) is obj and not pickles_itself(cls):
         return rebuilding.attribute_dict, (cls,), None, None, iter(dict.items(obj))
     if isinstance(obj, BaseException):
@@ -76,7 +74,9 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
         return lazy_annotations.reduce_forward_reference(obj)
     if cls.__module__ == "typing":
         return _reduce_alias(obj)
-    return _reduce_by_names(obj) if cls is not FunctionType and _goes_by_names(cls) else None
+    if cls is not FunctionType and _goes_by_names(cls):
+        return _reduce_by_names(obj)
+    return _reduce_wrapper(obj) if _forwards_attributes(cls) else None
 
 
 def _reduce_sentinel(sentinel: object) -> Any:
@@ -146,6 +146,20 @@ def _reduce_by_names(obj: Any) -> Any:
     if isinstance(obj, enum.Flag) and sum(flag._value_ for flag in obj) == obj._value_:
         return rebuilding.flags, (cls, tuple(flag._name_ for flag in obj))
     return None
+
+
+def _forwards_attributes(cls: type) -> bool:
+    if (known := _forwarding.get(cls)) is None:
+        has_hook = any("__getattr__" in vars(base) for base in cls.__mro__)
+        is_plain = not issubclass(cls, type | ModuleType | enum.Enum)
+        known = _forwarding[cls] = has_hook and is_plain and not pickles_itself(cls)
+    return known
+
+
+def _reduce_wrapper(obj: Any) -> Any:
+    """Pickle would look for `__setstate__` on the empty object, whose `__getattr__` may then call itself for ever."""
+    make, arguments, state, items, pairs = (*obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), None, None, None)[:5]
+    return make, arguments, state, items, pairs, rebuilding.set_state
 
 
 class Rebuilt:

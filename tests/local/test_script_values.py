@@ -318,3 +318,22 @@ def test_pydantic_models_work_with_forward_references_and_parameters(place, scri
         print(*cluster.submit(check, Pair[float](both=(1, 2))).result())
     """
     assert scripts.run(code, place=place).stdout == "2 True both=(1.0, 2.0)\n"
+
+
+def test_objects_that_forward_their_attributes_travel_both_ways(place, scripts):
+    code = """
+        import pydantic
+        class Wrapper:
+            def __init__(self, inner):
+                self.inner = inner
+            def __getattr__(self, name):
+                return getattr(self.inner, name)
+        class Slotted:
+            __slots__ = ("inner",)
+            __init__, __getattr__ = Wrapper.__init__, Wrapper.__getattr__
+        @pydantic.validate_call
+        def repeat(wrapper, times: int):
+            return type(wrapper)(wrapper.upper() * times)
+        print([each.inner for each in cluster.map(repeat, [Wrapper("a"), Slotted("b")], ["2", 3], cache=True)])
+    """
+    assert scripts.run(code, place=place).stdout == "['AA', 'BBB']\n"
