@@ -75,6 +75,10 @@ class InspectedRun:
         """By a later stage that has not ended."""
         return block(later_stages.first_unfinished(self.run._ref.supervisor)) is not None
 
+    def check_deletable(self) -> None:
+        """Raise the error that `Run.delete` would."""
+        block(self.run._ref.check_deletable())
+
     def follow_up(self) -> Prospect | None:
         """What will become of an unattended run that nothing drives."""
         supervisor = self.run._ref.supervisor

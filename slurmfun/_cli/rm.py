@@ -30,10 +30,5 @@ def _deletable(inspector: Inspector, name: str) -> InspectedRun:
     if id not in name and len(ids := inspector.ids_named(name)) > 1:
         listed = ", ".join(ids[:5]) + ", ..." * (len(ids) > 5)
         raise OptionError(f"{len(ids):,} runs are named {name!r}, so nothing was deleted. Give the ids: {listed}")
-    if not inspected.run.done():
-        raise OptionError(f"run {id} has not ended, so nothing was deleted. `slurmfun cancel {id}` ends it.")
-    if not inspected.snapshot.closed and inspected.is_driven():
-        raise OptionError(f"run {id} belongs to an executor that is in use, so nothing was deleted")
-    if inspected.is_needed():
-        raise OptionError(f"a later stage that has not ended needs the results of run {id}, so nothing was deleted")
+    inspected.check_deletable()
     return inspected

@@ -184,7 +184,7 @@ class RunRef:
             elif await self._stop_for_deletion():
                 await self.supervisor.delete()
 
-    async def _stop_for_deletion(self) -> bool:
+    async def check_deletable(self) -> None:
         await self.until(lambda snapshot: not self.supervisor.requests)
         supervisor = self.supervisor
         if await supervisor.replica.is_behind():  # Another process may have resubmitted.
@@ -206,6 +206,10 @@ class RunRef:
             raise StillNeededError(
                 f"run {self.snapshot.id} has the code of workers that still serve its executor, so it was not deleted"
             )
+
+    async def _stop_for_deletion(self) -> bool:
+        await self.check_deletable()
+        supervisor = self.supervisor
 
         def jobs_have_left() -> bool:
             jobs = supervisor.replica.state.jobs.live.values()

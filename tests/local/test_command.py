@@ -106,7 +106,7 @@ def test_rm_deletes_all_that_it_is_given_or_nothing(cli, cluster, stage):
     first, second, other = (cluster.map(abs, [1], name=name).wait() for name in ("twin", "twin", "other"))
     needed = cluster.map(abs, [1]).wait()
     later = cluster.map(stage.hold, needed).submitted()
-    refused = {"twin": "2 runs are named", later.id: "has not ended", needed.id: "a later stage", "x": "no run"}
+    refused = {"twin": "2 runs are named", later.id: "under way", needed.id: "needs the results", "x": "no run"}
     for name, words in refused.items():
         assert words in cli.error("rm", "other", name)
     assert cli("rm", first.id, "other", other.id) == f"{first.id}: deleted\n{other.id}: deleted\n"
