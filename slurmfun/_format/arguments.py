@@ -16,7 +16,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from slurmfun._format import journal
+from slurmfun._format import nfs
 from slurmfun._format.layout import Layout
 
 OFFSET = struct.Struct("<Q")
@@ -76,7 +76,7 @@ def _read(file: BinaryIO, place: range) -> bytes:
 def refresh(layout: Layout) -> None:
     """A node may have cached the sizes that these files had before an executor added to them."""
     for path in (layout.argument_index, layout.arguments, layout.call_functions):
-        journal.refresh(path)
+        nfs.refresh(path)
 
 
 def read(layout: Layout, calls: range, calls_per_pickle: int) -> Iterator[bytes | tuple[Any, ...]]:

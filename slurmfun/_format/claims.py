@@ -1,16 +1,21 @@
-"""Claims decide, by one atomic create, who gets a piece of work. They are never deleted.
+"""Claims decide, by one atomic create, who gets a piece of work.
 
 A claim is a symbolic link whose target names its holder: unlike a file, it is created together with
 its content, on NFS too. The attempts at a slice form a chain, `FIRST.0`, `FIRST.1` and so on. Only a
 later start of the same job, or a driver that knows the holder to be dead, takes the next one.
+
+A claim holds for ever. Once that of a slice has been folded, its link can be made again, so the archive outranks it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
 from collections.abc import Callable
+
+from slurmfun._format import archive
 
 DRIVER = "driver"
 
@@ -53,11 +58,21 @@ def _read(path: str) -> str:
 def take(directory: str, first: int, name: str, is_dead: Callable[[str, int], bool]) -> list[str] | None:
     """Take the next attempt at a slice. Gives the earlier holders, or None if the slice is another's."""
     earlier: list[str] = []
-    while (holder := claim(f"{directory}/{first}.{len(earlier)}", name)) != name:
+    while (holder := _claim_slice(f"{directory}/{first}.{len(earlier)}", name)) != name:
         if holder == DRIVER or not is_dead(*parse_start(holder)):
             return None
         earlier.append(holder)
     return earlier
+
+
+def _claim_slice(path: str, name: str) -> str:
+    holder = ""
+    if not archive.has(path):
+        with contextlib.suppress(FileNotFoundError):  # It may be folded just as it is read.
+            holder = claim(path, name)
+    # Claims are folded only when no job is still to start, so a job's first start can trust what NFS has cached.
+    folded = archive.read(path, fresh=name == DRIVER or parse_start(name)[1] > 0)
+    return folded.decode() if folded else holder or claim(path, name)
 
 
 def fence(directory: str, slices: list[int], dead: dict[str, int], unclaimed_too: bool) -> dict[int, str]:
@@ -67,7 +82,7 @@ def fence(directory: str, slices: list[int], dead: dict[str, int], unclaimed_too
     now fenced, each with its last worker, if it had one.
     """
     os.makedirs(directory, exist_ok=True)
-    names = set(os.listdir(directory))
+    names = set(os.listdir(directory)) | archive.names_in(directory, fresh=True)
     fenced = {}
     for first in slices:
         if unclaimed_too or f"{first}.0" in names:

@@ -8,7 +8,6 @@ on a network file system that means "not yet".
 
 from __future__ import annotations
 
-import contextlib
 import io
 import itertools
 import os
@@ -16,6 +15,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
+
+from slurmfun._format import archive
 
 VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK = range(1, 11)
 
@@ -61,13 +62,10 @@ def payloads(data: bytes, calls: range) -> Sequence[bytes | memoryview | None]:
     return [intact.get(index) for index in calls]
 
 
-def refresh(path: str) -> None:
-    """Make a network file system forget the size that it has cached for a file, which may be a minute old.
-
-    A change of mode must go to the server, even if it changes nothing, and the reply brings the true size.
-    """
-    with contextlib.suppress(OSError):
-        os.chmod(path, os.stat(path).st_mode)
+def is_complete(data: bytes) -> bool:
+    """Whether these bytes are a whole journal, undamaged, whose worker has left."""
+    bounds = _bounds(data)
+    return len(bounds) > 1 and bounds[-1] == len(data) and data[bounds[-2]] == EXIT and not _damaged(data, bounds)
 
 
 def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], bool] | None:
@@ -78,7 +76,7 @@ def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], 
     """
     summaries: list[list[Any]] = []
     try:
-        with open(path, "rb") as file:
+        with archive.open_file(path) as file:
             for _ in range(_SPANS_PER_SCAN):
                 file.seek(offset)
                 data = file.read(_SPAN_BYTES)
@@ -148,10 +146,10 @@ def _seconds(data: bytes, bounds: list[int]) -> bytes:
     return bytes(seconds)
 
 
-def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: bool) -> list[list[Any]]:
+def _summarise_large(file: io.BufferedIOBase, head: bytes, offset: int, verify: bool) -> list[list[Any]]:
     kind, index, _, log_offset, size = _HEADER.unpack_from(head)
     end = offset + _OVERHEAD + size
-    if end <= offset + len(head) or end > os.fstat(file.fileno()).st_size:
+    if end <= offset + len(head) or end > file.seek(0, os.SEEK_END):
         return []
     if verify and not is_intact(file, offset, end):
         return []
@@ -160,7 +158,7 @@ def _summarise_large(file: io.BufferedReader, head: bytes, offset: int, verify: 
     ]
 
 
-def is_intact(file: io.BufferedReader, start: int, end: int) -> bool:
+def is_intact(file: io.BufferedIOBase, start: int, end: int) -> bool:
     file.seek(start)
     checksum = _INTACT
     while chunk := file.read(min(1 << 20, end - file.tell())):

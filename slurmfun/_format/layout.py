@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from slurmfun._format import archive
+
 FORMAT = 2
 
 # How a worker exits, besides 0.
@@ -126,6 +128,7 @@ class Layout:
         self.programs = f"{root}/editions"
         self.ledger = f"{root}/ledger"
         self.all_journals = f"{root}/journals"
+        self.archives = root + archive.FOLDER
         self.lease = f"{root}/lease"
         self.mirrored = f"{root}/mirrored.json"
 

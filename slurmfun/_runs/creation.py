@@ -164,6 +164,7 @@ def start_run(
     ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
     supervisor.awaits_workers = awaits_workers
     files[RELATIVE.manifest] = json.dumps(manifest).encode()
+    files[f"{RELATIVE.archives}/"] = b""
     files |= supervisor.replica.start_new_run(entry)
     links.protect_for(supervisor)
     report = functools.partial(_log_failure, contextvars.copy_context(), manifest["id"])

@@ -150,7 +150,7 @@ async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | No
     if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
     if missing[0] not in since:  # The wait begins for all that are missing, so that a thousand do not take turns.
-        sizes, outcomes = await directory.link.call(files.sizes, directory.root), ref.snapshot.outcomes
+        sizes, outcomes = await directory.link.call(files.sizes_in_run, directory.root), ref.snapshot.outcomes
         locations = (each for _, end in outcomes.spans(range(outcomes.size)) if end for each in end.locations)
         missing = [*missing, *(each for each in locations if sizes.get(each.path, 0) < each.stop)]
     for location in missing:

@@ -9,6 +9,7 @@ from slurmfun._core.model import Job, Journal, Submission
 from slurmfun._core.observations import JournalFound, JournalsRead, Observation, RecordsRead
 from slurmfun._core.state import RunState
 from slurmfun._format import journal as journal_file
+from slurmfun._format import nfs
 from slurmfun._format.events import Record
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._site import files
@@ -46,7 +47,7 @@ class JournalReader:
         ]
         # To judge a job by a cached view of its journal would blame the wrong call, and run stored ones again.
         stopped = [journal for journal in journals if _has_stopped(journal) and journal not in self._refreshed]
-        await directory.link.each(journal_file.refresh, [(directory.root + journal.path,) for journal in stopped])
+        await directory.link.each(nfs.refresh, [(directory.root + journal.path,) for journal in stopped])
         self._refreshed.update(stopped)
         lost = state.lost.copy()
         while lost:

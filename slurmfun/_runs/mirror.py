@@ -109,7 +109,7 @@ class MirroredStorage(Storage):
             if (marker := await asyncio.to_thread(read_marker, root)) and marker["entries"] == entries:
                 return
         self._broken = False
-        sizes = await self.directory.link.call(files.sizes, self.directory.root)
+        sizes = await self.directory.link.call(files.sizes_in_run, self.directory.root)
         description = {path: size for path, size in sizes.items() if _DESCRIPTION.fullmatch(path)}
         logs = {path: size for path, size in sizes.items() if path.startswith("/logs/")}
         extras = {path: size for path, size in sizes.items() if path.startswith(RELATIVE.reports(""))}

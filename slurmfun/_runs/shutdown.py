@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable
 
 from slurmfun._core import decide
@@ -16,11 +17,12 @@ from slurmfun._jobs.site import Site, sites
 from slurmfun._log import logger, plural
 from slurmfun._loop import block
 from slurmfun._runs import follow_up
+from slurmfun._runs.folding import Folding
 from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import attach_hint
 from slurmfun._runs.supervisor import Supervisor, busy, supervisors
 
-_SENDING_SECONDS, _CLOSING_SECONDS = 30, 3
+_SENDING_SECONDS, _CLOSING_SECONDS, _LAST_JOBS_SECONDS = 30, 3, 10
 _RUNS_NAMED = 5
 
 Fate = tuple[str, *tuple[object, ...]]  # A message, and the values that go in it after the run's id.
@@ -90,6 +92,19 @@ async def _each_has_settled(site: Site, supervisors: list[Supervisor]) -> bool:
     return True
 
 
+async def _let_runs_fold(site: Site) -> None:
+    """A script usually ends with its last result, a moment before its last jobs do. Nobody may open the run again."""
+
+    def any_run(condition: Callable[[Folding], bool]) -> bool:
+        return any(each.phase is Phase.DRIVING and condition(each.folding) for each in _busy_at(site))
+
+    deadline = time.monotonic() + _LAST_JOBS_SECONDS
+    while any_run(Folding.awaits_jobs) and time.monotonic() < deadline:
+        site.monitor.ask_within(0.2)
+        await site.changes.until(lambda: not any_run(Folding.awaits_jobs), 1)
+    await site.changes.until(lambda: not any_run(Folding.is_due), _SENDING_SECONDS)
+
+
 async def hang_up(site: Site) -> None:
     await _flush(site)
     if site.host and not _busy_at(site):
@@ -106,6 +121,8 @@ async def leave(site: Site, *, interrupted: bool) -> None:
         if each.expects_calls:
             each.ask(Close())
     await _flush(site)
+    if not interrupted:
+        await _let_runs_fold(site)
     if successor := follow_up.of(site):
         try:
             await asyncio.wait_for(successor.hand_over(progress(site)), _SENDING_SECONDS)

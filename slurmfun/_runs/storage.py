@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from slurmfun._core.outcomes import Location
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._format import journal
+from slurmfun._format import nfs
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.replica import Replica
 from slurmfun._site import files
@@ -54,7 +54,7 @@ class Storage:
 
     async def forget(self, paths: set[str]) -> None:
         """These files did not have what was expected, so no copy or cached size of them must be trusted."""
-        await self.directory.link.each(journal.refresh, [(self.directory.root + path,) for path in paths])
+        await self.directory.link.each(nfs.refresh, [(self.directory.root + path,) for path in paths])
 
     async def remove(self) -> None:
         await self.directory.link.call(files.remove, self.directory.root)

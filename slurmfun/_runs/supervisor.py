@@ -14,19 +14,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from slurmfun._core import actions, decide
 from slurmfun._core.observations import Done
-from slurmfun._core.requests import AddCalls, Cancel, Close, Request, Resubmit, Revive, RunRequest, next_request
+from slurmfun._core.requests import Cancel, Close, Request, Revive, RunRequest, next_request
 from slurmfun._core.snapshot import Snapshot
-from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SlurmfunError, SubmitError
-from slurmfun._format.events import Added, Configured, Requested
+from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format.layout import Manifest
 from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
-from slurmfun._log import Outage, logger, plural
+from slurmfun._log import Outage, logger
 from slurmfun._loop import Changes, background_loop, soon, wait_for_event
-from slurmfun._runs import follow_up, upload
+from slurmfun._runs import follow_up, run_requests
 from slurmfun._runs.arrays import Arrays
 from slurmfun._runs.call_names import CallNames
 from slurmfun._runs.driver import Driver
+from slurmfun._runs.folding import Folding
 from slurmfun._runs.inputs import Inputs, Opener
 from slurmfun._runs.lease import Lease
 from slurmfun._runs.notices import Notices
@@ -71,6 +71,7 @@ class Supervisor:
         self.arrays = Arrays(site, self.replica, self._command_done)
         self.lease = Lease(storage.directory, self.replica.name)
         self.reports = Reports()
+        self.folding = Folding(self.replica)
         self.names = CallNames(storage, manifest)
         self.notices = Notices(storage, self.names, self.snapshot)
         self.submitted_here = phase is Phase.CREATING  # Then Ctrl-C cancels the run, unless it is detached.
@@ -359,6 +360,9 @@ class Supervisor:
             async with self._recording:
                 await self._driver.record_results()
             self._publish()  # In doing so it may have come upon another process's entry.
+            if self.folding.is_due():
+                await self.folding.fold()
+                self._announce()
         return behind
 
     async def _release_held_calls(self) -> None:
@@ -389,7 +393,8 @@ class Supervisor:
             if isinstance(request, RunRequest):
                 if not self.preparer.is_ready(self.replica, request) and not await self._cancel_ahead_of(request):
                     return
-                await self._serve_run_request(request)
+                await run_requests.serve(request, self.site, self.replica, self.arrays)
+                self._pacing.note_new_work()
             else:
                 while (events := request.events(self.replica.state)) and not await self._driver.commit(events):
                     pass
@@ -410,44 +415,6 @@ class Supervisor:
                 pass
             self._has_cancelled = True
         return False
-
-    async def _serve_run_request(self, request: RunRequest) -> None:
-        """If this one request cannot be served, the rest of the run goes on."""
-        replica, files = self.replica, request.files
-        try:
-            if request.error:
-                raise request.error
-            if request.link:
-                links = await request.link(replica.directory.root)
-                while not await replica.append(links):
-                    pass
-                request.link = None
-            for event in request.events(replica.state):
-                if isinstance(event, Added) and not event.settings and replica.state.jobs.live:
-                    await despite_outages(lambda: replica.directory.write(request.files, request.offsets))
-                elif isinstance(event, Configured | Added):
-                    settings = event.settings or replica.state.settings[-1]
-                    await upload.add_files(self.site, replica.directory, settings, files, request.offsets)
-                    files = {}
-            while events := request.events(replica.state):
-                first = min(event.settings for event in events if isinstance(event, Requested))
-                if not any(isinstance(event, Added) and event.same_pools for event in events):
-                    self.arrays.use_environment(request.environment, first)
-                if await replica.append(events):
-                    break
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) and not await replica.directory.exists(replica.directory.root):
-                raise replica.directory.deleted() from None
-            request.error = SubmitError(f"cannot write to the run in {replica.directory.root}: {error}")
-        except (OptionError, RunNotFoundError, SetupError, SubmitError) as error:
-            request.error = error
-        if request.error and not isinstance(request, AddCalls):  # Those futures have the error.
-            logger.error("run %s: %s", self.snapshot.id, request.error)
-        if isinstance(request, Resubmit) and request.too_late_for:
-            words = "run %s: the changes do not reach %s that another stage's resubmission has already started"
-            logger.warning(words, self.snapshot.id, plural(request.too_late_for, "call"))
-        request.files = {}
-        self._pacing.note_new_work()
 
     def _cancel_directly(self) -> None:
         """A cancellation must reach Slurm even if the run directory hangs, is unreadable or is gone."""

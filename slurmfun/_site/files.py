@@ -1,4 +1,7 @@
-"""The helper's file operations. Each may be repeated after a dropped link without harm."""
+"""The helper's file operations. Each may be repeated after a dropped link without harm.
+
+Those that read also find the files that have been folded into a run's archives.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,11 @@ import time
 import zlib
 from collections.abc import Iterator
 
+from slurmfun._format import archive
+
 LEASE_SECONDS = 90
 _STALE_LOCK_SECONDS = 10
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives the last if a file is removed while it is being read.
 
 
 def make_private(path: str) -> None:
@@ -86,16 +92,26 @@ def create(root: str, path: str, data: bytes) -> bool:
             os.link(draft, path)
         except FileExistsError:
             return read(path) == data
-    return True
+    if (folded := archive.read(path, fresh=True)) is not None:  # Its name was free only because it has been folded.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    return folded in (None, data)
 
 
 def read(path: str, start: int = 0, stop: int | None = None) -> bytes | None:
     try:
         with open(path, "rb") as file:
             file.seek(start)
-            return file.read(-1 if stop is None else stop - start)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+            data = file.read(-1 if stop is None else stop - start)
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+        data = None
+    # A driver that is behind can make a folded entry of the ledger again, for a moment. So its archive outranks it.
+    if data is None or os.path.dirname(path).endswith("/ledger"):
+        folded = archive.read(path, fresh=data is None)
+        return data if folded is None else folded[start:stop]
+    return data
 
 
 def read_if_allowed(path: str) -> bytes | None:
@@ -112,15 +128,16 @@ def read_private(directory: str, path: str) -> bytes | None:
 def listing(path: str, known: int = -1, prefix: str = "") -> list[str] | None:
     """The names in a directory; nothing if there are still `known` of them; None if it is missing."""
     try:
-        names = [name for name in os.listdir(path) if name.startswith(prefix) and not name.startswith(".")]
+        found = set(os.listdir(path)) | archive.names_in(path)
     except FileNotFoundError:
         return None
+    names = [name for name in found if name.startswith(prefix) and not name.startswith(".")]
     return [] if len(names) == known else names
 
 
 def exists(path: str) -> bool:
     """Unlike `os.path.exists`, this raises if the file system cannot tell."""
-    return _written_at(path) is not None
+    return _written_at(path) is not None or archive.has(path)
 
 
 def ages(directory: str, paths: list[str]) -> list[float]:
@@ -153,6 +170,11 @@ def sizes(root: str) -> dict[str, int]:
                 path = f"{directory}/{name}"
                 found[path[len(root) :]] = os.lstat(path).st_size
     return found
+
+
+def sizes_in_run(root: str) -> dict[str, int]:
+    """The same for a run, with its folded files."""
+    return {**sizes(root), **archive.sizes(root)}
 
 
 def publish(draft: str, root: str, prefix: str | None, known: int) -> bool:

@@ -21,12 +21,15 @@ from typing import Any
 from slurmfun._site import processes
 
 MODULES = (
+    "slurmfun._format.nfs",
+    "slurmfun._format.archive",
     "slurmfun._format.claims",
     "slurmfun._format.fingerprints",
     "slurmfun._format.journal",
     "slurmfun._format.logs",
     "slurmfun._site.files",
     "slurmfun._site.cache",
+    "slurmfun._site.folding",
     "slurmfun._site.store",
     "slurmfun._site.processes",
     "slurmfun._site.helper",

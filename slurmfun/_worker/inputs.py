@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import DependencyError
-from slurmfun._format import journal
+from slurmfun._format import archive, journal, nfs
 from slurmfun._format.inputs import InputFile, Stretch
 from slurmfun._format.layout import INPUTS_VARIABLE, Layout
 from slurmfun._program import inputs, other_python, values
@@ -68,7 +68,7 @@ class InputReader:
         """A result that another node has just written may take a while to show on this one."""
         deadline = None
         while True:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 if load := self._find(file, run, stretch, call):
                     return load
             root, deadline = self._layout.of_run(file["run"]), deadline or time.monotonic() + self._fs_timeout
@@ -80,14 +80,14 @@ class InputReader:
                     "missing or damaged. Asking that call for its result marks it as lost; then resubmit it."
                 )
             self._latest.pop(run, None)
-            journal.refresh(root + stretch.path)
+            nfs.refresh(root + stretch.path)
             time.sleep(_RETRY_SECONDS)
 
     def _find(self, file: InputFile, run: str, stretch: Stretch, call: int) -> Callable[[], Any] | None:
         start, stop = stretch.offsets
         if run not in self._latest or self._latest[run][0] is not stretch:
             path = self._layout.of_run(file["run"]) + stretch.path
-            with open(path, "rb") as stream:
+            with archive.open_file(path) as stream:
                 if stop - start > _LARGE_BYTES:  # It is not read into memory before it is unpickled.
                     load = functools.partial(
                         other_python.load_at, path, start + journal.PAYLOAD_AT, stretch.python_version

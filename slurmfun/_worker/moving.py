@@ -6,13 +6,13 @@ import json
 import os
 import shutil
 
-from slurmfun._format import journal
+from slurmfun._format import nfs
 from slurmfun._format.layout import Layout, forwarding_beside
 
 
 def destination(script: str, here: Layout, job: str) -> tuple[Layout, int] | None:
     """The run and the submission that have adopted this job, if there is a later one than `here`."""
-    journal.refresh(path := forwarding_beside(script))
+    nfs.refresh(path := forwarding_beside(script))
     try:
         with open(path, "rb") as file:
             run, submission = json.load(file)

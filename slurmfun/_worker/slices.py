@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import islice
 
-from slurmfun._format import claims, inbox, journal
+from slurmfun._format import claims, inbox, journal, nfs
 from slurmfun._format.layout import Assignment, BatchFile, Layout
 from slurmfun._format.ranges import Ranges
 
@@ -89,7 +89,7 @@ class Claimer:
         began = time.monotonic()
         while self._expects_more and not (self.has_ended or self._is_retired):
             if (idle := time.monotonic() - began) >= self._assignment["idle"]:
-                journal.refresh(self._layout.inbox(self._pool))
+                nfs.refresh(self._layout.inbox(self._pool))
                 return self._read_inbox()
             time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, idle / 5)))
             if fresh := self._read_inbox():
@@ -151,11 +151,13 @@ class Claimer:
             calls -= self._recorded
         if not calls - self.skips(batch):
             return None
+        # Once claims have been folded, the slices that this job has finished look as free as any other.
+        may_resume = self._assignment["batch"] is not None or (batch, first) == self._interrupted
         earlier = claims.take(
             self._layout.claims(batch),
             first,
             claims.start_name(self._job, self._restart),
-            lambda job, restart: job == self._job and restart < self._restart,
+            lambda job, restart: may_resume and job == self._job and restart < self._restart,
         )
         if earlier is None:
             return None

@@ -8,18 +8,20 @@ import json
 import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from unittest.mock import patch
 
 from slurmfun._core import decide
 from slurmfun._core.dispatch import Context
 from slurmfun._core.observations import JobSeen, SbatchReplied
 from slurmfun._core.requests import RunRequest
-from slurmfun._format import claims, events, journal
+from slurmfun._format import claims, events, journal, nfs
 from slurmfun._format.layout import EXIT_INTERRUPTED, EXIT_RAISED
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Program, Settings
 from slurmfun._format.status import JobStatus, Refusal, SbatchReply
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.driver import Driver
+from slurmfun._runs.folding import Folding
 from slurmfun._runs.replica import Replica
 from slurmfun._site import files
 from slurmfun._worker.slices import Claimer
@@ -65,7 +67,7 @@ class Disk:
             return [] if len(names) == args[0] else names
         if self.is_late(path):
             return None
-        if function is journal.refresh:
+        if function is nfs.refresh:
             self.cached.pop(path, None)
         self.journals_read += function is journal.scan
         size, until = self.cached.get(path, (0, -1))
@@ -126,6 +128,12 @@ class Process:
         while not now(self.driver.act(self.decide)) and any(each.reply for each in self.state.unconfirmed.values()):
             pass
         now(self.driver.record_results())
+
+    def fold(self):
+        """However few files the run has."""
+        with patch("slurmfun._runs.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_FILES", 1):
+            if (folding := Folding(self.replica)).is_due():
+                now(folding.fold())
 
     def decide(self, state, context):
         self.decisions += 1
@@ -194,6 +202,8 @@ class World:
         entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES, held=held), *[events.Closed()] * (not grows)]
         [(path, data)] = Process(self).replica.start_new_run(entry).items()
         files.create(root, root + path, data)
+        if format > 1:
+            os.mkdir(self.layout.archives)
 
     def new_process(self):
         now((process := Process(self)).replica.read())

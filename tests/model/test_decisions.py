@@ -1,5 +1,6 @@
 """Any order of observations, requests, faults and restarts, with two drivers, ends every call exactly once."""
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from slurmfun._core.outcomes import Raised, Returned
 from slurmfun._core.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
+from slurmfun._site import files
 
 CALLS, MOST_CALLS = 5, 12
 DEATHS = ["FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "CANCELLED"]
@@ -69,7 +71,7 @@ class RunMachine(RuleBasedStateMachine):
             self.drivers[driver].hear_from_slurm()
         self.drivers[driver].tick(sbatch, scancel)
         state = self.drivers[driver].state
-        assert not (state.done and state.unrecorded) or self.world.disk.read_only
+        assert not (state.done and state.unrecorded) or state.open_pools or self.world.disk.read_only
         if self.drivers[driver].is_dead:
             self.driver_restarts(driver)
 
@@ -100,6 +102,20 @@ class RunMachine(RuleBasedStateMachine):
         for pause in (0, seconds, 0):
             self.driver_ticks(driver, True, "accepted", True, pause)
         self.world.disk.read_only = False
+
+    @rule(driver=which_driver, raises=st.lists(st.booleans(), min_size=1, max_size=3))
+    def run_ends_and_is_folded_while_the_other_driver_sleeps(self, driver, raises):
+        outcomes = itertools.cycle(raises)
+        for _ in range(4):
+            for job in list(self.world.jobs.values()):
+                while not job.status.over:
+                    self.world.advance(job, next(outcomes))
+            self.driver_hears_from_slurm(driver)
+        self.drivers[driver].fold()
+
+    @rule()
+    def driver_wakes_after_a_fold_and_writes_without_reading(self):
+        self.drivers[0].tick(before_acting=lambda: self.run_ends_and_is_folded_while_the_other_driver_sleeps(1, [True]))
 
     # The jobs and their journals
 
@@ -229,7 +245,7 @@ class RunMachine(RuleBasedStateMachine):
         process = self.drivers[driver]
         for index in results(process):
             outcome = process.state.calls.outcomes[index]
-            if isinstance(outcome, Returned) and not os.path.exists(self.root + outcome.locations[0].path):
+            if isinstance(outcome, Returned) and not files.exists(self.root + outcome.locations[0].path):
                 process.serve(ReportLost(Ranges.of([index]), outcome, "lost"))
 
     # What must hold
