@@ -1,13 +1,15 @@
 """Runs maps on a private Slurm cluster while killing drivers and workers, cutting SSH, restarting slurmctld and
-slurmdbd, and preempting and requeueing jobs. Then every result must be right, no stored result computed again, no
-call run twice at once, and no job, process or thread left. A failure keeps its directory. Every third map is the
-second stage of an unattended pipeline, whose first driver leaves at once.
+slurmdbd, preempting and requeueing jobs, killing follow-up jobs, filling the disk, and making journals late, lost or
+damaged. Then every result must be right, no stored result computed again, no call run twice at once, and no job,
+process or thread left. A failure keeps its directory. Every third map is the second stage of an unattended pipeline,
+whose first driver leaves at once.
 
 The seed fixes the maps and the choice of faults; where each fault lands depends on timing too.
 """
 
 import argparse
 import collections
+import functools
 import random
 import shutil
 import sys
@@ -22,7 +24,7 @@ from soaks import checks
 from soaks.faults import Faults
 from soaks.maps import Map
 
-_MAPS_AT_ONCE = 4
+_MAPS_AT_ONCE = 6
 
 
 class Soak:
@@ -50,13 +52,19 @@ class Soak:
                 number = len(self.maps)
                 map = Map(self._cluster, self._directory, number, random.Random(f"{self._seed} {number}"))
                 self.maps[map] = supervisors.submit(map.see_through)
-            time.sleep(chance.uniform(0.2, 2.5))
+                self.maps[map].add_done_callback(functools.partial(_report, map))
+            time.sleep(0.1)
             if fault := faults.inject():
                 self.injected[fault] += 1
                 print(time.strftime("%T"), f"fault {self.injected.total()}: {fault}", file=sys.stderr)
+                time.sleep(chance.uniform(0.2, 2))
 
     def _live_maps(self) -> list[Map]:
         return [map for map, end in self.maps.items() if not end.done()]
+
+
+def _report(map: Map, end: Future[list[str]]) -> None:
+    print(time.strftime("%T"), f"map {map.name}:", end.exception() or end.result() or "passed", file=sys.stderr)
 
 
 def main() -> int:

@@ -1,31 +1,41 @@
 """What must hold after a map, whatever happened to it. Each check yields its complaints."""
 
-import collections
+import itertools
 import json
 import pickle
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from _private_cluster import PrivateCluster, wait_until
 
 from slurmfun._format import journal
+from slurmfun._site import files
 from soaks import processes, work
 
 
-def calls(directory: Path, count: int, runs: int) -> Iterator[str]:
-    """Compare three accounts: the driver's results, the run's journals, and the calls' own records."""
-    results, stored = json.loads((directory / "results.json").read_text()), _stored_tokens(directory)
+def calls(directory: Path, count: int, runs: int, harmed_jobs: set[str], hidden_jobs: set[str]) -> Iterator[str]:
+    """Compare three accounts: the driver's results, the run's journals, and the calls' own records.
+
+    The journals of `harmed_jobs` have been lost or damaged, and those of `hidden_jobs` could not be seen for a while.
+    """
+    results, stored = json.loads((directory / "results.json").read_text()), _tokens(_journals(directory / "runs"))
     if (found := len(list(directory.glob("runs/[!.]*")))) != runs:
         yield f"there are {found} runs, and not {runs}"
     if len(results) != count:
         yield f"there are {len(results)} results for {count} calls"
     for index, (value, token) in enumerate(results):
         executions = work.executions(directory / "records", index)
-        if value != index * index or token not in stored[index]:
+        job = next((execution["job"] for execution in executions if execution["token"] == token), None)
+        if value != index * index or job is None:
             yield f"call {index} has a wrong result"
+        elif (index, token) not in stored and job not in harmed_jobs:
+            yield f"call {index} has a result that was never stored"
         # An execution that was killed before its record was written may be followed by another.
-        if any(execution["token"] in stored[index] for execution in executions[:-1]):
-            yield f"call {index} was computed again after its result was stored"
+        for earlier, later in itertools.pairwise(executions):
+            was_blind = earlier["job"] == later["job"] and later["job"] in hidden_jobs
+            if (index, earlier["token"]) in stored and not was_blind:
+                yield f"call {index} was computed again after its result was stored"
         if not all(execution["alone"] for execution in executions):
             yield f"call {index} ran in two jobs at once"
 
@@ -47,13 +57,22 @@ def no_process_left(cluster: PrivateCluster, patience: float) -> Iterator[str]:
         yield f"processes are left: {left()}"
 
 
-def _stored_tokens(directory: Path) -> dict[int, list[str]]:
-    tokens = collections.defaultdict(list)
-    for path in directory.glob("runs/soak-*/journals/*/*"):
-        data, offset = path.read_bytes(), 0
-        while (found := journal.scan(str(path), offset)) and found[0]:
-            for kind, first, start, offset, _, seconds, _ in found[0]:
-                indices = range(first, first + len(seconds) // 4 * (kind == journal.VALUE))
-                for index, payload in zip(indices, journal.payloads(data[start:offset], indices), strict=True):
-                    tokens[index].append(pickle.loads(payload)[1])
+def _journals(workdir: Path) -> Iterator[bytes]:
+    for root in map(str, workdir.glob("soak-*")):
+        yield from (
+            files.read(root + path) or b"" for path in files.sizes_in_run(root) if path.startswith("/journals/")
+        )
+
+
+def _tokens(journals: Iterable[bytes]) -> set[tuple[int, str]]:
+    """The call and the token of each result that can be read."""
+    tokens = set()
+    for data in journals:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(data)
+            records, _ = journal.scan(file.name, 0) or ([], False)
+        for kind, first, start, stop, _, seconds, _ in records:
+            indices = range(first, first + len(seconds) // 4 * (kind == journal.VALUE))
+            for index, payload in zip(indices, journal.payloads(data[start:stop], indices), strict=True):
+                tokens.add((index, pickle.loads(payload)[1]))
     return tokens

@@ -1,5 +1,6 @@
 """A user's script, which may be killed and started again at any moment: `python -m soaks.driver DIRECTORY [leave]`."""
 
+import errno
 import faulthandler
 import functools
 import json
@@ -14,11 +15,12 @@ from _private_cluster import wait_until
 
 import slurmfun
 from soaks import work
+from soaks.disk import FS_TIMEOUT_SECONDS
 
-COULD_NOT_CONNECT = 75
+DISK_WAS_FULL, COULD_NOT_CONNECT = 74, 75
 DUMP_STACKS = signal.SIGUSR1
 
-# What killing, preempting and requeueing may do to a call that has no retries left.
+# What the faults may do to a call that has no retries left.
 _EXPECTED = (slurmfun.CrashError, slurmfun.PreemptedError, slurmfun.NodeFailureError, slurmfun.SetupError)
 
 
@@ -27,20 +29,25 @@ def drive(directory: Path, *, leaves: bool) -> None:
     square = functools.partial(work.square, str(directory / "records"), plan["seconds"])
     with slurmfun.Cluster(**plan["cluster"], workdir=directory / "runs") as cluster:
         connect(cluster)
-        cluster = cluster.options(if_exists="attach", unattended=plan["has_stages"], **plan["options"])
-        indices = range(plan["calls"])
-        run = cluster.map(
-            square, cluster.map(abs, indices, name="first") if plan["has_stages"] else indices, name="soak"
-        )
+        cluster = cluster.options(if_exists="attach", fs_timeout=f"{FS_TIMEOUT_SECONDS}s", **plan["options"])
+        cluster, indices = cluster.options(unattended=plan["has_stages"]), range(plan["calls"])
+        stages = [cluster.map(abs, indices, name="first")] if plan["has_stages"] else []
+        stages.append(run := cluster.map(square, stages[0] if stages else indices, name="soak"))
         if leaves:
             return
-        while failed := run.wait().failed:
-            for call in failed:
-                error = call.exception()
-                if not isinstance(error.__cause__ if isinstance(error, slurmfun.DependencyError) else error, _EXPECTED):
-                    raise AssertionError(f"no fault explains how call {call.index} ended") from error
+        # Asking for a result that has been lost is what marks its call as failed.
+        while (results := run.result(return_exceptions=True)) and any(isinstance(x, BaseException) for x in results):
+            for error in (each for stage in stages for each in stage.result(return_exceptions=True)):
+                if isinstance(error, BaseException) and not is_expected(error):
+                    raise AssertionError("no fault explains how a call ended") from error
             run.resubmit()
-        (directory / "results.json").write_text(json.dumps(run.result()))
+        (directory / "results.json").write_text(json.dumps(results))
+
+
+def is_expected(error: BaseException) -> bool:
+    if isinstance(error, slurmfun.DependencyError):
+        return "missing or damaged" in str(error) or (error.__cause__ is not None and is_expected(error.__cause__))
+    return isinstance(error, _EXPECTED)
 
 
 def connect(cluster: slurmfun.Cluster) -> None:
@@ -60,5 +67,11 @@ if __name__ == "__main__":
     faulthandler.register(DUMP_STACKS)
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {os.getpid()} %(message)s")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
-    drive(Path(sys.argv[1]), leaves="leave" in sys.argv)
+    try:
+        drive(Path(sys.argv[1]), leaves="leave" in sys.argv)
+    except slurmfun.SlurmfunError as error:
+        if os.strerror(errno.ENOSPC) not in str(error):
+            raise
+        logging.exception("the run, or its resubmission, was refused")
+        sys.exit(DISK_WAS_FULL)
     assert wait_until(lambda: not stray_threads(), 30), f"threads are left: {stray_threads()}"

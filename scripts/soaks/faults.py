@@ -9,7 +9,10 @@ from collections.abc import Callable
 from _private_cluster import PrivateCluster
 
 from soaks import processes
+from soaks.disk import Disk
 from soaks.maps import Map
+
+_DISK_FAULTS_EACH = 8  # Otherwise a map might never end.
 
 
 class Faults:
@@ -22,6 +25,8 @@ class Faults:
         if not self._deck:
             self._deck = [self.kill_driver, self.kill_worker] * 2
             self._deck += [self.cut_ssh, self.restart_slurmctld, self.restart_slurmdbd, self.preempt, self.requeue]
+            self._deck += [self.late_journal, self.lost_journal, self.damaged_journal, self.damaged_mirror]
+            self._deck += [self.full_disk, *[self.kill_follow_up] * 3]  # A follow-up job runs only now and then.
             self._chance.shuffle(self._deck)
         fault = self._deck.pop()
         return fault.__name__ if fault() else None
@@ -31,14 +36,25 @@ class Faults:
         return any(map.kill_driver() for map in self._chance.sample(maps, len(maps)))
 
     def kill_worker(self) -> bool:
-        in_jobs = processes.find(self._cluster, processes.OF_A_JOB)
-        if not (workers := [pid for pid, command in in_jobs.items() if "/runs/" in command]):
-            return False
-        try:
-            os.kill(self._chance.choice(workers), signal.SIGKILL)
-        except ProcessLookupError:
-            return False
-        return True
+        return self._kill_in_a_job("slurmfun._worker.main")
+
+    def kill_follow_up(self) -> bool:
+        return self._kill_in_a_job("slurmfun._runs.follow_up_job")
+
+    def late_journal(self) -> bool:
+        return self._on_a_disk(Disk.hide_journal)
+
+    def lost_journal(self) -> bool:
+        return self._on_a_disk(Disk.lose_journal)
+
+    def damaged_journal(self) -> bool:
+        return self._on_a_disk(Disk.damage_journal)
+
+    def damaged_mirror(self) -> bool:
+        return self._on_a_disk(Disk.damage_mirror)
+
+    def full_disk(self) -> bool:
+        return self._on_a_disk(Disk.fill)
 
     def cut_ssh(self) -> bool:
         return any(map.over_ssh for map in self._live_maps()) and self._outage("sshd")
@@ -59,6 +75,20 @@ class Faults:
         if not (jobs := self._running("%i")):
             return False
         return not self._cluster.run("scontrol", "requeue", self._chance.choice(jobs), check=False).returncode
+
+    def _kill_in_a_job(self, module: str) -> bool:
+        in_jobs = processes.find(self._cluster, processes.OF_A_JOB)
+        if not (pids := [pid for pid, command in in_jobs.items() if f"from {module} import" in command]):
+            return False
+        try:
+            os.kill(self._chance.choice(pids), signal.SIGKILL)
+        except ProcessLookupError:
+            return False
+        return True
+
+    def _on_a_disk(self, harm: Callable[[Disk, random.Random], bool]) -> bool:
+        maps = [map for map in self._live_maps() if map.disk.faults < _DISK_FAULTS_EACH]
+        return any(harm(map.disk, self._chance) for map in self._chance.sample(maps, len(maps)))
 
     def _running(self, column: str) -> list[str]:
         return self._cluster.queue("--states=RUNNING", "--partition=main", f"--format={column}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from _private_cluster import PrivateCluster
 
 from soaks import checks, driver, processes
+from soaks.disk import Disk
 
 _HANG_SECONDS = 180
 _LEAVING_SECONDS = 60
@@ -24,7 +25,7 @@ class Map:
         self.has_stages = number % 3 == 2  # Then it is unattended too, and its first driver leaves at once.
         self.name = f"{number}-{'ssh' if self.over_ssh else 'login'}-{'packed' if packed else 'jobs'}"
         self.name += "-stages" * self.has_stages
-        self.calls = chance.randint(40, 120) if packed else chance.randint(3, 8)
+        self.calls = chance.randint(40, 120) if packed else chance.randint(3, 12)
         self._cluster, self._directory = cluster, directory / self.name
         self._driver: subprocess.Popen[bytes] | None = None
         self._kills_left = _KILLS_EACH
@@ -40,22 +41,32 @@ class Map:
         }
         (self._directory / "records").mkdir(parents=True)
         (self._directory / "plan.json").write_text(json.dumps(plan))
+        self.disk = Disk(self._directory)
 
     def see_through(self) -> list[str]:
         """Drive the map to its end, and say what is wrong."""
-        passing = (-signal.SIGKILL, driver.COULD_NOT_CONNECT) if self.over_ssh else (-signal.SIGKILL,)
+        try:
+            complaints = self._drive_to_the_end()
+            self.disk.calm_down()
+            if complaints:
+                return complaints
+            jobs = checks.no_job_left(self._cluster, self._directory, _LEAVING_SECONDS)
+            harmed, hidden = self.disk.harmed_jobs, self.disk.hidden_jobs
+            return [*jobs, *checks.calls(self._directory, self.calls, 1 + self.has_stages, harmed, hidden)]
+        finally:
+            self.disk.unmount()
+
+    def _drive_to_the_end(self) -> list[str]:
+        passing = [-signal.SIGKILL, driver.DISK_WAS_FULL, *[driver.COULD_NOT_CONNECT] * self.over_ssh]
         if self.has_stages and self._drive("leave") == 0:
             list(checks.no_job_left(self._cluster, self._directory, _UNATTENDED_SECONDS))
         started = time.time()
         while (code := self._drive()) in passing and not self._abandoned:
-            if code == driver.COULD_NOT_CONNECT and self._is_stuck(since=started):
+            if code != -signal.SIGKILL and self._is_stuck(since=started):
                 break
         if code is None:
             return [f"it hangs: nothing has run for {_HANG_SECONDS} s; driver.log ends with the driver's stacks"]
-        if code:
-            return [f"its driver exited with {code}; see driver.log"]
-        jobs = checks.no_job_left(self._cluster, self._directory, _LEAVING_SECONDS)
-        return [*jobs, *checks.calls(self._directory, self.calls, runs=1 + self.has_stages)]
+        return [f"its driver exited with {code}; see driver.log"] if code else []
 
     def kill_driver(self) -> bool:
         if not self._kills_left or not self._driver or self._driver.poll() is not None:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import slurmfun
+
 
 def square(records: str, seconds: float, index: int) -> tuple[int, str]:
     """Also gives a token that tells this execution from any other."""
@@ -17,7 +19,7 @@ def square(records: str, seconds: float, index: int) -> tuple[int, str]:
             alone = True
         except BlockingIOError:
             alone = False
-        execution = {"token": token, "alone": alone, "job": os.environ.get("SLURM_JOB_ID"), "time": time.time()}
+        execution = {"token": token, "alone": alone, "job": slurmfun.current().job_id, "time": time.time()}
         file.write(json.dumps(execution).encode() + b"\n")
         time.sleep(seconds)
     return index * index, token

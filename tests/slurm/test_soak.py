@@ -40,21 +40,23 @@ def test_a_short_soak_passes():
     assert done.stdout.endswith("Every check passed.\n")
 
 
-def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path):
+def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path, monkeypatch):
     (records := tmp_path / "records").mkdir()
     square = functools.partial(soaks.work.square, str(records))
     run = slurmfun.Cluster.local(workdir=tmp_path / "runs").map(functools.partial(square, 0), range(3), name="soak")
 
     def complaints(results):
         (tmp_path / "results.json").write_text(json.dumps(results))
-        return list(soaks.checks.calls(tmp_path, 3, 1))
+        return list(soaks.checks.calls(tmp_path, 3, 1, set(), set()))
 
     first, second, third = results = run.result()
     assert complaints(results) == []
     assert complaints([first, second]) == ["there are 2 results for 3 calls"]
     assert complaints([first, (7, second[1]), (4, "never stored")]) == [f"call {i} has a wrong result" for i in (1, 2)]
 
-    square(0, 1)
+    monkeypatch.setattr(slurmfun, "current", lambda: SimpleNamespace(job_id="by hand"))
+    unstored = square(0, 1)
+    assert "call 1 has a result that was never stored" in complaints([first, unstored, third])
     assert complaints([first, second, third]) == ["call 1 was computed again after its result was stored"]
 
     with ThreadPoolExecutor() as pool:
