@@ -45,6 +45,7 @@ def _race(
     began = time.perf_counter()
     with _CONTENDERS[contender](function, inputs, jobs, **cluster) as results:
         figures = {"seconds": time.perf_counter() - began, "megabytes": usage.peak_megabytes()}
+        figures["cpu"] = usage.cpu_seconds()
     work.check_doubled(inputs, results)
     return figures
 

@@ -2,6 +2,8 @@
 
 from benchmarks.model import OURS, Row, Target, Trial, Workload
 
+_LINEAR = Target("10 x a tenth", times=10, of="a tenth")
+
 
 def groups(shrink: int) -> dict[str, dict[str, Workload]]:
     def size(full: int) -> int:
@@ -46,7 +48,7 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "second-map": _second_map(),
         },
         "scale": {
-            "submit-limit": _submit_limit(size(5000), size(1500)),
+            "submit-limit": _submit_limit(size(2000), size(1500)),
             "many-runs": _many_runs(size(100)),
             "ten-million": _ten_million(size(1_000_000)),
             "service": _service(size(400)),
@@ -246,10 +248,12 @@ def _second_map() -> Workload:
     return Workload('Two scripts map with NumPy and `packages="auto"`, over SSH', trials, rows, repeats=5)
 
 
-def _submit_limit(calls: int, limit: int) -> Workload:
-    trials = {OURS: Trial("scale.under_submit_limit", calls=calls, limit=limit)}
-    title = f"{_shape(calls, None)}, MaxArraySize=1001, at most {limit:,} submitted"
-    return Workload(title, trials, [_time(), _memory()], repeats=1)
+def _submit_limit(tenth: int, limit: int) -> Workload:
+    sizes = {OURS: 10 * tenth, "a tenth": tenth}
+    trials = {label: Trial("scale.under_submit_limit", calls=calls, limit=limit) for label, calls in sizes.items()}
+    title = f"{_shape(10 * tenth, None)}, MaxArraySize=1001, at most {limit:,} submitted"
+    cpu = Row("cpu", "CPU of the driver and its helper", "s", (_LINEAR,))
+    return Workload(title, trials, [_time(_LINEAR), cpu, _memory(_LINEAR)], repeats=1)
 
 
 def _many_runs(runs: int) -> Workload:
@@ -259,8 +263,7 @@ def _many_runs(runs: int) -> Workload:
 
 def _ten_million(tenth: int) -> Workload:
     trials = _trivial(10 * tenth, 4) | {"a tenth": _trivial(tenth, 4)[OURS]}
-    linear = Target("10 x a tenth", times=10, of="a tenth")
-    return Workload(_shape(10 * tenth, 4), trials, [_time(linear), _memory(linear)], repeats=1)
+    return Workload(_shape(10 * tenth, 4), trials, [_time(_LINEAR), _memory(_LINEAR)], repeats=1)
 
 
 def _service(maps: int) -> Workload:
