@@ -42,6 +42,7 @@ def name() -> str:
     return f"slurmfun-{python_version()}-{digest}.zip"
 
 
+@functools.cache
 def build() -> bytes:
     import zipfile
 
