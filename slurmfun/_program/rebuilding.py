@@ -4,7 +4,7 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable
-from types import CellType
+from types import CellType, MemberDescriptorType
 from typing import Any
 
 
@@ -42,11 +42,13 @@ def set_fields(instance: object, fields: dict[str, Any]) -> None:
 
 
 def set_state(instance: object, state: Any) -> None:
-    """Do as pickle does for a class without `__setstate__`."""
+    """Do as pickle does for a class without `__setstate__`, except that a true slot is filled directly."""
     attributes, slots = state if type(state) is tuple else (state, {})
     if attributes:
         object.__getattribute__(instance, "__dict__").update(attributes)
-    set_fields(instance, slots or {})
+    for name, value in (slots or {}).items():
+        is_slot = isinstance(getattr(type(instance), name, None), MemberDescriptorType)
+        (object.__setattr__ if is_slot else setattr)(instance, name, value)
 
 
 def attribute_dict(cls: Any) -> object:

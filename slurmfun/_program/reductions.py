@@ -150,10 +150,10 @@ def _reduce_by_names(obj: Any) -> Any:
 
 def _forwards_attributes(cls: type) -> bool:
     if (known := _forwarding.get(cls)) is None:
-        has_hook = any("__getattr__" in vars(base) for base in cls.__mro__)
-        is_plain = not issubclass(cls, type | ModuleType | enum.Enum)
-        known = _forwarding[cls] = has_hook and is_plain and not pickles_itself(cls)
-    return known
+        names = {name for base in cls.__mro__ for name in vars(base)}
+        is_plain = not issubclass(cls, type | ModuleType | enum.Enum) and "__setstate__" not in names
+        known = _forwarding[cls] = "__getattr__" in names and is_plain and not pickles_itself(cls)
+    return known and cls not in copyreg.dispatch_table  # It may have been registered since.
 
 
 def _reduce_wrapper(obj: Any) -> Any:

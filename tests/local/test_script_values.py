@@ -337,3 +337,33 @@ def test_objects_that_forward_their_attributes_travel_both_ways(place, scripts):
         print([each.inner for each in cluster.map(repeat, [Wrapper("a"), Slotted("b")], ["2", 3], cache=True)])
     """
     assert scripts.run(code, place=place).stdout == "['AA', 'BBB']\n"
+
+
+def test_objects_that_forward_their_attributes_keep_their_own_way_of_being_restored(place, scripts):
+    code = """
+        import copyreg, dataclasses, threading
+        def nothing(self, name):
+            raise AttributeError(name)
+        class Redirecting:
+            __getattr__ = nothing
+            def __getstate__(self):
+                return None, {"a": 1}
+            def __setattr__(self, name, value):
+                vars(self)["_" + name] = value
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Frozen:
+            a: int
+            __getattr__ = nothing
+        class Locked:
+            __getattr__ = nothing
+            def __init__(self):
+                self.lock = threading.Lock()
+        try:
+            cluster.submit(repr, Locked())
+        except slurmfun.SerializationError:
+            copyreg.pickle(Locked, lambda _: (Locked, ()))
+        def look(redirecting, frozen, locked):
+            return vars(redirecting), frozen.a, locked.lock.locked()
+        print(cluster.submit(look, Redirecting(), Frozen(2), Locked()).result())
+    """
+    assert scripts.run(code, place=place).stdout == "({'_a': 1}, 2, False)\n"
