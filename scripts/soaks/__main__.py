@@ -83,8 +83,9 @@ def main() -> int:
         shutil.copytree(cluster.directory / "log", directory / "slurm-logs")
 
     kinds = ", ".join(f"{count} {fault}" for fault, count in sorted(soak.injected.items()))
-    calls = sum(map.calls for map in soak.maps)
-    print(f"Seed {arguments.seed}: {len(soak.maps)} maps, {calls} calls, {soak.injected.total()} faults ({kinds})")
+    calls, folded = sum(map.calls for map in soak.maps), sum(map.was_folded for map in soak.maps)
+    maps = f"{len(soak.maps)} maps ({folded} folded)"
+    print(f"Seed {arguments.seed}: {maps}, {calls} calls, {soak.injected.total()} faults ({kinds})")
     if complaints:
         print(*complaints, f"FAILED. The evidence is kept in {directory}", sep="\n")
         return 1

@@ -4,13 +4,13 @@ import itertools
 import json
 import pickle
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from _private_cluster import PrivateCluster, wait_until
 
 from slurmfun._format import journal
-from slurmfun._site import files
 from soaks import processes, work
 
 
@@ -22,6 +22,8 @@ def calls(directory: Path, count: int, runs: int, harmed_jobs: set[str], hidden_
     results, stored = json.loads((directory / "results.json").read_text()), _tokens(_journals(directory / "runs"))
     if (found := len(list(directory.glob("runs/[!.]*")))) != runs:
         yield f"there are {found} runs, and not {runs}"
+    if (directory / "lost").exists() and not harmed_jobs:
+        yield "a result was lost, although no journal was harmed"
     if len(results) != count:
         yield f"there are {len(results)} results for {count} calls"
     for index, (value, token) in enumerate(results):
@@ -58,10 +60,10 @@ def no_process_left(cluster: PrivateCluster, patience: float) -> Iterator[str]:
 
 
 def _journals(workdir: Path) -> Iterator[bytes]:
-    for root in map(str, workdir.glob("soak-*")):
-        yield from (
-            files.read(root + path) or b"" for path in files.sizes_in_run(root) if path.startswith("/journals/")
-        )
+    yield from (path.read_bytes() for path in workdir.glob("soak-*/journals/*/*"))
+    for path in workdir.glob("soak-*/archives/*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            yield from (archive.read(name) for name in archive.namelist() if name.startswith("journals/"))
 
 
 def _tokens(journals: Iterable[bytes]) -> set[tuple[int, str]]:

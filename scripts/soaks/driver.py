@@ -40,6 +40,8 @@ def drive(directory: Path, *, leaves: bool) -> None:
             for error in (each for stage in stages for each in stage.result(return_exceptions=True)):
                 if isinstance(error, BaseException) and not is_expected(error):
                     raise AssertionError("no fault explains how a call ended") from error
+                if "missing or damaged" in str(error):
+                    (directory / "lost").touch()
             run.resubmit()
         (directory / "results.json").write_text(json.dumps(results))
 

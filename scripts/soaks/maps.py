@@ -30,6 +30,7 @@ class Map:
         self._driver: subprocess.Popen[bytes] | None = None
         self._kills_left = _KILLS_EACH
         self._abandoned = False
+        self.was_folded = False
 
         width = {"workers": chance.randint(2, 4)} if packed else {"max_running": chance.choice([None, 3])}
         plan = {
@@ -51,6 +52,7 @@ class Map:
             if complaints:
                 return complaints
             jobs = checks.no_job_left(self._cluster, self._directory, _LEAVING_SECONDS)
+            self.was_folded = any(self.disk.workdir.glob("*/archives/*.zip"))
             harmed, hidden = self.disk.harmed_jobs, self.disk.hidden_jobs
             return [*jobs, *checks.calls(self._directory, self.calls, 1 + self.has_stages, harmed, hidden)]
         finally:

@@ -37,6 +37,7 @@ def test_a_short_soak_passes():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " 12 faults " in done.stdout
+    assert "(0 folded)" not in done.stdout
     assert done.stdout.endswith("Every check passed.\n")
 
 
@@ -63,6 +64,9 @@ def test_wrong_repeated_and_overlapping_work_is_noticed(soaks, tmp_path, monkeyp
         while all(execution["alone"] for execution in soaks.work.executions(records, 1)):
             list(pool.map(square, [0.05, 0.05], [1, 1]))
     assert "call 1 ran in two jobs at once" in complaints(results)
+
+    (tmp_path / "lost").touch()
+    assert "a result was lost, although no journal was harmed" in complaints(results)
 
     (tmp_path / "runs/twin").mkdir()
     assert "there are 2 runs, and not 1" in complaints(results)
