@@ -8,6 +8,7 @@ An archive is a zip file without compression. Archives are numbered, created exc
 
 from __future__ import annotations
 
+import errno
 import functools
 import io
 import os
@@ -17,8 +18,9 @@ from collections.abc import Iterator
 from slurmfun._format import nfs
 
 FOLDER = "/archives"
+LARGEST_FILE_BYTES = 1 << 20  # A larger file is never folded, so a larger result can be read straight from its journal.
 
-_FOLDED_FOLDER = re.compile(r"(.*)(/ledger|/reports|/claims/\d+|/journals/\d+)", re.DOTALL)
+_FOLDED_FOLDER = re.compile(r"(.*)(/ledger|/reports|/submissions|/inputs|/(?:claims|journals|lanes)/\d+)", re.DOTALL)
 _ARCHIVE_NAME = re.compile(r"(\d+)\.zip")
 _HEADER_BYTES = 30  # Each member of a zip file is a header of this size, its name, and then its content.
 
@@ -70,13 +72,18 @@ def paths(root: str) -> list[str]:
     return [f"{root}{FOLDER}/{match[0]}" for match in sorted(matches, key=lambda match: int(match[1]))]
 
 
+def next_number(root: str) -> int:
+    return max((int(os.path.basename(path).partition(".")[0]) + 1 for path in paths(root)), default=0)
+
+
 def _archives_of(folder: str, fresh: bool) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
     if match := _FOLDED_FOLDER.fullmatch(folder):
         root, relative = match.groups()
-        if fresh:
-            nfs.refresh(root + FOLDER)
-        for archive in paths(root):
+        for archive in (known := paths(root)):
             yield archive, _index(archive).get(relative, {})
+        if fresh:  # This costs a write on NFS, which a reader that has found its file by now is spared.
+            nfs.refresh(root + FOLDER)
+            yield from ((each, _index(each).get(relative, {})) for each in paths(root) if each not in known)
 
 
 def _index(archive: str) -> dict[str, dict[str, tuple[int, int]]]:
@@ -94,8 +101,8 @@ def _read_index(archive: str, version: object) -> dict[str, dict[str, tuple[int,
     try:
         with zipfile.ZipFile(archive) as file:
             members = file.infolist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # Its files then count as missing.
-        return index
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # The first may also stand for an I/O error.
+        raise OSError(errno.EIO, "the archive is damaged or cannot be read", archive) from None
     for member in members:
         folder, _, name = f"/{member.filename}".rpartition("/")
         offset = member.header_offset + _HEADER_BYTES + len(member.filename)

@@ -4,7 +4,7 @@ A claim is a symbolic link whose target names its holder: unlike a file, it is c
 its content, on NFS too. The attempts at a slice form a chain, `FIRST.0`, `FIRST.1` and so on. Only a
 later start of the same job, or a driver that knows the holder to be dead, takes the next one.
 
-A claim holds for ever. Once that of a slice has been folded, its link can be made again, so the archive outranks it.
+A claim holds for ever. Once it has been folded, its link can be made again, so the archive outranks it.
 """
 
 from __future__ import annotations
@@ -34,6 +34,19 @@ def parse_start(name: str) -> tuple[str, int]:
 
 def claim(path: str, name: str) -> str:
     """Try to take a claim, and say who holds it."""
+    return _claim(path, name, fresh=not os.path.islink(path))
+
+
+def _claim(path: str, name: str, *, fresh: bool) -> str:
+    holder = ""
+    if not archive.has(path):
+        with contextlib.suppress(FileNotFoundError):  # It may be folded just as it is read.
+            holder = _link(path, name)
+    folded = archive.read(path, fresh=fresh)
+    return folded.decode() if folded else holder or _link(path, name)
+
+
+def _link(path: str, name: str) -> str:
     try:
         os.symlink(name, path)
     except FileExistsError:
@@ -42,7 +55,10 @@ def claim(path: str, name: str) -> str:
 
 
 def holder_of(path: str) -> str:
-    return _read(path) if os.path.islink(path) else ""
+    holder = ""
+    with contextlib.suppress(FileNotFoundError):
+        holder = _read(path)
+    return (archive.read(path, fresh=not holder) or b"").decode() or holder
 
 
 def _read(path: str) -> str:
@@ -58,21 +74,13 @@ def _read(path: str) -> str:
 def take(directory: str, first: int, name: str, is_dead: Callable[[str, int], bool]) -> list[str] | None:
     """Take the next attempt at a slice. Gives the earlier holders, or None if the slice is another's."""
     earlier: list[str] = []
-    while (holder := _claim_slice(f"{directory}/{first}.{len(earlier)}", name)) != name:
+    # Claims are folded only when no job is still to start, so a job's first start can trust what NFS has cached.
+    fresh = name == DRIVER or parse_start(name)[1] > 0
+    while (holder := _claim(f"{directory}/{first}.{len(earlier)}", name, fresh=fresh)) != name:
         if holder == DRIVER or not is_dead(*parse_start(holder)):
             return None
         earlier.append(holder)
     return earlier
-
-
-def _claim_slice(path: str, name: str) -> str:
-    holder = ""
-    if not archive.has(path):
-        with contextlib.suppress(FileNotFoundError):  # It may be folded just as it is read.
-            holder = claim(path, name)
-    # Claims are folded only when no job is still to start, so a job's first start can trust what NFS has cached.
-    folded = archive.read(path, fresh=name == DRIVER or parse_start(name)[1] > 0)
-    return folded.decode() if folded else holder or claim(path, name)
 
 
 def fence(directory: str, slices: list[int], dead: dict[str, int], unclaimed_too: bool) -> dict[int, str]:

@@ -13,7 +13,7 @@ class Function(NamedTuple):
 
     folder: int  # Its files are in the folder with this number, below `editions`.
     classes: dict[str, list[str]]  # For the key of each class, its module and qualified name.
-    package: str  # The name of the archive with the slurmfun that can load it.
+    package: str  # The name of the zip file with the slurmfun that can load it.
     python_version: str
     named_by_calls: bool = False  # In an executor's run there is no one function, as each call names its own.
 

@@ -21,7 +21,7 @@ from slurmfun._program.modules import ROOT_MARK
 from slurmfun._program.requirements import Requirements
 from slurmfun._program.script import is_users_script, script, users_names
 
-_CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own archive.
+_CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.
 _NAME_AND_EXTRAS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[(.*?)\])?")
 
 

@@ -1,6 +1,6 @@
-"""The archive that carries slurmfun and cloudpickle to the jobs.
+"""The package: the zip file that carries slurmfun and cloudpickle to the jobs.
 
-One archive serves every run in a work directory, and is named by its content. So the cluster needs
+One package serves every run in a work directory, and is named by its content. So the cluster needs
 neither installed, and an upgrade cannot break a job that is already queued.
 """
 
@@ -55,12 +55,12 @@ def build() -> bytes:
                 archive.writestr(f"{path}c", _UNCHECKED_PYC + marshal.dumps(code))
         archive.comment = bytes(8)
     data = buffer.getvalue()[:-8]
-    return data + b"%08x" % zlib.crc32(data)  # By this, an archive that has been damaged is known and replaced.
+    return data + b"%08x" % zlib.crc32(data)  # By this, a package that has been damaged is known and replaced.
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    if inside := getattr(__spec__.loader, "archive", None):  # Inside a job, slurmfun itself comes from the archive.
+    if inside := getattr(__spec__.loader, "archive", None):  # Inside a job, slurmfun itself comes from the package.
         import zipfile
 
         with zipfile.ZipFile(inside) as archive:

@@ -6,7 +6,7 @@ import re
 
 from slurmfun._core.model import Batch, Pool, Submission
 from slurmfun._errors import RunNotFoundError, SlurmfunError
-from slurmfun._format import archive, inbox
+from slurmfun._format import inbox
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest
 from slurmfun._format.settings import idle_seconds
 from slurmfun._site import files
@@ -66,10 +66,8 @@ class RunDirectory:
             if not await self.exists(self.layout.manifest):
                 raise self.deleted()
             missing = self.layout.ledger if names is None else self.layout.entry(first + seen)
-            has_archives = await self.link.call(archive.paths, self.root)
-            or_damaged = f", or its archive in {self.layout.archives} is damaged" if has_archives else ""
             raise SlurmfunError(
-                f"the run's ledger, its record of what was submitted, is not whole: {missing} is missing{or_damaged}"
+                f"the run's ledger, its record of what was submitted, is not whole: {missing} is missing"
             )
         return [data or b"" for data in entries[:seen]]
 

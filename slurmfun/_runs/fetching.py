@@ -18,7 +18,7 @@ from slurmfun._core.outcomes import Location, Outcome, Returned
 from slurmfun._core.requests import ReportLost
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import SlurmfunError, WaitTimeoutError
-from slurmfun._format import arguments, journal
+from slurmfun._format import archive, arguments, journal
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
 from slurmfun._runs.reference import RunRef
@@ -27,7 +27,7 @@ from slurmfun._runs.supervisor import Supervisor
 from slurmfun._site import files
 from slurmfun._site.link import despite_outages
 
-_FETCH_BYTES = 2 << 20
+_FETCH_BYTES = 2 * archive.LARGEST_FILE_BYTES
 _FETCH_OUTCOMES = 500
 _OWN_ERRORS = 1000  # Up to so many calls in a row each get an error of their own.
 _RETRY_SECONDS = 0.5

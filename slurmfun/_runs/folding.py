@@ -32,19 +32,24 @@ class Folding:
         return self._is_wanted() and _jobs_have_left(state) and is_stored
 
     async def fold(self) -> None:
-        """A run that cannot be folded, on a full disk for one, only keeps its files. The next driver tries again."""
+        """Make one archive. If that is not enough, folding is still due afterwards.
+
+        A run that cannot be folded, on a full disk for one, only keeps its files. The next driver tries again.
+        """
         state, directory = self._replica.state, self._replica.directory
         moment = _moment(state)
         journals = [each for job in state.jobs.values() for each in job.journals if each.closed]
-        paths = [*map(RELATIVE.entry, range(self._replica.entries)), *(each.path for each in journals)]
+        paths = [*map(RELATIVE.entry, range(self._replica.entries)), *_read_by_jobs(state)]
+        paths += [each.path for each in journals]
         paths += [RELATIVE.reports(_start(each.job, each.restart)) for each in state.jobs.reporting if each.closed]
         ended = [job for job in state.jobs.values() if job.ended and job.status.over and job.closed()]
         checkpointing = [job for job in ended if job.submission.pool.policy.checkpoint]
         signals = [RELATIVE.signals(_start(job, each.restart)) for job in checkpointing for each in job.journals]
-        claim_folders = [RELATIVE.claims(batch.id) for batch in state.batches]
+        folders = [RELATIVE.inputs, *(RELATIVE.claims(batch.id) for batch in state.batches)]
         with contextlib.suppress(OSError):
             await directory.link.call(folding.remove_unneeded, directory.root, [job.log for job in ended], signals)
-            await directory.link.call(folding.fold, directory.root, paths, claim_folders)
+            if await directory.link.call(folding.fold, directory.root, paths, folders):
+                return
         self._folded_at = moment
 
     def _is_wanted(self) -> bool:
@@ -53,6 +58,13 @@ class Folding:
             return False
         slices = sum(len(batch.slices) for batch in state.batches)
         return self._replica.entries + slices + _FILES_PER_JOB * len(state.jobs) >= _FEWEST_FILES
+
+
+def _read_by_jobs(state: RunState) -> list[str]:
+    """The latest batch script is not among them, since people look at it."""
+    ids = [submission.id for submission in state.submissions]
+    paths = [*map(RELATIVE.assignment, ids), *map(RELATIVE.submission_claim, ids), *map(RELATIVE.script, ids[:-1])]
+    return [*paths, *(RELATIVE.batch(batch.pool.id, batch.id) for batch in state.batches)]
 
 
 def _jobs_have_left(state: RunState) -> bool:

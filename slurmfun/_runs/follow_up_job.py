@@ -1,6 +1,6 @@
 """What a follow-up job runs: it drives the unattended runs of its chain until there is nothing more to do for now.
 
-It has only the standard library and slurmfun's archive, and never loads anything of the user's.
+It has only the standard library and slurmfun's package, and never loads anything of the user's.
 """
 
 import asyncio

@@ -6,6 +6,7 @@ Workers are the only thing that is handed over. If any step fails, they leave, a
 import asyncio
 import contextlib
 import json
+import posixpath
 from collections.abc import Awaitable
 
 from slurmfun._core import warm_workers
@@ -105,8 +106,8 @@ async def _move_workers(old: RunRef, new: RunRef) -> None:
         # It is written in place, since a node may have cached the file that a rename would replace.
         address = json.dumps([state.manifest["id"], submission.id]).encode().ljust(_FORWARDING_BYTES)
         with contextlib.suppress(FileNotFoundError):
-            script = submission.adopted_script
-            await directory.link.call(files.write, script, forwarding_beside(script), address)
+            path = forwarding_beside(submission.adopted_script)
+            await directory.link.call(files.write, posixpath.dirname(path), path, address)
 
 
 async def _have_served(ref: RunRef, request: Request) -> None:

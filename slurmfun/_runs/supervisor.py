@@ -362,6 +362,7 @@ class Supervisor:
             self._publish()  # In doing so it may have come upon another process's entry.
             if self.folding.is_due():
                 await self.folding.fold()
+                behind |= self.folding.is_due()
                 self._announce()
         return behind
 

@@ -1,4 +1,4 @@
-"""Putting a run's files on the cluster, with the archive and the Python that its jobs need."""
+"""Putting a run's files on the cluster, with the package and the Python that its jobs need."""
 
 import asyncio
 import re
@@ -24,19 +24,19 @@ async def add_files(
     link, packages, function = site.link, directory.layout.packages, settings.program.function
 
     async def upload() -> None:
-        has_archive, _ = await _together(
+        has_package, _ = await _together(
             link.call(files.prepare, directory.root, packages, function.package),
             check_python(site, settings.environment, function.python_version),
         )
-        if not has_archive and function.package != package.name():
+        if not has_package and function.package != package.name():
             raise SubmitError(
                 f"{packages}/{function.package}, which this run's jobs import, is gone; "
                 "resubmit with fn= to store the function again"
             )
         writes = [directory.write(contents, offsets)]
-        if not has_archive:
-            archive = await asyncio.to_thread(package.build)
-            writes.append(link.call(files.replace, packages, f"{packages}/{function.package}", archive))
+        if not has_package:
+            data = await asyncio.to_thread(package.build)
+            writes.append(link.call(files.replace, packages, f"{packages}/{function.package}", data))
         await _together(*writes)
 
     await despite_outages(upload)

@@ -14,10 +14,8 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from slurmfun._format import fingerprints, journal
+from slurmfun._format import archive, fingerprints, journal
 from slurmfun._site import files
-
-_LARGE_BYTES = 1 << 20
 
 
 def add_to_index(folder: str, key: str, id: str) -> None:
@@ -76,10 +74,13 @@ def copy_results(root: str, folder: str, source: str, pieces: Sequence[Sequence[
         return journal.payloads(files.read(source + location[0], *location[1:]) or b"", stored)
 
     def copy(first: int, chosen: range, stored: range, locations: Sequence[Any]) -> Any:
-        if len(stored) == 1 and any(stop - start > _LARGE_BYTES for _, start, stop in locations):
-            return [_link_record(root, folder, source, *each) for each in locations], stored.start
+        large = [each for each in locations if len(stored) == 1 and each[2] - each[1] > archive.LARGEST_FILE_BYTES]
+        first = stored.start if large else first  # A linked record keeps its number, and all ranks must agree.
         copies = []
         for location in locations:
+            if location in large:
+                copies.append(_link_record(root, folder, source, *location))
+                continue
             payloads, start = (
                 read(location, stored)[chosen.start - stored.start : chosen.stop - stored.start],
                 len(data),

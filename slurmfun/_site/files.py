@@ -33,11 +33,11 @@ def make_draft(draft: str) -> None:
 
 
 def prepare(draft: str, packages: str, package: str) -> bool:
-    """Make the directory for a new run's files, and say whether the archive for its jobs is in place and whole."""
+    """Make the directory for a new run's files, and say whether the package for its jobs is in place and whole."""
     make_draft(draft)
     make_private(packages)
     data = read(f"{packages}/{package}") or b""
-    # An archive ends in a comment with its checksum. One of format 1 ends in an empty directory record instead.
+    # A package ends in a comment with its checksum. One of format 1 ends in an empty directory record instead.
     if data[-8:] != b"%08x" % zlib.crc32(data[:-8]) and data[-22:-18] != b"PK\5\6":
         return False
     os.utime(f"{packages}/{package}")  # Otherwise a purge of old files could take it from under a new run.
@@ -128,7 +128,8 @@ def read_private(directory: str, path: str) -> bytes | None:
 def listing(path: str, known: int = -1, prefix: str = "") -> list[str] | None:
     """The names in a directory; nothing if there are still `known` of them; None if it is missing."""
     try:
-        found = set(os.listdir(path)) | archive.names_in(path)
+        # Whoever opens a run must see all of its ledger, even if another machine has only just folded it.
+        found = set(os.listdir(path)) | archive.names_in(path, fresh=known < 0 and path.endswith("/ledger"))
     except FileNotFoundError:
         return None
     names = [name for name in found if name.startswith(prefix) and not name.startswith(".")]

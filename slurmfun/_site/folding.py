@@ -7,32 +7,34 @@ archive that is on the disk. So this may be killed at any moment, and be done ag
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 import shutil
 from collections.abc import Iterator, Sequence
 
 from slurmfun._format import archive, journal, nfs
 
-# A larger file is not worth copying. Whatever reads a larger result straight from its journal relies on this.
-_LARGEST_BYTES = 1 << 20
-_FEWEST_FILES = 10  # An archive is not made for fewer.
+_ARCHIVE_BYTES = 256 << 20  # An archive is closed at about this size, so that folding needs little free space.
+_FEWEST_MEMBERS = 10  # An archive is not made for fewer files.
 
 
-def fold(root: str, paths: Sequence[str], claim_folders: Sequence[str]) -> None:
-    """Fold these files, and all the claims in these folders. Paths are from the run's root."""
-    claims = [f"{folder}/{name}" for folder in claim_folders for name in _names(root + folder)]
-    small = [path for path in [*_existing(root, paths), *claims] if _size(root + path) <= _LARGEST_BYTES]
+def fold(root: str, paths: Sequence[str], folders: Sequence[str]) -> bool:
+    """Fold all the files in these folders, and these files. Paths are from the run's root.
+
+    This makes one archive at most, and says whether it is full, so that there may be more to fold.
+    """
+    _remove_drafts(root)
+    listed = [f"{folder}/{name}" for folder in folders for name in _names(root + folder) if not name.startswith(".")]
+    present = [*listed, *_existing(root, paths)]
     # The number is chosen first. If another process makes an archive after this, ours cannot be created.
-    number, folded = len(archive.paths(root)), archive.sizes(root)
-    new = [path for path in small if path not in folded]
-    if len(new) >= _FEWEST_FILES:
-        _add_archive(root, number, _contents(root, new))
-    _remove_abandoned_drafts(root)
+    number, folded = archive.next_number(root), archive.sizes(root)
+    new = [path for path in present if path not in folded and _size(root + path) <= archive.LARGEST_FILE_BYTES]
+    is_full = len(new) >= _FEWEST_MEMBERS and _add_archive(root, number, _contents(root, new))
     _sync(root + archive.FOLDER)
-    for path in small:
-        if (copy := archive.read(root + path)) is not None and copy == _content(root + path):
+    folded = archive.sizes(root)
+    for path in present:
+        if path in folded and archive.read(root + path) == _content(root + path):
             _remove(root + path)
+    return is_full
 
 
 def remove_unneeded(root: str, logs: Sequence[str], signal_folders: Sequence[str]) -> None:
@@ -80,35 +82,39 @@ def _contents(root: str, paths: list[str]) -> Iterator[tuple[str, bytes]]:
     for path in paths:
         nfs.refresh(root + path)
         data = _content(root + path)
-        if data and len(data) <= _LARGEST_BYTES and (not path.startswith("/journals/") or journal.is_complete(data)):
+        is_small = data and len(data) <= archive.LARGEST_FILE_BYTES
+        if data and is_small and (not path.startswith("/journals/") or journal.is_complete(data)):
             yield path, data
 
 
-def _add_archive(root: str, number: int, contents: Iterator[tuple[str, bytes]]) -> None:
+def _add_archive(root: str, number: int, contents: Iterator[tuple[str, bytes]]) -> bool:
+    """True if the archive became full."""
     import zipfile
 
-    folder = root + archive.FOLDER
-    draft = f"{folder}/.{number}-{os.urandom(8).hex()}"
+    folder, size = root + archive.FOLDER, 0
+    draft = f"{folder}/.{os.urandom(8).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             with zipfile.ZipFile(file, "w") as members:
                 for path, data in contents:
                     members.writestr(path.lstrip("/"), data)
+                    if (size := size + len(data)) >= _ARCHIVE_BYTES:
+                        break
             file.flush()
             os.fsync(file.fileno())
-        if members.filelist:
-            with contextlib.suppress(FileExistsError, FileNotFoundError):  # Another process has come first.
+        if size:
+            with contextlib.suppress(FileExistsError, FileNotFoundError):  # Another process has taken over.
                 os.link(draft, f"{folder}/{number}.zip")
     finally:
         _remove(draft)
+    return size >= _ARCHIVE_BYTES
 
 
-def _remove_abandoned_drafts(root: str) -> None:
-    """A draft is of no more use once the archive with its number exists, even if its process is still alive."""
-    folder, archives = root + archive.FOLDER, len(archive.paths(root))
-    for number in range(archives):
-        for name in fnmatch.filter(os.listdir(folder), f".{number}-*"):
-            _remove(f"{folder}/{name}")
+def _remove_drafts(root: str) -> None:
+    """A fold that was killed leaves its draft. One that is still going on loses it, and so leaves the work to us."""
+    for name in _names(root + archive.FOLDER):
+        if name.startswith("."):
+            _remove(f"{root}{archive.FOLDER}/{name}")
 
 
 def _remove(path: str) -> None:

@@ -14,7 +14,7 @@ from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._worker import hints
 from slurmfun._worker.recorder import say
 
-_OWN_DIRECTORY = ("slurmfun/_worker/", "slurmfun/_program/")  # These are the names that the archive compiles in.
+_OWN_DIRECTORY = ("slurmfun/_worker/", "slurmfun/_program/")  # These are the names that the package compiles in.
 
 
 def report(error: BaseException) -> str:

@@ -20,7 +20,7 @@ from slurmfun._program import inputs, other_python, values
 if TYPE_CHECKING:
     from slurmfun._worker.program import StoredProgram
 
-_LARGE_BYTES = 2 << 20
+_LARGE_BYTES = 2 * archive.LARGEST_FILE_BYTES
 _RETRY_SECONDS = 0.5
 
 
@@ -55,7 +55,7 @@ class InputReader:
         return load()
 
     def _read_file(self, run: str) -> InputFile:
-        with open(self._layout.root + self._names[run], "rb") as stream:
+        with archive.open_file(self._layout.root + self._names[run]) as stream:
             file: InputFile = json.load(stream)
         file["stretches"] = list(map(Stretch._make, file["stretches"]))
         definitions = self._program.loader.definitions

@@ -15,7 +15,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError, SlurmfunError, TimeLimitError
-from slurmfun._format import arguments, claims, journal, logs
+from slurmfun._format import archive, arguments, claims, journal, logs
 from slurmfun._format.layout import EXIT_BROKEN, EXIT_INTERRUPTED, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
 from slurmfun._program.inputs import values_for
@@ -318,7 +318,7 @@ class Worker:
 
 
 def _read_assignment(layout: Layout, submission: int) -> Assignment:
-    with open(layout.assignment(submission), "rb") as file:
+    with archive.open_file(layout.assignment(submission)) as file:
         assignment: Assignment = json.load(file)
     return assignment
 

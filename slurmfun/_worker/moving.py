@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 
-from slurmfun._format import nfs
+from slurmfun._format import archive, nfs
 from slurmfun._format.layout import Layout, forwarding_beside
 
 
@@ -17,7 +17,7 @@ def destination(script: str, here: Layout, job: str) -> tuple[Layout, int] | Non
         with open(path, "rb") as file:
             run, submission = json.load(file)
         layout = Layout(here.of_run(run))
-        with open(layout.assignment(submission), "rb") as file:
+        with archive.open_file(layout.assignment(submission)) as file:
             is_adopted = job in json.load(file)["adopted"]
     except (OSError, ValueError):  # If it was adopted after all, the run sees it end, and starts another.
         return None

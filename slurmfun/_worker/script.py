@@ -73,8 +73,8 @@ found = "%d.%d" % sys.version_info[:2]
 if found != {version!r}:
     sys.stderr.write("slurmfun: the job has Python %s, but the function was pickled by Python {version}\\n" % found)
     sys.exit({exit_code})
-archive = sys.argv.pop(1)
-sys.path[:] = [archive] + list(filter(None, sys.path)) + [archive + "/spares"]
+package = sys.argv.pop(1)
+sys.path[:] = [package] + list(filter(None, sys.path)) + [package + "/spares"]
 from {module} import main
 main()"""
 

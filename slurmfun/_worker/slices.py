@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import islice
 
-from slurmfun._format import claims, inbox, journal, nfs
+from slurmfun._format import archive, claims, inbox, journal, nfs
 from slurmfun._format.layout import Assignment, BatchFile, Layout
 from slurmfun._format.ranges import Ranges
 
@@ -135,7 +135,7 @@ class Claimer:
 
     def _batch(self, batch: int) -> BatchFile:
         if batch not in self._batches:
-            with open(self._layout.batch(self._pool, batch), "rb") as file:
+            with archive.open_file(self._layout.batch(self._pool, batch)) as file:
                 self._batches[batch] = json.load(file)
         return self._batches[batch]
 

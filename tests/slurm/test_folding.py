@@ -80,6 +80,31 @@ def test_a_job_that_slurm_requeues_after_the_fold_runs_only_a_call_that_still_de
 
 
 @locally
+def test_a_stage_that_was_submitted_in_many_parts_leaves_few_files_too(place, cluster, stage):
+    first = cluster.map(lambda x: stage.enter(x) and x, range(CALLS), max_running=1)
+    second = cluster.map(lambda x: work.die() if stage.enter(x + CALLS) == 1 and x == 3 else x, first).wait()
+    wait_until_folded(root := place.workdir / second.id, logs=1)
+    assert len(list(root.glob("logs/*"))) > 3
+    assert len(names_in(root, "submissions")) == 1
+    assert names_in(root, "lanes") == names_in(root, "inputs") == []
+    assert second.calls[2].run_here() == 2
+    assert second.resubmit().result() == list(range(CALLS))
+
+
+@on_login_node
+def test_the_cache_reuses_a_large_result_of_one_rank_beside_a_folded_one_of_another(place, cluster):
+    def call(x):
+        return x if slurmfun.current().rank else bytes(2 << 20)
+
+    cluster = cluster.options(launch="srun", ntasks=2, mem="200M", cache=True)
+    first = cluster.map(call, range(8)).wait()
+    wait_until_folded(place.workdir / first.id)
+    second = cluster.map(call, [7, 3])
+    assert second.result() == [first.calls[7].result(), first.calls[3].result()]
+    assert [call.cached for call in second.calls] == [True, True]
+
+
+@locally
 def test_the_cache_reuses_folded_results_and_large_ones_stay_where_they_are(place, cluster):
     sizes = [3 << 20, *range(CALLS)]
     first = cluster.map(bytes, sizes, cache=True).wait()
@@ -139,8 +164,19 @@ def test_a_run_can_be_read_while_several_processes_fold_it(unfolded):
         with ThreadPoolExecutor() as threads:
             folds = [threads.submit(folding.fold, str(copy), *arguments) for _ in range(3)]
             assert cluster.runs()[0].result() == [x * x for x in range(CALLS)]
-        assert [each.result() for each in folds] == [None] * 3
+        assert [each.result() for each in folds] == [False] * 3
         assert zipfile.ZipFile(copy / "archives/0.zip").testzip() is None
+
+
+@locally
+def test_a_large_run_gets_several_archives(unfolded, monkeypatch):
+    root, arguments = unfolded
+    copy, cluster = copy_of(root, 0)
+    monkeypatch.setattr(folding, "_ARCHIVE_BYTES", 500)
+    while folding.fold(str(copy), *arguments):
+        pass
+    assert len(names_in(copy, "archives")) > 1
+    assert cluster.attach(root.name).result() == [x * x for x in range(CALLS)]
 
 
 @locally
@@ -173,6 +209,22 @@ def test_an_archive_that_cannot_be_read_is_named(unfolded):
     root, arguments = unfolded
     copy, cluster = copy_of(root, 0)
     folding.fold(str(copy), *arguments)
-    os.truncate(copy / "archives/0.zip", 100)
-    with pytest.raises(slurmfun.SlurmfunError, match=r"its archive in .*/archives is damaged"):
+    whole = (path := copy / "archives/0.zip").read_bytes()
+    path.write_bytes(whole[:100])
+    with pytest.raises(slurmfun.SlurmfunError, match=r"archive is damaged.*/archives/0\.zip"):
         cluster.attach(root.name)
+    assert cluster.runs() == []
+    path.write_bytes(whole)
+    assert cluster.attach(root.name).result() == [x * x for x in range(CALLS)]
+
+
+@locally
+def test_an_archive_that_cannot_be_read_for_a_while_loses_no_result(place, cluster):
+    run = cluster.map(work.square, range(CALLS), fs_timeout="1s").wait()
+    wait_until_folded(root := place.workdir / run.id)
+    whole = (path := root / "archives/0.zip").read_bytes()
+    path.write_bytes(whole[:100])
+    with pytest.raises(OSError, match="archive is damaged"):
+        run.result()
+    path.write_bytes(whole)
+    assert run.result() == [x * x for x in range(CALLS)]
