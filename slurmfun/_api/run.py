@@ -42,7 +42,11 @@ def _is_done(snapshot: Snapshot) -> bool:
 
 
 class Run(Handle, Generic[T]):
-    """One map. Iterate over it for results in order, or await it for all of them."""
+    """One map. Iterate over it for results in order, or await it for all of them.
+
+    Asking for the result of a call that has failed raises its error, and the other calls go on. To go through the
+    failures instead, look at `run.wait().failed`. `resubmit` runs them again.
+    """
 
     __module__ = "slurmfun"
 
@@ -215,7 +219,11 @@ class Run(Handle, Generic[T]):
         return AsCompleted(self)
 
     def rows(self) -> list[dict[str, Any]]:
-        """A flat dict for each call, ready for `pandas.DataFrame`. This does not wait for the run to end."""
+        """A flat dict for each call, ready for `pandas.DataFrame`. This does not wait for the run to end.
+
+        The keys are `index`, `state`, `cached`, each argument's name, `result`, `error`, `elapsed`, `max_rss`, `job`
+        and `node`. A result that is a dict also gives keys like `result.loss`, and a report keys like `progress.epoch`.
+        """
         ref, table = self._ref, []
         with self._cleanup.postponed():
             for calls in rows.pieces_of(snapshot := block(rows.current_snapshot(ref))):

@@ -1,5 +1,6 @@
 """slurmfun cancel"""
 
+import re
 from typing import Annotated
 
 from typer import Option
@@ -18,7 +19,7 @@ def cancel(
     inspector: Inspector,
     names: Names = None,
     call: Annotated[
-        list[int] | None, Option("--call", metavar="N", help="Only this call of the run. It may be repeated.")
+        list[str] | None, Option("--call", metavar="N", help="Only these calls of the run, such as 2 or 0-3,7.")
     ] = None,
     job: JobIds = None,
     job_id_file: JobIdFiles = None,
@@ -30,8 +31,7 @@ def cancel(
     runs, ids = runs_and_ids(inspector, names, job, job_id_file)
     if call and (len(runs) != 1 or ids):
         raise OptionError("--call goes with exactly one run, as in `slurmfun cancel RUN --call 2 --call 5`")
-    for index in call or ():
-        check_call(runs[0].run, index)
+    calls = sorted({index for text in call or () for part in text.split(",") for index in _calls_in(part, runs[0])})
     for name in names or ():
         if name in ids and name.strip().isdecimal():
             _check_number(inspector, int(name), runs)
@@ -41,8 +41,17 @@ def cancel(
             f"Slurm has no job {unknown[0]} in its queue, so nothing was cancelled; `slurmfun ls` lists the runs"
         )
     for inspected in runs:
-        _cancel_run(inspected, sorted(set(call)) if call else None)
+        _cancel_run(inspected, calls or None)
     return max(map(_cancel_job, jobs), default=Exit.OK)
+
+
+def _calls_in(text: str, inspected: InspectedRun) -> range:
+    """As in Slurm, a range includes both of its ends."""
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", text)
+    if not match or not (calls := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise OptionError(f"--call takes numbers and rising ranges, such as 2 or 0-3,7, and not {text!r}")
+    check_call(inspected.run, calls[-1])
+    return calls
 
 
 def _check_number(inspector: Inspector, number: int, runs: list[InspectedRun]) -> None:

@@ -10,6 +10,7 @@ from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, tell, write
 from slurmfun._cli.watching import updates
+from slurmfun._core.outcomes import State
 from slurmfun._core.snapshot import JobSnapshot, Snapshot
 from slurmfun._log import printable
 
@@ -36,6 +37,10 @@ def logs(
             break
     if not printer.latest:
         tell("no failed call has any output" if failed else "there is no output to show")
+    elif index is not None and run.calls[index].state is State.finished:
+        jobs = inspected.snapshot.jobs_of(index)
+        if jobs and jobs[-1].id != printer.latest:
+            tell(f"that was an earlier attempt; call {index} has since finished in job {jobs[-1].id}, without output")
     return Exit.OK
 
 

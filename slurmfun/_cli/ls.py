@@ -46,8 +46,12 @@ def ls(
     until = time.time() - age_from(older_than, "--older-than") if older_than is not None else math.inf
     pattern = re.compile(".*".join(map(re.escape, (name or "*").strip().split("*"))), re.IGNORECASE | re.DOTALL)
 
+    def is_named(manifest: Manifest) -> bool:
+        """An id begins with the name too, but spells it with hyphens."""
+        return any(map(pattern.fullmatch, (manifest["name"], manifest["id"].rsplit("-", 3)[0])))
+
     def choose(manifests: list[Manifest]) -> list[Manifest]:
-        found = [each for each in manifests if since <= each["created"] <= until and pattern.fullmatch(each["name"])]
+        found = [each for each in manifests if since <= each["created"] <= until and is_named(each)]
         return found if states else found[newest]
 
     entries = entries_of([each for each in inspector.runs(choose) if not states or each.run.state in states][newest])

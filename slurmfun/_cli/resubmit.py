@@ -36,7 +36,8 @@ def resubmit(
 ) -> Exit:
     """Run a run's failed calls again.
 
-    Stored options hold unless overridden. Ctrl-C leaves the jobs running.
+    Stored options hold unless overridden. Ctrl-C leaves the jobs running. A function from a script or a notebook is
+    stored whole, so correct that in Python, with run.resubmit(fn=...).
     """
     options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
     options |= given(sbatch=sbatch, python=python, setup=setup, workers=workers, retries=retries)

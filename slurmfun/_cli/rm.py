@@ -11,7 +11,7 @@ from slurmfun._errors import OptionError
 
 def rm(
     inspector: Inspector,
-    names: Annotated[list[str], Argument(metavar="RUN...", help="A run's id, or a name that only one run has.")],
+    names: Annotated[list[str], Argument(metavar="RUN", help="A run's id, or a name that only one run has.")],
 ) -> Exit:
     """Delete runs that have ended, with their results and logs.
 

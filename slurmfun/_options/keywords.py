@@ -177,7 +177,41 @@ class _OwnOptions(TypedDict, total=False):
 
 
 class Options(_SbatchOptions, _OwnOptions, total=False):
-    """Every sbatch long option, with underscores, and slurmfun's own. None unsets a default."""
+    """The keywords of `map`, `sweep`, `submit`, `executor` and `options`. None unsets a default.
+
+    Every long option of sbatch is one, with underscores, as in `mem="4G", time="2h", cpus=4, gpus=1, partition="gpu"`.
+    Sizes and times need a unit. The others are slurmfun's own:
+
+        sbatch         More flags, as a string, a list or a block of #SBATCH lines.
+        per_call       A function of a call's arguments, or a list of dicts, that gives each call its own resources.
+        workers        Share the calls among this many jobs. By default each call has a job.
+        chunksize      How many calls a worker claims at a time.
+        idle           How long an executor's worker waits for a call before it leaves. The default is "1m".
+        max_running    The most jobs that may run at once.
+        stop_on_error  At the first final failure, cancel the rest.
+        retries        A count or a `Retry`, for calls whose jobs fail.
+        launch         For several tasks or nodes: "srun" runs the call on every rank, and "once" runs it once.
+        checkpoint     Warn the call this long before its time limit, so that it can save and raise `Continue`.
+        max_continues  How often it may do so. The default is 10.
+        name           What `attach` finds the run by. The default is the function's name.
+        if_exists      "error", "attach" or "new", for when an unfinished run has that name.
+        workdir        Where runs are stored. The nodes must see it. The default is ~/.slurmfun.
+        cache          True, or a label, reuses the results of the same calls in earlier runs.
+        after          Runs, calls, jobs or job ids that must have succeeded first.
+        unattended     True lets a small job carry the run on when this process has gone.
+        mirror         Over SSH, False keeps no copy of the results on this machine.
+        keep           False deletes the run once every result has been fetched.
+        python         The command that starts Python in a job.
+        packages       "auto", a list of requirements or a file of them, from which the jobs' environment is built.
+        setup          Shell lines to run before Python, such as "module load cuda".
+        env            Extra environment variables.
+        ship           More modules or folders to carry along. False carries none.
+        initializer    A function that runs once in each job.
+        initargs       A tuple of its arguments.
+        progress       True or False forces the live display on or off.
+        poll_interval  The seconds between queries to Slurm. By default they adapt.
+        fs_timeout     How long a written file may stay invisible on the shared disk. The default is "2m".
+    """
 
 
 SBATCH_OPTIONS: frozenset[str] = _SbatchOptions.__optional_keys__

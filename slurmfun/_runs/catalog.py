@@ -137,7 +137,10 @@ class Catalog:
         async for supervisor in self.named(name, await self.ids_like(name)):
             return supervisor
         place = f"{self.site.host}:{workdir}" if self.site.host else workdir
-        raise RunNotFoundError(f"no run in {place} has the name or id {name!r}; `slurmfun ls` lists those there are")
+        ids = await self.site.link.call(files.listing, workdir) or []
+        similar = [id for id in ids if id.rsplit("-", 3)[0].lower() == prefix_for(name)[:-1].lower()]
+        advice = f"did you mean {max(similar)}?" if similar else "`slurmfun ls` lists those there are"
+        raise RunNotFoundError(f"no run in {place} has the name or id {name!r}; {advice}")
 
     async def _open_mirror(self, name: str) -> Supervisor | None:
         mirrors = mirror.mirrors_of(self.site.host, self.workdir) if self.site.host else ""

@@ -83,6 +83,12 @@ def prepare(
         links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
     wants_current = _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer)
+    if code and wants_current and fn is None and sources and not any(map(modules.changed, sources)):
+        logger.warning(
+            'run %s: none of its modules has changed, so code="current" runs the same code again. A function from a '
+            "script or a notebook is stored whole, and is corrected with run.resubmit(fn=...).",
+            snapshot.id,
+        )
     if wants_current or layer.get("packages") is not None:
         current, with_packages, requirements = capture.store_code(
             sender.code if sender else (),

@@ -30,7 +30,7 @@ def report(error: BaseException) -> str:
 def why_not_started(error: BaseException, doing: str, loader: ScriptLoader) -> str:
     """Words that follow the name of the job."""
     report(error)
-    raised = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")[:1500]
+    raised = _shortened(f"{type(error).__name__}: {_text(error)}".removesuffix(": "), 1500)
     if words := hints.for_loading(error, loader):
         return f"cannot run the function, because {words} ({raised})"
     return f"{doing}: {raised}" + (f". {hint}" if (hint := hints.for_call(error, loader)) else "")
@@ -44,7 +44,7 @@ def describe(error: BaseException) -> dict[str, object]:
     users = [frame for frame in frames if not any(part in frame[0] for part in libraries)] or frames
     return {
         "types": [f"{cls.__module__}.{cls.__qualname__}" for cls in type(error).__mro__[:-1]],
-        "text": _text(error)[:300],
+        "text": _shortened(_text(error), 300),
         "where": f"{os.path.basename(users[-1][0])}:{users[-1][1]}" if users else "",
         "time": time.time(),
     }
@@ -65,6 +65,12 @@ def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str
     # Raised in the caller, these would end its loop or its program as if all were well.
     raisable = isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
     return json.dumps(fields).encode() + b"\n" + (packer.pack_exception(error) if raisable else b"")
+
+
+def _shortened(text: str, length: int) -> str:
+    """The middle is left out, since a long message often ends with its cause."""
+    half = (length - len(" ... ")) // 2
+    return text if len(text) <= length else f"{text[:half]} ... {text[-half:]}"
 
 
 def _text(error: BaseException) -> str:

@@ -2,11 +2,12 @@
 
 import csv
 import io
+import re
 import signal
 from pathlib import Path
 
 import pytest
-from support import eventually, on_login_node, on_slurm, over_ssh
+from support import eventually, locally, on_login_node, on_slurm, over_ssh
 
 slow = pytest.mark.slow
 
@@ -102,13 +103,32 @@ def test_cancel_takes_single_calls_and_checks_every_target_first(cli, place, clu
     run = cluster.map(stage.hold, range(3)).submitted()
     assert f"slurmfun cancel {run.id} --call 0" in cli.error("cancel", run.id, 0)
     assert "has no call 3" in cli.error("cancel", run.id, "--call", 1, "--call", 3)
+    assert "has no call 3" in cli.error("cancel", run.id, "--call", "0-3")
+    for text in ("2-1", "", "-1", "two"):
+        assert "rising ranges" in cli.error("cancel", run.id, f"--call={text}")
     assert "exactly one run" in cli.error("cancel", run.id, 60000000, "--call", 1)
     assert ("needs Slurm" if place.kind == "local" else "no job 60000000") in cli.error("cancel", run.id, 60000000)
     assert cli("cancel", run.id, "--call", 2) == f"{run.id}: call 2 is cancelled\n"
     eventually(run.calls[2].done)
     stage.open()
     assert [call.state for call in run.wait().calls] == ["finished", "finished", "cancelled"]
-    assert cli("cancel", run.id, "--call", 0) == f"{run.id}: call 0 had already finished\n"
+    said = cli("cancel", run.id, "--call", "0 - 1, 0")
+    assert said == f"{run.id}: call 0 had already finished\n{run.id}: call 1 had already finished\n"
+
+
+@locally
+def test_a_repair_is_explained_from_the_error_to_the_log(cli, cluster, stage, caplog):
+    def fit(x):
+        if stage.enter(x) == 1:
+            raise ValueError("All fits have failed. " * 50 + "C must be positive.")
+
+    run = cluster.map(fit, [0], name="CV fits").wait()
+    assert re.search(r"All fits .* \.\.\. .*C must be positive\.$", run.rows()[0]["error"])
+    assert f"did you mean {run.id}?" in cli.error("status", "cv FITS")
+    assert [entry["id"] for entry in cli.json("ls", "--name", "cv-fits*")] == [run.id]
+    assert run.resubmit(code="current").result() == [None]
+    assert "none of its modules has changed" in caplog.text
+    assert "call 0 has since finished" in cli.finish(cli.start("logs", run.id, 0)).stderr
 
 
 @on_slurm

@@ -207,6 +207,10 @@ def test_a_sites_own_flags_pass_through_and_never_become_ours():
     assert to_flags(resources_of(options)) == ["--x11", "--gpu-mode=shared", "--my_Flag=1", "--python=3.9"]
 
 
+def test_help_explains_each_of_our_own_options():
+    assert {line.split()[0] for line in Options.__doc__.split("own:")[1].strip().splitlines()} == OWN_OPTIONS
+
+
 def test_merge():
     base = layer(mem="1G", exclusive=True, requeue=False, qos="a", env={"A": "1", "B": "1"})
     top = layer(mem_per_cpu="2G", oversubscribe=True, requeue=None, qos=None, env={"B": "2"})
