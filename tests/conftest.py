@@ -37,15 +37,21 @@ def _refuse_hidden_paths(event, arguments):
 sys.addaudithook(_refuse_hidden_paths)
 
 
+def _place_of(item):
+    return item.callspec.params.get("place") if hasattr(item, "callspec") else None
+
+
 def pytest_collection_modifyitems(items):
+    on_login_node = {item.function for item in items if _place_of(item) == "slurm"}
     for item in items:
+        if _place_of(item) in ("local", "ssh") and item.function in on_login_node:
+            item.add_marker("elsewhere")
         if {"shared_slurm", "own_slurm"} & set(item.fixturenames):
             item.add_marker("cluster")
         runs_jobs = "place" in item.fixturenames and item.path.parent.name != "unit"
         if (runs_jobs and not item.get_closest_marker("quick")) or "scripts" in item.fixturenames:
             item.add_marker("slow")
-        callspec = getattr(item, "callspec", None)
-        if callspec and callspec.params.get("place") in ("slurm", "ssh"):
+        if _place_of(item) in ("slurm", "ssh"):
             item.add_marker("cluster")
 
 

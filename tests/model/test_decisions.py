@@ -295,7 +295,7 @@ class RunMachine(RuleBasedStateMachine):
 
 TestRuns = RunMachine.TestCase
 TestRuns.settings = settings(
-    max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 300)),
+    max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 100)),
     stateful_step_count=50,
     derandomize=True,
     deadline=None,

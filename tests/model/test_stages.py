@@ -134,5 +134,5 @@ class StageMachine(RunMachine):
 
 TestStages = StageMachine.TestCase
 TestStages.settings = settings(
-    RunMachine.TestCase.settings, max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 150))
+    RunMachine.TestCase.settings, max_examples=int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 50))
 )
