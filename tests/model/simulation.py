@@ -131,7 +131,7 @@ class Process:
 
     def fold(self):
         """However few files the run has."""
-        with patch("slurmfun._runs.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_FILES", 1):
+        with patch("slurmfun._runs.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_MEMBERS", 1):
             if (folding := Folding(self.replica)).is_due():
                 now(folding.fold())
 

@@ -39,7 +39,7 @@ def test_a_folded_run_is_whole_and_can_be_resubmitted_and_read_by_a_later_stage(
     run = place.cluster.map(call, range(CALLS), name="folded").wait()
     wait_until_folded(root := place.workdir / run.id, logs=2)
     assert names_in(root, "journals") == names_in(root, "reports") == []
-    assert len(names_in(root)) < 30
+    assert len(names_in(root)) - len(names_in(root, "editions/0/code")) < 30  # That is a copy of the imported tests.
     assert "not quiet" in cli("logs", "folded")
     assert [run.calls[4].job.log(), run.calls[5].job.log()] == ["", "not quiet\n"]
 
