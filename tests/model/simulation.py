@@ -14,7 +14,7 @@ from slurmfun._core import decide
 from slurmfun._core.dispatch import Context
 from slurmfun._core.observations import JobSeen, SbatchReplied
 from slurmfun._core.requests import RunRequest
-from slurmfun._format import claims, events, journal, nfs
+from slurmfun._format import archive, claims, events, journal, nfs
 from slurmfun._format.layout import EXIT_INTERRUPTED, EXIT_RAISED
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Program, Settings
@@ -257,7 +257,7 @@ class World:
         open(self.layout.log(job.submission, job.id), "a").close()
         if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
             return 0
-        with open(self.layout.assignment(job.submission)) as file:
+        with archive.open_file(self.layout.assignment(job.submission)) as file:
             claimer = Claimer(self.layout, job.submission, assignment := json.load(file) | {"idle": 0}, job.id, restart)
         if self.next_journal_is_late:
             self.disk.late[path], self.next_journal_is_late = self.clock + LATE_SECONDS, False
