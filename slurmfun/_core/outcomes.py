@@ -66,6 +66,11 @@ class Raised:
     where: str
     state = State.failed
 
+    @property
+    def lacked_input(self) -> bool:
+        """Whether it is the job's own report that it found one of the call's inputs missing or damaged."""
+        return self.type_name == "DependencyError"
+
 
 @dataclass(frozen=True, slots=True)
 class Aborted:

@@ -125,8 +125,8 @@ class Revive(Resubmit):
 
 
 def _lacks_input(outcome: Outcome | None) -> bool:
-    if isinstance(outcome, Raised):  # It was the job that found the input missing or damaged.
-        return outcome.type_name == "DependencyError"
+    if isinstance(outcome, Raised):
+        return outcome.lacked_input
     return isinstance(outcome, Aborted) and outcome.failure.cause is Cause.DEPENDENCY
 
 

@@ -166,5 +166,13 @@ def is_intact(file: io.BufferedIOBase, start: int, end: int) -> bool:
     return checksum == _INTACT and file.tell() == end
 
 
+def is_intact_in(path: str, start: int, end: int) -> bool:
+    try:
+        with archive.open_file(path) as file:
+            return is_intact(file, start, end)
+    except FileNotFoundError:
+        return False
+
+
 def _note(kind: int, data: bytes, start: int, stop: int) -> bytes:
     return b"" if kind == VALUE else data[start + _HEADER.size : stop].partition(b"\n")[0]

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from slurmfun._core import needs
-from slurmfun._core.outcomes import Returned
+from slurmfun._core.outcomes import Raised, Returned
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, soon
 from slurmfun._options import Layer
 from slurmfun._program.inputs import Input
-from slurmfun._runs import inspection, later_stages, resubmission
+from slurmfun._runs import fetching, inspection, later_stages, resubmission
 from slurmfun._runs.phases import FINAL, Phase
 from slurmfun._runs.reference import RunRef
 from slurmfun._runs.supervisor import Supervisor, supervisors
@@ -94,8 +94,20 @@ async def _lacking_inputs(
 async def _inputs_of(
     stage: Supervisor, calls: Ranges, *, has_new_function: bool = False
 ) -> list[tuple[Supervisor, Ranges]]:
+    """The calls that these calls need. If a job could not read one of those, the lost ones are failed first."""
     runs, snapshot = await open_inputs(stage), stage.snapshot
     folders = (None,) if has_new_function else (None, snapshot.settings[-1].program.function.folder)
-    current = (need for need in snapshot.needs if need.function in folders)
+    current = [need for need in snapshot.needs if need.function in folders]
     sizes = {name: run.snapshot.size for name, run in runs.items()}
+    passing = (need for need in current if not need.orders_only)
+    for name, needed in needs.needed(passing, _with_unreadable_input(snapshot, calls), sizes).items():
+        await fetching.report_those_lost(RunRef(runs[name]), needed)
     return [(runs[name], needed) for name, needed in needs.needed(current, calls, sizes).items()]
+
+
+def _with_unreadable_input(snapshot: Snapshot, calls: Ranges) -> Ranges:
+    found = Ranges()
+    for span, outcome in snapshot.outcomes.among(calls):
+        if isinstance(outcome, Raised) and outcome.lacked_input:
+            found.add(span.start, span.stop)
+    return found

@@ -5,7 +5,6 @@ reported as lost, which fails its call, so that the user can resubmit it.
 """
 
 import asyncio
-import contextlib
 import math
 import time
 import weakref
@@ -18,7 +17,7 @@ from slurmfun._core.outcomes import Location, Outcome, Returned
 from slurmfun._core.requests import ReportLost
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import SlurmfunError, WaitTimeoutError
-from slurmfun._format import archive, arguments, journal
+from slurmfun._format import archive, arguments, journal, nfs
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
 from slurmfun._runs.reference import RunRef
@@ -127,7 +126,7 @@ async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> l
     is_large = first.location and first.location.stop - first.location.start > _FETCH_BYTES
     if is_large and isinstance(first.outcome, Returned) and not original and await storage.make_local(locations):
         file = storage.local.root + locations[0].path
-        intact = await asyncio.to_thread(_is_intact, file, locations[0])
+        intact = await asyncio.to_thread(journal.is_intact_in, file, locations[0].start, locations[0].stop)
         return [first._replace(file=file) if intact else first._replace(payloads=[None])]
     read = iter(await (storage.read_original if original else storage.read)(locations) if locations else [])
     return [_with_payloads(item, next(read) or b"") if item.location else item for item in wanted]
@@ -136,12 +135,6 @@ async def _read(storage: Storage, wanted: list[Fetched], *, original: bool) -> l
 def _with_payloads(item: Fetched, data: bytes) -> Fetched:
     numbers = item.outcome.numbers_in_records if isinstance(item.outcome, Returned) else item.covers
     return item._replace(payloads=journal.payloads(data, numbers))
-
-
-def _is_intact(path: str, location: Location) -> bool:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        return journal.is_intact(file, location.start, location.stop)
-    return False
 
 
 async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | None) -> bool:
@@ -161,6 +154,27 @@ async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | No
         raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; try again in a moment")
     await asyncio.sleep(_RETRY_SECONDS)
     return False
+
+
+async def report_those_lost(ref: RunRef, calls: Ranges) -> None:
+    """Fail those of these calls whose results the cluster no longer has. A job has already waited for them.
+
+    A copy in the mirror does not count, because jobs cannot read it.
+    """
+    storage, directory = ref.supervisor.storage, ref.supervisor.storage.directory
+    if not await directory.exists(directory.layout.manifest):
+        return
+    stored = [(span, end) for span, end in ref.snapshot.outcomes.among(calls) if isinstance(end, Returned)]
+    places = list({end.locations[0] for _, end in stored})
+    await directory.link.each(nfs.refresh, [(directory.root + path,) for path in {place.path for place in places}])
+    checks = await directory.link.each(journal.is_intact_in, [(directory.root + path, *at) for path, *at in places])
+    harmed = {place for place, is_intact in zip(places, checks, strict=True) if not is_intact}
+    suspect = [Fetched(span, end, end.locations[0], end.calls) for span, end in stored if end.locations[0] in harmed]
+    damaged = [item._replace(payloads=[None]) for item in suspect if len(item.covers) == 1]
+    if shared := [item for item in suspect if len(item.covers) > 1]:  # Only some of their records may be damaged.
+        damaged += filter(Fetched.missing, await _read(storage, shared, original=True))
+    if damaged:
+        await _report_lost(ref, damaged, rank=0)
 
 
 async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:

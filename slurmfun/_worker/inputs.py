@@ -77,7 +77,7 @@ class InputReader:
             if time.monotonic() > deadline:
                 raise DependencyError(
                     f"it needs call {call} of run {os.path.basename(root)}, whose result in {root + stretch.path} is "
-                    "missing or damaged. Asking that call for its result marks it as lost; then resubmit it."
+                    "missing or damaged. Resubmitting the call that needs it computes both again."
                 )
             self._latest.pop(run, None)
             nfs.refresh(root + stretch.path)

@@ -472,6 +472,26 @@ def test_a_call_whose_input_was_damaged_is_revived_with_that_input(cluster):
     assert second.result() == ["3"]
 
 
+@both_kinds_of_job
+@pytest.mark.parametrize("harm", ["lost", "damaged"])
+def test_resubmitting_a_stage_computes_again_the_inputs_that_the_cluster_has_lost(place, cluster, stage, options, harm):
+    cluster = cluster.options(fs_timeout="2s", **options)
+    first = cluster.map(lambda x: stage.enter(x) and f"value {x}", range(3))
+    assert first.result() == ["value 0", "value 1", "value 2"]  # Over SSH, the mirror now has them all.
+    first.stats()
+    [journal] = (path for path in (place.workdir / first.id).glob("journals/*/*") if b"value 1" in path.read_bytes())
+    lost = [x for x in range(3) if f"value {x}".encode() in journal.read_bytes()] if harm == "lost" else [1]
+    if harm == "lost":
+        journal.unlink()
+    else:
+        journal.write_bytes(journal.read_bytes().replace(b"value 1", b"wrong 1"))
+    second = cluster.map(str.upper, first).wait()
+    third = cluster.map(str.title, second).wait()
+    assert [call.index for call in second.failed] == lost
+    assert third.resubmit().result() == ["Value 0", "Value 1", "Value 2"]
+    assert [stage.runs(x) for x in range(3)] == [1 + (x in lost) for x in range(3)]
+
+
 @on_login_node
 def test_detaching_an_attached_stage_spares_the_inputs_that_it_has_resubmitted(place, scripts, stage):
     first = place.cluster.map(lambda x: stage.wait(x) if stage.enter() > 1 else 1 / 0, [4])
