@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from slurmfun._format.layout import RELATIVE
-from slurmfun._jobs.scheduler import first_cluster
+from slurmfun._format.status import JobStatus
+from slurmfun._jobs.scheduler import Listing, first_cluster
 from slurmfun._jobs.site import Site
 from slurmfun._options import Resources
 from slurmfun._site import files
@@ -73,9 +74,20 @@ async def move_run(site: Site, root: str, folder: str) -> Chain | None:
 
 
 async def end(site: Site, chain: Chain) -> None:
-    if chain.job:
-        await site.cancel(chain.cluster, [chain.job])
+    if jobs := [chain.job] if chain.job else await _unrecorded_jobs(site, chain):
+        await site.cancel(chain.cluster, jobs)
     await site.link.call(files.remove, chain.folder)
+
+
+async def _unrecorded_jobs(site: Site, chain: Chain) -> list[str]:
+    """A driver may have been killed just after its sbatch. A job that already runs is spared, as it may be this one."""
+    queue = await site.keep_trying(lambda: site.scheduler.queue(chain.cluster, []))
+    return [id for id, status in _jobs_of(chain, queue).items() if status.state == "PENDING"]
+
+
+def _jobs_of(chain: Chain, queue: dict[str, Listing]) -> dict[str, JobStatus]:
+    listings = [listing for listing in queue.values() if listing.script.startswith(chain.script)]
+    return {id: status for listing in listings for id, status in listing.jobs.items()}
 
 
 class Prospect(NamedTuple):
@@ -91,12 +103,6 @@ async def prospect(site: Site, root: str) -> Prospect | None:
     if not folder or (chain := await read(site, folder)) is None:
         return None
     queue = {} if chain.problem else await site.monitor.next_queue(chain.cluster)
-    listed = [
-        job
-        for listing in (queue or {}).values()
-        if listing.script.startswith(chain.script)
-        for job in listing.jobs.values()
-    ]
-    if queue is None or any(not status.over for status in listed):
+    if queue is None or any(not status.over for status in _jobs_of(chain, queue).values()):
         return Prospect(folder, job=chain.job)
     return Prospect(folder, problem=chain.problem or f"its follow-up job {chain.job}".strip() + " has been lost")

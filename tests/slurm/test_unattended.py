@@ -129,9 +129,12 @@ def test_none_is_left_after_the_end(place, scripts, stage, cli, ending):
 
 
 @on_login_node
-def test_a_process_that_attaches_takes_the_chain_over(place, scripts, stage):
+@pytest.mark.parametrize("job_is_recorded", [True, False])
+def test_a_process_that_attaches_takes_the_chain_over(place, scripts, stage, job_is_recorded):
     scripts.run(stages(stage), place=place)
-    [old] = follow_ups(place.slurm, place.workdir)
+    [file], [old] = place.workdir.glob(".follow-ups/*/chain.json"), follow_ups(place.slurm, place.workdir)
+    if not job_is_recorded:  # This is what a driver leaves when it is killed just after its sbatch.
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"job": ""}))
     last = place.cluster.attach("last")
     eventually(lambda: len(jobs := follow_ups(place.slurm, place.workdir)) == 1 and jobs != [old])
     stage.open()
