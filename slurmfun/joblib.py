@@ -17,7 +17,7 @@ from slurmfun._api.cluster import Cluster
 from slurmfun._api.default import default_cluster
 from slurmfun._api.executor import ClusterExecutor
 from slurmfun._errors import OptionError
-from slurmfun._program.capture import MAX_JOBS
+from slurmfun._submit.capture import MAX_JOBS
 
 __all__ = ["SlurmfunBackend"]
 

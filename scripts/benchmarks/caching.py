@@ -50,8 +50,8 @@ def shared_array(contender: str, size: int, calls: int) -> dict[str, float]:
     """The array is both held by the function and passed to every call."""
     import numpy
 
+    from slurmfun._fingerprints import Fingerprinter
     from slurmfun._format.settings import Environment, Policy
-    from slurmfun._program.fingerprints import Fingerprinter
 
     array = numpy.random.default_rng(0).random(size // 8)
     began = time.perf_counter()

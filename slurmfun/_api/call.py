@@ -18,7 +18,7 @@ from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
-from slurmfun._program import modules
+from slurmfun._modules import modules
 from slurmfun._program.inputs import Handle, Handles, Input, resolved_by
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching

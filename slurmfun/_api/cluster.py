@@ -21,13 +21,13 @@ from slurmfun._jobs.site import Ssh
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
-from slurmfun._program import capture, sweeps
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._runs import creation, shutdown
 from slurmfun._runs.catalog import Catalog, Chooser
 from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
+from slurmfun._submit import capture, sweeps
 
 if TYPE_CHECKING:
     from slurmfun._api.executor import ClusterExecutor

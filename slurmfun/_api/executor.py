@@ -26,11 +26,12 @@ from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._loop import INTERRUPT_SECONDS, background_loop, bridge
 from slurmfun._options import Layer
-from slurmfun._program import capture
+from slurmfun._program.definitions import short_name
 from slurmfun._program.executor_map import Constant, call_each
-from slurmfun._program.executor_payloads import PayloadPickler
 from slurmfun._runs import shutdown
 from slurmfun._runs.links import Links
+from slurmfun._submit import capture
+from slurmfun._submit.executor_payloads import PayloadPickler
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -103,7 +104,7 @@ class ClusterExecutor(Executor):
             except SlurmfunError as error:
                 future.fail(error)
                 return future
-            self._gathered.append(Submitted(future, payload, capture.name_of(fn)))
+            self._gathered.append(Submitted(future, payload, short_name(fn)))
             if len(self._gathered) == 1:
                 self._first_at = time.monotonic()
                 self._woken.set()

@@ -20,12 +20,12 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Modules
 from slurmfun._loop import block, in_background
 from slurmfun._options import Layer
-from slurmfun._program import capture
-from slurmfun._program.executor_payloads import Payload
 from slurmfun._runs import fetching
 from slurmfun._runs.growth import GrowingRun
 from slurmfun._runs.hand_over import hand_over
 from slurmfun._runs.reference import RunRef
+from slurmfun._submit import capture
+from slurmfun._submit.executor_payloads import Payload
 
 # An executor moves on to a new run after any of these, so that the old one can be deleted.
 _GROUPS_IF_NOT_KEPT = 200

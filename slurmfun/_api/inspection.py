@@ -22,12 +22,12 @@ from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
-from slurmfun._program import describing
 from slurmfun._runs import checks, download, follow_up_files, inspection, later_stages, stored_calls
 from slurmfun._runs.catalog import Catalog, Chooser
 from slurmfun._runs.checks import Finding as Finding
 from slurmfun._runs.follow_up_files import Prospect
 from slurmfun._site import files, store
+from slurmfun._submit import describing
 from slurmfun._worker.process import inspect_node as inspect_node
 
 _ANSWER_SECONDS = 30
@@ -63,7 +63,7 @@ class InspectedRun:
         names, described = self._supervisor.names, dict.fromkeys(indices, ("-", dict[str, Any]()))
         for index, description in block(names.descriptions(indices)).items():
             arguments = by_parameter(self.snapshot.manifest["parameters"], *description)
-            described[index] = names.name(description), {k: describing.shown(k, v) for k, v in arguments.items()}
+            described[index] = names.name(description), {k: describing.shown(v) for k, v in arguments.items()}
         return described
 
     def starting_directory(self, index: int) -> str | None:

@@ -20,12 +20,13 @@ from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
 from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
-from slurmfun._program import capture, inputs, loader, local_files, other_python, rebuilding, values
+from slurmfun._program import inputs, loader, local_files, other_python, rebuilding, values
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.reference import RunRef, attach_hint, debug_hint
 from slurmfun._runs.run_job import RunJob
+from slurmfun._submit import capture
 
 if TYPE_CHECKING:
     from slurmfun._api.stages import InputRuns

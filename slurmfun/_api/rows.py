@@ -9,11 +9,11 @@ from slurmfun._core.snapshot import Snapshot
 from slurmfun._display.call_rows import Row, RowMaker, result_columns
 from slurmfun._errors import SerializationError
 from slurmfun._format.descriptions import Description, by_parameter
-from slurmfun._program import describing
 from slurmfun._runs import fetching, inspection
 from slurmfun._runs.fetching import Fetched
 from slurmfun._runs.phases import Phase
 from slurmfun._runs.reference import RunRef
+from slurmfun._submit import describing
 
 _CALLS_AT_ONCE = 4096
 _MOST_SHARED_BYTES = 256 << 20  # Each row would have a copy of its own of an array that the calls share.
@@ -82,7 +82,7 @@ def _arguments(results: Results, snapshot: Snapshot, piece: Piece) -> Iterator[d
     def described(calls: range) -> Iterator[dict[str, Any]]:
         for index in calls:
             named = by_parameter(parameters, *piece.descriptions.get(index, Description((), {})))
-            yield {name: describing.shown(name, each) for name, each in named.items()}
+            yield {name: describing.shown(each) for name, each in named.items()}
 
     if not piece.pickles:
         yield from described(piece.calls)

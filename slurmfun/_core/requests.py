@@ -20,7 +20,7 @@ from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources, merge
-from slurmfun._program.prerequisites import NOTHING, Prerequisites
+from slurmfun._provision.prerequisites import NOTHING, Prerequisites
 
 _CANCELLED = Failure(Cause.CANCELLED, "the call was cancelled")
 

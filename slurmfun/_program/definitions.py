@@ -7,21 +7,21 @@ class, and the defaults, closure variables and globals of a function.
 from __future__ import annotations
 
 import abc
-import dis
 import enum
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._program import lazy_annotations, loader, ownership, values
+from slurmfun._modules import ownership
+from slurmfun._modules.bytecode import names_in
+from slurmfun._program import lazy_annotations, loader, values
 from slurmfun._program.loader import Loader
 
 _HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
-_GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _MADE_WITH_THE_SHELL = {"__dict__", "__weakref__", "__module__", "_abc_impl", "__annotate_func__"}
 
 
@@ -62,6 +62,13 @@ def is_definition(obj: Any) -> bool:
         return False
     module, name = values.name_of(obj)
     return not name or module == "__main__" or is_sent_by_value(module)
+
+
+def short_name(fn: object) -> str:
+    """What a run of this function is called."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"
 
 
 def is_sent_by_value(module: str) -> bool:
@@ -177,20 +184,3 @@ def submodules(function: FunctionType) -> Iterator[ModuleType]:
             if (found := sys.modules.get(f"{module.__name__}.{name}")) is not None:
                 modules.append(found)
                 yield found
-
-
-class Names(NamedTuple):
-    globals: tuple[str, ...]
-    all: tuple[str, ...]  # These include attributes and imported modules.
-    texts: tuple[str, ...]  # The strings among its constants.
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    """The names that some code uses, with the functions and classes that are defined inside it."""
-    used = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPERATIONS]
-    own = Names(tuple(used), code.co_names, tuple(each for each in code.co_consts if type(each) is str))
-    inner = [names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return Names(
-        *(tuple(dict.fromkeys(name for names in kind for name in names)) for kind in zip(own, *inner, strict=True))
-    )

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from slurmfun._program import ownership
+from slurmfun._modules import ownership
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.Counter, collections.defaultdict)
 _ITEMS, _ATTRIBUTES = 0, 1

@@ -12,7 +12,8 @@ from collections.abc import Container, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._program import definitions, ownership, reductions, secrets, values
+from slurmfun._modules import ownership
+from slurmfun._program import definitions, reductions, secrets, values
 from slurmfun._program.definitions import Part
 from slurmfun._program.packing import Pass, ScriptPacker
 from slurmfun._program.script import names_in_annotations, script, users_names

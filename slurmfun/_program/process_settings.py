@@ -48,7 +48,7 @@ def apply(settings: dict[str, Any]) -> None:
 def _capture_logging() -> dict[str, Any] | None:
     import logging
 
-    from slurmfun._program import ownership
+    from slurmfun._modules import ownership
 
     named = {name: each for name, each in logging.root.manager.loggerDict.copy().items() if name != "slurmfun"}
     loggers = {}

@@ -12,7 +12,8 @@ import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._program import definitions, lazy_annotations, ownership, rebuilding, values
+from slurmfun._modules import ownership
+from slurmfun._program import definitions, lazy_annotations, rebuilding, values
 
 CACHED_FUNCTION = type(functools.cache(abs))
 # A job has its own of each of these. They are found by class name. A copy of a global generator would give every job

@@ -11,7 +11,9 @@ from typing import Any
 
 from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
 from slurmfun._format.layout import SCRIPT_VARIABLE
-from slurmfun._program import definitions, lazy_annotations, ownership, secrets
+from slurmfun._modules import ownership
+from slurmfun._modules.bytecode import names_in
+from slurmfun._program import lazy_annotations, secrets
 
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
@@ -73,7 +75,7 @@ def shared_cells() -> dict[int, str]:
 
 def looks_up_names(function: FunctionType) -> bool:
     """Whether it can reach a global of the script by a name that is known only when it runs."""
-    names = definitions.names_in(function.__code__)
+    names = names_in(function.__code__)
     if function.__globals__ is not script():
         return False
     uses_modules = "modules" in names.all and "__name__" in names.globals

@@ -8,7 +8,9 @@ from types import CellType, CodeType, FunctionType, GeneratorType
 from typing import Any
 
 from slurmfun._format.arguments import LARGE_PIECE
-from slurmfun._program import definitions, module_objects, ownership, rebuilding, reductions, values, views
+from slurmfun._modules import ownership
+from slurmfun._modules.bytecode import names_in
+from slurmfun._program import definitions, module_objects, rebuilding, reductions, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
 from slurmfun._program.inputs import Handle, Input
@@ -222,7 +224,7 @@ class Sender:
 
     def _subclasses_asked_for(self, pickled: Pass) -> list[type]:
         """Code that calls `__subclasses__` finds classes that nothing refers to."""
-        if not any("__subclasses__" in definitions.names_in(each.__code__).all for each in _functions_in(pickled)):
+        if not any("__subclasses__" in names_in(each.__code__).all for each in _functions_in(pickled)):
             return []
         classes = [each for each in pickled.definitions.values() if isinstance(each, type)]
         for value in users_names().values():

@@ -8,7 +8,7 @@ from collections import deque
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from slurmfun._program import ownership
+from slurmfun._modules import ownership
 from slurmfun._program.loader import Loader
 from slurmfun._program.packing import Pass
 

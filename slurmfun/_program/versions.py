@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 
-from slurmfun._program import ownership
+from slurmfun._modules import ownership
 
 Versions = dict[str, str]  # By the name that is imported.
 

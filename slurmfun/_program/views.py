@@ -14,7 +14,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from slurmfun._program import ownership, rebuilding
+from slurmfun._modules import ownership
+from slurmfun._program import rebuilding
 
 WEAK_CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _DICT_VIEWS = {"dict_keys", "dict_values", "dict_items", "odict_keys", "odict_values", "odict_items"}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from slurmfun._errors import SerializationError
+from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format import fingerprints
 from slurmfun._format.layout import RELATIVE, CacheFile, CacheKey, Files, Manifest
 from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources
-from slurmfun._program.fingerprints import Fingerprinter
 from slurmfun._program.sending import Sender
 
 _CALLS_COMPARED = 10_000

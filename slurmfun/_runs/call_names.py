@@ -10,10 +10,10 @@ from slurmfun._errors import ConnectError
 from slurmfun._format import arguments, descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import Manifest
-from slurmfun._program import describing
 from slurmfun._program.inputs import Input, fill_columns
 from slurmfun._runs.storage import Storage
 from slurmfun._site import files
+from slurmfun._submit import describing
 
 _MOST_FAILURES_KNOWN = 50
 _MOST_KNOWN = 1000

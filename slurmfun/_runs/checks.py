@@ -14,14 +14,14 @@ from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
 from slurmfun._options import Layer
-from slurmfun._program import capture
-from slurmfun._program.package import python_version
-from slurmfun._program.prerequisites import Prerequisites
+from slurmfun._provision.bundle import python_version
+from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._runs import settings, upload
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.prerequisites import Preparer
 from slurmfun._site import files
+from slurmfun._submit import capture
 
 _OLDEST_SLURM = (20, 11)
 _FIND_SLURM = "Put Slurm's commands on PATH (`module load slurm`), or name a login node with --host."

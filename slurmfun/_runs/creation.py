@@ -16,6 +16,7 @@ from typing import NamedTuple
 from slurmfun._core.requests import Cancel
 from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SlurmfunError, SubmitError
+from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format import events
 from slurmfun._format.layout import FORMAT, RELATIVE, CacheKey, Files, Manifest
 from slurmfun._format.ranges import Ranges
@@ -23,10 +24,9 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
-from slurmfun._program import capture, describing
-from slurmfun._program.fingerprints import Fingerprinter
-from slurmfun._program.prerequisites import NOTHING, Prerequisites
+from slurmfun._program.definitions import short_name
 from slurmfun._program.sending import Sender
+from slurmfun._provision.prerequisites import NOTHING, Prerequisites
 from slurmfun._runs import cache_keys, inspection, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
@@ -37,6 +37,7 @@ from slurmfun._runs.supervisor import Supervisor, busy
 from slurmfun._site import cache
 from slurmfun._site import files as file_operations
 from slurmfun._site.link import despite_outages
+from slurmfun._submit import capture, describing
 
 _SAME_NAME_CHECKED = 10
 _CHECK_CANCELLED_EVERY = 0.2
@@ -108,7 +109,7 @@ def start_map(
     first = Settings(Program(function, modules), environment, policy)
     about = AboutCalls(
         calls_per_pickle,
-        capture.name_of(sender.function),
+        short_name(sender.function),
         describing.parameters_of(sender.function),
         [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}", *(input_digest.digests() if compares_inputs else ())],
         cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files) if policy.cache else None,

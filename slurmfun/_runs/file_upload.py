@@ -11,8 +11,8 @@ from typing import NamedTuple
 from slurmfun._errors import SubmitError
 from slurmfun._format.layout import Layout
 from slurmfun._options import format_size
-from slurmfun._program import file_digests
 from slurmfun._program.local_files import Listing
+from slurmfun._provision import file_digests
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._site import files, store
 from slurmfun._site.link import Link

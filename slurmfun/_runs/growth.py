@@ -12,19 +12,19 @@ from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Modules, Program, Settings
 from slurmfun._jobs.external import JobSource
+from slurmfun._modules.module_watch import ModuleWatch
 from slurmfun._options import Layer, resources_of
-from slurmfun._program import capture
-from slurmfun._program.executor_payloads import Payload, PayloadWriter
 from slurmfun._program.inputs import Handle
-from slurmfun._program.module_watch import ModuleWatch
-from slurmfun._program.prerequisites import Prerequisites
+from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._runs import creation, settings
 from slurmfun._runs.catalog import Catalog
 from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
+from slurmfun._submit import capture
+from slurmfun._submit.executor_payloads import Payload, PayloadWriter
 
 if TYPE_CHECKING:
-    from slurmfun._program.requirements import Requirements
+    from slurmfun._provision.requirements import Requirements
 
 
 class GrowingRun:

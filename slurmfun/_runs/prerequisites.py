@@ -10,7 +10,7 @@ from slurmfun._errors import OptionError, SlurmfunError, SubmitError
 from slurmfun._format.events import Added, Configured
 from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
-from slurmfun._program.prerequisites import Prerequisites
+from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._runs import file_upload
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.replica import Replica

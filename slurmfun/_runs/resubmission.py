@@ -13,14 +13,15 @@ from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
+from slurmfun._modules import modules
 from slurmfun._options import OWN_OPTIONS, Layer, merge
-from slurmfun._program import capture, modules
-from slurmfun._program.prerequisites import Prerequisites
 from slurmfun._program.sending import Sender
+from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._runs import cache_keys, settings
 from slurmfun._runs.links import Links
 from slurmfun._runs.phases import FINAL
 from slurmfun._runs.reference import RunRef
+from slurmfun._submit import capture
 
 _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "after"}
 

@@ -10,7 +10,7 @@ from slurmfun._format.layout import Files
 from slurmfun._format.settings import Environment, Settings
 from slurmfun._jobs.site import Site
 from slurmfun._options import with_env
-from slurmfun._program import package
+from slurmfun._provision import bundle
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._site import files
 from slurmfun._site.link import despite_outages
@@ -28,14 +28,14 @@ async def add_files(
             link.call(files.prepare, directory.root, packages, function.package),
             check_python(site, settings.environment, function.python_version),
         )
-        if not has_package and function.package != package.name():
+        if not has_package and function.package != bundle.name():
             raise SubmitError(
                 f"{packages}/{function.package}, which this run's jobs import, is gone; "
                 "resubmit with fn= to store the function again"
             )
         writes = [directory.write(contents, offsets)]
         if not has_package:
-            data = await asyncio.to_thread(package.build)
+            data = await asyncio.to_thread(bundle.build)
             writes.append(link.call(files.replace, packages, f"{packages}/{function.package}", data))
         await _together(*writes)
 

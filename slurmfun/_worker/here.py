@@ -19,7 +19,8 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout, Manifest
 from slurmfun._format.settings import Settings
-from slurmfun._program import inputs, modules, other_python, values
+from slurmfun._modules import modules
+from slurmfun._program import inputs, other_python, values
 from slurmfun._program.packing import Packer
 from slurmfun._worker import context, spawned
 from slurmfun._worker.program import StoredProgram

@@ -29,7 +29,7 @@ def test_a_run_that_is_missing_damaged_or_newer_is_refused_clearly(place, caplog
 def test_after_an_upgrade_a_run_keeps_the_slurmfun_that_it_carried(place, stage, monkeypatch):
     run = place.cluster.map(lambda x: (1 / (stage.enter() - 1), slurmfun.__file__), range(2)).wait()
     [carried] = (place.workdir / ".packages").iterdir()
-    monkeypatch.setattr("slurmfun._program.package.name", lambda: "upgraded.zip")
+    monkeypatch.setattr("slurmfun._provision.bundle.name", lambda: "upgraded.zip")
     assert run.resubmit([0]).calls[0].result()[1].startswith(str(carried))
     carried.unlink()
     with pytest.raises(slurmfun.SubmitError, match="is gone; resubmit with fn="):

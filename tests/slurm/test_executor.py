@@ -421,7 +421,7 @@ def test_a_failed_request_is_the_affair_of_whoever_made_it(place, stage, monkeyp
         eventually(lambda: stage.runs(1))
         [archive] = (place.workdir / ".packages").iterdir()
         with monkeypatch.context() as patch:
-            patch.setattr("slurmfun._program.package.name", lambda: "upgraded.zip")
+            patch.setattr("slurmfun._provision.bundle.name", lambda: "upgraded.zip")
             archive.unlink()
             run = place.cluster.attach("shared").resubmit()
             eventually(lambda: run.calls[0].done())

@@ -10,7 +10,7 @@ from support import eventually, locally, over_ssh
 
 import slurmfun
 from slurmfun import File
-from slurmfun._program import file_digests
+from slurmfun._provision import file_digests
 
 NAMES = [
     "plain.txt",
@@ -130,7 +130,7 @@ def test_a_copy_that_has_been_purged_is_named(place, cluster, folder):
 def test_an_upload_resumes_after_a_cut_and_after_a_kill_and_damage_is_noticed(place, cluster, reads, scripts):
     Path("big").write_bytes(data := os.urandom(60 * MEGABYTE))
     killed = """
-        from slurmfun._program import file_digests
+        from slurmfun._provision import file_digests
         real = file_digests.read
         file_digests.read = lambda *args: os.kill(os.getpid(), 9) if args[2] > 40 << 20 else real(*args)
         cluster.submit(len, slurmfun.File("big")).result()
@@ -174,7 +174,7 @@ def test_an_upload_holds_up_neither_other_runs_nor_an_executors_earlier_calls(cl
 def test_a_script_that_ends_at_once_stays_for_its_upload(place, scripts, cluster):
     Path("big").write_bytes(data := os.urandom(5 * MEGABYTE))
     code = """
-        from slurmfun._program import file_digests
+        from slurmfun._provision import file_digests
         from slurmfun._runs import shutdown
         real, shutdown._SENDING_SECONDS = file_digests.read, 4
         file_digests.read = lambda *args: time.sleep(2) or real(*args)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import os
 
 import numpy
 import pandas
@@ -123,7 +124,7 @@ def test_columns_keep_apart_and_positional_arguments_get_their_names(cluster):
 
 
 @locally
-def test_the_command_unpickles_nothing_and_hides_secrets(cluster, cli, tmp_path):
+def test_the_command_unpickles_nothing_and_no_description_has_the_environment(cluster, cli, tmp_path):
     @dataclasses.dataclass
     class Trap:
         depth: int
@@ -131,9 +132,9 @@ def test_the_command_unpickles_nothing_and_hides_secrets(cluster, cli, tmp_path)
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
-    run = cluster.sweep(keywords, {"trap": Trap(2), "data": numpy.zeros((50, 3)), "api_key": "hunter2hunter2"}).wait()
+    run = cluster.sweep(keywords, {"trap": Trap(2), "data": numpy.zeros((50, 3)), "variables": os.environ}).wait()
     (tmp_path / "unpickled").unlink()
-    assert "keywords(trap=Trap(depth=2), data=array(50x3 float64), api_key=<hidden>)" in cli("calls", run.id)
+    assert "keywords(trap=Trap(depth=2), data=array(50x3 float64), variables=os.environ)" in cli("calls", run.id)
     assert not (tmp_path / "unpickled").exists()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from slurmfun._program.fingerprints import Fingerprinter, contents
+from slurmfun._fingerprints import Fingerprinter, contents
 
 SEEDS = int(os.environ.get("SLURMFUN_TEST_FINGERPRINTS", "2"))
 
@@ -58,7 +58,7 @@ import pydantic
 import lab.model
 from lab import relu, gelu
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._program.fingerprints import Fingerprinter
+from slurmfun._fingerprints import Fingerprinter
 
 RATE = 0.1
 ACTIVATION = relu
@@ -189,7 +189,7 @@ def test_which_edits_are_misses_with_true_and_with_a_label(unedited, tmp_path, f
 
 KEYS = """
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._program.fingerprints import Fingerprinter
+from slurmfun._fingerprints import Fingerprinter
 for cache in (True, "v1") if __name__ == "__main__" else ():
     fingerprinter = Fingerprinter(counts_code=cache is True)
     fingerprinter.add_call((globals().get("ARGUMENT"),))

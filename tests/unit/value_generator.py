@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy
 import pandas
 
-from slurmfun._program.fingerprints import Fingerprinter
+from slurmfun._fingerprints import Fingerprinter
 
 ATOMS = [
     *(

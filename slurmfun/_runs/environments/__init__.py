@@ -16,7 +16,7 @@ from slurmfun._errors import SetupError
 from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
 from slurmfun._log import plural
-from slurmfun._program.requirements import Requirements, digest_of, packages_in, without_credentials
+from slurmfun._provision.requirements import Requirements, digest_of, packages_in, without_credentials
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.environments import indexes
 from slurmfun._runs.environments.cluster_side import ClusterSide

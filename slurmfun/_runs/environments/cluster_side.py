@@ -11,7 +11,7 @@ from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
 from slurmfun._program.local_files import list_files
 from slurmfun._program.other_python import THIS_VERSION
-from slurmfun._program.requirements import Requirements, packages_in
+from slurmfun._provision.requirements import Requirements, packages_in
 from slurmfun._runs import file_upload
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.environments import indexes

@@ -14,7 +14,7 @@ from uv import find_uv_bin
 from slurmfun._errors import SetupError
 from slurmfun._jobs.site import local_link
 from slurmfun._program.other_python import THIS_VERSION
-from slurmfun._program.requirements import Requirements, lines_of_pylock, without_credentials
+from slurmfun._provision.requirements import Requirements, lines_of_pylock, without_credentials
 from slurmfun._runs.environments import indexes, wheels
 from slurmfun._site.link import Output
 

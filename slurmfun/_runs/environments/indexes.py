@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from slurmfun._program.requirements import Requirements, uv_settings_of, without_credentials
+from slurmfun._provision.requirements import Requirements, uv_settings_of, without_credentials
 
 _PUBLIC = "https://pypi.org/simple"
 # For each setting of pip and of a requirements file, uv's variable and what separates the values in that.

@@ -12,11 +12,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from slurmfun._program import module_files, modules, ownership
-from slurmfun._program.fingerprints import uses as reading
-from slurmfun._program.fingerprints.uses import Uses
-from slurmfun._program.module_files import File
-from slurmfun._program.package import CARRIED_PACKAGES
+from slurmfun._modules import module_files, modules, ownership
+from slurmfun._modules import uses as reading
+from slurmfun._modules.module_files import File
+from slurmfun._modules.ownership import CARRIED_PACKAGES
+from slurmfun._modules.uses import Uses
 from slurmfun._program.script import is_users_script, script
 
 _FIND_MODULES = {"iter_modules", "resolve_name", "walk_packages", "run_module", "run_path", "spec_from_file_location"}

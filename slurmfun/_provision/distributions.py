@@ -15,11 +15,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from slurmfun._program import ownership
-from slurmfun._program.module_files import imported_in
-from slurmfun._program.modules import ROOT_MARK
-from slurmfun._program.requirements import Requirements
+from slurmfun._modules import ownership
+from slurmfun._modules.module_files import imported_in
+from slurmfun._modules.modules import ROOT_MARK
 from slurmfun._program.script import is_users_script, script, users_names
+from slurmfun._provision.requirements import Requirements
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.
 _NAME_AND_EXTRAS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[(.*?)\])?")

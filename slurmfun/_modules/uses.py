@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
 
-from slurmfun._program import definitions, module_files, modules
+from slurmfun._modules import module_files, modules
+from slurmfun._modules.bytecode import names_in
 
 _NAME = re.compile(r"\.*[^\W\d]\w*([.:]\w+)*[.:]?")  # One that ends in a dot may be the start of an f-string.
 _LONGEST_NAME = 300
@@ -127,7 +128,7 @@ def _digest(tree: ast.AST) -> str:
 @functools.lru_cache(maxsize=4096)
 def of_code(code: CodeType, package: str) -> Uses:
     uses = Uses(words=set(code.co_names), imports_by_name=module_files.imports_by_name(code))
-    uses.add_texts(definitions.names_in(code).texts)
+    uses.add_texts(names_in(code).texts)
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
         if each.opname == "IMPORT_NAME":

@@ -15,7 +15,6 @@ from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._log import logger
 from slurmfun._program import values
-from slurmfun._program.argument_records import Piece, RecordWriter, identify
 from slurmfun._program.executor_map import Constant
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
@@ -24,6 +23,7 @@ from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender
 from slurmfun._program.values import Arguments, Table
+from slurmfun._submit.argument_records import Piece, RecordWriter, identify
 
 
 class Pickled(NamedTuple):

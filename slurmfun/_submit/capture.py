@@ -18,19 +18,22 @@ from slurmfun._format.descriptions import CALLS_PER_BLOCK
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
+from slurmfun._modules import modules
+from slurmfun._modules.bytecode import names_in
 from slurmfun._options import Layer, Options
-from slurmfun._program import definitions, lazy_annotations, module_changes, modules, package, values
-from slurmfun._program.argument_records import RecordWriter
-from slurmfun._program.describing import Describer
+from slurmfun._program import lazy_annotations, module_changes, values
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import Route
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender, initializer_of, runs_code
+from slurmfun._provision import bundle
+from slurmfun._submit.argument_records import RecordWriter
+from slurmfun._submit.describing import Describer
 
 if TYPE_CHECKING:
-    from slurmfun._program.requirements import Requirements
+    from slurmfun._provision.requirements import Requirements
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -90,12 +93,6 @@ def star_rows(items: Iterable[Iterable[Any]]) -> Rows:
                     cls.__name__,
                 )
         yield tuple(item)
-
-
-def name_of(fn: object) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return " ".join(str(getattr(fn, "__name__", type(fn).__name__)).strip("<>").split()) or "run"
 
 
 def calls_per_pickle(iterables: tuple[Iterable[Any], ...]) -> int:
@@ -207,7 +204,7 @@ def store_definitions(table: values.Table, files: Files, folder: int, *, named_b
         (packer := FunctionPacker()).inputs = {}  # An initializer may hold handles.
         files[RELATIVE.classes(folder)] = b"".join(packer.pack(table))
     names = {key: list(values.name_of(definition)) for key, definition in table.items()}
-    return Function(folder, names, package.name(), package.python_version(), named_by_calls)
+    return Function(folder, names, bundle.name(), bundle.python_version(), named_by_calls)
 
 
 def store_code(
@@ -229,7 +226,7 @@ def store_code(
     """
     packages = None
     if options.get("packages") is not None:
-        from slurmfun._program.packages import Packages
+        from slurmfun._provision.packages import Packages
 
         packages = Packages(options["packages"], code, imported)
         environment = packages.with_local_projects(environment)
@@ -237,7 +234,7 @@ def store_code(
     found = modules.SourceFiles()
     if environment.ship is not False:
         found = modules.collect(code, environment.ship, searched_pickles(files), earlier.sources if earlier else {})
-    used = {name for each in code for name in definitions.names_in(each).globals}
+    used = {name for each in code for name in names_in(each).globals}
     for warning in (*modules.warnings(found, shared_disk=shared_disk), *module_changes.warnings(found.files, used)):
         _warn_once(warning)
     if found.files:

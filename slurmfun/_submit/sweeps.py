@@ -11,9 +11,11 @@ from typing import Any
 
 from slurmfun._errors import OptionError
 from slurmfun._options import Options
-from slurmfun._program import capture, lazy_annotations
+from slurmfun._program import lazy_annotations
+from slurmfun._program.definitions import short_name
 from slurmfun._program.inputs import Handle, Handles
 from slurmfun._program.values import Arguments
+from slurmfun._submit import capture
 
 _FORMS = 'a dict of lists, such as {"rate": [0.1, 0.01]}, a list of dicts, or a DataFrame'
 
@@ -88,7 +90,7 @@ class _Keywords:
     """Checks sets of keywords against a function's signature."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._name = capture.name_of(fn)
+        self._name = short_name(fn)
         self._checked: set[tuple[Any, ...]] = set()
         layers = _signatures(fn)
         self._known = [name for parameters in layers for name, each in parameters.items() if _takes_a_keyword(each)]

@@ -14,15 +14,18 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from slurmfun._errors import OptionError, SerializationError, SubmitError
+from slurmfun._fingerprints import contents, graph, reach
+from slurmfun._fingerprints.graph import Hasher, Node
+from slurmfun._fingerprints.reach import Fact, Reach
+from slurmfun._fingerprints.sources import Sources
 from slurmfun._format.fingerprints import FINGERPRINT_BYTES
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._program import capture, modules, process_settings, values
-from slurmfun._program.fingerprints import contents, graph, reach
-from slurmfun._program.fingerprints.graph import Hasher, Node
-from slurmfun._program.fingerprints.reach import Fact, Reach
-from slurmfun._program.fingerprints.sources import Sources
-from slurmfun._program.fingerprints.uses import Uses
+from slurmfun._modules import modules
+from slurmfun._modules.uses import Uses
+from slurmfun._program import process_settings, values
+from slurmfun._program.definitions import short_name
 from slurmfun._program.script import script
+from slurmfun._submit import capture
 
 _MOST_FACTS_EXPLAINED = 2000
 
@@ -80,7 +83,7 @@ class Fingerprinter:
         while isinstance(inner, functools.partial):
             inner = inner.func
         name, found = reach.qualified_name(inner), self._new_reach()
-        found.follow(capture.name_of(function), function)
+        found.follow(short_name(function), function)
         if initializer:
             cells = dict(zip(initializer.__code__.co_freevars, initializer.__closure__ or (), strict=True))
             found.follow("the initializer", cells["function"].cell_contents)

@@ -1,6 +1,6 @@
-"""The package: the zip file that carries slurmfun and cloudpickle to the jobs.
+"""The bundle: the zip file that carries slurmfun and cloudpickle to the jobs.
 
-One package serves every run in a work directory, and is named by its content. So the cluster needs
+One bundle serves every run in a work directory, and is named by its content. So the cluster needs
 neither installed, and an upgrade cannot break a job that is already queued.
 """
 
@@ -20,16 +20,13 @@ _CARRIED = {"slurmfun": "", "cloudpickle": "", "tenacity": "spares/"}
 # Only what a worker imports is worth compiling.
 _COMPILED = (
     "cloudpickle/",
-    *(f"slurmfun/{name}" for name in ("__init__", "_errors", "_format", "_program", "_worker")),
+    *(f"slurmfun/{name}" for name in ("__init__", "_errors", "_format", "_modules", "_program", "_worker")),
 )
 _NOT_COMPILED = re.compile(
-    r"slurmfun/(_format/(codec|events|settings|status)|_program/(fingerprints/.*|capture|describing|executor_payloads"
-    r"|function_packing|module_(changes|files|watch)|modules|other_names|package|sending|sharing|sweeps"
-    r"|distributions|file_digests|packages|requirements))\.py"
+    r"slurmfun/(_format/(codec|events|settings|status)|_modules/(module_files|module_watch|modules|uses)"
+    r"|_program/(function_packing|other_names|sending))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
-
-CARRIED_PACKAGES = frozenset(_CARRIED)
 
 
 def python_version() -> str:
@@ -55,12 +52,12 @@ def build() -> bytes:
                 archive.writestr(f"{path}c", _UNCHECKED_PYC + marshal.dumps(code))
         archive.comment = bytes(8)
     data = buffer.getvalue()[:-8]
-    return data + b"%08x" % zlib.crc32(data)  # By this, a package that has been damaged is known and replaced.
+    return data + b"%08x" % zlib.crc32(data)  # By this, a bundle that has been damaged is known and replaced.
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    if inside := getattr(__spec__.loader, "archive", None):  # Inside a job, slurmfun itself comes from the package.
+    if inside := getattr(__spec__.loader, "archive", None):  # Inside a job, slurmfun itself comes from the bundle.
         import zipfile
 
         with zipfile.ZipFile(inside) as archive:

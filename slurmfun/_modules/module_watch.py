@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable
 from types import CodeType
 
-from slurmfun._program import modules
+from slurmfun._modules import modules
 
 _CLOCK_TICK_SECONDS = 2  # A file that is changed twice within this time may keep its time of change.
 

@@ -23,10 +23,9 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 from slurmfun._errors import OptionError
-from slurmfun._program import definitions, secrets
-from slurmfun._program.module_files import File, find, imported_by, imported_in, imports_by_name, source_files, walk
-from slurmfun._program.ownership import is_installed
-from slurmfun._program.package import CARRIED_PACKAGES
+from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.module_files import File, find, imported_by, imported_in, imports_by_name, source_files, walk
+from slurmfun._modules.ownership import CARRIED_PACKAGES, is_installed
 
 MAX_BYTES = 50 << 20
 MAX_DATA_FILE_BYTES = 1 << 20
@@ -104,7 +103,7 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
         for path in _editable_metadata(list(found.origins.values())):
             found.add("/".join(path.split("/")[-2:]), path)
     _add_data(found)
-    mentioned = [definitions.names_in(each) for each in code]
+    mentioned = [names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
     data = [content for path, content in found.files.items() if not path.endswith(".py")]
     sources = (source for source in found.files.values() if b"import_" in source)  # This is far quicker to look for.
@@ -133,7 +132,7 @@ def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
             is_module = name != entry or os.path.isfile(f"{path}/__init__.py")
             if os.fsencode(name) in text and _is_named(os.fsencode(name), text, is_module=is_module):
                 named.append(name)
-            elif is_module and or_all and not secrets.is_secret_name(name):
+            elif is_module and or_all:
                 others.append(name)
     return named + others
 
@@ -171,7 +170,7 @@ def _add_data(found: SourceFiles) -> None:
 
 
 def is_data(name: str) -> bool:
-    return not name.endswith(_NOT_DATA) and not secrets.is_secret_name(name)
+    return not name.endswith(_NOT_DATA)
 
 
 def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._program import file_digests, reductions, views
-from slurmfun._program.fingerprints.graph import Node
+from slurmfun._fingerprints.graph import Node
+from slurmfun._program import reductions, views
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File, list_files
+from slurmfun._provision import file_digests
 
 _ITEMS_AT_ONCE = 1 << 16
 

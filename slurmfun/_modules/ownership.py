@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._program.values import Arguments
+CARRIED_PACKAGES = frozenset({"slurmfun", "cloudpickle", "tenacity"})  # Every job gets these from the bundle.
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _CONTAINER_MODULES = {"builtins", "collections", "functools", "types"}
@@ -80,4 +80,4 @@ def held_by_user(roots: Iterable[object]) -> dict[int, Any]:
 def _is_open(cls: type) -> bool:
     if issubclass(cls, type | ModuleType | FunctionType):
         return False
-    return cls.__module__ in _CONTAINER_MODULES or cls is Arguments or is_users(cls.__module__)
+    return cls.__module__ in _CONTAINER_MODULES or cls.__name__ == "Arguments" or is_users(cls.__module__)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from slurmfun._program.local_files import Listing
-    from slurmfun._program.requirements import Requirements
+    from slurmfun._provision.requirements import Requirements
 
 
 class Prerequisites(NamedTuple):

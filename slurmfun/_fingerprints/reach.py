@@ -12,10 +12,11 @@ from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from slurmfun._program import definitions, ownership, reductions, script
-from slurmfun._program.fingerprints.contents import Importable, keywords
-from slurmfun._program.fingerprints.sources import Sources
-from slurmfun._program.fingerprints.uses import Uses, of_code
+from slurmfun._fingerprints.contents import Importable, keywords
+from slurmfun._fingerprints.sources import Sources
+from slurmfun._modules import ownership
+from slurmfun._modules.uses import Uses, of_code
+from slurmfun._program import definitions, reductions, script
 from slurmfun._program.loader import Loader
 
 # These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.

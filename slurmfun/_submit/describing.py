@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import inspect
 import itertools
+import os
 import pathlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any
 from slurmfun._format import descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._program import lazy_annotations, secrets, values
+from slurmfun._program import lazy_annotations, values
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File
 
@@ -75,10 +76,8 @@ def parameters_of(fn: Any) -> list[str]:
     ]
 
 
-def shown(name: str, described: Any) -> Any:
+def shown(described: Any) -> Any:
     """A stored description as a cell of a table: a number, a text or None."""
-    if secrets.is_secret_value(name, described) and type(described) not in values.NUMBERS:
-        return secrets.HIDDEN
     if type(described) is tuple:
         return described[0]
     return _short(described) if type(described) is str else str(described) if type(described) is complex else described
@@ -87,8 +86,8 @@ def shown(name: str, described: Any) -> Any:
 def call_name(function: str, parameters: list[str], description: Description) -> str:
     words = []
     for name, described in descriptions.by_parameter(parameters, *description).items():
-        cell = shown(name, described)
-        text = repr(cell) if type(described) is str and cell is not secrets.HIDDEN else str(cell)
+        cell = shown(described)
+        text = repr(cell) if type(described) is str else str(cell)
         words.append(text if name.endswith("]") else f"{name}={text}")
     return f"{function}({_short(', '.join(words), _MAX_NAME)})"
 
@@ -148,10 +147,7 @@ def _text(value: Any, depth: int) -> str:
 
 def _is_plain(container: Any) -> bool:
     are_atoms = _ATOMS.issuperset
-    if type(container) is not dict:
-        return are_atoms(map(type, container))
-    # A string in a dict may be a secret, which only its key can tell.
-    return are_atoms(map(type, container)) and values.NUMBERS.issuperset(map(type, container.values()))
+    return are_atoms(map(type, container)) and (type(container) is not dict or are_atoms(map(type, container.values())))
 
 
 def _array_text(value: Any, depth: int) -> str:
@@ -165,8 +161,10 @@ def _array_text(value: Any, depth: int) -> str:
 
 def _container_text(value: Any, depth: int) -> str:
     cls = type(value)
+    if cls is type(os.environ):  # Descriptions are stored, and the driver's environment never is.
+        return "os.environ"
     if isinstance(value, Mapping):
-        return "{" + _listing(f"{_text(key, depth)}: {_field(key, each, depth)}" for key, each in value.items()) + "}"
+        return "{" + _listing(f"{_text(key, depth)}: {_text(each, depth)}" for key, each in value.items()) + "}"
     if cls in (set, frozenset):  # Their order differs from one process to the next.
         if not 0 < len(value) <= _MOST_ITEMS:
             return f"{cls.__name__}({len(value) or ''}{' items' if value else ''})"
@@ -176,7 +174,7 @@ def _container_text(value: Any, depth: int) -> str:
     fields = _fields(value)
     if fields is None:
         return f"<{cls.__name__}>"
-    return f"{cls.__name__}({_listing(f'{name}={_field(name, getattr(value, name), depth)}' for name in fields)})"
+    return f"{cls.__name__}({_listing(f'{name}={_text(getattr(value, name), depth)}' for name in fields)})"
 
 
 def _fields(value: Any) -> Iterable[str] | None:
@@ -187,11 +185,6 @@ def _fields(value: Any) -> Iterable[str] | None:
         return getattr(value, "_fields", None)
     is_record = isinstance(value, SimpleNamespace) or hasattr(type(value), "__pydantic_fields__")
     return vars(value) if is_record or type(value).__module__ == "argparse" else None
-
-
-def _field(name: object, value: object, depth: int) -> str:
-    is_secret = type(name) is str and type(value) not in values.NUMBERS and secrets.is_secret_value(name, value)
-    return secrets.HIDDEN if is_secret else _text(value, depth)
 
 
 def _listing(texts: Iterable[str]) -> str:

@@ -8,8 +8,8 @@ from types import CodeType
 
 from slurmfun._errors import OptionError
 from slurmfun._format.settings import Environment
-from slurmfun._program import distributions, requirements
-from slurmfun._program.module_files import imported_by
+from slurmfun._modules.module_files import imported_by
+from slurmfun._provision import distributions, requirements
 
 
 class Packages:
