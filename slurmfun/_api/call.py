@@ -19,7 +19,7 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._modules import modules
-from slurmfun._program.inputs import Handle, Handles, Input, resolved_by
+from slurmfun._program.inputs import Handle, Input, resolved_by
 from slurmfun._program.values import Arguments
 from slurmfun._runs import fetching
 from slurmfun._runs.fetching import Fetched
@@ -232,7 +232,7 @@ class Call(Handle, Generic[T]):
         return f"<Call {self._index} of {self._run.id} {self.state}{awaited and f', waiting for {awaited}'}>"
 
 
-class Calls(Handles, Sequence[Call[T]]):
+class Calls(Sequence[Call[T]]):
     """Some of a run's calls. Handles are made as they are asked for."""
 
     def __init__(self, run: Run[T], indices: Sequence[int]) -> None:

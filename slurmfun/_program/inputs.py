@@ -45,10 +45,6 @@ class Handle:
         raise NotImplementedError
 
 
-class Handles:
-    """The base of a sequence of a run's calls, which counts as a list of them."""
-
-
 resolver: ContextVar[Resolver] = ContextVar("resolver", default=Input)
 
 

@@ -1,5 +1,7 @@
 """Sweeps, tables of calls, and naming a call by its arguments."""
 
+import array
+import collections
 import csv
 import dataclasses
 import functools
@@ -10,6 +12,7 @@ import os
 import numpy
 import pandas
 import pytest
+from omegaconf import OmegaConf
 from support import eventually, locally
 
 import slurmfun
@@ -136,6 +139,37 @@ def test_the_command_unpickles_nothing_and_no_description_has_the_environment(cl
     (tmp_path / "unpickled").unlink()
     assert "keywords(trap=Trap(depth=2), data=array(50x3 float64), variables=os.environ)" in cli("calls", run.id)
     assert not (tmp_path / "unpickled").exists()
+
+
+@locally
+@pytest.mark.quick
+def test_any_sequence_gives_its_values_and_text_and_records_are_one(cluster):
+    config = OmegaConf.create({"low": 2, "depth": ["${low}", 4]})
+    many = [config.depth, collections.deque([2, 4]), numpy.array([2, 4]), pandas.Series([2, 4], index=[7, 8])]
+    many += [pandas.Index([2, 4]), pandas.array([2, 4]), array.array("i", [2, 4]), range(2, 5, 2)]
+    one = ["24", b"24", bytearray(b"24"), {2: 4}, config, numpy.eye(2), numpy.float64(2)]
+    runs = [cluster.sweep(lambda depth: str(depth), {"depth": each}, workers=1) for each in many + one]
+    assert [run.result() for run in runs] == [["2", "4"]] * len(many) + [[str(each)] for each in one]
+
+
+@locally
+@pytest.mark.quick
+def test_a_named_index_is_a_parameter_if_the_function_has_it(cluster):
+    frame = pandas.DataFrame({"rate": [1, 2], "seed": [3, 4], "epochs": [5, 6], "label": ["a", "b"]})
+    assert cluster.sweep(train, frame.set_index(["label", "epochs"]), workers=1).result() == [15, 48]
+    with pytest.raises(OptionError, match=r"'label'.*reset_index"):
+        cluster.sweep(keywords, frame.set_index("label"))
+
+
+@locally
+@pytest.mark.quick
+def test_a_container_of_unknown_meaning_is_refused_by_name(cluster):
+    class Shelf:
+        __len__, __iter__, __getitem__ = [2].__len__, [2].__iter__, [2].__getitem__
+
+    for value in (Shelf(), slurmfun.State):
+        with pytest.raises(OptionError, match=r"depth is a .* one value or as many"):
+            cluster.sweep(keywords, {"depth": value})
 
 
 @locally
