@@ -9,7 +9,7 @@ import hashlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ from slurmfun._modules import modules
 from slurmfun._modules.uses import Uses
 from slurmfun._program import process_settings, values
 from slurmfun._program.definitions import short_name
+from slurmfun._program.inputs import Handle
 from slurmfun._program.script import script
-from slurmfun._submit import capture
 
 _MOST_FACTS_EXPLAINED = 2000
 
@@ -41,7 +41,15 @@ class Identity(NamedTuple):
 class Fingerprinter:
     """Takes the fingerprints of one map. With `inputs_may_change`, reading a call may change the one before it."""
 
-    def __init__(self, *, counts_code: bool, inputs_may_change: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        counts_code: bool,
+        inputs_may_change: bool = False,
+        name_input: Callable[[Handle], object] | None = None,
+    ) -> None:
+        """`name_input` says what a handle counts as, if that is not what the cache knows it by."""
+        self._name_input = name_input
         self.calls = bytearray()
         self._counts_code = counts_code
         self._sources = Sources()
@@ -82,13 +90,7 @@ class Fingerprinter:
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
-        name, found = reach.qualified_name(inner), self._new_reach()
-        found.follow(short_name(function), function)
-        if initializer:
-            cells = dict(zip(initializer.__code__.co_freevars, initializer.__closure__ or (), strict=True))
-            found.follow("the initializer", cells["function"].cell_contents)
-            if arguments := cells["arguments"].cell_contents:
-                found.add_data("initargs", arguments)
+        name, found = reach.qualified_name(inner), self._reach_of(function, initializer)
         found.add_data("the name of the function", repr(name))
         found.add_data("cache=", policy.cache)
         found.add_data("the number of ranks", ranks)
@@ -100,6 +102,22 @@ class Fingerprinter:
         order = sorted(explained, key=lambda name: name in facts and not facts[name].is_code)
         family = hashlib.sha256(ascii(name).encode()).hexdigest()[:16]
         return Identity(family, key, {name: explained[name][:8] for name in order[:_MOST_FACTS_EXPLAINED]})
+
+    def digest_of_function(self, function: Any, initializer: FunctionType | None) -> str:
+        """A digest of its code and data alone, whatever the options are."""
+        facts = self._reach_of(function, initializer).facts()
+        digests = self._digests({name: fact.value for name, fact in facts.items()})
+        return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
+
+    def _reach_of(self, function: Any, initializer: FunctionType | None) -> Reach:
+        found = self._new_reach()
+        found.follow(short_name(function), function)
+        if initializer:
+            cells = dict(zip(initializer.__code__.co_freevars, initializer.__closure__ or (), strict=True))
+            found.follow("the initializer", cells["function"].cell_contents)
+            if arguments := cells["arguments"].cell_contents:
+                found.add_data("initargs", arguments)
+        return found
 
     def has_seen_other_code(self, stored: Iterable[tuple[str, bytes | bytearray]]) -> bool:
         """Whether one of these files was edited between being fingerprinted and being stored for the jobs."""
@@ -155,6 +173,8 @@ class Fingerprinter:
             self._in_progress.remove(id(value))
 
     def _take_apart(self, obj: Any) -> Node:
+        if issubclass(type(obj), Handle):
+            return Node("input", (self._name_input(obj) if self._name_input else obj._fingerprint(),))
         node = obj if reach.is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
             return self._definition(node)

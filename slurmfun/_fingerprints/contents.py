@@ -18,7 +18,6 @@ import cloudpickle
 
 from slurmfun._fingerprints.graph import Node
 from slurmfun._program import reductions, views
-from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File, list_files
 from slurmfun._provision import file_digests
 
@@ -40,8 +39,6 @@ def take_apart(obj: Any) -> Node | Importable:
         listing = list_files(str(obj.path))
         digests = file_digests.digests(listing)
         return Node("file", (listing.name, repr([(path, digests.get(path)) for path in listing.entries])))
-    if issubclass(cls, Handle):
-        return Node("input", (obj._fingerprint(),))
     if cls in views.WEAK_CONTAINERS:
         return _node_of(obj, views.reduce_weak(obj))
     if reductions.is_member(obj):  # Pickle has only its name.

@@ -6,7 +6,7 @@ a pool is stored as a "lane", and settings as an "edition".
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from slurmfun._format import archive
 
@@ -40,9 +40,8 @@ class Manifest(TypedDict):
     executor: bool  # If so, the run grows, and each call's arguments name its own function.
     function: str  # Its name, or nothing if the run has no descriptions of its calls.
     parameters: list[str]  # The names of its positional parameters. That of `*args` keeps its star.
-    # Digests that tell whether another map has the same arguments, the least exact first. An executor's run has one,
-    # of its initializer.
-    inputs: list[str]
+    inputs: list[str]  # First a checksum of the calls' descriptions or, in an executor's run, of its initializer.
+    digests: NotRequired[dict[str, str]]  # In a run with `name=`, those of its "function" and its "arguments".
     cache: CacheKey | None
     columns: dict[str, str]  # For each position at which `map` was given a run, that run's name.
 

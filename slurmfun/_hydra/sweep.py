@@ -5,6 +5,7 @@ import copy
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.errors import CompactHydraException
@@ -12,7 +13,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from slurmfun._api.run import Run
-from slurmfun._errors import OptionError, SlurmfunError, SubmitError
+from slurmfun._errors import RunExistsError, RunNotFoundError, SerializationError, SlurmfunError, SubmitError
+from slurmfun._fingerprints import Fingerprinter
 from slurmfun._hydra.options import TaskResources, cluster_for, fields_of
 from slurmfun._hydra.task import TaskRunner, use_hydras_logging
 from slurmfun._log import logger, plural
@@ -65,6 +67,12 @@ class Sweep:
         options: Options = {"per_call": resources if any(resources) else None, "cache": False}
         if first_number and "name" in self._options:  # Or `if_exists` would take an earlier batch for this one.
             options["name"] = f"{self._options['name']}-{first_number}"
+        if "name" in self._options:
+            self._note_function(configs)
+        if self._options.get("if_exists") == "attach":
+            if found := self._attach(options.get("name") or self._options["name"], labels, configs):
+                return found
+            options["if_exists"] = "error"
         is_remote = bool(self._cluster._destination.host)
         runner = TaskRunner(self._context, self._function, self._config.hydra.job.name, is_remote=is_remote)
         run = self._cluster.map(runner, labels, configs, **options)
@@ -73,9 +81,35 @@ class Sweep:
         except SubmitError:
             run.cancel()  # Slurm may have accepted the tasks that ask for other resources.
             raise
-        if self._options.get("if_exists") == "attach" and [call.arguments()[0] for call in run.calls] != labels:
-            raise OptionError(f"if_exists=attach has found run {run.id}, which has other tasks. Give another name.")
         return run
+
+    def _note_function(self, configs: list[DictConfig]) -> None:
+        """Put a digest of the task function in the configs, for a later sweep of the same name to compare."""
+        with contextlib.suppress(SerializationError):
+            digest = Fingerprinter(counts_code=True).digest_of_function(self._function, None)
+            for config in configs:
+                with open_dict(config.hydra.runtime):
+                    config.hydra.runtime.slurmfun_function = digest
+
+    def _attach(self, name: str, labels: list[str], configs: list[DictConfig]) -> Run[JobReturn] | None:
+        """`map` cannot tell whether it is the same sweep, since Hydra's own part of each config has the time in it."""
+        try:
+            run: Run[JobReturn] = self._cluster.attach(name)
+        except RunNotFoundError:
+            return None
+        stored = [call.arguments() for call in run.calls]
+        if [each[0] for each in stored] != labels or not all(map(_is_same_task, (each[1] for each in stored), configs)):
+            raise RunExistsError(
+                f"if_exists=attach has found run {run.id}, which has other tasks or another function. "
+                "Give another name."
+            )
+        return run
+
+
+def _is_same_task(stored: DictConfig, wanted: DictConfig) -> bool:
+    old, new = (cast(dict[str, Any], OmegaConf.to_container(each)) for each in (stored, wanted))
+    functions = {each.pop("hydra")["runtime"].get("slurmfun_function") for each in (old, new)}
+    return old == new and len(functions - {None}) <= 1
 
 
 def _quieten_asyncssh() -> None:

@@ -14,7 +14,6 @@ from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources
 from slurmfun._program.sending import Sender
 
-_CALLS_COMPARED = 10_000
 _DECIDE_RANKS = {"nodes", "ntasks", *(f"ntasks_per_{each}" for each in ("node", "core", "socket", "gpu", "tres"))}
 
 Row = tuple[Any, ...]
@@ -71,24 +70,3 @@ def after_change(old: Settings, new: Settings, resources: Layer, *, has_same_key
     if old.policy.cache is True:
         is_same &= (new.program.modules.sources, new.environment) == (old.program.modules.sources, old.environment)
     return new if is_same else new._replace(policy=dataclasses.replace(new.policy, cache=False))
-
-
-class InputDigest:
-    """A digest of the first calls' arguments, by which `if_exists="attach"` notices that they are not the run's."""
-
-    def __init__(self, *, inputs_may_change: bool) -> None:
-        self._fingerprinter: Fingerprinter | None = Fingerprinter(
-            counts_code=False, inputs_may_change=inputs_may_change
-        )
-
-    def add_each(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for index, row in enumerate(rows):
-            yield row
-            try:
-                if self._fingerprinter and index < _CALLS_COMPARED:
-                    self._fingerprinter.add_call(row)
-            except SerializationError:
-                self._fingerprinter = None
-
-    def digests(self) -> list[str]:
-        return [fingerprints.encode(self._fingerprinter.calls)[:8].decode()] if self._fingerprinter else []

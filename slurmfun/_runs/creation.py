@@ -14,20 +14,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slurmfun._core.requests import Cancel
-from slurmfun._core.snapshot import Snapshot
 from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SlurmfunError, SubmitError
 from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format import events
 from slurmfun._format.layout import FORMAT, RELATIVE, CacheKey, Files, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
-from slurmfun._log import logger, plural
+from slurmfun._log import logger
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
 from slurmfun._program.definitions import short_name
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import NOTHING, Prerequisites
-from slurmfun._runs import cache_keys, inspection, settings, upload
+from slurmfun._runs import cache_keys, inspection, same_map, settings, upload
 from slurmfun._runs.catalog import Catalog, new_id, prefix_for, register
 from slurmfun._runs.directory import RunDirectory
 from slurmfun._runs.links import Links
@@ -52,6 +51,7 @@ class AboutCalls(NamedTuple):
     inputs: Sequence[str] = ()
     cache: CacheKey | None = None
     columns: dict[str, str] | None = None
+    digests: dict[str, str] | None = None
 
 
 _NOTHING_KNOWN = AboutCalls()
@@ -85,12 +85,13 @@ def start_map(
     fingerprinter = Fingerprinter(counts_code=policy.cache is True, inputs_may_change=may_change)
     if policy.cache:
         rows = cache_keys.add_each(fingerprinter, rows, links.for_fingerprint)
-    input_digest = cache_keys.InputDigest(inputs_may_change=may_change)
-    if compares_inputs := if_exists == "attach" and calls_per_pickle == 1:
-        rows = input_digest.add_each(rows)
+    digests = same_map.MapDigests(inputs_may_change=may_change) if "name" in options else None
     if calls_per_pickle > 1:
         files, count = capture.pack_numbers(rows)
+        if digests:
+            digests.add_numbers(files[RELATIVE.arguments], links)
     else:
+        rows = digests.add_each(rows, links) if digests else rows
         files, count = capture.pack_arguments(links.add_each(rows, sender), sender, packed=bool(policy.workers))
     for overrides in () if per_call is None or callable(per_call) else per_call:
         groups.add(overrides)
@@ -111,9 +112,10 @@ def start_map(
         calls_per_pickle,
         short_name(sender.function),
         describing.parameters_of(sender.function),
-        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}", *(input_digest.digests() if compares_inputs else ())],
+        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}"],
         cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files) if policy.cache else None,
         links.columns,
+        digests.digests(sender) if digests else None,
     )
     ref = start_run(
         catalog, options.get("name", about.function), first, batches, files, links, about, if_exists, needed
@@ -149,6 +151,7 @@ def start_run(
         function=about.function,
         parameters=list(about.parameters),
         inputs=list(about.inputs),
+        digests=about.digests or {},
         cache=about.cache,
         columns=about.columns or {},
     )
@@ -279,8 +282,13 @@ async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: b
         if attach or len(others) == _SAME_NAME_CHECKED:
             break
     if others and attach:
+        if difference := same_map.difference(others[0].snapshot.manifest, ref.snapshot.manifest):
+            raise RunExistsError(
+                f'if_exists="attach" has found the run {others[0].snapshot.id}, which has {difference}. To get it all '
+                f"the same, call {attach_hint(others[0])}. To run what is new and reuse the rest, give "
+                'cache=True and if_exists="new".'
+            )
         await catalog.attach(others[0])
-        _warn_of_other_inputs(others[0].snapshot, ref.snapshot)
         ref.point_to(others[0])
         return True
     for other in await inspection.inspect(others):
@@ -288,18 +296,3 @@ async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: b
         if not other.snapshot.done:
             raise _name_is_taken(other)
     return False
-
-
-def _warn_of_other_inputs(found: Snapshot, wanted: Snapshot) -> None:
-    if found.size != wanted.size:
-        difference = f"{plural(found.size, 'call')} where this map has {wanted.size:,}"
-    elif any(old != new for old, new in zip(found.manifest["inputs"], wanted.manifest["inputs"], strict=False)):
-        difference = "other arguments than this map"
-    else:
-        return
-    logger.warning(
-        "attached to run %s, which has %s. You get its results, and nothing new is run. "
-        'To run what is new and reuse the rest, give cache=True and if_exists="new".',
-        found.id,
-        difference,
-    )

@@ -8,7 +8,7 @@ import math
 import sys
 from collections import UserString
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
-from typing import Any
+from typing import Any, cast
 
 from slurmfun._errors import OptionError
 from slurmfun._options import Options
@@ -32,7 +32,7 @@ def rows(fn: Callable[..., Any], parameters: Any, *, packed: bool) -> capture.Ro
     if isinstance(parameters, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         return _table(_records(parameters, keywords), keywords)
     if isinstance(parameters, getattr(sys.modules.get("polars"), "DataFrame", ())):
-        return _table(parameters.iter_rows(named=True), keywords)
+        return _table(cast(Any, parameters).iter_rows(named=True), keywords)
     return _table(parameters, keywords)
 
 
@@ -92,7 +92,7 @@ def _is_one_value(value: Any) -> bool:
     if isinstance(value, Sequence | Set | MappingView | Iterator | enum.EnumType):
         return False
     if hasattr(type(value), "shape"):
-        return not isinstance(value, Sized) or len(value.shape) != 1
+        return not hasattr(type(value), "__len__") or len(value.shape) != 1
     has_items = isinstance(value, Sized) and isinstance(value, Iterable) and hasattr(value, "__getitem__")
     return not has_items or callable(value) or isinstance(value, Handle)
 

@@ -294,7 +294,7 @@ class Mode(enum.IntFlag):
     code = """
         from shapes import Mode, Size
         values = Size(width=1, height=2), Mode.A | Mode.B
-        run = cluster.map(lambda x: 1 / 0, [values], name="edited", if_exists="attach")
+        run = cluster.attach("edited") if cluster.runs() else cluster.map(lambda x: 1 / 0, [values], name="edited")
         size, mode = run.wait().calls[0].arguments()[0]
         print(size.width, size.height, sorted(flag.name for flag in mode))
     """

@@ -22,9 +22,9 @@ def test_an_old_handle_sees_and_keeps_what_another_process_has_corrected(place, 
 
 
 def test_resubmitting_straight_after_if_exists_attach_runs_the_runs_latest_function(place, scripts):
-    code = "cluster.map(lambda x: x / 0, [1, 2], name='fits').wait().resubmit([0], fn=lambda x: x * 10).wait()"
+    code = "cluster.map(len, [1, 2], name='fits').wait().resubmit([0], fn=lambda x: x * 10).wait()"
     scripts.run(code, place=place)
-    run = place.cluster.map(lambda x: -x, [1, 2], name="fits", if_exists="attach").resubmit()
+    run = place.cluster.map(len, [1, 2], name="fits", if_exists="attach").resubmit()
     assert run.result() == [10, 20]
 
 

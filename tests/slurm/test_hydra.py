@@ -202,6 +202,8 @@ def test_a_named_sweep_is_picked_up_again_batch_by_batch(sweep, stage):
     assert sweep(task, "bar=1,2", *fields) == sweep(task, "bar=1,2", *fields) == [1, 1]
     with pytest.raises(CompactHydraException, match="has other tasks"):
         sweep(task, "bar=3", *fields)
+    with pytest.raises(CompactHydraException, match="another function"):
+        sweep(lambda config: 0, "bar=1,2", *fields)
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def test_if_exists_keeps_a_rerun_from_doubling_the_work(place, stage):
     stage.open()
     assert attached.result() == first.result() == [1]
     assert cluster.attach(" fits é ").id == another.id
-    assert cluster.map(abs, [-9], if_exists="attach").result() == [3]
+    assert cluster.map(abs, [-3], if_exists="attach").result() == [3]
     assert cluster.map(abs, [-4]).result() == [4]
     assert [run.name for run in cluster.runs()] == ["fits é", "fits-é", "fits é", "fits é"]
     assert stage.counts(1) == [1]

@@ -180,14 +180,30 @@ def test_starmap_over_dicts_passes_their_keys_and_warns(cluster, caplog):
 
 @locally
 @pytest.mark.parametrize(
-    ("first", "second"),
-    [([1, 2], [1, 3]), ([1, 2], [1, 2, 3]), ([numpy.zeros(99)], [numpy.ones(99)])],
-    ids=["other", "more", "alike in name"],
+    ("first", "second", "words"),
+    [
+        ((numpy.sum, [1, 2]), (numpy.sum, [1, 3]), "other arguments"),
+        ((numpy.sum, [1, 2]), (numpy.sum, [1, 2, 3]), "2 calls where this map has 3"),
+        ((numpy.sum, [numpy.zeros(99)]), (numpy.sum, [numpy.ones(99)]), "other arguments"),
+        ((lambda x: x + 1, [1]), (lambda x: x + 2, [1]), "another function"),
+        ((functools.partial(max, 2), [1]), (functools.partial(max, 3), [1]), "another function"),
+    ],
 )
-def test_attaching_with_other_inputs_gives_the_old_run_and_warns(cluster, caplog, first, second):
-    start = functools.partial(cluster.map, numpy.sum, name="sums", if_exists="attach")
-    old = start(first).wait()
-    assert start(first).wait().id == old.id
-    assert "attached to run" not in caplog.text
-    assert start(second).wait().id == old.id
-    assert "cache=True" in caplog.text
+def test_attaching_to_the_run_of_another_map_is_refused(cluster, first, second, words):
+    old = cluster.map(*first, name="sums").wait()
+    assert cluster.map(*first, name="sums", if_exists="attach", mem="1G").wait().id == old.id
+    with pytest.raises(slurmfun.RunExistsError, match=rf"{words}.*attach\(.*cache=True"):
+        cluster.map(*second, name="sums", if_exists="attach").result()
+    assert len(cluster.runs()) == 1
+
+
+@locally
+def test_a_stage_attaches_only_if_its_inputs_are_the_same(cluster):
+    def start(name, x, stage):
+        first = cluster.map(abs, [x], name=name, if_exists="attach")
+        return cluster.map(str, first if stage == "column" else [first.calls[0]], name=stage, if_exists="attach").wait()
+
+    for stage in ("column", "calls"):
+        assert start("one", 1, stage).id == start("one", 1, stage).id
+        with pytest.raises(slurmfun.RunExistsError, match="other arguments"):
+            start("two", 2, stage)
