@@ -3,6 +3,8 @@
 results = list(slurmfun.map(simulate, seeds, mem="4G", time="2h"))
 """
 
+from slurmfun._modules import import_hook as _import_hook
+
 # Names load on first use: every job imports this package, and needs almost none of it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -131,6 +133,8 @@ _HOMES = {
     "current": "_worker.context",
     "from_drmaa": "_options",
 }
+
+_import_hook.install()  # From here on, it is known what the script changes in the user's modules.
 
 if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
 

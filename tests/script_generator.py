@@ -1,14 +1,15 @@
 """Makes up scripts from a seed, out of the things that scripts define.
 
 Each piece of a script offers *terms*, which are expressions that give a number, and later pieces use the earlier ones'
-terms and objects at random. It also offers *changes*, which are statements that alter what its terms give.
+terms and objects at random. It also offers *changes*, which are statements that alter what its terms give. Some pieces
+write modules, register things, set the options of libraries or hold random generators.
 """
 
 import random
 import textwrap
 
 HEAD = """
-import abc, collections, dataclasses, decimal, enum, functools, types, typing, weakref
+import abc, collections, dataclasses, decimal, enum, functools, mimetypes, random, types, typing, warnings, weakref
 T = typing.TypeVar("T")
 """
 
@@ -18,9 +19,11 @@ class Script:
         self.random = random.Random(seed)
         self.lines, self.terms, self.changes = [HEAD], ["1"], []
         self.objects = []  # Expressions for instances that have `size()`, and a repr that shows their state.
+        self.modules = {}  # The source of each, by its name.
+        self.generators = []  # The names of those that the probe may draw from.
         self.keys = []  # Those of them that can be hashed.
         for number in range(pieces):
-            self.random.choice(PIECES)(self, f"p{number}")
+            self.random.choice(PIECES if number % 3 else SURROUNDINGS)(self, f"p{number}")
             if self.changes and self.random.random() < 0.3:
                 self.add(self.random.choice(self.changes))
 
@@ -31,6 +34,14 @@ class Script:
         self.objects += [*objects, *keys]
         self.keys += keys
         self.terms += [f"{each}.size()" for each in (*objects, *keys)]
+
+    def module(self, name, code):
+        self.modules[name] = textwrap.dedent(code)
+        self.add(f"import {name}")
+
+    def some(self, *statements):
+        for statement in self.random.sample(statements, self.random.randint(1, len(statements))):
+            self.add(statement)
 
     def term(self):
         return self.random.choice(self.terms)
@@ -280,6 +291,98 @@ def lookup(s, n):
     s.add(code, terms=[f"{n}('{n}' + '_RATE')", f"{n}('{n}' + '_helper')()"])
 
 
+def configured_module(s, n):
+    code = f"""
+        import collections, threading, types
+        RATE, SIZES, TABLE = {s.number()}, [1], {{"a": 1, "b": {{"inner": 2}}}}
+        options, LOCK, _mode, HELD = types.SimpleNamespace(scale=1), threading.Lock(), 0, None
+        class Settings:
+            depth = 1
+        settings = Settings()
+        def set_mode(mode):
+            global _mode
+            _mode = mode
+        def total(extra=1):
+            with LOCK:
+                first = ord(next(iter(TABLE))) + TABLE["b"]["inner"] + len(TABLE)
+                return RATE + sum(SIZES) + first + options.scale + _mode + settings.depth + extra
+    """
+    s.module(n, code)
+    s.some(
+        f"{n}.RATE = {s.term()}",
+        f"{n}.SIZES.insert(0, {s.number()})",
+        f"{n}.TABLE['b']['inner'] = {s.number()}",
+        f"{n}.TABLE['a'] = {n}.TABLE.pop('a')",
+        f"{n}.options.scale = {s.number()}",
+        f"{n}.set_mode({s.number()})",
+        f"{n}.Settings.depth = {s.number()}",
+        f"{n}.total.__defaults__ = ({s.number()},)",
+        f"{n}.HELD = {s.object()}",
+    )
+    terms = [f"{n}.total()", f"({n}.HELD is not None and {n}.HELD.size())", f"len({n}_SIZES)"]
+    s.add(f"from {n} import SIZES as {n}_SIZES", terms=terms, changes=[f"{n}_SIZES.append(2)", f"{n}.set_mode(1)"])
+
+
+def copying_module(s, n):
+    s.module(f"{n}_config", "WIDTH = 1")
+    s.add(f"{n}_config.WIDTH = {s.number()}" * s.random.randint(0, 1))
+    s.module(n, f"from {n}_config import WIDTH\nAREA = WIDTH * WIDTH")
+    s.add(f"{n}_config.WIDTH += {s.number()}", terms=[f"{n}.AREA", f"{n}_config.WIDTH"])
+
+
+def registry(s, n):
+    code = """
+        ALL = []
+        def register(function):
+            ALL.append(function)
+            return function
+        class Plugin:
+            def __init_subclass__(cls): ALL.append(lambda: len(cls.__name__))
+    """
+    s.module(n, code)
+    s.module(f"{n}_plugin", f"import {n}\n{n}.register(lambda: {s.number()})")
+    s.some(f"@{n}.register\ndef {n}_own(): return {s.term()} % 100", f"class {n}_Own({n}.Plugin): pass")
+    s.add("", terms=[f"sum(at * each() for at, each in enumerate({n}.ALL, 1))"], changes=[f"{n}.register(int)"])
+
+
+def registration(s, n):
+    statement = f"mimetypes.add_type('x/{'y' * s.number()}', '.{n}')"
+    if s.random.random() < 0.5:
+        s.module(n, f"import mimetypes\n{statement}")
+    else:
+        s.add(statement)
+    s.add("", terms=[f"len(mimetypes.guess_type('a.{n}')[0])"])
+
+
+def library_options(s, n):
+    code = f"""
+        import numpy
+        numpy.set_printoptions(precision={s.number()})
+        numpy.seterr(divide={s.random.choice(["raise", "ignore", "warn"])!r})
+        warnings.filterwarnings({s.random.choice(["error", "ignore"])!r}, "divide", RuntimeWarning)
+        def {n}():
+            try:
+                return int(numpy.ones(1)[0] / 0 > 0)
+            except (FloatingPointError, RuntimeWarning) as error:
+                return len(type(error).__name__)
+    """
+    s.add(code, terms=[f"{n}()", "len(str(numpy.ones(1) / 3))"])
+
+
+def generator(s, n):
+    made = f"random.Random({s.number()})"
+    if s.random.random() < 0.5:  # The call seeds it, so it is of no concern.
+        return s.add(
+            f"{n} = {made}\ndef {n}_draw():\n    {n}.seed(1)\n    return {n}.randrange(99)", terms=[f"{n}_draw()"]
+        )
+    s.generators.append(n)
+    if s.random.random() < 0.5:
+        s.module(f"{n}_home", f"import random\n{n} = {made}\ndef draw(): return {n}.randrange(9999)")
+        return s.add(f"def {n}_draw(): return {n}_home.draw()")
+    return s.add(f"{n} = {{'held': [{made}]}}\ndef {n}_draw(): return {n}['held'][0].randrange(9999)")
+
+
+SURROUNDINGS = [configured_module, copying_module, registry, registration, library_options, generator]
 PIECES = [
     *(variable, shared_list, views, closures, recursion, decorator, cache, dispatch, own_instances, number_subclass),
     *(inheritance, metaclass, dataclass, dataclass, slots, named_tuple, enumeration, flags, weak_set, sentinel),

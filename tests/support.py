@@ -26,6 +26,16 @@ over_ssh = pytest.mark.parametrize("place", ["ssh"], indirect=True)
 locally = pytest.mark.parametrize("place", ["local"], indirect=True)
 
 
+# The end of a script that has defined `call`.
+SAME_BY_EVERY_ROUTE = """
+stored, expected = cluster.submit(call), call()
+with cluster.executor(workers=1) as executor:
+    futures = [executor.submit(call), executor.submit(lambda: call())]
+results = [stored.result(), *(future.result() for future in futures), stored.run_here(), call()]
+print("same" if results == [expected] * 5 else (expected, results))
+"""
+
+
 def eventually(condition, seconds=90):
     """Wait for a condition to hold, and give its value. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds

@@ -23,8 +23,9 @@ from slurmfun._format.settings import Environment, Policy
 from slurmfun._modules import modules
 from slurmfun._modules.uses import Uses
 from slurmfun._program import process_settings, values
-from slurmfun._program.definitions import short_name
+from slurmfun._program.definitions import closure_of, short_name
 from slurmfun._program.inputs import Handle
+from slurmfun._program.local_files import File
 from slurmfun._program.script import script
 
 _MOST_FACTS_EXPLAINED = 2000
@@ -46,9 +47,9 @@ class Fingerprinter:
         *,
         counts_code: bool,
         inputs_may_change: bool = False,
-        name_input: Callable[[Handle], object] | None = None,
+        name_input: Callable[[Handle | File], object] | None = None,
     ) -> None:
-        """`name_input` says what a handle counts as, if that is not what the cache knows it by."""
+        """`name_input` says what a handle or a File counts as, if that is not what the cache knows it by."""
         self._name_input = name_input
         self.calls = bytearray()
         self._counts_code = counts_code
@@ -58,6 +59,7 @@ class Fingerprinter:
         self._occurrences: Counter[bytes] = Counter()
         self._code_seen: dict[str, object] = {}
         self._in_progress: set[int] = set()
+        self._listing: set[str] = set()
 
     def add_call(self, row: tuple[Any, ...]) -> None:
         try:
@@ -95,7 +97,7 @@ class Fingerprinter:
         found.add_data("cache=", policy.cache)
         found.add_data("the number of ranks", ranks)
         self._add_surroundings(found, environment)
-        facts = self._counted(found.facts())
+        facts = self._counted(found.facts(with_surroundings=True))
         digests = self._digests({name: fact.value for name, fact in facts.items()})
         key = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
         explained = self._digests(self._code_seen.copy()) | digests
@@ -105,7 +107,7 @@ class Fingerprinter:
 
     def digest_of_function(self, function: Any, initializer: FunctionType | None) -> str:
         """A digest of its code and data alone, whatever the options are."""
-        facts = self._reach_of(function, initializer).facts()
+        facts = self._reach_of(function, initializer).facts(with_surroundings=True)
         digests = self._digests({name: fact.value for name, fact in facts.items()})
         return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
 
@@ -113,9 +115,9 @@ class Fingerprinter:
         found = self._new_reach()
         found.follow(short_name(function), function)
         if initializer:
-            cells = dict(zip(initializer.__code__.co_freevars, initializer.__closure__ or (), strict=True))
-            found.follow("the initializer", cells["function"].cell_contents)
-            if arguments := cells["arguments"].cell_contents:
+            held = closure_of(initializer)
+            found.follow("the initializer", held["function"])
+            if arguments := held["arguments"]:
                 found.add_data("initargs", arguments)
         return found
 
@@ -130,7 +132,7 @@ class Fingerprinter:
             found.add_code("packages=", environment.packages)
         found.add_code("setup=", environment.setup)
         found.add_code("env=", contents.keywords(environment.env))
-        if context := process_settings.capture(with_arguments=False).get("decimal"):
+        if context := process_settings.capture().get("decimal"):
             found.add_data("the decimal context", context)
         for relative, origin in (file for path in environment.ship or () for file in modules.shipped_files(path)):
             if origin != self._sources.script:
@@ -159,7 +161,7 @@ class Fingerprinter:
         return SerializationError(f"{' or '.join(named)} cannot be fingerprinted for the cache. {advice}")
 
     def _new_reach(self) -> Reach:
-        return Reach(self._sources, self._digest_if_possible)
+        return Reach(self._sources, self._digest_if_possible, self._listing)
 
     def _digest_if_possible(self, value: object) -> object:
         if id(value) in self._in_progress:
@@ -173,8 +175,10 @@ class Fingerprinter:
             self._in_progress.remove(id(value))
 
     def _take_apart(self, obj: Any) -> Node:
+        if self._name_input and issubclass(type(obj), Handle | File):
+            return Node("input", (self._name_input(obj),))
         if issubclass(type(obj), Handle):
-            return Node("input", (self._name_input(obj) if self._name_input else obj._fingerprint(),))
+            return Node("input", (obj._fingerprint(),))
         node = obj if reach.is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
             return self._definition(node)

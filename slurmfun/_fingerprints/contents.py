@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from slurmfun._fingerprints.graph import Node
+from slurmfun._modules.checksums import storage_bytes
 from slurmfun._program import reductions, views
 from slurmfun._program.local_files import File, list_files
 from slurmfun._provision import file_digests
@@ -51,7 +52,7 @@ def take_apart(obj: Any) -> Node | Importable:
 
 def _reduced(obj: Any) -> Node | Importable:
     reducer = cloudpickle.CloudPickler.dispatch_table.get(type(obj))
-    reduced = reductions.reduce(obj, []) or (reducer(obj) if reducer else obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+    reduced = reductions.reduce(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
     if isinstance(reduced, str):
         return Importable(pickle.whichmodule(obj, reduced), reduced)  # type: ignore[attr-defined]
     return _node_of(obj, reduced)
@@ -145,9 +146,7 @@ def _arrow_array(array: Any) -> Node:
 
 def _torch_storage(storage: Any) -> Node:
     """Its pickle has its address in it."""
-    torch, untyped = sys.modules["torch"], getattr(storage, "_untyped_storage", storage)
-    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped.cpu()).numpy()
-    return Node("storage", (getattr(storage, "dtype", None), str(untyped.device)), content=[content])
+    return Node("storage", (getattr(storage, "dtype", None), str(storage.device)), content=[storage_bytes(storage)])
 
 
 _BY_CLASS: dict[type, Callable[[Any], Node]] = {

@@ -8,15 +8,16 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from slurmfun._fingerprints.contents import Importable, keywords
-from slurmfun._fingerprints.sources import Sources
-from slurmfun._modules import ownership
+from slurmfun._fingerprints.sources import Sources, module_in
+from slurmfun._modules import library_options, module_files, ownership, places
+from slurmfun._modules.reach import Reach as ModuleReach
 from slurmfun._modules.uses import Uses, of_code
-from slurmfun._program import definitions, reductions, script
+from slurmfun._program import definitions, library_setup, module_changes, reductions, script, statements
 from slurmfun._program.loader import Loader
 
 # These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.
@@ -30,7 +31,7 @@ _FUNCTIONS_IN = {
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
     functools.cached_property: ("func",),
-    reductions.CACHED_FUNCTION: ("__wrapped__",),
+    ownership.CACHED_FUNCTION: ("__wrapped__",),
 }
 
 
@@ -58,7 +59,9 @@ def qualified_name(obj: Any) -> str:
 class Reach:
     """`digest_if_possible` is for values that need not be pickled for the call to run, and so may be anything."""
 
-    def __init__(self, sources: Sources, digest_if_possible: Callable[[object], object]) -> None:
+    def __init__(self, sources: Sources, digest_if_possible: Callable[[object], object], listing: set[str]) -> None:
+        """`listing` has the kinds of the script's names that an enclosing Reach is going through."""
+        self._listing = listing
         self._sources = sources
         self._digest_if_possible = digest_if_possible
         self.local_code: set[str] = set()  # The facts that are the code of functions made inside others.
@@ -68,20 +71,46 @@ class Reach:
         self._globals: set[str] = set()
         self._needs_all_names = False
 
-    def facts(self) -> dict[str, Fact]:
+    def facts(self, *, with_surroundings: bool = False) -> dict[str, Fact]:
+        self._uses.imported.update(statements.read().imports_for_effect if with_surroundings else ())
         files = self._sources.digests(self._uses)
-        if self._uses.unpickles or "__subclasses__" in self._uses.words:
-            for name, value in script.users_names().items():
-                if isinstance(value, type) and name not in self._globals:
-                    self.add_code(name, self._digest_if_possible(value))
+        if with_surroundings:
+            self._add_surroundings()
+        self._add_changes(files)
         if self._needs_all_names or "__main__" in self._uses.imported:
-            for name, value in script.users_names().items():
-                if name not in self._globals and not script.is_handle(value):
-                    self._facts[name] = Fact(self._digest_if_possible(value), is_code(value))
+            self._add_names("all", lambda value: not script.is_handle(value))
+        elif self._uses.unpickles or "__subclasses__" in self._uses.words:
+            self._add_names("classes", lambda value: isinstance(value, type))
         if self._uses.reads_command_line and "__file__" in script.script():
             self.add_data("sys.argv", sys.argv[1:])
         facts = {f"the file {path}" if path in self._facts else path: Fact(each, True) for path, each in files.items()}
         return facts | self._facts
+
+    def _add_names(self, kind: str, is_wanted: Callable[[object], bool]) -> None:
+        """Those of the script. One of them may ask for the same again, which would take exponential time."""
+        if {kind, "all"} & self._listing:
+            return
+        self._listing.add(kind)
+        for name, value in script.users_names().items():
+            if name not in self._globals and is_wanted(value):
+                self._facts[name] = Fact(self._digest_if_possible(value), is_code(value))
+        self._listing.remove(kind)
+
+    def _add_surroundings(self) -> None:
+        """What the script has done to libraries travels to the job, and so it counts."""
+        for library, values in library_options.changed().items():
+            if library != "matplotlib" or library in module_files.top_level(self._uses.imported):
+                self.add_data(f"an option of {library}", keywords(values))
+        classes = [each for each in script.users_names().values() if id(each) in self._followed]
+        libraries = module_files.top_level(sys.modules.copy())  # An argument may lead to any of them.
+        for description, action in library_setup.actions(libraries, classes).items():
+            self.add_data(description, self._digest_if_possible(action))
+
+    def _add_changes(self, files: Iterable[str]) -> None:
+        (reached := ModuleReach()).add(module_in(path) for path in files if path.endswith(".py"))
+        for (place, key), value in module_changes.travelling(reached.changes()).items():
+            is_cache = type(value) is ownership.CACHED_FUNCTION
+            self.add_data(places.label_of((*place.path, key)), reductions.cached_results(value) if is_cache else value)
 
     def add_data(self, name: str, value: object) -> None:
         self._add(name, Fact(value, is_code=False))
@@ -107,6 +136,8 @@ class Reach:
             self.follow(name, obj.__func__)
         elif cls in _FUNCTIONS_IN:
             self.add_code(f"the decorator of {name}", cls.__name__)
+            if cls is ownership.CACHED_FUNCTION and (results := reductions.cached_results(obj)):
+                self.add_data(f"what {name} has cached", results)
             for attribute in _FUNCTIONS_IN[cls]:
                 if function := getattr(obj, attribute):
                     self.follow(f"{name}.{attribute}" if cls is property else name, function)

@@ -102,9 +102,9 @@ class Sources:
         used, imported = _with_parents(names), _with_parents(uses.imported)
         for top in whole | {name.partition(".")[0] for name in names}:
             for relative, origin in self._files_of(top).items():
-                is_used = top in whole or not relative.endswith(".py") or _module_in(relative) in used
+                is_used = top in whole or not relative.endswith(".py") or module_in(relative) in used
                 # Of the script, only what the function reaches counts, unless it is also imported as a module.
-                if _module_in(relative) in imported if origin == self.script else is_used:
+                if module_in(relative) in imported if origin == self.script else is_used:
                     yield relative, origin
 
     @functools.cached_property
@@ -113,7 +113,7 @@ class Sources:
         loaded = {module.__name__ for module in ownership.users_modules()}
         files = (file for top in {name.partition(".")[0] for name in loaded} for file in self._files_of(top).items())
         return {
-            _module_in(file[0]) for file in files if _module_in(file[0]) in loaded and self.summary(*file).has_classes
+            module_in(file[0]) for file in files if module_in(file[0]) in loaded and self.summary(*file).has_classes
         }
 
     def _files_of(self, name: str) -> dict[str, str]:
@@ -134,7 +134,7 @@ def _is_module(name: str) -> bool:
     return bool((spec := module_files.find(name)) and spec.origin)
 
 
-def _module_in(path: str) -> str:
+def module_in(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 

@@ -146,6 +146,9 @@ class Layout:
     def origins(self, folder: int) -> str:
         return f"{self.programs}/{folder}/origins.json"
 
+    def skipped(self, folder: int) -> str:
+        return f"{self.programs}/{folder}/skipped.json"
+
     def written(self, folder: int) -> str:
         return f"{self.programs}/{folder}/written"
 

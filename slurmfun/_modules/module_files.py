@@ -1,17 +1,22 @@
 """The files that make up a module or package of the user's, and the modules that a piece of code imports."""
 
+import contextlib
 import dis
 import functools
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from types import CodeType
+from pathlib import Path
+from types import CodeType, ModuleType
 
 from slurmfun._modules.ownership import is_installed
 
-_IMPORT = re.compile(rb"(?:^|[;:])[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import\b|import[ \t]+([\w., \t]+))", re.MULTILINE)
+IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
+
+_IMPORT = re.compile(r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]*([\w.]+)[ \t]*)?\bimport\b[ \t]*(\([^)]*|[\w., \t*]+)")
+_COMMENT_OR_CONTINUATION = re.compile(r"#[^'\"\n]*$|#.*\).*$|\\\r?\n", re.MULTILINE)
 
 File = tuple[str, str]  # Its path below the import root, and its full path.
 
@@ -58,21 +63,53 @@ def _links_to_a_parent(entry: os.DirEntry[str], directory: str) -> bool:
     return entry.is_symlink() and f"{os.path.realpath(directory)}/".startswith(f"{os.path.realpath(entry.path)}/")
 
 
+def source_of(module: ModuleType) -> bytes:
+    """Nothing if it has no source."""
+    with contextlib.suppress(OSError):
+        if (file := vars(module).get("__file__") or "").endswith(".py"):
+            return Path(file).read_bytes()
+    return b""
+
+
 @functools.lru_cache(maxsize=1024)  # A loop of submissions reads the same files again and again.
-def imported_in(source: bytes) -> tuple[str, ...]:
-    """This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm."""
-    statements = (package or modules for package, modules in _IMPORT.findall(source))
-    return tuple(name.decode() for each in statements for name in re.findall(rb"(?:^|,)\s*(\w+)", each))
+def imported_in(source: bytes, package: str = "") -> tuple[str, ...]:
+    """The full names that a file of this package imports. They may go on to something inside a module.
+
+    This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm.
+    """
+    found: list[str] = []
+    for module, listed in _IMPORT.findall(_COMMENT_OR_CONTINUATION.sub(" ", source.decode("utf-8-sig", "replace"))):
+        names = re.findall(r"(?:^|[,(\n])\s*([\w.]+)", listed)
+        found += full_names(module, names, package) if module else names
+    return tuple(found)
 
 
-def imported_by(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME" and instruction.argval:
-            yield instruction.argval.partition(".")[0]
-        elif isinstance(instruction.argval, CodeType):
-            yield from imported_by(instruction.argval)
+@functools.lru_cache(maxsize=4096)
+def imported_by(code: CodeType, package: str = "") -> tuple[str, ...]:
+    """The same for a function's code."""
+    found: list[str] = []
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if each.opname == "IMPORT_NAME":
+            found += full_names("." * level.argval + each.argval, names.argval or (), package)
+    inner = (imported_by(each, package) for each in code.co_consts if isinstance(each, CodeType))
+    return (*found, *(name for names in inner for name in names))
 
 
+def full_names(module: str, names: Iterable[str], package: str) -> list[str]:
+    """What `from module import names` imports, in a file of this package."""
+    try:
+        full = importlib.util.resolve_name(module, package)
+    except ImportError:
+        return []
+    return [full, *(f"{full}.{name}" for name in names)]
+
+
+def top_level(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names}
+
+
+@functools.lru_cache(maxsize=4096)
 def imports_by_name(code: CodeType) -> bool:
     """Whether it imports a module whose name is not simply written out."""
     instructions = [each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL"]

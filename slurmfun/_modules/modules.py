@@ -24,7 +24,17 @@ from types import CodeType
 
 from slurmfun._errors import OptionError
 from slurmfun._modules.bytecode import names_in
-from slurmfun._modules.module_files import File, find, imported_by, imported_in, imports_by_name, source_files, walk
+from slurmfun._modules.module_files import (
+    IMPORTS_BY_NAME,
+    File,
+    find,
+    imported_by,
+    imported_in,
+    imports_by_name,
+    source_files,
+    top_level,
+    walk,
+)
 from slurmfun._modules.ownership import CARRIED_PACKAGES, is_installed
 
 MAX_BYTES = 50 << 20
@@ -36,7 +46,6 @@ ROOT_MARK = "/./"  # As for rsync, this marks where the part of a path begins th
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
-IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
 
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
@@ -83,26 +92,32 @@ class SourceFiles:
         return False
 
 
-def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earlier: Sources) -> SourceFiles:
-    """A module whose name is in `pickles` may be imported by that name. Those of `earlier` are taken again."""
+def collect(
+    code: Iterable[CodeType], reached: Iterable[str], extra: Iterable[str], pickles: bytes, earlier: Sources
+) -> SourceFiles:
+    """A module whose name is in `pickles` may be imported by that name. Those of `earlier` are taken again.
+
+    A package that only the driver has imported, and that is not `reached`, goes without its data files.
+    """
     found, code, places = SourceFiles(), list(code), roots(earlier)
     wanted = {name for name in list(sys.modules) if "." not in name}
+    unreached = wanted - top_level(reached) - {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
     wanted |= roots({path: entry for path, entry in earlier.items() if not is_optional(entry)}).keys()
-    wanted.update(name for function in code for name in imported_by(function))
+    wanted |= top_level(name for function in code for name in imported_by(function))
     for path in extra:
         for relative, origin in shipped_files(path):
             source = found.add(relative, origin)
-            wanted.update(imported_in(source) if relative.endswith(".py") else ())
+            wanted |= top_level(imported_in(source) if relative.endswith(".py") else ())
     seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
     while fresh := wanted - seen:
         seen |= fresh
         for name in sorted(fresh):
             for relative, origin in source_files(name, places.get(name)):
-                wanted.update(imported_in(found.add(relative, origin)))
+                wanted |= top_level(imported_in(found.add(relative, origin)))
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
         for path in _editable_metadata(list(found.origins.values())):
             found.add("/".join(path.split("/")[-2:]), path)
-    _add_data(found)
+    _add_data(found, unreached)
     mentioned = [names_in(each) for each in code]
     used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
     data = [content for path, content in found.files.items() if not path.endswith(".py")]
@@ -114,8 +129,9 @@ def collect(code: Iterable[CodeType], extra: Iterable[str], pickles: bytes, earl
             seen.add(name)
             before = set(found.files)
             found.add_optional(source_files(name, places.get(name)))
-            guessed += [each for path in sorted(found.files.keys() - before) for each in imported_in(found.files[path])]
-    _add_data(found)
+            imported = (each for path in found.files.keys() - before for each in imported_in(found.files[path]))
+            guessed += sorted(top_level(imported))
+    _add_data(found, unreached)
     return found
 
 
@@ -149,13 +165,13 @@ def _is_named(name: bytes, text: bytes, *, is_module: bool) -> bool:
     return bool(re.search(rb"%s(%s)" % (re.escape(name), ending), text))
 
 
-def _add_data(found: SourceFiles) -> None:
+def _add_data(found: SourceFiles, unreached: set[str]) -> None:
     """The smallest come first, so that a folder of samples cannot crowd out a file of settings."""
     code = {path: origin for path, origin in found.origins.items() if "/" in path and path.endswith(".py")}
     packages = {(top := path.partition("/")[0], origin.removesuffix(path) + top) for path, origin in code.items()}
     guessed = found.optional & code.keys()
     data: list[tuple[int, str, str]] = []
-    for name, directory in packages:
+    for name, directory in (each for each in packages if each[0] not in unreached):
         if f"{name}/__init__.py" not in found.files and any(path.startswith(f"{name}/") for path in guessed):
             continue  # It may be any folder that happens to have a script in it.
         with contextlib.suppress(OSError):
@@ -173,17 +189,6 @@ def is_data(name: str) -> bool:
     return not name.endswith(_NOT_DATA)
 
 
-def warnings(found: SourceFiles, *, shared_disk: bool) -> Iterator[str]:
-    if skipped := found.skipped[::-1]:
-        yield (
-            f"{skipped[0]}{f' and {len(skipped) - 1:,} more files' if skipped[1:] else ''} did not travel with the "
-            f"package, which takes along data files of up to {MAX_DATA_FILE_BYTES >> 20} MiB, and at most "
-            f"{MAX_OPTIONAL_FILES} of them or {MAX_OPTIONAL_BYTES >> 20} MiB. "
-            + ("Jobs read such a file as it is when they run." if shared_disk else "Jobs will not find such a file.")
-            + " To send it anyway, name it in ship=."
-        )
-
-
 def is_optional(entry: list[str]) -> bool:
     return entry[1].startswith(_OPTIONAL)
 
@@ -197,7 +202,7 @@ def sources_in_use(sources: Sources, files: Mapping[str, bytes], pickles: bytes)
         for path in paths:
             del left[path]
             yield files[path]
-            wanted.update(imported_in(files[path]))
+            wanted |= top_level(imported_in(files[path]))
 
 
 def roots(sources: Sources) -> dict[str, str]:

@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
-from typing import Any
 
 CARRIED_PACKAGES = frozenset({"slurmfun", "cloudpickle", "tenacity"})  # Every job gets these from the bundle.
+
+CACHED_FUNCTION = type(functools.cache(abs))
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _CONTAINER_MODULES = {"builtins", "collections", "functools", "types"}
@@ -34,17 +35,16 @@ def _installed_in(root: str) -> frozenset[str]:
 
 def is_users(module: object) -> bool:
     """Whether this is the name of the script or of one of the user's own modules."""
-    if (top := str(module).partition(".")[0]) in ("slurmfun", "cloudpickle", "__main__") or top not in sys.modules:
+    if (top := str(module).partition(".")[0]) == "__main__" or top not in sys.modules:
         return top == "__main__"
     names = getattr(sys.modules[top], "__dict__", {})
-    location = next(iter(names.get("__path__") or ()), None) or names.get("__file__")
-    return isinstance(location, str) and not is_installed(os.path.dirname(location), top)
+    return is_users_at(top, next(iter(names.get("__path__") or ()), None) or names.get("__file__"))
 
 
-def has_users_pickling_code(cls: type) -> bool:
-    hooks = {"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
-    found = (vars(base)[name] for base in cls.__mro__ for name in hooks & vars(base).keys())
-    return any(is_users(getattr(hook, "__module__", None)) for hook in found)
+def is_users_at(name: str, location: object) -> bool:
+    """Whether the top-level module in this file or folder is the user's."""
+    is_ours = name in CARRIED_PACKAGES or not isinstance(location, str) or "/" not in location
+    return not is_ours and not is_installed(os.path.dirname(str(location)), name)
 
 
 def users_modules() -> list[ModuleType]:
@@ -59,13 +59,13 @@ def _users_module_names(module_count: int) -> list[str]:
     return [name for name in names if name.partition(".")[0] in tops]
 
 
-def held_by_user(roots: Iterable[object]) -> dict[int, Any]:
+def held_by_user(roots: Iterable[object]) -> dict[int, object]:
     """By id, what these lead to through containers and the user's own objects, but not through those of libraries.
 
     A library may have rules of its own for what it holds. Two pandas frames, for example, share their memory only
     until one of them is changed.
     """
-    held: dict[int, Any] = {}
+    held: dict[int, object] = {}
     is_open: Callable[[type], bool] = functools.cache(_is_open)
     waiting = list(roots)
     while waiting:
@@ -80,4 +80,4 @@ def held_by_user(roots: Iterable[object]) -> dict[int, Any]:
 def _is_open(cls: type) -> bool:
     if issubclass(cls, type | ModuleType | FunctionType):
         return False
-    return cls.__module__ in _CONTAINER_MODULES or cls.__name__ == "Arguments" or is_users(cls.__module__)
+    return cls.__module__ in _CONTAINER_MODULES or cls.__name__ in ("Arguments", "Step") or is_users(cls.__module__)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
 import functools
 import hashlib
-import importlib.util
 import os
 import re
 from collections import Counter
@@ -19,9 +17,14 @@ from typing import NamedTuple
 from slurmfun._modules import module_files, modules
 from slurmfun._modules.bytecode import names_in
 
+COMMAND_LINE_WORDS = {
+    *("argv", "orig_argv", "parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"),
+    *("from_cli", "parse_args_into_dataclasses", "cli_parse_args", "LightningCLI"),
+}
+COMMAND_LINE_LIBRARIES = {"click", "typer", "fire", "tyro", "docopt", "jsonargparse", "simple_parsing", "fileinput"}
+
 _NAME = re.compile(r"\.*[^\W\d]\w*([.:]\w+)*[.:]?")  # One that ends in a dot may be the start of an f-string.
 _LONGEST_NAME = 300
-_READS_COMMAND_LINE = {"argv", "from_cli", "parse_args", "parse_known_args", "parse_intermixed_args", "tyro", "docopt"}
 _UNPICKLERS = {"pickle", "cloudpickle", "dill", "joblib", "torch"}
 
 
@@ -36,12 +39,6 @@ class Uses:
     texts: set[str] = field(default_factory=set)  # Strings that look like names, such as "models.Big".
     functions: dict[str, frozenset[str]] = field(default_factory=dict)  # Their words count once their name does.
     imports_by_name: bool = False  # Whether it works out the name of a module as it runs, so that any may be meant.
-
-    def add_import(self, module: str, names: Iterable[str], package: str) -> None:
-        """As in `from module import names`, in a file of this package."""
-        with contextlib.suppress(ImportError):
-            full = importlib.util.resolve_name(module, package)
-            self.imported.update([full, *(f"{full}.{name}" for name in names)])
 
     def add_texts(self, texts: Iterable[str]) -> None:
         self.texts.update(names := list(filter(is_name, texts)))
@@ -58,7 +55,7 @@ class Uses:
 
     @property
     def reads_command_line(self) -> bool:
-        return not self.words.isdisjoint(_READS_COMMAND_LINE)
+        return bool(self.words & COMMAND_LINE_WORDS or module_files.top_level(self.imported) & COMMAND_LINE_LIBRARIES)
 
     @property
     def unpickles(self) -> bool:
@@ -85,7 +82,7 @@ def of_file(path: str, content: bytes) -> Summary:
 
 @functools.lru_cache(maxsize=1024)
 def _of_module(path: str, source: bytes) -> Summary:
-    tree, uses = ast.parse(source), Uses(imports_by_name=bool(modules.IMPORTS_BY_NAME.search(source)))
+    tree, uses = ast.parse(source), Uses(imports_by_name=bool(module_files.IMPORTS_BY_NAME.search(source)))
     whole, package = _digest(tree), os.path.dirname(path).replace("/", ".")
     for node in tree.body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
@@ -97,10 +94,8 @@ def _of_module(path: str, source: bytes) -> Summary:
             uses.words.update(_words_in(node))
     for inner in (nodes := list(ast.walk(tree))):
         match inner:
-            case ast.Import(names):
-                uses.imported.update(alias.name for alias in names)
-            case ast.ImportFrom(module, names, level):
-                uses.add_import("." * level + (module or ""), (alias.name for alias in names), package)
+            case ast.Import() | ast.ImportFrom():
+                uses.imported.update(module_files.imported_in(ast.unparse(inner).encode(), package))
             case ast.Subscript(ast.Attribute(attr="modules"), ast.Constant("__main__")):
                 uses.imported.add("__main__")
             case ast.Constant(str(text)):
@@ -108,7 +103,7 @@ def _of_module(path: str, source: bytes) -> Summary:
     # `import_module` takes relative names, and `from package import *` imports the modules that `__all__` names.
     for text in uses.texts:
         if text.startswith(".") or (path.endswith("/__init__.py") and "__all__" in uses.words):
-            uses.add_import(text if text.startswith(".") else f".{text}", (), package)
+            uses.imported.update(module_files.full_names(text if text.startswith(".") else f".{text}", (), package))
     return Summary(_digest(tree), whole, uses, any(isinstance(node, ast.ClassDef) for node in nodes))
 
 
@@ -127,14 +122,10 @@ def _digest(tree: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def of_code(code: CodeType, package: str) -> Uses:
-    uses = Uses(words=set(code.co_names), imports_by_name=module_files.imports_by_name(code))
-    uses.add_texts(names_in(code).texts)
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if each.opname == "IMPORT_NAME":
-            uses.add_import("." * level.argval + each.argval, names.argval or (), package)
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        uses.update(of_code(inner, package))
+    names = names_in(code)
+    uses = Uses(set(module_files.imported_by(code, package)), set(names.all))
+    uses.imports_by_name = module_files.imports_by_name(code)
+    uses.add_texts(names.texts)
     return uses
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -16,9 +17,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from slurmfun._modules import ownership
 from slurmfun._modules.bytecode import names_in
-from slurmfun._program import lazy_annotations, loader, values
+from slurmfun._program import lazy_annotations, library_objects, loader, values
 from slurmfun._program.loader import Loader
 
 _HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
@@ -92,6 +92,7 @@ def class_shell(cls: Any) -> tuple[Any, ...]:
         del body["__slots__"]
     if type(cls).__name__ == "_TypedDictMeta":  # It has its bases' keys itself, and `dict` for its only real base.
         bases = tuple(base for base in bases if base is not dict)
+    body |= library_objects.fields_for_shell(cls)
     identity = values.key_for(cls), *values.name_of(cls)
     return Loader.new_class, (LOADER, identity, type(cls), cls.__name__, bases, body)
 
@@ -132,25 +133,8 @@ def class_finishing(cls: Any) -> Iterator[Step]:
     """What is left to do once all definitions have their parts."""
     names = tuple(part.place[1] for part in class_parts(cls) if part.method is Loader.set_class_attribute)
     yield Step(Loader.order_attributes, LOADER, cls, tuple(name for name in names if not name.startswith("__")))
-    if _registers_with_a_module(cls):
-        yield Step(Loader.run_subclass_hook, LOADER, cls)
     if vars(cls).get("__pydantic_generic_metadata__", {}).get("origin"):
         yield Step(Loader.finish_pydantic_generic, LOADER, cls)
-
-
-def _registers_with_a_module(cls: type) -> bool:
-    """Whether a base's `__init_subclass__` must run again in the job, because what it does stays in a module.
-
-    What such a hook has done to the script's own lists and dicts travels with them, and must not be done twice.
-    """
-    base = next(each for each in cls.__mro__[1:] if "__init_subclass__" in vars(each))
-    hook = getattr(vars(base)["__init_subclass__"], "__func__", None)
-    if not is_definition(base) or not isinstance(hook, FunctionType):
-        return False
-    used = [*globals_of(hook).values(), *(vars(base).get(name) for name in names_in(hook.__code__).all)]
-    homes = [each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", None) for each in used]
-    uses_module = any(home != "__main__" and ownership.is_users(home) for home in homes)
-    return uses_module and not any(isinstance(each, list | dict | set) for each in used)
 
 
 def function_parts(function: FunctionType) -> Iterator[Part]:
@@ -173,6 +157,22 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
     """The globals that it uses."""
     namespace = function.__globals__
     return {name: namespace[name] for name in names_in(function.__code__).globals if name in namespace}
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+    by_position = zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False)
+    return dict(by_position) | (function.__kwdefaults__ or {})
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Its closure variables that have values."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: value for name, cell in cells for value in gc.get_referents(cell)}
+
+
+def variables_of(function: FunctionType) -> dict[str, Any]:
+    return globals_of(function) | defaults_of(function) | closure_of(function)
 
 
 def submodules(function: FunctionType) -> Iterator[ModuleType]:

@@ -1,17 +1,16 @@
 """Pickling definitions for a job, where they go into the script's `__main__`, perhaps after an initializer has run."""
 
+import operator
 from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
-from slurmfun._program import definitions, module_objects, rebuilding
-from slurmfun._program.definitions import LOADER, Part, Step
+from slurmfun._modules import places
+from slurmfun._modules.history import Changes
+from slurmfun._program import definitions, module_changes, rebuilding, reductions, unpicklable
+from slurmfun._program.definitions import Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.packing import Pass, ScriptPacker
-from slurmfun._program.script import script
-from slurmfun._program.script_loader import ScriptLoader
-
-ModuleObjects = dict[int, tuple[Any, module_objects.Reference]]
 
 
 class Initialized:
@@ -20,13 +19,15 @@ class Initialized:
     What the initializer makes of a variable stays, unless the script gives that variable another value.
     """
 
-    def __init__(self, packer: "FunctionPacker", pickled: Pass) -> None:
+    def __init__(self, packer: "FunctionPacker", pickled: Pass, module_changes: Changes, initializer: object) -> None:
+        self.initializer = initializer
         self.memo = pickled.memo.copy()
         self.parts = pickled.parts
         self.namespaces = packer.namespaces
         self._definitions = list(pickled.definitions.values())
         self._globals = {id(namespace): namespace.copy() for namespace, _ in self.namespaces.values()}
-        self.module_objects = packer.module_objects
+        self.module_changes = module_changes
+        self.imported = packer.imported.copy()
         self._ever_changed: set[object] = set()
 
     def has_global(self, namespace: dict[str, Any], name: str, value: object) -> bool:
@@ -51,41 +52,53 @@ class Initialized:
 class FunctionPacker(ScriptPacker):
     def __init__(self, initialized: Initialized | None = None) -> None:
         super().__init__()
-        self.module_objects: ModuleObjects = {}
+        self.paths: dict[int, tuple[Any, ...]] = {}  # By id, the objects that the job is to take from their modules.
+        self.replaced: set[int] = set()  # The ids of the objects of modules that have changed, and so go by value.
         self._initialized = initialized
+        self.imported = initialized.imported.copy() if initialized else set()
         self.namespaces = initialized.namespaces.copy() if initialized else {}
 
     def pickle_function(self, function: object, others: tuple[Any, ...]) -> Pass:
         """The pickle gives the function, and has `others` in it too."""
         changes = tuple(self._initialized.changes()) if self._initialized else ()
-        while True:
-            fills = [
-                Step(ScriptLoader.fill, LOADER, reference, module_objects.contents_of(obj))
-                for obj, reference in self.module_objects.values()
-            ]
-            pickled = self.pickle(Step(rebuilding.first, function, others, changes, tuple(fills)))
-            variables = (part.value for part in pickled.parts.values() if part.place[0] is self.namespace_for(script()))
-            if not (found := module_objects.among(each for each in variables if not self.is_there_already(each))):
-                return pickled
-            self.module_objects |= found
+        value = Step(rebuilding.first, function, others, changes)
+        try:
+            return self.pickle(value)
+        except Exception:
+            if not unpicklable.find_substitutes([function, *others]):
+                raise
+        return self.pickle(value)
+
+    def to_send(self, changes: Changes) -> list[tuple[Any, ...]]:
+        """What an initializer has made of a module's entry stays, unless the script gives that another value."""
+        earlier = self._initialized.module_changes if self._initialized else {}
+        now = {(place, key): places.read(place.obj, key) for place, key in earlier} | changes
+        new = {
+            entry: value
+            for entry, value in now.items()
+            if entry not in earlier or not _is_same(entry[1], value, earlier[entry])
+        }
+        return module_changes.as_arguments(new)
+
+    def reduce_cached(self, cached: Any) -> Any:
+        return (
+            reductions.reduce_cached(cached, reductions.cached_results(cached)) if id(cached) in self.replaced else None
+        )
 
     def is_there_already(self, obj: object) -> bool:
         return self._reference_to(obj) is not None
 
     def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
         latest = cls(self, *arguments)
-        if self._initialized or self.module_objects:
+        if self._initialized or self.paths:
             latest.persistent_id = self._reference_to
         return latest
 
-    def _reference_to(self, obj: object) -> int | module_objects.Reference | None:
-        """What the job has already is named by its place in the initializer's memo, or by its module."""
+    def _reference_to(self, obj: object) -> int | list[Any] | None:
+        """What the job has already is named by its place in the initializer's memo, or by its path in a module."""
         if self._initialized and id(obj) in self._initialized.memo:
             return self._initialized.memo[id(obj)][0]  # type: ignore[no-any-return]
-        found = self.module_objects.get(id(obj)) or (
-            self._initialized and self._initialized.module_objects.get(id(obj))
-        )
-        return found[1] if found else None
+        return list(self.paths[id(obj)]) if id(obj) in self.paths else None
 
     def parts(self, definition: Any) -> list[Part]:
         known = self._initialized.parts if self._initialized else {}
@@ -96,3 +109,9 @@ class FunctionPacker(ScriptPacker):
             is_unchanged = self._initialized and self._initialized.has_global(function.__globals__, name, value)
             method = Loader.set_global_if_missing if is_unchanged else Loader.set_global
             yield Part(method, (self.namespace(function), name), value)
+
+
+def _is_same(key: object, value: Any, other: Any) -> bool:
+    return (
+        len(value) == len(other) and all(map(operator.is_, value, other)) if key == places.ALL_ITEMS else value is other
+    )

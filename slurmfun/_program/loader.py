@@ -149,6 +149,7 @@ class Loader:
         namespace.setdefault(name, value)
 
     def run_subclass_hook(self, cls: Any) -> None:
+        """Only the pickles of release 0.2.0 use this."""
         if self.imports_afresh and id(cls) not in self._untouched:
             with contextlib.suppress(TypeError):  # It needs keywords, which a class does not remember.
                 super(cls, cls).__init_subclass__()

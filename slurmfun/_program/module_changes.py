@@ -1,82 +1,74 @@
-"""Noticing that the script has changed a value in one of the user's modules, which a job would import afresh."""
+"""Which of the script's changes to the user's modules travel, and making those changes in a job."""
 
-import ast
-import contextlib
-import functools
-import sys
-from collections import Counter
-from collections.abc import Container, Iterator
-from types import ModuleType
+from __future__ import annotations
 
-from slurmfun._program.script import users_names
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
 
-_MOST_BYTES = 200_000  # Parsing a larger file would make `map` slow.
-_READING_METHODS = {"get", "items", "keys", "values", "copy", "index", "count"}
+from slurmfun._errors import SerializationError
+from slurmfun._modules import history, places
+from slurmfun._modules.places import ABSENT, ALL_ITEMS, Place
+
+if TYPE_CHECKING:
+    from slurmfun._modules.history import Changes
+    from slurmfun._modules.places import Key, Path
 
 
-def warnings(files: dict[str, bytes], used_names: Container[str]) -> Iterator[str]:
-    """For the modules that the script has imported itself. `used_names` are the globals that travel anyway."""
-    names = users_names()
-    imported = {each.__name__ if type(each) is ModuleType else _module_of(each) for each in names.values()}
-    travelling = {id(value) for name, value in names.items() if name in used_names and type(value) in (dict, list, set)}
-    for path, source in files.items():
-        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        if not path.endswith(".py") or len(source) > _MOST_BYTES or imported.isdisjoint({name, name.partition(".")[0]}):
+def travelling(changes: Changes) -> Changes:
+    """A resource, such as a connection, is the job's own. Anything else that cannot be pickled is refused."""
+    from slurmfun._program import unpicklable
+    from slurmfun._program.packing import can_pickle
+
+    found = {}
+    for (place, key), value in changes.items():
+        if type(value) in places.ATOMS or value is ABSENT or can_pickle(value):
+            found[place, key] = value
             continue
-        live = getattr(sys.modules.get(name), "__dict__", {})
-        for variable, value in _constants(source).items():
-            if variable in live and id(live[variable]) not in travelling and _differs(live[variable], value):
-                yield (
-                    f"{name}.{variable} has another value here than the one that {path} gives it. A job imports the "
-                    "module afresh, and gets the file's value. Pass yours as an argument, or set it in an initializer."
-                )
+        unpicklable.renew_locks(value)
+        if can_pickle(value) or (unpicklable.find_substitutes([value]) and can_pickle(value)):
+            found[place, key] = value
+        elif type(value) is GeneratorType or not _is_for_a_resource(place, key, value):
+            raise SerializationError(
+                f"the script has given {places.label_of((*place.path, key))} another value, a {type(value).__name__}, "
+                "which cannot be pickled. Set it in an initializer instead."
+            )
+    return found
 
 
-def _module_of(value: object) -> object:
-    return value.__module__ if isinstance(value, type) or type(value) is type(_module_of) else None
+def _is_for_a_resource(place: Place, key: Key, value: object) -> bool:
+    """Whether the module has left the entry to be filled when it is needed, or has put a resource there itself."""
+    original = place.original(key)
+    if original is None or original is ABSENT or original is places.UNKNOWN or original is value:
+        return True
+    if key == ALL_ITEMS or type(original) in (dict, list):
+        return not original or places.checksum_of(original) is None
+    return not places.is_open(original) and places.checksum_of(original) is None
 
 
-def _differs(live: object, literal: object) -> bool:
-    with contextlib.suppress(Exception):
-        return type(live) is not type(literal) or bool(live != literal)
-    return True
+class ChangeLog:
+    """Changes the entries of modules, and can take that back."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[object, Key, Any]] = []
+
+    def change(self, path: Path, key: Key, value: object = ABSENT) -> None:
+        self.write(history.find(path), key, value)
+
+    def write(self, obj: object, key: Key, value: object) -> None:
+        self._replaced.append((obj, key, places.read(obj, key)))
+        places.write(obj, key, value)
+
+    def revert(self, changes: Changes) -> None:
+        """Give these entries the values that they had after their imports."""
+        for place, key in changes:
+            if (original := place.original(key)) is not places.UNKNOWN:
+                self.write(place.obj, key, original)
+
+    def undo(self) -> None:
+        while self._replaced:
+            places.write(*self._replaced.pop())
 
 
-@functools.lru_cache(maxsize=256)
-def _constants(source: bytes) -> dict[str, object]:
-    """The top-level names to which a module gives a literal value, and which it never seems to change."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return {}
-    changes = Counter(name for node in ast.walk(tree) for name in _changed_by(node))
-    passed = {each.id for node in ast.walk(tree) if isinstance(node, ast.Call) for each in _arguments(node)}
-    constants = {}
-    for node in tree.body if "*" not in changes else ():
-        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
-        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(target, ast.Name) and changes[target.id] == 1:
-            with contextlib.suppress(ValueError, TypeError):
-                value = ast.literal_eval(node.value)  # type: ignore[arg-type]
-                # An empty container is there to be filled, in one of more ways than can be seen here.
-                if not isinstance(value, dict | list | set) or (value and target.id not in passed):
-                    constants[target.id] = value
-    return constants
-
-
-def _changed_by(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.alias | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        yield getattr(node, "asname", None) or node.name
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr not in _READING_METHODS:
-        yield from _root_of(node.func)
-    elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-        yield from _root_of(node)
-
-
-def _root_of(node: ast.AST) -> list[str]:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return [node.id] if isinstance(node, ast.Name) else []
-
-
-def _arguments(call: ast.Call) -> list[ast.Name]:
-    return [each for each in (*call.args, *(keyword.value for keyword in call.keywords)) if isinstance(each, ast.Name)]
+def as_arguments(changes: Changes) -> list[tuple[Any, ...]]:
+    """For each change, the arguments of `ChangeLog.change`."""
+    return [(place.path, key, *([] if value is ABSENT else [value])) for (place, key), value in changes.items()]

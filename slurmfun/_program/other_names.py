@@ -1,185 +1,190 @@
-"""The names of the script that the function does not mention.
+"""The names of the script that the function does not reach.
 
-Code can still reach them, as `pickle.load` and `typing.get_type_hints` do. So every class, function and import of the
-script travels, each in a pickle of its own, with the data that it uses. Since the call will most likely never ask for
-them, nothing is risked for them: a name is left behind if it is large, may be a secret, or would run the user's code to
-be pickled. The job knows why, and says so if the name is asked for after all.
+Code can still ask for them, as `pickle.load` and `typing.get_type_hints` do. So every class, function and import of the
+script travels, each in a pickle of its own, with the plain numbers that it uses. All other data stays at home, whether
+it is a global, an attribute of a class or a default. The job says so if it is used after all.
 """
 
 import functools
+import logging
+import operator
+import os
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from slurmfun._modules import ownership
-from slurmfun._program import definitions, reductions, secrets, values
+from slurmfun._modules import ownership, places
+from slurmfun._program import definitions, reductions
 from slurmfun._program.definitions import Part
 from slurmfun._program.packing import Pass, ScriptPacker
 from slurmfun._program.script import names_in_annotations, script, users_names
-from slurmfun._program.script_loader import ScriptLoader
+from slurmfun._program.script_loader import NOT_REACHED, ScriptLoader
 
-MAX_NAME_BYTES = 1 << 20
-_MAX_BYTES = 16 << 20
-_MOST_OBJECTS, _MOST_OBJECTS_WITH_ALL_DATA = 10_000, 200_000
-_CHECKED_BYTES = 4096  # Larger data is not pickled again for each submission, but only for each group of them.
-_CONSTANTS = (*values.NUMBERS, str, bytes, object)
-_SECRET, _LARGE = "it may hold a secret", "it is large"
+_KEPT_BY_LIBRARIES = {"_fields", "_field_defaults", "_abc_impl", "model_config", "_member_names_"}
+_SHORTEST_VARIABLE = 8  # Shorter values, such as "1" and "bash", turn up in any pickle by chance.
 
 
-class _LeftBehindError(Exception):
-    """Its text is the reason."""
+class _Pickled(NamedTuple):
+    identity: list[object]
+    data: bytes
+    needs: list[str]
+    reason: str = ""  # Why it stays at home, if it does.
 
 
 class OtherNames:
-    """With `all_data`, for a function that looks names up as it runs, data goes too that nothing at all mentions."""
+    """An executor keeps one, and then only a name that has changed is pickled again."""
 
-    def __init__(self, *, all_data: bool, unstable: Container[str] = ()) -> None:
-        self.pickles: dict[str, bytes] = {}
-        self._all_data = all_data
-        self._names = names = users_names()
-        self._secrets = secrets.in_environment()
-        self._data = {id(value): name for name, value in names.items() if _is_changeable_data(value)}
-        self._tried: dict[str, list[int]] = {}
-        self.left_behind = dict.fromkeys(names, "nothing that was sent uses it")
-        waiting = [name for name, value in names.items() if all_data or _is_code(value)]
-        room = _MAX_BYTES
+    def __init__(self) -> None:
+        self._known: dict[str, _Pickled] = {}
+
+    def pack(self, reached: Container[str]) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The pickles, and why each other name has none. Those in `reached`, which the function looks up, go whole."""
+        names = users_names()
+        pickles, left_behind = {}, dict.fromkeys(names, NOT_REACHED)
+        data = {id(value): name for name, value in names.items() if _is_data(value) and type(value) not in (str, bytes)}
+        waiting = [name for name, value in names.items() if name in reached or is_code(value)]
         for name in waiting:
-            if name in self._tried or name not in names:
+            if name in pickles or name not in names or (_is_data(names[name]) and name not in reached):
                 continue
-            if name in unstable:
-                self.left_behind[name] = "it keeps changing between submissions"
-                continue
-            self._tried[name] = _identity(names[name])
-            try:
-                self.pickles[name], needs = self._pack(name, min(room, MAX_NAME_BYTES))
-            except Exception as error:
-                is_ours = isinstance(error, _LeftBehindError)
-                self.left_behind[name] = str(error) if is_ours else f"it cannot be pickled ({error})"
+            pickled = _pack(names[name], data, is_whole=True) if name in reached else self._without_data(name, data)
+            if pickled.reason:
+                left_behind[name] = pickled.reason
             else:
-                del self.left_behind[name]
-                room -= len(self.pickles[name])
-                waiting += needs
+                pickles[name] = pickled.data
+                del left_behind[name]
+                waiting += pickled.needs
+        return pickles, left_behind
 
-    def changed(self) -> list[str]:
-        """The names that have been added since, and those that travel and have been changed."""
-        now = users_names()
-        rebound = [name for name in self._tried if _identity(now.get(name)) != self._tried[name]]
-        small = [name for name in self._data.values() if 0 < len(self.pickles.get(name, b"")) <= _CHECKED_BYTES]
-        edited = [name for name in small if name not in rebound and self._has_other_contents(name)]
-        return [*(now.keys() - self._names.keys()), *rebound, *edited]
+    def _without_data(self, name: str, data: dict[int, str]) -> _Pickled:
+        known, value = self._known.get(name), script()[name]
+        identity = _identity(value, known.needs if known else [])
+        if not known or len(identity) != len(known.identity) or not all(map(operator.is_, identity, known.identity)):
+            known = self._known[name] = _pack(value, data, is_whole=False)
+        return known
 
-    def has_unchecked_data(self) -> bool:
-        return any(len(self.pickles.get(name, b"")) > _CHECKED_BYTES for name in self._data.values())
 
-    def _has_other_contents(self, name: str) -> bool:
-        try:
-            return self._pack(name, MAX_NAME_BYTES)[0] != self.pickles[name]
-        except Exception:
-            return True
+def _pack(value: object, data: dict[int, str], *, is_whole: bool) -> _Pickled:
+    packer = _NamePacker(value, data, is_whole=is_whole)
+    try:
+        pieces = packer.pack(value)
+    except Exception as error:
+        return _Pickled(_identity(value, []), b"", [], f"it cannot be pickled ({error})")
+    if is_whole and holds_environment(pieces):
+        return _Pickled([], b"", [], "it holds the value of an environment variable, which is never stored")
+    return _Pickled(_identity(value, packer.needs), b"".join(pieces), packer.needs)
 
-    def _pack(self, name: str, limit: int) -> tuple[bytes, list[str]]:
-        value = self._names[name]
-        if not _is_code(value) and secrets.is_secret_value(name, value):
-            raise _LeftBehindError(_SECRET)
-        packer = _NamePacker(self, value, limit)
-        return b"".join(packer.pack(value)), packer.needs
 
-    def check(self, obj: Any, count: int) -> None:
-        """This sees each object before it is pickled. `count` says how many the name has had."""
-        cls = type(obj)
-        if count > (_MOST_OBJECTS_WITH_ALL_DATA if self._all_data else _MOST_OBJECTS):
-            raise _LeftBehindError(_LARGE)
-        if cls is str:
-            if obj not in self._names and secrets.holds_secret(obj, self._secrets):
-                raise _LeftBehindError(_SECRET)
-        elif issubclass(cls, type | dict) or cls is FunctionType:
-            if any(type(k) is str and type(v) is str and v and secrets.is_secret_value(k, v) for k, v in _entries(obj)):
-                raise _LeftBehindError(_SECRET)
-        elif cls.__name__ == "ndarray" and obj.nbytes > MAX_NAME_BYTES:
-            raise _LeftBehindError(_LARGE)
-        if cls.__module__ != "builtins" and not self._all_data and ownership.has_users_pickling_code(cls):
-            raise _LeftBehindError(f"pickling it would run code of {cls.__name__}")
-
-    def name_for(self, obj: object) -> str | None:
-        """The name of a list or the like, by which all that hold it must refer to it."""
-        return None if reductions.is_member(obj) else self._data.get(id(obj))
+def holds_environment(pieces: Iterable[Any]) -> bool:
+    """Whether a pickle has the value of a variable in it. Paths do not count, as every traceback has them too."""
+    texts = [each for each in (memoryview(piece).obj for piece in pieces) if type(each) is bytes]
+    found = (value for value in os.environb.values() if len(value) >= _SHORTEST_VARIABLE and value[:1] != b"/")
+    return any(value in text for value in found for text in texts)
 
 
 class _NamePacker(ScriptPacker):
-    """Pickles one name's value. The script's data, and its globals, are referred to by name."""
+    """Pickles one name's value. The script's globals are referred to by name, and so is data that stays at home."""
 
-    def __init__(self, names: OtherNames, own: object, limit: int) -> None:
+    def __init__(self, own: object, data: dict[int, str], *, is_whole: bool) -> None:
         super().__init__()
         self.needs: list[str] = []
-        self._others, self._own, self._limit = names, own, limit
-
-    def writer(self, pieces: list[Any]) -> Any:
-        def write(piece: Any) -> None:
-            pieces.append(piece)
-            if sum(memoryview(each).nbytes for each in pieces) > self._limit:
-                raise _LeftBehindError(_LARGE)
-
-        return write
+        self._own, self._named, self._is_whole = own, data, is_whole
+        self._unnamed: dict[int, str] = {}  # By id, what to call other data.
+        self._words: set[str] = set()  # A text that is also a name in the code is the same object, and has to travel.
 
     def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
-        latest, count = cls(self, *arguments), 0
+        latest = cls(self, *arguments)
 
         def name_for(obj: object) -> str | None:
-            nonlocal count
-            if obj is not self._own and (name := self._others.name_for(obj)):
-                self.needs.append(name)
-                latest.note_instance(object)
-                return name
-            self._others.check(obj, count := count + 1)
-            return None
+            name = None if obj is self._own else self._named.get(id(obj)) or self._unnamed.get(id(obj))
+            if name is None or (type(obj) is str and obj in self._words):
+                return None
+            self.needs.append(name)
+            latest.note_instance(object)
+            return name
 
         latest.persistent_id = name_for
         return latest
 
     def is_there_already(self, obj: object) -> bool:
-        if (name := self._others.name_for(obj)) and obj is not self._own and type(obj).__name__ == "ndarray":
-            raise _LeftBehindError(f"it holds a view of {name}")
-        return name is not None
+        return obj is not self._own and id(obj) in self._named
+
+    def reference(self, obj: Any) -> tuple[Any, ...] | None:
+        if isinstance(obj, functools.partial):
+            self._hold_back("an argument of a partial", (*obj.args, *obj.keywords.values()))
+        return super().reference(obj)
+
+    def reduce_cached(self, cached: Any) -> Any:
+        return reductions.reduce_cached(cached, []) if reductions.is_cached_by_value(cached) else None
 
     def parts(self, definition: Any) -> list[Part]:
-        return [*super().parts(definition), *self._require(names_in_annotations(definition))]
+        self._words.update(["__main__", definition.__name__, *vars(definition)])
+        self._words.update(name for name in getattr(definition, "__dataclass_fields__", ()))
+        for name, value in _held_by(definition):
+            self._words.add(name)
+            self._hold_back(f"{name} in {definition.__qualname__}", [value])
+        parts = super().parts(definition)
+        if hasattr(definition, "__dataclass_fields__") and not self._is_whole:  # Its docstring may show its defaults.
+            parts = [part for part in parts if part.place[1:] != ("__doc__",)]
+        return [*parts, *self._require(names_in_annotations(definition))]
 
     def global_parts(self, function: FunctionType) -> Iterator[Part]:
-        if function.__globals__ is not script():
-            return super().global_parts(function)
-        return iter(self._require(list(definitions.globals_of(function))))
+        used = definitions.globals_of(function)
+        if function.__globals__ is script():
+            return iter(self._require(list(used)))
+        for name in used if ownership.is_users(function.__globals__.get("__name__")) else ():
+            self._hold_back(f"{function.__globals__['__name__']}.{name}", [used[name]])
+        return super().global_parts(function)
+
+    def _hold_back(self, name: str, found: Iterable[object]) -> None:
+        if not self._is_whole:
+            self._unnamed |= {id(each): name for each in found if _is_data(each)}
 
     def _require(self, names: list[str]) -> list[Part]:
         self.needs += names
+        self._words.update(names)
         return [Part(ScriptLoader.require, (sys.intern(name),), None) for name in names]
 
 
-def _entries(obj: Any) -> list[tuple[object, object]]:
-    """The named values of a dict, of a class that goes by value, or among the defaults of such a function."""
-    if issubclass(type(obj), dict):
-        return list(dict.items(obj)) if len(obj) <= _MOST_OBJECTS_WITH_ALL_DATA else []
-    if not definitions.is_definition(obj):
-        return []
-    if isinstance(obj, type):
-        return list(vars(obj).items())
-    parameters = obj.__code__.co_varnames[: obj.__code__.co_argcount]
-    return list(zip(parameters[::-1], (obj.__defaults__ or ())[::-1], strict=False))
+def _held_by(definition: Any) -> Iterator[tuple[str, object]]:
+    """The attributes, defaults and closure variables that the script may have given it."""
+    own = {name: value for name, value in vars(definition).items() if not (name[0] == name[-1] == "_")}
+    if isinstance(definition, type):
+        yield from ((name, value) for name, value in own.items() if name not in _KEPT_BY_LIBRARIES)
+        for table in ("__pydantic_fields__", "__private_attributes__"):
+            yield from ((name, field.default) for name, field in vars(definition).get(table, {}).items())
+        return
+    yield from definitions.defaults_of(definition).items()
+    own |= definitions.closure_of(definition)
+    is_users = ownership.is_users(definition.__globals__.get("__name__"))  # A library's wrapper has records of its own.
+    yield from ((name, value) for name, value in own.items() if is_users or type(value) in (str, bytes))
 
 
-def _identity(value: Any) -> list[int]:
-    """For a class or function, this changes too when an attribute or a closure variable gets another value."""
+def _identity(value: Any, needs: list[str]) -> list[object]:
+    """The pickle of a name stays right while all of these are the same objects."""
+    found = [value, *(each for each in map(script().get, needs) if type(each) not in places.ATOMS)]
     if issubclass(type(value), type):
-        return list(map(id, [value, *vars(value).values()]))
-    parts = definitions.function_parts(value) if type(value) is FunctionType and value.__closure__ else ()
-    return [id(value), *(id(part.value) for part in parts if type(part.place[0]) is CellType)]
+        found += vars(value).values()
+    elif type(value) is FunctionType:
+        found += [value.__defaults__, *vars(value).values(), *definitions.closure_of(value).values()]
+    return found
 
 
-def _is_code(value: object) -> bool:
+def is_code(value: Any) -> bool:
     cls = type(value)
-    kinds = (type, FunctionType, ModuleType, type(len), reductions.CACHED_FUNCTION, functools.partial)
-    return issubclass(cls, kinds) or cls.__module__ == "typing" or cls.__name__ in ("GenericAlias", "UnionType")
+    if cls is type(len):
+        return isinstance(value.__self__, ModuleType | type)
+    is_wrapper = callable(value) and "__wrapped__" in places.namespace_of(value)
+    is_type = cls.__module__ == "typing" or cls.__name__ in ("GenericAlias", "UnionType")
+    return is_wrapper or is_type or issubclass(cls, type | FunctionType | ModuleType | functools.partial)
 
 
-def _is_changeable_data(value: object) -> bool:
-    return not _is_code(value) and type(value) not in _CONSTANTS and not (type(value) is tuple and not value)
+def _is_data(value: object) -> bool:
+    """Numbers are not, and neither is what has nothing in it, such as a descriptor, a marker or a logger."""
+    cls = type(value)
+    if cls in (str, bytes, tuple):
+        return bool(value)
+    is_marker = cls in (object, CellType, type(...)) or cls.__module__ == "dataclasses" or "Undefined" in cls.__name__
+    is_descriptor = hasattr(cls, "__get__") and cls.__name__ != "method"
+    is_empty = is_marker or is_descriptor or reductions.is_member(value) or cls is logging.Logger
+    return not (cls in places.ATOMS or is_empty or is_code(value))

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from slurmfun._modules.ownership import CACHED_FUNCTION
 from slurmfun._program import definitions, inputs, loader, rebuilding, reductions, script, values, views
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.loader import Loader
@@ -27,7 +28,7 @@ from slurmfun._program.ordering import Contents, Survey
 if TYPE_CHECKING:
     from slurmfun._program.local_files import FileSet
 
-_IMPORTABLE = (type, FunctionType, BuiltinFunctionType, ModuleType)
+_IMPORTABLE = (type, FunctionType, BuiltinFunctionType)
 _ATOMS = values.NUMBERS | {str, bytes}
 # Nearly every pickle names several of these, which plain pickle can do without any of the checks.
 _PLUMBING = {
@@ -59,9 +60,11 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: dict[int, Any] = {}  # Those that it has pickled by value.
         self.parts: dict[tuple[object, ...], Part] = {}
         self.views: list[Any] = []
+        self.classes: dict[int, type] = {}  # By id, those of the objects that it has pickled.
         self._packer, self._surveyed, self._links = packer, surveyed, links or {}
         self._memo_copy: dict[int, Any] | None = None
-        super().__init__(SimpleNamespace(write=packer.writer(self.pieces)), protocol=5)
+        self._storages: dict[object, Any] = {}
+        super().__init__(SimpleNamespace(write=self.pieces.append), protocol=5)
 
     def reducer_override(self, obj: Any) -> Any:
         if (cls := type(obj)) is Step or id(obj) in _PLUMBING:
@@ -71,10 +74,6 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
             if id(obj) in self._links or cls not in views.WEAK_CONTAINERS:
                 return self._links.get(id(obj), NotImplemented)
             return views.reduce_weak(obj)
-        if issubclass(cls, _IMPORTABLE):
-            self._packer.imported.add(
-                str(getattr(obj, "__name__" if issubclass(cls, ModuleType) else "__module__", ""))
-            )
         if (files := self._packer.files) and cls is files.marker:
             return files.reduce(obj)
         if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
@@ -87,12 +86,23 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         if reductions.is_member(obj) and self._defines(cls):
             state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())
             return *definitions.member_shell(obj), state, None, None, rebuilding.first
-        if special := reductions.reduce(obj, self._packer.warnings):
+        if cls.__name__ == "TypedStorage":  # PyTorch makes a new one for each tensor, although they share its memory.
+            shared = self._storages.setdefault((obj._untyped_storage._cdata, obj.dtype), obj)
+            return NotImplemented if shared is obj else (rebuilding.first, (shared,))
+        if cls is CACHED_FUNCTION and (special := self._packer.reduce_cached(obj)):
             return special
         if definitions.is_definition(obj):
             self.definitions[id(obj)] = obj
             return self._reduce_definition(obj)
-        return NotImplemented if cls is FunctionType else super().reducer_override(obj)
+        self.classes[id(cls)] = cls
+        special = reductions.reduce(obj)
+        if issubclass(cls, ModuleType):
+            self._packer.imported.add(obj.__name__)
+        elif special and special[0] is rebuilding.imported:
+            self._packer.imported.add(special[1][0])
+        elif issubclass(cls, _IMPORTABLE) or (callable(obj) and not definitions.is_definition(cls)):
+            self._packer.imported.add(f"{getattr(obj, '__module__', '')}.{getattr(obj, '__name__', cls.__name__)}")
+        return special or (NotImplemented if cls is FunctionType else super().reducer_override(obj))
 
     def _defines(self, cls: type) -> bool:
         return self._packer.reference(cls) is None and definitions.is_definition(cls)
@@ -130,6 +140,8 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         self._memo_copy = None
         self.pieces.clear()
         self.views.clear()
+        self.classes.clear()
+        self._storages.clear()
         return True
 
     def add(self, value: object) -> None:
@@ -153,6 +165,7 @@ class _SurveyPass(Pass):
             _dump(self, value)
             self.memo = {}
             self.pieces.clear()
+            self._storages.clear()
         return self.contents
 
     def reducer_override(self, obj: Any) -> Any:
@@ -176,10 +189,9 @@ class Packer:
 
     def __init__(self, keys: dict[Any, str] | None = None) -> None:
         self.keys = {} if keys is None else keys
-        self.warnings: list[str] = []
         self.inputs: dict[inputs.Input, inputs.Handle] | None = None  # The handles that it has met, if it takes any.
         self.files: FileSet | None = None  # Without one, a File is pickled as itself.
-        self.imported: set[str] = set()  # The modules of the classes and functions that it has met.
+        self.imported: set[str] = set()  # The full names of what loading its pickles imports.
         self.namespaces: dict[int, tuple[dict[str, Any], Step]] = {}
         self._names: dict[str, tuple[str, str]] = {}  # By key.
         self._plain: Pass | None = None  # Making a pickler costs more than pickling a small value, so one is kept.
@@ -198,15 +210,14 @@ class Packer:
             survey = self._survey(value)
             latest = self._pickle_again(value, survey, {})
         if latest.views and self._may_need_links(latest.views):
-            links = views.find_links(
-                latest.views, latest.memo_copy(), self.is_there_already, [value, *latest.roots()], self.warnings
-            )
+            roots, always = [value, *latest.roots()], isinstance(self, ScriptPacker)
+            links = views.find_links(latest.views, latest.memo_copy(), self.is_there_already, roots, always=always)
             latest = self._pickle_again(value, survey, links) if links else latest
         return latest
 
     def _may_need_links(self, found: list[Any]) -> bool:
         """This is quick, since most results that have a view in them are one array."""
-        return len(found) > 1 or type(found[0]).__name__ != "ndarray" or self.is_there_already(found[0].base)
+        return len(found) > 1 or type(found[0]).__name__ != "ndarray"
 
     def finish(self, latest: Pass) -> list[Any]:
         pieces = latest.pieces.copy() if len(latest.pieces) == 1 else checked(latest.pieces)
@@ -245,15 +256,16 @@ class Packer:
     def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
         return cls(self, *arguments)
 
-    def writer(self, pieces: list[Any]) -> Any:
-        return pieces.append
-
     def reference(self, obj: Any) -> tuple[Any, ...] | None:
         """How to name a class or function that the other side has already."""
         if reductions.can_have_key(obj) and obj in self.keys:
             if (key := self.keys[obj]) not in self._names:
                 self._names[key] = values.name_of(obj)
             return values.class_by_key, (key, *self._names[key])
+        return None
+
+    def reduce_cached(self, cached: Any) -> Any:
+        """How to pickle a function under `functools.cache`, if not in the usual way."""
         return None
 
     def is_there_already(self, obj: object) -> bool:

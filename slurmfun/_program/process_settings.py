@@ -1,24 +1,27 @@
-"""The settings of the driver's process that a job takes over. The manual lists those that it does not."""
+"""The settings of the driver's process that a job takes over."""
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import functools
 import pickle
+import re
 import sys
+import warnings
 from typing import Any
+
+from slurmfun._modules import import_hook, library_options, ownership
 
 _DEFAULT_RECURSION_LIMIT = 1000
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
-def capture(*, with_arguments: bool) -> dict[str, Any]:
+def capture() -> dict[str, Any]:
     """They are plain data, and a job imports only the modules whose settings have been changed."""
     settings: dict[str, Any] = {"int_digits": sys.get_int_max_str_digits(), "logging": _capture_logging()}
     settings["recursion_limit"] = sys.getrecursionlimit()
-    if with_arguments:
-        from slurmfun._program import secrets
-
-        settings["argv"] = secrets.hide_in_arguments(sys.argv)
+    settings["warnings"] = _capture_filters()
     if decimal := sys.modules.get("decimal"):
         settings["decimal"] = now if (now := _decimal_fields(decimal.getcontext())) != _DEFAULT_DECIMAL else None
     return settings
@@ -33,7 +36,7 @@ _DEFAULT_DECIMAL = 28, "ROUND_HALF_EVEN", -999999, 999999, 1, 0, ("DivisionByZer
 
 
 def apply(settings: dict[str, Any]) -> None:
-    """All but logging. This comes before the function is loaded, since its modules may depend on them."""
+    """These come before the function is loaded, since its modules may depend on them."""
     sys.set_int_max_str_digits(settings.get("int_digits", sys.get_int_max_str_digits()))
     sys.setrecursionlimit(max(settings.get("recursion_limit", _DEFAULT_RECURSION_LIMIT), sys.getrecursionlimit()))
     sys.argv[:] = settings.get("argv", sys.argv)
@@ -45,10 +48,71 @@ def apply(settings: dict[str, Any]) -> None:
         decimal.setcontext(decimal.Context(**keywords, traps=[getattr(decimal, name) for name in traps]))
 
 
+class Options:
+    """Gives libraries the driver's options, each as soon as it is imported."""
+
+    def __init__(self) -> None:
+        self._wanted: dict[str, dict[str, bytes]] = {}
+        self._set: dict[str, dict[str, bytes]] = {}
+        self._originals: dict[str, dict[str, Any]] = {}
+
+    def use(self, wanted: dict[str, dict[str, bytes]]) -> None:
+        """Only what differs from the last time is set, so what an initializer has set stays."""
+        self._wanted = wanted
+        for library in wanted.keys() | self._set.keys():
+            import_hook.when_imported(library, functools.partial(self._update, library))
+
+    def _update(self, library: str) -> None:
+        wanted, earlier = self._wanted.get(library, {}), self._set.get(library, {})
+        originals = self._originals.setdefault(library, {})
+        values = {name: originals.pop(name) for name in originals.keys() - wanted.keys()}
+        values |= {name: pickle.loads(data) for name, data in wanted.items() if data != earlier.get(name)}
+        self._set[library] = wanted
+        for name, value in library_options.write(library, values).items() if values else ():
+            if name in wanted:
+                originals.setdefault(name, value)
+
+
+_DEFAULT_FILTERS = [("default", "DeprecationWarning", "__main__")]
+_DEFAULT_FILTERS += [
+    ("ignore", f"{each}Warning", "") for each in ("Deprecation", "PendingDeprecation", "Import", "Resource")
+]
+
+
+def _capture_filters() -> list[tuple[Any, ...]]:
+    """A category goes by its name, so that the job need not import its library."""
+    found = []
+    filters: Any = warnings.filters
+    for action, message, category, module, line in filters:
+        text, place = (getattr(each, "pattern", each) or "" for each in (message, module))
+        for each in category if isinstance(category, tuple) else [category]:
+            if text or line or (action, each.__name__, place) not in _DEFAULT_FILTERS:
+                found.append((action, text, (each.__module__, each.__qualname__), place, line))
+    return found
+
+
+class _Category(type):
+    """The class of a stand-in for a category of warnings, which matches by name."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any((each.__module__, each.__qualname__) == (cls.__module__, cls.__name__) for each in other.__mro__)
+
+
+def apply_filters(settings: dict[str, Any], earlier: list[Any]) -> list[Any]:
+    """Put the driver's filters of warnings in front, in place of the `earlier` ones that this has given."""
+    filters = []
+    for action, text, (home, name), place, line in settings.get("warnings", ()):
+        category = getattr(builtins, name) if home == "builtins" else _Category(name, (Warning,), {"__module__": home})
+        filters.append(
+            (action, re.compile(text, re.I) if text else None, category, re.compile(place) if place else None, line)
+        )
+    warnings.filters[:] = [*filters, *(each for each in warnings.filters if not any(each is old for old in earlier))]  # type: ignore[index]
+    warnings._filters_mutated()  # type: ignore[attr-defined]
+    return filters
+
+
 def _capture_logging() -> dict[str, Any] | None:
     import logging
-
-    from slurmfun._modules import ownership
 
     named = {name: each for name, each in logging.root.manager.loggerDict.copy().items() if name != "slurmfun"}
     loggers = {}

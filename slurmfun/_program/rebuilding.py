@@ -1,11 +1,14 @@
 """What the pickles of `reductions.py` and `views.py` call as they load. So these names are part of the format."""
 
 import functools
+import gc
 import importlib
 import operator
 from collections.abc import Callable
 from types import CellType, MemberDescriptorType
 from typing import Any
+
+CachedResult = tuple[tuple[Any, ...], dict[str, Any], object]  # The arguments, the keywords and the result.
 
 
 def first(*items: object) -> object:
@@ -65,13 +68,51 @@ def fill_weak(container: Any, state: tuple[list[Any], list[Any]]) -> None:
 
 
 def array_view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any, is_writeable: bool) -> object:
-    view = type(memory)(shape, dtype, memory, offset, strides)
-    view.flags.writeable = is_writeable
+    if dtype.hasobject:  # NumPy makes no array of objects from bare memory.
+        start = memory.ravel("K")[offset // dtype.itemsize :]
+        view = importlib.import_module("numpy.lib.stride_tricks").as_strided(start, shape, strides)
+    else:
+        view = type(memory)(shape, dtype, memory, offset, strides)
+    if not is_writeable:
+        view.flags.writeable = False
     return view
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+class _Remembering:
+    """Stands between a cache and its function, since only a call can put a result in the cache."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.known: list[object] = []
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
+        return self.known[0] if self.known else self.function(*arguments, **keywords)
+
+
+def cached_for_results(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    wrapper = functools.lru_cache(**parameters)(_Remembering(function))
+    del vars(wrapper)["function"], vars(wrapper)["known"]
+    return functools.update_wrapper(wrapper, function)
+
+
+def fill_cache(wrapper: Any, state: tuple[dict[str, Any], list[CachedResult]]) -> None:
+    vars(wrapper).update(state[0])
+    remembering = next(each for each in gc.get_referents(wrapper) if type(each) is _Remembering)
+    for arguments, keywords, result in state[1]:
+        remembering.known = [result]
+        wrapper(*arguments, **keywords)
+    remembering.known = []
+
+
+def memory_view(memory: Any, format: Any, shape: tuple[int, ...], is_read_only: bool) -> memoryview:
+    view = memoryview(memory)
+    if (view.format, view.shape) != (format, shape):
+        view = view.cast("B").cast(format, shape)
+    return view.toreadonly() if is_read_only else view
 
 
 def imported(module: str, name: str) -> object:

@@ -12,20 +12,28 @@ import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._modules import ownership
-from slurmfun._program import definitions, lazy_annotations, rebuilding, values
+from slurmfun._modules import checksums, ownership
+from slurmfun._modules.ownership import CACHED_FUNCTION
+from slurmfun._program import definitions, lazy_annotations, library_objects, rebuilding, values
 
-CACHED_FUNCTION = type(functools.cache(abs))
 # A job has its own of each of these. They are found by class name. A copy of a global generator would give every job
 # the same numbers, however seeded, and a copy of the environment would put the driver's secrets on the disk.
 _ONE_TO_A_PROCESS = {
     "Random": [("random", "_inst")],
     "RandomState": [("numpy.random.mtrand", "_rand")],
     "_Environ": [("os", "environ"), ("os", "environb")],
+    "Generator": [("torch", "default_generator")],
+    "RcParams": [("matplotlib", "rcParams")],
+    "DictWrapper": [("pandas", "options")],
+    "Config": [("jax", "config")],
+    "FlagValues": [("absl.flags", "FLAGS")],
     "_MISSING_TYPE": [("dataclasses", "MISSING")],
     "_KW_ONLY_TYPE": [("dataclasses", "KW_ONLY")],
     "_HAS_DEFAULT_FACTORY_CLASS": [("dataclasses", "_HAS_DEFAULT_FACTORY")],
 }
+
+# By id, objects that cannot be pickled and that a job can get in another way, each with its reduction.
+substitutes: dict[int, tuple[object, tuple[Any, ...]]] = {}
 
 _by_names: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 _forwarding: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
@@ -47,9 +55,11 @@ def is_importable(module: ModuleType) -> bool:
     return sys.modules.get(module.__name__) is module and not definitions.is_sent_by_value(module.__name__)
 
 
-def reduce(obj: Any, warnings: list[str]) -> Any:
+def reduce(obj: Any) -> Any:
     """Gives None where cloudpickle does the right thing itself."""
     cls = type(obj)
+    if id(obj) in substitutes:
+        return substitutes[id(obj)][1]
     if cls is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
         return marshal.loads, (marshal.dumps(obj),)
     if cls is CellType:  # Its value is a part of the functions that share it.
@@ -59,14 +69,17 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
     if cls is object:
         return _reduce_sentinel(obj)
     if is_cached_by_value(obj):
-        return _reduce_cached(obj, warnings)
+        return reduce_cached(obj, cached_results(obj))
+    if cls is memoryview:  # cloudpickle would make bytes of it.
+        return _reduce_memory(obj)
     if cls is functools.cached_property:  # In Python 3.11 it holds a lock.
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if cls is functools.partialmethod:  # From Python 3.14 on it cannot be made empty.
         return functools.partial(functools.partialmethod, **obj.keywords), (obj.func, *obj.args)
-    for module, name in _ONE_TO_A_PROCESS.get(cls.__name__, ()):
-        if getattr(sys.modules.get(module), name, None) is obj:
-            return rebuilding.imported, (module, name)
+    if home := home_of(obj):
+        return rebuilding.imported, home
+    if special := library_objects.reduce(obj):
+        return special
     if issubclass(cls, dict) and cls.__dictoffset__ and vars(obj) is obj and not pickles_itself(cls):
         return rebuilding.attribute_dict, (cls,), None, None, iter(dict.items(obj))
     if isinstance(obj, BaseException):
@@ -78,6 +91,19 @@ def reduce(obj: Any, warnings: list[str]) -> Any:
     if cls is not FunctionType and _goes_by_names(cls):
         return _reduce_by_names(obj)
     return _reduce_wrapper(obj) if _forwards_attributes(cls) else None
+
+
+def home_of(obj: object) -> tuple[str, str] | None:
+    """The module and name of an object of which each process has its own."""
+    homes = _ONE_TO_A_PROCESS.get(type(obj).__name__, ())
+    return next((each for each in homes if getattr(sys.modules.get(each[0]), each[1], None) is obj), None)
+
+
+def _reduce_memory(view: memoryview) -> Any:
+    """One that shows the whole of its object stays a view of that."""
+    is_whole = view.c_contiguous and memoryview(view.obj).c_contiguous and memoryview(view.obj).nbytes == view.nbytes
+    memory = view.obj if is_whole and type(view.obj).__name__ != "mmap" else bytearray(view)
+    return rebuilding.memory_view, (memory, view.format, view.shape, view.readonly)
 
 
 def _reduce_sentinel(sentinel: object) -> Any:
@@ -100,19 +126,37 @@ def _sentinels(module_count: int) -> dict[int, tuple[str, str]]:
     }
 
 
-def _reduce_cached(cached: Any, warnings: list[str]) -> Any:
-    function = cached.__wrapped__
-    if cached.cache_info().currsize and isinstance(function, FunctionType) and function.__module__ != "typing":
-        closure = [part.value for part in definitions.function_parts(function) if type(part.place[0]) is CellType]
-        used = [*definitions.globals_of(function).values(), *closure]
-        if any(value is not cached and not isinstance(value, ModuleType) for value in used):
-            warnings.append(
-                f"the results that {function.__name__} has cached here do not travel. The job works them out again, "
-                f"and may get others if what they depend on has changed. {function.__name__}.cache_clear() before "
-                "submitting makes both sides agree."
-            )
+def reduce_cached(cached: Any, results: list[rebuilding.CachedResult]) -> Any:
     own = {name: value for name, value in vars(cached).items() if name[:2] != "__" and name != "cache_parameters"}
-    return rebuilding.cached, (function, cached.cache_parameters()), own or None
+    arguments = cached.__wrapped__, cached.cache_parameters()
+    if not results:
+        return rebuilding.cached, arguments, own or None
+    return rebuilding.cached_for_results, arguments, (own, results), None, None, rebuilding.fill_cache
+
+
+def cached_results(cached: Any) -> list[rebuilding.CachedResult]:
+    """What a function under `functools.cache` remembers. A resource, such as a connection, is left to the job."""
+    if not ownership.is_users(cached.__module__):
+        return []
+    results = []
+    for key, result in checksums.cache_entries(cached):
+        if checksums.checksum((key, result)) is None:
+            continue
+        parts = key if type(key) is tuple else (key,)
+        count = next((at for at, each in enumerate(parts) if each is _keyword_mark()), len(parts))
+        keywords = parts[count + 1 :]
+        if cached.cache_parameters()["typed"]:  # The key ends with the type of each argument.
+            count, keywords = (count, keywords[: (len(keywords) - count) // 3 * 2]) if keywords else (count // 2, ())
+        results.append((parts[:count], dict(zip(keywords[::2], keywords[1::2], strict=True)), result))
+    return results
+
+
+@functools.cache
+def _keyword_mark() -> object:
+    """In the key of a cached result, this stands between the positional arguments and the keywords."""
+    sample = functools.cache(lambda keyword: None)
+    sample(keyword=1)
+    return checksums.cache_entries(sample)[0][0][0]
 
 
 def _reduce_alias(obj: Any) -> Any:

@@ -13,7 +13,7 @@ from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
 from slurmfun._format.layout import SCRIPT_VARIABLE
 from slurmfun._modules import ownership
 from slurmfun._modules.bytecode import names_in
-from slurmfun._program import lazy_annotations, secrets
+from slurmfun._program import lazy_annotations
 
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
@@ -39,7 +39,7 @@ def refuse_second_copy() -> None:
     """A script that its own call has started again would submit that call again, and so on without end."""
     if SCRIPT_VARIABLE in os.environ and script().get("__file__") and type(sys.modules["__main__"]) is ModuleType:
         command = json.loads(os.environ[SCRIPT_VARIABLE])
-        if command == [os.path.basename(sys.argv[0]), *secrets.hide_in_arguments(sys.argv[1:])]:
+        if command == [os.path.basename(sys.argv[0]), *sys.argv[1:]]:
             raise SlurmfunError(RELAUNCH_ADVICE)
 
 

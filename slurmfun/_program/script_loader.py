@@ -7,7 +7,7 @@ they may need libraries that the function does not.
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import importlib
 import io
 import pickle
@@ -17,8 +17,15 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from slurmfun._errors import SerializationError
-from slurmfun._program import module_objects, values
+from slurmfun._modules import history, places
+from slurmfun._program import values
 from slurmfun._program.loader import Loader, Namespace
+from slurmfun._program.missing import Missing
+from slurmfun._program.module_changes import ChangeLog
+
+NOT_REACHED = "the function does not reach it"
+
+_repeated: set[str] = set()  # What this process has registered with libraries.
 
 
 class ScriptLoader(Loader):
@@ -34,10 +41,11 @@ class ScriptLoader(Loader):
         self.table: values.Table = {}  # What the run's arguments and results can name by key.
         self.initializer_key: str | None = None
         self.has_other_names = False  # Whether any have been loaded since the function was.
+        self.has_set_up = False  # Whether it has registered or assigned anything in a library.
         self._unpickler: pickle.Unpickler | None = None
         self._shared: dict[int, Any] = {}  # What an executor's initializer has loaded, by its place in the memo.
         self._start = self._checkpoint()
-        self.module_objects: dict[module_objects.Reference, module_objects.ModuleObject] = {}
+        self.module_changes = ChangeLog()  # Those that the latest function has made.
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -49,6 +57,7 @@ class ScriptLoader(Loader):
     def load_function(self, file: BinaryIO) -> Callable[..., Any]:
         """Nothing that an earlier function has loaded or changed is left, except for what `keep` has kept."""
         definitions, namespaces, table = self._start
+        self.module_changes.undo()
         self.has_other_names = False
         self.definitions, self.table = definitions.copy(), table.copy()
         for module, namespace in self.namespaces.items():
@@ -78,7 +87,9 @@ class ScriptLoader(Loader):
     def keep(self) -> None:
         """An executor's initializer has run. Each later function starts from here, and may refer to what it has."""
         self._shared = self._unpickler.memo.copy() if self._unpickler else {}
-        self._start = self._checkpoint()
+        for name in [name for name, value in vars(self.module).items() if type(value) is Missing]:
+            del vars(self.module)[name]
+        self._start, self.module_changes = self._checkpoint(), ChangeLog()
 
     def fill_gaps(self, file: BinaryIO) -> None:
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
@@ -90,10 +101,7 @@ class ScriptLoader(Loader):
 
     def why_missing(self, name: str) -> str | None:
         """For a name that the script has at home and not here."""
-        if reason := self.state["left_behind"].get(name):
-            missing = f"{name} is defined in the script, but the job does not have it"
-            return f"{missing}, because {reason}. To send it, mention it in the function."
-        return None
+        return _why_missing(name, reason) if (reason := self.state["left_behind"].get(name)) else None
 
     def get(self, name: str) -> object:
         """One of the script's names, which is loaded if need be. Raises KeyError if the script has no such name."""
@@ -115,16 +123,18 @@ class ScriptLoader(Loader):
             raise SerializationError(words)
         return namespace[name]
 
-    def resolve(self, reference: int | str | module_objects.Reference) -> object:
-        """A pickle names what it does not hold: by its place in the initializer's memo, its name, or its module."""
+    def resolve(self, reference: int | str | list[Any] | tuple[Any, ...]) -> object:
+        """A pickle names what it does not hold: by its place in the initializer's memo, its name, or its path."""
+        if isinstance(reference, int):
+            return self._shared[reference]
+        if isinstance(reference, list):
+            return history.find(tuple(reference))
         if isinstance(reference, tuple):
-            return self.watch(reference).value
-        return self._shared[reference] if isinstance(reference, int) else self.get(reference)
-
-    def restore_modules(self) -> None:
-        """Take back what loading has changed in the objects of modules."""
-        for each in self.module_objects.values():
-            each.undo()
+            return _imported_object(*reference)
+        try:
+            return self.get(reference)
+        except (KeyError, SerializationError):
+            return Missing(self.why_missing(reference) or _why_missing(reference, NOT_REACHED))
 
     def _checkpoint(self) -> tuple[values.Table, dict[str, Namespace], values.Table]:
         return self.definitions.copy(), {name: each.copy() for name, each in self.namespaces.items()}, self.table.copy()
@@ -160,29 +170,72 @@ class ScriptLoader(Loader):
         except (KeyError, SerializationError):
             if self._in_progress:  # It may need a name that is still being loaded.
                 self._postponed.append(name)
+            elif hasattr(builtins, name):
+                self._mark_missing(name)
 
     def require_all(self) -> None:
+        """The function looks names up, so one that is missing must not pass for one that the script does not have."""
         for name in self.state["names"]:
             self.require(name)
+        for name in self.state["left_behind"]:
+            self._mark_missing(name)
 
-    def watch(self, reference: module_objects.Reference) -> module_objects.ModuleObject:
-        """Note what an object of a module holds, before anything in the job changes it."""
-        if reference not in self.module_objects:
-            self.module_objects[reference] = module_objects.ModuleObject(reference)
-        return self.module_objects[reference]
+    def _mark_missing(self, name: str) -> None:
+        if words := self.why_missing(name):
+            vars(self.module).setdefault(name, Missing(words))
+
+    def set_name(self, name: str, value: object) -> None:
+        vars(self.module).setdefault(name, value)
+
+    def change(self, *arguments: Any) -> None:
+        """Change a module as the script has."""
+        self.module_changes.change(*arguments)
+
+    def repeat(self, description: str, action: Callable[[], object]) -> None:
+        """Set a library up as the script has. It may refuse to be told the same a second time."""
+        self.has_set_up = True
+        try:
+            action()
+        except Exception as error:
+            if self.imports_afresh and description not in _repeated:
+                error.add_note(f"This came from repeating the script's {description}")
+                raise
+        _repeated.add(description)
 
     def watch_if_present(self, module: str, name: str) -> None:
-        with contextlib.suppress(Exception):
-            self.watch((module, name, type(getattr(importlib.import_module(module), name))))
+        """Only the pickles of release 0.2.0 use this and `fill`."""
 
-    def fill(self, reference: module_objects.Reference, contents: module_objects.Contents) -> None:
-        self.watch(reference).update(contents)
+    def fill(self, reference: tuple[Any, ...], contents: tuple[list[Any], dict[str, Any]]) -> None:
+        obj, (items, attributes) = _imported_object(*reference), contents
+        if isinstance(obj, list | set):
+            self.module_changes.write(obj, places.ALL_ITEMS, items)
+        if isinstance(obj, dict):
+            imported = history.by_id[id(obj)].entries if id(obj) in history.by_id else {}
+            for key, value in (
+                dict.fromkeys(imported, places.ABSENT) | {(places.ITEM, k): v for k, v in items}
+            ).items():
+                self.module_changes.write(obj, key, value)
+        for name, value in attributes.items():
+            self.module_changes.write(obj, (places.ATTRIBUTE, name), value)
+
+
+def _why_missing(name: str, reason: str) -> str:
+    missing = f"{name} is defined in the script, but the job does not have it"
+    return f"{missing}, because {reason}. To send it, mention it in the function."
+
+
+def _imported_object(module: str, name: str, cls: Any) -> object:
+    """An object that the script has imported from a module. A module that lacks it is given an empty one."""
+    owner = importlib.import_module(module)
+    if type(getattr(owner, name, None)) is not cls:
+        setattr(owner, name, cls.__new__(cls))
+    return getattr(owner, name)
 
 
 class _Unpickler(pickle.Unpickler):
     loader: ScriptLoader
 
-    def persistent_load(self, reference: int | str | module_objects.Reference) -> object:
+    def persistent_load(self, reference: Any) -> object:
         return self.loader.resolve(reference)
 
 

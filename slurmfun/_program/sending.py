@@ -9,8 +9,7 @@ from typing import Any
 
 from slurmfun._format.arguments import LARGE_PIECE
 from slurmfun._modules import ownership
-from slurmfun._modules.bytecode import names_in
-from slurmfun._program import definitions, module_objects, rebuilding, reductions, values, views
+from slurmfun._program import definitions, generators, rebuilding, reductions, unpicklable, values
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
 from slurmfun._program.inputs import Handle, Input
@@ -18,8 +17,6 @@ from slurmfun._program.loader import Loader
 from slurmfun._program.local_files import FileSet, Listing, Route
 from slurmfun._program.packing import Packer, Pass, checked
 from slurmfun._program.script import (
-    is_handle,
-    looks_up_names,
     names_in_annotations,
     refuse_second_copy,
     script,
@@ -27,7 +24,7 @@ from slurmfun._program.script import (
 )
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler
-from slurmfun._program.sharing import SharedObjects
+from slurmfun._program.surroundings import Mentions, Surroundings
 
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
 
@@ -92,19 +89,20 @@ class Sender:
         self.function, self.initializer = function, initializer
         self.table: values.Table = {}  # What results and arguments name by key. It keeps those alive.
         self.code: set[CodeType] = set()
-        self.warnings: list[str] = []
+        self.mentions = Mentions()  # Those of the arguments are for the caller to add.
         self.copies_globals = copies_globals
+        self.draws = False  # Whether the function draws from a copy of a random generator.
         self.call_inputs: dict[Input, Handle] = {}  # The handles in the arguments that were pickled last.
         self.function_inputs: dict[Input, Handle] = {}
         self._packer = FunctionPacker(initialized)
+        self._earlier_initializer = initialized and initialized.initializer
         self._packer.inputs = self.function_inputs
         self._route = route
         self._packer.files = self._function_files = FileSet(route)
         self._argument_files = FileSet(route)
         self._arguments: _ArgumentPacker | None = None
-        self._shared: SharedObjects | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
-        self._final: Pass | None = None
+        self._final: tuple[Pass, Surroundings] | None = None
         self._meets_later_code = False
 
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
@@ -115,10 +113,12 @@ class Sender:
         plain = b""  # A long text is pickled again below, as a piece of its own that calls can share.
         packer = self._arguments = self._arguments or self._new_argument_packer()
         packer.inputs, packer.files = self.call_inputs, self._argument_files
-        pickled = packer.pickle(row)
-        if self._shared and (warning := self._shared.warning(row, pickled)):
-            self.warnings.append(warning)
-        return packer.finish(pickled)
+        try:
+            return packer.pack(row)
+        except Exception:
+            if not unpicklable.find_substitutes([row]):
+                raise
+        return packer.pack(row)
 
     def _new_argument_packer(self) -> _ArgumentPacker:
         """It must know what the function holds. If that cannot be pickled, it is reported after the arguments."""
@@ -126,7 +126,6 @@ class Sender:
             pickled = self._packer.pickle_function(self.function, (self.initializer,) if self.initializer else ())
         except Exception:
             return _ArgumentPacker({}, copies_globals=self.copies_globals)
-        self._shared = SharedObjects(self.function, pickled)
         self._first_try = None if self.copies_globals else pickled
         return _ArgumentPacker(pickled.definitions, copies_globals=self.copies_globals)
 
@@ -148,51 +147,63 @@ class Sender:
 
     @property
     def imported(self) -> set[str]:
-        """The modules that a job needs to load what has been pickled."""
-        return self._packer.imported | self._arguments.imported if self._arguments else self._packer.imported
+        """The modules that a job needs to load what has been pickled, and the user's modules that those reach."""
+        found = self._packer.imported.union(self._arguments.imported if self._arguments else ())
+        return found.union(self._final[1].reach.sources) if self._final else found
 
     @property
     def named_by_arguments(self) -> dict[Any, str]:
         return self._arguments.keys if self._arguments else {}
 
     def pack_function(
-        self, states: StatePickler, aliases: values.Table | None = None, initializer_key: str | None = None
+        self,
+        states: StatePickler,
+        calls: int | None,
+        aliases: values.Table | None = None,
+        initializer_key: str | None = None,
     ) -> tuple[bytes, bytes]:
-        """The pickles of the script's state and of the function. `aliases` gives earlier keys today's definitions."""
+        """The pickles of the script's state and of the function.
+
+        `calls` is how many new calls will run it, or None if that is not known.
+        `aliases` gives earlier keys today's definitions.
+        """
         table = (aliases or {}) | {key: definition for definition, key in self.named_by_arguments.items()}
         if self.initializer:
             table[initializer_key := values.key_for(self.initializer)] = self.initializer
-        pickled, self._first_try = self._first_try, None
-        if pickled is None or any(id(each) not in pickled.definitions for each in table.values()):
-            pickled = self._packer.pickle_function(self.function, tuple(table.values()))
-        is_open = self._meets_later_code or any(map(looks_up_names, _functions_in(pickled)))
-        if extras := [*self._subclasses_asked_for(pickled), *(_viewed_from(pickled) if is_open else ())]:
-            pickled = self._packer.pickle_function(self.function, (*table.values(), *extras))
+        pickled, surroundings = self._pickle_with_surroundings(tuple(table.values()), is_single=calls == 1)
         self._refuse_handles_in_code()
         found = list(pickled.definitions.values())
-        functions = _functions_in(pickled)
+        if calls != 0 and surroundings.has_generators(pickled):
+            initializer, several = self.initializer or self._earlier_initializer, (calls or 1) > 1
+            self.draws = generators.check(
+                self.function, found, surroundings.reach, surroundings.named, initializer, several=several
+            )
         self.table = {values.key_for(each): each for each in found if isinstance(each, type)} | table
-        self.code = {each.__code__ for each in functions} | (self._arguments.code if self._arguments else set())
-        needs_all = any(map(looks_up_names, functions))
-        names = states.names(all_data=needs_all)
+        self.code = surroundings.code
         steps = list(self._bindings(pickled))
-        # The initializer may change these through their module, which must not pass for the module's own doing.
-        for _, reference in module_objects.among(users_names().values() if self._meets_later_code else ()).values():
-            steps.append(Step(ScriptLoader.watch_if_present, LOADER, *reference[:2]))
-        if needs_all:
+        if surroundings.looks_up_names:
             steps.append(Step(ScriptLoader.require_all, LOADER))
-            self._warn_of_missing_names(pickled, names.left_behind)
         for name in dict.fromkeys(name for each in found for name in names_in_annotations(each)):
             steps.append(Step(ScriptLoader.require, LOADER, name))
         pickled.add(Step(rebuilding.last, tuple(steps), (initializer_key, self.table)))
-        self.warnings += self._packer.warnings + (self._arguments.warnings if self._arguments else [])
-        self._final = pickled
-        return states.pack(names), b"".join(checked(pickled.pieces))
+        self._final = pickled, surroundings
+        return states.pack(surroundings), b"".join(checked(pickled.pieces))
+
+    def _pickle_with_surroundings(self, others: tuple[Any, ...], *, is_single: bool) -> tuple[Pass, Surroundings]:
+        pickled, self._first_try = self._first_try, None
+        if pickled is None or any(id(each) not in pickled.definitions for each in others):
+            pickled = self._packer.pickle_function(self.function, others)
+        surroundings = Surroundings(
+            self._packer, self.mentions, meets_later_code=self._meets_later_code, is_single=is_single
+        )
+        while surroundings.grow(pickled, self._arguments.code if self._arguments else (), self.imported):
+            pickled = self._packer.pickle_function(self.function, (*others, *surroundings.extras))
+        return pickled, surroundings
 
     def _refuse_handles_in_code(self) -> None:
         """A function that mentions a Run means the handle, and would be surprised to find a list in its place."""
         if self.function_inputs:
-            initargs = [cell.cell_contents for cell in self.initializer.__closure__ or ()] if self.initializer else []
+            initargs = definitions.closure_of(self.initializer).values() if self.initializer else []
             held = ownership.held_by_user([self.function, *initargs])
             for handle in self.function_inputs.values():
                 if id(handle) not in held:
@@ -200,20 +211,9 @@ class Sender:
 
     def as_initialized(self) -> Initialized:
         assert self._final
-        return Initialized(self._packer, self._final)
-
-    def _warn_of_missing_names(self, pickled: Pass, left_behind: dict[str, str]) -> None:
-        sent, names = {*pickled.memo_copy(), *self._packer.module_objects}, script()
-        used = {part.place[1] for part in pickled.parts.values() if part.method is Loader.set_global}
-        missing = [
-            n for n in left_behind if n not in used and id(names.get(n)) not in sent and not is_handle(names.get(n))
-        ]
-        if missing:
-            reasons = "; ".join(f"{name}, as {left_behind[name]}" for name in missing[:5])
-            self.warnings.append(
-                f"the function uses globals(), eval or __main__, and so might ask for names that the job will not "
-                f"have: {reasons}{'; and more' if missing[5:] else ''}. To send one, mention it in the function."
-            )
+        pickled, surroundings = self._final
+        self._packer.imported |= surroundings.reach.sources.keys()
+        return Initialized(self._packer, pickled, surroundings.changes, self.initializer)
 
     def _bindings(self, pickled: Pass) -> Iterator[Step]:
         """Whatever has travelled gets the names that it has in the script, though the function may not use them."""
@@ -221,18 +221,6 @@ class Sender:
         for name, value in users_names().items():
             if id(value) in sent and type(value) not in (str, bytes, tuple):
                 yield Step(Loader.set_global_if_missing, LOADER, namespace, name, value)
-
-    def _subclasses_asked_for(self, pickled: Pass) -> list[type]:
-        """Code that calls `__subclasses__` finds classes that nothing refers to."""
-        if not any("__subclasses__" in names_in(each.__code__).all for each in _functions_in(pickled)):
-            return []
-        classes = [each for each in pickled.definitions.values() if isinstance(each, type)]
-        for value in users_names().values():
-            if isinstance(value, type) and any(ownership.is_users(base.__module__) for base in value.__bases__):
-                classes.append(value)
-        for cls in classes:
-            classes += type.__subclasses__(cls)
-        return classes
 
 
 def initializer_of(function: Callable[..., object], arguments: tuple[Any, ...]) -> FunctionType:
@@ -262,13 +250,3 @@ def runs_code(iterables: Iterable[object]) -> bool:
 
 def _may_be_run(obj: object, by: object) -> bool:
     return isinstance(obj, Iterator) or (callable(obj) and type(by).__name__ in ("map", "starmap", "filter"))
-
-
-def _functions_in(pickled: Pass) -> list[FunctionType]:
-    return [each for each in pickled.definitions.values() if isinstance(each, FunctionType)]
-
-
-def _viewed_from(pickled: Pass) -> list[object]:
-    """The script's objects that its views show. Code that is loaded later may change them, so they must be linked."""
-    shown = {id(views.shown_by(each)) for each in pickled.views}
-    return [each for each in users_names().values() if each is not None and id(each) in shown]

@@ -50,18 +50,19 @@ def find_links(
     pickled: Container[int],
     is_there: Callable[[object], bool],
     roots: Iterable[object],
-    warnings: list[str],
+    *,
+    always: bool,
 ) -> Links:
     """`pickled` has the ids of all that was pickled with these views, and `roots` lead to them.
 
-    `is_there` says whether the other side has an object from before.
+    `is_there` says whether the other side has an object from before. Unless `always`, arrays stay separate copies if
+    they show only a small part of the memory that they span. That is for arguments and results, which are copies.
     """
     links: Links = {}
     arrays, weak = [], []
     for view in views:
         if type(view).__name__ == "ndarray":
             arrays.append(view)
-            warnings += [_separate_copies(view)] if view.base is not None and is_there(view.base) else []
         elif isinstance(view, WEAK_CONTAINERS):
             weak += [view] if len(view) else []
         elif id(shown := shown_by(view)) in pickled or is_there(shown):
@@ -72,15 +73,8 @@ def find_links(
         held = ownership.held_by_user(roots)
         links |= {id(container): reduce_weak(container, held) for container in weak}
         for group in _overlapping([array for array in overlapping if id(array) in held]):
-            links |= _link_arrays(group, warnings)
+            links |= _link_arrays(group, always=always)
     return links
-
-
-def _separate_copies(array: Any) -> str:
-    return (
-        f"an array of {array.dtype} with the shape {array.shape} shares its memory with another array. In the job "
-        "they are separate copies, so a change to one is not seen in the other."
-    )
 
 
 def _bounds(array: Any) -> tuple[int, int]:
@@ -103,7 +97,7 @@ def _overlapping(arrays: list[Any]) -> Iterator[list[Any]]:
     yield from (group for group in groups if len(group) > 1)
 
 
-def _link_arrays(group: list[Any], warnings: list[str]) -> Links:
+def _link_arrays(group: list[Any], *, always: bool) -> Links:
     """Their stretch of memory is pickled once, and each array becomes a view of it."""
     numpy = sys.modules["numpy"]
     start, stop = min(_bounds(array)[0] for array in group), max(_bounds(array)[1] for array in group)
@@ -111,10 +105,14 @@ def _link_arrays(group: list[Any], warnings: list[str]) -> Links:
     pairs = itertools.combinations(group[:_MOST_COMPARED], 2)
     if stop - start > copies and not any(numpy.shares_memory(*pair) for pair in pairs):
         return {}
-    if stop - start > 2 * copies + _NEGLIGIBLE_BYTES or any(array.dtype.hasobject for array in group):
-        warnings.append(_separate_copies(group[0]))
+    if stop - start > 2 * copies + _NEGLIGIBLE_BYTES and not always:
         return {}
     interface = {"version": 3, "data": (start, False), "shape": (stop - start,), "typestr": "|u1"}
+    if any(array.dtype.hasobject for array in group):
+        owner = group[0] if group[0].base is None else group[0].base
+        if getattr(owner, "dtype", None) != object:  # noqa: E721 - Records with objects in them cannot be laid out anew.
+            return {}
+        interface |= {"shape": ((stop - start) // owner.itemsize,), "typestr": "|O"}
     memory = numpy.asarray(SimpleNamespace(__array_interface__=interface, owners=group))
     return {
         id(array): (

@@ -16,7 +16,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from slurmfun._modules import ownership
-from slurmfun._modules.module_files import imported_in
+from slurmfun._modules.module_files import imported_in, top_level
 from slurmfun._modules.modules import ROOT_MARK
 from slurmfun._program.script import is_users_script, script, users_names
 from slurmfun._provision.requirements import Requirements
@@ -114,7 +114,7 @@ def _package_of(project: Path) -> Iterator[str]:
 
 def add_imported(requirements: Requirements, imported: Iterable[str], sources: Iterable[bytes]) -> None:
     """Pin what the user's code imports, and what that needs. A package that the user has named is left to them."""
-    modules = {*imported, *_imported_by_script(), *(name for source in sources for name in imported_in(source))}
+    modules = top_level([*imported, *_imported_by_script(), *(name for each in sources for name in imported_in(each))])
     named = {*map(_name_in, requirements.lines), *_CARRIED}
     wanted = [each for each in _installed() if each.modules & modules and not each.is_local_project]
     by_name = _by_name()

@@ -8,7 +8,7 @@ from types import CodeType
 
 from slurmfun._errors import OptionError
 from slurmfun._format.settings import Environment
-from slurmfun._modules.module_files import imported_by
+from slurmfun._modules.module_files import imported_by, top_level
 from slurmfun._provision import distributions, requirements
 
 
@@ -16,8 +16,7 @@ class Packages:
     def __init__(self, option: str | list[str], code: Collection[CodeType], imported: Collection[str]) -> None:
         """`imported` are the modules that the pickles name."""
         self.requirements = requirements.read(option)
-        self._imported = {name.partition(".")[0] for name in imported}
-        self._imported.update(name for each in code for name in imported_by(each))
+        self._imported = top_level([*imported, *(name for each in code for name in imported_by(each))])
 
     def with_local_projects(self, environment: Environment) -> Environment:
         if len(shlex.split(environment.python)) > 1 or re.match(r"\w+=", environment.python):

@@ -100,7 +100,7 @@ def start_map(
     batches = groups.batches() if per_call is not None else [(resources, Ranges([0, count]))] if count else []
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
-    function = capture.store_function(sender, files, 0)
+    function = capture.store_function(sender, files, 0, count)
     links.add_function(0, sender.function_inputs)
     same_python = "python" not in options
     modules, environment, requirements = capture.store_code(

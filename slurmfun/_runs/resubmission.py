@@ -80,7 +80,10 @@ def prepare(
     sources = [each.program.modules.sources for each in in_use if count]
     if sender:
         earlier = [each.program.function for each in (*snapshot.settings, expected)]
-        function = capture.store_function(sender, files, folder, earlier, keeps_initializer="initializer" not in layer)
+        calls_at_once = count if count > 1 else 0  # A call that runs again may draw the same numbers again.
+        function = capture.store_function(
+            sender, files, folder, calls_at_once, earlier, keeps_initializer="initializer" not in layer
+        )
         links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
     wants_current = _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer)

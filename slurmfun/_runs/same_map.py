@@ -5,11 +5,12 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from slurmfun._errors import OptionError, SerializationError
+from slurmfun._errors import SerializationError
 from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format.layout import Manifest
 from slurmfun._log import plural
 from slurmfun._program.inputs import Handle
+from slurmfun._program.local_files import File
 from slurmfun._program.sending import Sender
 from slurmfun._runs.links import Links
 from slurmfun._runs.reference import RunRef
@@ -30,7 +31,7 @@ class MapDigests:
             try:
                 if self._knows_arguments:
                     self._fingerprinter.add_call(links.for_fingerprint(row))
-            except (SerializationError, OptionError):
+            except SerializationError:
                 self._knows_arguments = False
 
     def add_numbers(self, pickles: bytes | bytearray, links: Links) -> None:
@@ -47,8 +48,10 @@ class MapDigests:
         return found
 
 
-def _origin(handle: Handle) -> object:
+def _origin(handle: Handle | File) -> object:
     """An earlier stage counts by what it computes, since its id is not settled while it may itself attach."""
+    if isinstance(handle, File):  # Its content may be huge, and the run's own calls may have written to it.
+        return str(handle.path)
     manifest = cast(RunRef, handle._reference()).snapshot.manifest
     return manifest.get("digests") or (manifest["function"], manifest["inputs"][:1]), handle._as_input().call
 

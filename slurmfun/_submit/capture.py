@@ -1,8 +1,5 @@
 """Capturing a function, its arguments and the user's modules, on the caller's thread, before `map` returns."""
 
-import contextlib
-import functools
-import inspect
 import itertools
 import json
 import operator
@@ -19,15 +16,15 @@ from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
 from slurmfun._modules import modules
-from slurmfun._modules.bytecode import names_in
 from slurmfun._options import Layer, Options
-from slurmfun._program import lazy_annotations, module_changes, values
+from slurmfun._program import lazy_annotations, unpicklable, values
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import Route
 from slurmfun._program.packing import can_pickle, first_unpicklable
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.sending import Sender, initializer_of, runs_code
+from slurmfun._program.surroundings import SEARCHED_BYTES
 from slurmfun._provision import bundle
 from slurmfun._submit.argument_records import RecordWriter
 from slurmfun._submit.describing import Describer
@@ -37,8 +34,6 @@ if TYPE_CHECKING:
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
-
-_SEARCHED_BYTES = 256 << 10
 
 Rows = Iterator[tuple[Any, ...]]
 
@@ -138,18 +133,6 @@ def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> Serializa
     return SerializationError(f"{what} cannot be pickled: {error}")
 
 
-def _unpicklable_part(fn: object) -> str:
-    used: dict[Any, object] = {}
-    if isinstance(fn, functools.partial):
-        used = {**dict(enumerate(fn.args)), **fn.keywords}
-    elif inspect.isfunction(fn):
-        with contextlib.suppress(ValueError):  # One of its variables may have no value yet.
-            variables = inspect.getclosurevars(fn)
-            used = {**variables.globals, **variables.nonlocals}
-    named = first_unpicklable(used, takes_inputs=isinstance(fn, functools.partial))
-    return "the function uses {!r}, a {}, which".format(*named) if named else "the function, or something that it uses,"
-
-
 def initializer(options: Layer) -> FunctionType | None:
     if options.get("initializer") is None:
         if options.get("initargs"):
@@ -170,7 +153,13 @@ def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...
 
 
 def store_function(
-    sender: Sender, files: Files, folder: int, earlier: Sequence[Function] = (), *, keeps_initializer: bool = False
+    sender: Sender,
+    files: Files,
+    folder: int,
+    calls: int,
+    earlier: Sequence[Function] = (),
+    *,
+    keeps_initializer: bool = False,
 ) -> Function:
     """Add the function to `files`, with the definitions that it and the arguments carry, `earlier` ones included."""
     # The arguments of a resubmitted call should get today's classes and functions, which may be what was corrected.
@@ -179,16 +168,19 @@ def store_function(
     kept = initializer_key(earlier) if keeps_initializer else None
     names |= {kept: ["", ""]} if kept else {}
     today = {key: values.named(*name) or values.find(key, *name) for key, name in names.items()}
+    sender.mentions.add([files.get(RELATIVE.arguments, b"")])
     try:
-        pickles = sender.pack_function(StatePickler(), {k: each for k, each in today.items() if each is not None}, kept)
+        aliases = {key: each for key, each in today.items() if each is not None}
+        pickles = sender.pack_function(StatePickler(), calls, aliases, kept)
         function = store_definitions(sender.table, files, folder)
+    except SerializationError:
+        raise
     except Exception as error:
-        what = _unpicklable_part(sender.function) if not can_pickle(sender.function) else None
-        other = "the initializer, or one of initargs," if sender.initializer else "a class or function in the arguments"
-        raise SerializationError(f"{what or other} cannot be pickled: {error}") from error
+        if not can_pickle(sender.function, takes_inputs=True) or not (sender.initializer or sender.named_by_arguments):
+            raise unpicklable.refusal(sender.function, error) from error
+        what = "the initializer, or one of initargs," if sender.initializer else "a class or function in the arguments"
+        raise SerializationError(f"{what} cannot be pickled: {error}") from error
     files[RELATIVE.function(folder)] = b"".join(pickles)
-    for warning in dict.fromkeys(sender.warnings):
-        logger.warning("%s", warning)
     return function._replace(classes=function.classes | ({kept: ["", ""]} if kept else {}))
 
 
@@ -233,12 +225,13 @@ def store_code(
     same_python &= not (packages or environment.packages)
     found = modules.SourceFiles()
     if environment.ship is not False:
-        found = modules.collect(code, environment.ship, searched_pickles(files), earlier.sources if earlier else {})
-    used = {name for each in code for name in names_in(each).globals}
-    for warning in (*modules.warnings(found, shared_disk=shared_disk), *module_changes.warnings(found.files, used)):
-        _warn_once(warning)
+        found = modules.collect(
+            code, imported, environment.ship, searched_pickles(files), earlier.sources if earlier else {}
+        )
     if found.files:
         files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
+        if found.skipped and not shared_disk:
+            files[RELATIVE.skipped(folder)] = json.dumps(found.skipped).encode()
         files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
     path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
     stored = Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
@@ -250,12 +243,7 @@ def store_code(
 
 def searched_pickles(files: Files) -> bytes:
     searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
-    return b"".join(files[path][:_SEARCHED_BYTES] for path in searched)
-
-
-@functools.cache
-def _warn_once(warning: str) -> None:
-    logger.warning("%s", warning)
+    return b"".join(files[path][:SEARCHED_BYTES] for path in searched)
 
 
 def new_folder() -> int:

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._log import logger
-from slurmfun._program import values
+from slurmfun._program import unpicklable, values
 from slurmfun._program.executor_map import Constant
 from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
@@ -63,14 +62,12 @@ class PayloadPickler:
         self._initializer = initializer
         self._start: Pickled | None = None
         self._initialized: Initialized | None = None
-        self._warned: set[str] = set()
         self._states = StatePickler()
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
         self._pieces: dict[bytes, Piece] = {}  # The same goes for large pieces of arguments, which are here by digest.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
-        self._states.start_group()
         self._pickles.clear()
         self._pieces.clear()
 
@@ -84,15 +81,19 @@ class PayloadPickler:
         try:
             sender.restart()
             arguments = list(map(self._copy, sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args)))
-            if (keys := frozenset(sender.named_by_arguments.values())) not in known:
+            sender.mentions.add(each.data for each in arguments[:1])
+            mentioned = sender.mentions.modules | sender.mentions.variables
+            keys = frozenset((*sender.named_by_arguments.values(), *sender.imported, *mentioned))
+            if keys not in known or sender.draws:  # A second call must not get the same generator.
                 known[keys] = self._pack_function(sender)
+        except SerializationError:
+            raise
         except Exception as error:
-            named = first_unpicklable({**dict(enumerate(args)), **kwargs}, takes_inputs=True)
-            what = "argument {!r}, a {},".format(*named) if named else "the function, or something that it refers to,"
-            raise SerializationError(f"{what} cannot be pickled: {error}") from error
+            if named := first_unpicklable({**dict(enumerate(args)), **kwargs}, takes_inputs=True):
+                raise SerializationError("argument {!r}, a {}, cannot be pickled: {}".format(*named, error)) from error
+            raise unpicklable.refusal(fn, error) from error
         if isinstance(fn, Constant):
             fn.sent = sender, known
-        self._warn(sender)
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
         return Payload(start, known[keys], arguments, inputs, start.files | sender.files_to_upload(), sender.imported)
 
@@ -101,8 +102,8 @@ class PayloadPickler:
             return Piece(bytes(data), None)
         return self._pieces.get(digest) or self._pieces.setdefault(digest, Piece(bytes(data), digest))
 
-    def _pack_function(self, sender: Sender) -> Pickled:
-        state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states))
+    def _pack_function(self, sender: Sender, calls: int | None = None) -> Pickled:
+        state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states, calls))
         return Pickled(state, function, sender.table, sender.code, sender.function_inputs, {}, sender.imported)
 
     def _pack_initializer(self) -> Pickled:
@@ -110,19 +111,12 @@ class PayloadPickler:
             sender = Sender(None, self._initializer, route=self._route)
             if self._initializer:
                 sender.prepare_for_later_functions()
-            pickled = self._pack_function(sender)
+            pickled = self._pack_function(sender, calls=0)
         except Exception as error:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
         pickled = pickled._replace(files=sender.files_to_upload())
         self._initialized = sender.as_initialized() if self._initializer else None
-        self._warn(sender)
         return pickled
-
-    def _warn(self, sender: Sender) -> None:
-        for warning in sender.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                logger.warning("%s", warning)
 
 
 class PayloadWriter:

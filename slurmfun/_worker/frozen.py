@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
 from slurmfun._format.layout import Assignment, Layout
+from slurmfun._modules import import_hook
+from slurmfun._worker import data_files
 
 
 def set_up_imports(layout: Layout, assignment: Assignment) -> None:
@@ -19,12 +21,13 @@ def set_up_imports(layout: Layout, assignment: Assignment) -> None:
     if folder is not None and assignment["shared_disk"]:
         with open(layout.origins(folder), "rb") as file:
             origins: dict[str, str] = json.load(file)
-        sys.meta_path.insert(0, _FinderInPlace(layout.code(folder), origins))
+        import_hook.add_finder(_FinderInPlace(layout.code(folder), origins))
         data = {relative: origin for relative, origin in origins.items() if not relative.endswith(".py")}
         if data and not assignment["has_dependency"]:  # The jobs that it has waited for may have written its input.
-            from slurmfun._worker.frozen_data import FrozenData
-
-            FrozenData(layout.code(folder), data, layout.written(folder)).install()
+            data_files.refuse_changed(layout.code(folder), data, layout.written(folder))
+    elif folder is not None and os.path.exists(layout.skipped(folder)):
+        with open(layout.skipped(folder), "rb") as file:
+            data_files.refuse_listing(layout.code(folder), json.load(file))
 
 
 class _FinderInPlace:
@@ -52,10 +55,6 @@ class _LoaderInPlace(SourceFileLoader):
     def __init__(self, name: str, frozen: str, origin: str) -> None:
         super().__init__(name, frozen)
         self._origin = origin
-
-    def get_data(self, path: str) -> bytes:
-        with open(path, "rb") as file:  # So `pkgutil.get_data` too reads a data file as it was.
-            return file.read()
 
     def get_resource_reader(self, name: str | None = None) -> Any:
         return SourceFileLoader(self.name, self._origin).get_resource_reader(name)

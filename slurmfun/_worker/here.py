@@ -10,6 +10,7 @@ import pickle
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ from types import CoroutineType
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._format.layout import PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout, Manifest
+from slurmfun._format.layout import Layout, Manifest
 from slurmfun._format.settings import Settings
-from slurmfun._modules import modules
-from slurmfun._program import inputs, other_python, values
+from slurmfun._modules import history, library_options, module_files, modules, ownership
+from slurmfun._modules.reach import Reach
+from slurmfun._program import inputs, library_setup, module_changes, other_python, values
+from slurmfun._program.module_changes import ChangeLog
 from slurmfun._program.packing import Packer
-from slurmfun._worker import context, spawned
+from slurmfun._worker import context, process, spawned
 from slurmfun._worker.program import StoredProgram
 
 _one_at_a_time = threading.RLock()  # A call takes over `__main__` and `current()`, which all threads share.
@@ -66,12 +69,10 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
         *([] if stored.folder is None else [call.layout.code(stored.folder)]),
     ]
     added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    variables = {
-        name: os.environ.get(name) for name in (*call.settings.environment.env, PROGRAM_VARIABLE, SCRIPT_VARIABLE)
-    }
+    start = process.StartingPoint()
     active, argv = context.active, sys.argv.copy()
     limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
-    with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch, warnings.catch_warnings():
         context.active = context.Context(Layout(scratch), "here", 0, 1, None, None)
         context.active.index, context.active.attempt = call.index, 1
         sys.path += added
@@ -83,15 +84,47 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
             sys.setrecursionlimit(limits[0])
             sys.set_int_max_str_digits(limits[1])
             sys.path[:] = [folder for folder in sys.path if folder not in added]
-            for name, value in variables.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
+            start.restore()
+
+
+class _ProgramHere(StoredProgram):
+    """This takes back what the script has done to its modules and libraries, and afterwards what the call has."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._reach, self._taken_back = Reach(), ChangeLog()
+        self._own_options = library_options.changed()
+        self._own_setup = library_setup.actions(module_files.top_level(sys.modules.copy()), ())
+        _reset_options({})
+
+    def before_loading(self, state: dict[str, Any]) -> None:
+        if self._reach.add(state.get("modules", ())):
+            self._taken_back.revert(module_changes.travelling(self._reach.changes()))
+
+    def restore(self) -> None:
+        self.loader.module_changes.undo()
+        ChangeLog().revert(self._reach.changes())
+        self._taken_back.undo()
+        self.options.use({})
+        _reset_options(self._own_options)
+        for action in self._own_setup.values() if self.loader.has_set_up else ():
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                action()
+
+
+def _reset_options(wanted: library_options.Options) -> None:
+    now = library_options.changed()
+    for name in now.keys() | wanted.keys():
+        defaults = library_options.LIBRARIES[name].defaults(sys.modules[name])
+        library_options.write(
+            name, {option: defaults.get(option) for option in now.get(name, ())} | wanted.get(name, {})
+        )
 
 
 def _run_stored(call: StoredCall) -> Any:
     function, script = call.settings.program.function, sys.modules["__main__"]
     folder = None if function.named_by_calls else function.folder
-    program = StoredProgram(call.layout, folder, spawned.Spec(), is_in_job=False)
+    program = _ProgramHere(call.layout, folder, spawned.Spec(), is_in_job=False)
     sys.modules["__main__"] = program.loader.module
     try:
         args = _load(call, program, folder)
@@ -99,7 +132,7 @@ def _run_stored(call: StoredCall) -> Any:
         value = _finish(program.function(*args, **getattr(args, "kwargs", {})))
         pickled = None
         has_classes = any(isinstance(each, type) for each in program.loader.definitions.values())
-        if has_classes or program.loader.module_objects:
+        if has_classes or not history.by_id.keys().isdisjoint(ownership.held_by_user([value])):
             with contextlib.suppress(Exception):
                 pickled = b"".join(Packer().pack(value))
     except BaseException as error:
@@ -107,8 +140,8 @@ def _run_stored(call: StoredCall) -> Any:
         _give_live_class(error)
         raise
     finally:
-        program.loader.restore_modules()
-    sys.modules["__main__"] = script
+        sys.modules["__main__"] = script
+        program.restore()
     # As with a result from a job, its instances should be those of the caller's own classes.
     return value if pickled is None else contextvars.Context().run(pickle.loads, pickled)
 

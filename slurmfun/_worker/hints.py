@@ -10,8 +10,8 @@ from slurmfun._program.script_loader import ScriptLoader
 
 _NOT_REGISTERED = re.compile(r"(?i)\b(unknown|unsupported|(not |un)registered|unrecogni[sz]ed)\b")
 _TOP_LEVEL = (
-    "The script's top-level statements do not run in a job. If one of them registers or sets up what is missing here, "
-    "move it into a module that the function imports, or into an initializer."
+    "A job does not run the script, and repeats only its top-level registrations. If another statement sets up what "
+    "is missing here, move it into a module that the function imports, or into an initializer."
 )
 
 

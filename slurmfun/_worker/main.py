@@ -208,6 +208,7 @@ class Worker:
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
         program, dumps, numbers = self._program, pickle.dumps, values.NUMBERS
+        self._start = process.StartingPoint()
         skips, check_skips_at, now, timer = None, 0.0, clock(), self._timer
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
@@ -246,6 +247,7 @@ class Worker:
                         self._end_reports()
                     record(index, now - began, parts)
                     del parts
+                self._start.restore()
                 args = value = None  # Two large results should not be in memory at once.
 
     def _load_arguments(self, data: bytes) -> Any:
@@ -260,6 +262,7 @@ class Worker:
             raise
         if program.offsets != earlier:
             spawned.offer(self._layout.root, None, program.offsets)
+            self._start = process.StartingPoint()
         return args
 
     def _end_reports(self) -> None:

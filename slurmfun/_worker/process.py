@@ -1,11 +1,13 @@
-"""Setting up the worker's process before any of the user's code is imported."""
+"""Setting up the worker's process before any of the user's code is imported, and again for each call."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 
 from slurmfun._errors import SlurmfunError
+from slurmfun._modules import history
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _DEFAULTS_VARIABLE = "SLURMFUN_DEFAULT_THREADS"  # By this a nested map's job tells our defaults from the user's values.
@@ -28,6 +30,39 @@ def limit_threads(cpus: int | None, *, is_local: bool, ranks_here: int) -> None:
 
 def ranks_on_this_node() -> int:
     return len(os.environ.get("SLURM_GTIDS", "0").split(","))
+
+
+class StartingPoint:
+    """The directory and the variables with which a call starts, whatever an earlier call has done to them."""
+
+    def __init__(self) -> None:
+        self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._directory, self._variables = _directory(), self._live.copy()
+        history.variables_set_by_imports.clear()
+
+    def restore(self) -> None:
+        """What one of the user's modules has set on import stays, as the module is not imported a second time."""
+        if _directory() != self._directory:
+            with contextlib.suppress(FileNotFoundError):  # A call has deleted it, so there is no way back.
+                os.chdir(self._directory)
+        if self._live == self._variables:
+            return
+        for name, _ in self._live.items() ^ self._variables.items():
+            if os.fsdecode(name) in history.variables_set_by_imports:
+                continue
+            if name in self._variables:
+                os.environb[name] = self._variables[name]
+            else:
+                os.environb.pop(name, None)
+        self._variables = self._live.copy()
+        history.variables_set_by_imports.clear()
+
+
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
 
 
 class Breakpoint(BaseException):

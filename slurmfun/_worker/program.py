@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from slurmfun._errors import SerializationError
 from slurmfun._format import arguments
 from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
 from slurmfun._program import process_settings, values
+from slurmfun._program.module_changes import ChangeLog
 from slurmfun._program.script_loader import ScriptLoader
 
 
@@ -24,11 +28,16 @@ class StoredProgram:
         self.function: Any = None
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
+        self.options = process_settings.Options()
+        self._filters: tuple[object, list[Any]] = None, []  # As the state has them, and as `warnings` does.
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
         self._sizes = [0, 0]  # Those of the pickles at the offsets.
         self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
         if is_in_job:
             os.environ[UPLOADS_VARIABLE] = layout.copies
+
+    def before_loading(self, state: dict[str, Any]) -> None:
+        """`run_here` makes its process more like a fresh one here."""
 
     def start(self) -> Callable[[], object] | None:
         """Load what all calls share. This gives the initializer, if there is one."""
@@ -36,7 +45,7 @@ class StoredProgram:
         with open(path, "rb") as file:
             self._load_state(file)
             self._load_function(file)
-        self._set_up_logging()
+        self._set_up_messages()
         if (key := self.loader.initializer_key) is None:
             return None
         if key not in self.loader.table:
@@ -77,7 +86,7 @@ class StoredProgram:
                 self._load_function(file)
                 self._sizes[1] = file.tell() - offsets[1]
                 self.loader.release()
-        self._set_up_logging()
+        self._set_up_messages()
         self.offsets = offsets
 
     def move_to(self, layout: Layout) -> None:
@@ -109,16 +118,49 @@ class StoredProgram:
 
     def _load_state(self, file: Any) -> None:
         self.loader.load_state(file)
-        process_settings.apply(self.loader.state["settings"])
+        self.before_loading(self.loader.state)
+        state = self.loader.state
+        process_settings.apply(state["settings"])
+        for name in state.get("variables", ()) if self._is_in_job else ():
+            if name not in os.environ:
+                raise SerializationError(
+                    f"the call reads the variable {name}, which the script has and the job does not. Give it with "
+                    "env=, or export it in setup=."
+                )
+        for name, *conditions in state.get("imports", ()):
+            if name not in sys.modules:
+                self._import(name, *conditions)
+        self.options.use(state["settings"].get("libraries", {}))
+
+    def _import(self, name: str, is_for_effect: bool, options: dict[str, Any], changes: bytes) -> None:
+        """Import a module as things stood when the script did. If the call needs one that fails, it fails there too."""
+        self.loader.module_changes.undo()
+        self.loader.has_other_names = True  # So the function is loaded again, with its changes.
+        self.options.use(options)
+        log = ChangeLog()
+        try:
+            for change in pickle.loads(changes) if changes else ():
+                log.change(*change)
+            importlib.import_module(name)
+        except Exception as error:
+            if is_for_effect and not isinstance(error, ImportError):
+                error.add_note(f"The script imports {name} and never uses the name, so a job repeats the import.")
+                raise
+            print(f"slurmfun: the script has imported {name}, and this job cannot: {error}", file=sys.stderr)
+        finally:
+            log.undo()
 
     def _load_function(self, file: Any) -> None:
         self.function = None
         self.function = self.loader.load_function(file)
         self._take_table()
 
-    def _set_up_logging(self) -> None:
+    def _set_up_messages(self) -> None:
+        settings = self.loader.state["settings"]
+        if settings.get("warnings") != self._filters[0]:
+            self._filters = settings.get("warnings"), process_settings.apply_filters(settings, self._filters[1])
         if self._is_in_job:
-            process_settings.apply_logging(self.loader.state["settings"])
+            process_settings.apply_logging(settings)
 
     def _take_table(self) -> None:
         values.preferred.set(self.loader.definitions)

@@ -37,6 +37,7 @@ def test_importing_loads_nothing_until_it_is_used(scripts):
         assert not loaded() & {"asyncio", "cloudpickle"}
         slurmfun.Cluster("login", mem="1G")
         assert len(os.listdir("/proc/self/task")) == 1
+        assert work  # A job would repeat the import of a name that is never used.
         in_job = slurmfun.Cluster.local().submit(loaded).result()
         assert not loaded() & {"asyncssh", "rich", "typer", "matplotlib", "tenacity"}
         print(sorted(name for name in in_job - sys.stdlib_module_names if not name.startswith(("_", "sitecustomize"))))

@@ -1,5 +1,7 @@
 """Made-up scripts give the same values through slurmfun as they do when they call their function directly.
 
+Where that cannot be, they are refused with the name of the cause.
+
 SLURMFUN_TEST_SCRIPTS says how many are tried. A failure prints the script, which its seed makes again.
 """
 
@@ -28,7 +30,7 @@ def second_try(*objects):
 def prepared(*objects):
     return READY and probe(*objects)
 given = objects()
-calls = {
+calls = {{
     "map": cluster.starmap(probe, [given], name="kept").calls[0],
     "argument": cluster.submit(lambda function, objects: function(*objects), probe, given),
     "closure": cluster.submit(lambda function: function(), (lambda own: lambda: probe(*own))(given)),
@@ -36,7 +38,7 @@ calls = {
         fn=lambda objects: prepared(*objects)
     ).calls[0],
     "corrected": cluster.starmap(lambda *objects: 1 / 0, [given]).wait().resubmit(fn=probe).calls[0],
-}
+}}
 cluster.starmap(second_try, [given], name="failed").wait()
 with cluster.executor(workers=1) as executor:
     executor.submit(look)
@@ -46,6 +48,12 @@ with cluster.executor(workers=1, initializer=prepare) as executor:
 for route, call in calls.items():
     print(route, repr(call.result()))
 print("here", repr(calls["map"].run_here()))
+for name in {generators!r}:
+    draw = vars(sys.modules["__main__"])[f"{{name}}_draw"]
+    try:
+        assert cluster.starmap(draw, [(), ()]).result() == [draw(), draw()]
+    except slurmfun.SerializationError as refusal:
+        assert str(refusal).startswith(f"{{name}} is a random generator")
 """
 
 OTHER_SCRIPT = """
@@ -55,10 +63,14 @@ print("resubmit", repr(cluster.attach("failed").resubmit().result()[0]))
 
 
 @locally
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SLURMFUN_TEST_SCRIPTS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SLURMFUN_TEST_SCRIPTS", 10))))
 def test_a_made_up_script_gives_the_same_values_by_every_route(place, scripts, tmp_path, seed):
-    print(script := Script(seed, pieces=6 + seed % 4 * 6).text())
-    lines = scripts.run(script + AT_HOME + FIRST_SCRIPT, place=place).stdout.splitlines()
+    script = Script(seed, pieces=6 + seed % 4 * 6)
+    print(text := script.text())
+    for name, source in script.modules.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    text += AT_HOME + FIRST_SCRIPT.format(generators=script.generators)
+    lines = scripts.run(text, place=place).stdout.splitlines()
     lines += scripts.run(OTHER_SCRIPT, place=place).stdout.splitlines()
     routes = ["map", "argument", "closure", "corrected", "executor", "here", "attach", "resubmit"]
     routes += ["initializer", "prepared"]

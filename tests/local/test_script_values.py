@@ -1,4 +1,6 @@
-"""What a script's values share, and what is said where a job cannot have the same."""
+"""What a script's values share, and which of them stay at home."""
+
+import textwrap
 
 import pytest
 from support import locally
@@ -14,55 +16,103 @@ def test_no_way_of_naming_the_environment_stores_it(place, scripts):
     code = """
         from os import environ, environb, getenv
         get, nested = environ.get, {"variables": environ}
-        COPY, HEADER, PASSWORD = dict(environ), "Bearer " + environ["HIDDEN"], "typed-" + "by-hand"
-        def unused(): return COPY, HEADER, PASSWORD
+        COPY, HEADER = dict(environ), "Bearer " + environ["HIDDEN"]
+        def unused(): return COPY, HEADER
+        HOLDER = [unused]
         def read():
             environ["NEW"] = "1"
-            return get("NEW"), nested["variables"]["NEW"], environb[b"NEW"], getenv("NEW"), globals().get("HEADER")
+            return get("NEW"), nested["variables"]["NEW"], environb[b"NEW"], getenv("NEW"), globals().get("NONE")
         print(cluster.submit(read).result(), cluster.executor(keep=True).submit(read).result()[0])
+        print(cluster.submit(lambda: globals().get("HEADER", "").upper()).exception())
     """
-    done = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"})
-    assert done.stdout == "('1', '1', b'1', '1', None) 1\n"
-    assert [f"{name}, as it may hold a secret" in done.stderr for name in ("COPY", "HEADER", "PASSWORD")] == [True] * 3
-    assert (b"not-for-the-disk" in stored(place), b"typed-by-hand" in stored(place)) == (False, False)
+    first, second = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"}).stdout.splitlines()
+    assert first == "('1', '1', b'1', '1', None) 1"
+    assert second.startswith("HEADER is defined in the script, but the job does not have it, because it holds")
+    assert b"not-for-the-disk" not in stored(place)
 
 
-def test_what_the_function_does_not_use_is_neither_stored_if_secret_nor_disturbed(place, scripts, tmp_path):
+def test_data_that_the_function_does_not_reach_is_neither_stored_nor_disturbed(place, scripts, tmp_path):
     (tmp_path / "lab").mkdir()
-    for name in ("lab/__init__.py", "lab/credentials.json", "unrelated.py"):
-        (tmp_path / name).write_text("" if "init" in name else "'hunter2'")
+    (tmp_path / "lab/credentials.json").write_text("hunter2")
+    (tmp_path / "lab/__init__.py").write_text("WORD = None\ndef noted(f): return lambda: (f(), WORD)")
     code = """
-        import functools, importlib, lab
-        PASSWORD = "hunter" + "2"
-        class Settings:
-            password = PASSWORD
-        DATABASE, URL = {"db_password": PASSWORD}, f"postgres://me:{PASSWORD}@db/x"
-        send = functools.partial(print, os.environ["HIDDEN"])
-        def login(api_key=PASSWORD): return DATABASE, URL, STORE, CHAIN
+        import dataclasses, functools, importlib, pydantic, lab
+        word = lambda: "".join(["hunter", "2"])
+        WORD = lab.WORD = word()
+        class Plain:
+            text, table = word(), {"a": [word()]}
+        @dataclasses.dataclass
+        class Fields:
+            text: str = word()
+        class Model(pydantic.BaseModel):
+            text: str = word()
+        send, shout = functools.partial(print, word()), word().upper
+        def login(first=word(), *, second=word()): return WORD, STORE, CHAIN
+        closure, wrapped = (lambda held: lambda: held)(word()), lab.noted(login)
+        remember = functools.cache(lambda: word())
+        remember()
         class Store:
             def __getstate__(self): sys.exit("disturbed")
         STORE, CHAIN = Store(), None
         sys.setrecursionlimit(10**6)
         for _ in range(100_000):
             CHAIN = [CHAIN]
-        sys.argv += ["--password", PASSWORD, "--sort-key", "validation_loss"]
-        print(cluster.submit(lambda: importlib.import_module("sys").argv[1:]).result())
+        sys.argv += ["--word", WORD]
+        print(cluster.submit(lambda: importlib.import_module("math").e > 2).result())
     """
-    done = scripts.run(code, place=place, env={"HIDDEN": "not-for-the-disk"})
-    assert (done.stdout, done.stderr) == ("['--password', '<hidden>', '--sort-key', 'validation_loss']\n", "")
-    assert (b"not-for-the-disk" in stored(place), b"hunter2" in stored(place)) == (False, False)
+    done = scripts.run(code, place=place)
+    assert (done.stdout, done.stderr, b"hunter2" in stored(place)) == ("True\n", "", False)
+
+
+def test_code_that_is_not_reached_has_its_numbers_and_names_the_data_that_it_lacks(place, scripts):
+    code = """
+        import dataclasses, enum, pickle, re
+        RATE, LABELS, input = 3, ["a"], "data"
+        class Mode(enum.Enum):
+            FAST = "fast"
+        @dataclasses.dataclass
+        class Model:
+            name: str = "small"
+            width: int = 2
+            kinds = ["deep"]
+            def size(self): return RATE * self.width, self.name, Mode.FAST.value
+            def label(self): return LABELS[0]
+            def kind(self): return "deep" in self.kinds
+            def default(self): return Model().name == "small"
+            def source(self): return str(input)
+        def ask(saved, method): return getattr(pickle.loads(saved), method)()
+        asked = [(pickle.dumps(Model("big")), each) for each in ("size", "label", "kind", "default", "source")]
+        size, *errors = cluster.starmap(ask, asked, workers=1).result(return_exceptions=True)
+        print(size)
+        for error in errors:
+            print(re.search(r"(?m)^(\\w+) .*does not reach it", "\\n".join([str(error), *error.__notes__]))[1])
+    """
+    lines = scripts.run(code, place=place).stdout.splitlines()
+    assert lines == ["(6, 'big', 'fast')", "LABELS", "kinds", "name", "input"]
+
+
+def test_the_command_line_travels_whole_if_the_function_can_read_it(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("import sys\ndef last(): return sys.argv[-1]\ndef other(): return 1")
+    code = """
+        import lab
+        sys.argv += ["--password", "".join(["hunter", "2"])]
+        print(cluster.submit(lambda: lab.other()).result())
+        print(sys.argv[-1].encode() in (cluster.runs()[0].path / "editions/0/function").read_bytes())
+        print(cluster.submit(lambda: sys.argv[1:]).result(), cluster.submit(lab.last).result())
+    """
+    assert scripts.run(code, place=place).stdout == "1\nFalse\n['--password', 'hunter2'] hunter2\n"
 
 
 def test_an_executor_does_not_store_unused_names_for_each_call(place, scripts):
     code = """
         import pickle
-        IMAGE, SETTINGS = os.urandom(100_000), {}
+        IMAGE = os.urandom(100_000)
         def plot(): return IMAGE, seed
         class Model: scale = 1
-        def rate(): return SETTINGS["rate"] * Model.scale
+        def rate(): return RATE * Model.scale
         with cluster.executor(workers=1, keep=True) as executor:
             futures = []
-            for SETTINGS["rate"] in range(3):
+            for RATE in range(3):
                 futures.append(executor.submit(lambda saved: pickle.loads(saved)(), pickle.dumps(rate)))
             Model.scale = 10
             futures.append(executor.submit(lambda saved: pickle.loads(saved)(), pickle.dumps(rate)))
@@ -254,31 +304,50 @@ def test_closures_in_a_result_share_their_variables_and_leave_the_script_alone(p
     assert scripts.run(code, place=place).stdout == "10 1\n"
 
 
-WARNED = {
-    "lab.CONFIG has another value": "lab.CONFIG['rate'] = 2; cluster.submit(lab.rate).result()",
-    "the global X hold the same ndarray": (
-        "import numpy; X = numpy.zeros((2, 2)); cluster.submit(lambda row: (row.fill(1), X), X[0]).result()"
-    ),
-    "shape (99999,) shares its memory": (
-        "import numpy; X = numpy.zeros((100_000, 9)); cluster.submit(zip, X[1:, 0], X[:-1, 0]).result()"
-    ),
-    "the global SEEN hold the same list": "SEEN = []; cluster.submit(lambda given: given is SEEN, SEEN).result()",
-    "the results that rate has cached": (
-        "import functools; RATE = 1\n@functools.cache\ndef rate(): return RATE\nrate(); cluster.submit(rate).result()"
-    ),
-    "lab.RATE has another value here": "import lab; lab.RATE = 2; cluster.submit(lab.rate).result()",
-    "LARGE, as it is large": "LARGE = bytes(2 << 20); cluster.submit(lambda: globals().get('LARGE')).result()",
-    "an array of object with": "import numpy; a = numpy.array([1, None]); cluster.submit(zip, a, a[1:]).result()",
+SAME_AS_AT_HOME = {
+    "far apart in one array": """
+        X = numpy.zeros((100_000, 9))
+        A, B = X[1:, 0], X[:-1, 0]
+        def call(): A[0] = 5; return float(B[1])
+    """,
+    "an array of objects": """
+        A = numpy.array([1, None, "x"])
+        B = A[::-2]
+        def call(): A[0] = 5; return B.tolist()
+    """,
+    "a memoryview": """
+        A = bytearray(8)
+        B = memoryview(A).cast("i")
+        def call(): A[4] = 5; return B.tolist()
+    """,
+    "what a cache holds": """
+        RATE = 1
+        caches = [functools.lru_cache(size, typed) for size in (None, 9) for typed in (False, True)]
+        FUNCTIONS = [cache(lambda *a, **k: RATE) for cache in caches]
+        def call(): return [(f(1), f("a", 2.0), f(3, by=(4,)), f(by=5), f()) for f in FUNCTIONS]
+        call()
+        RATE = 2
+    """,
+    "names that are looked up": """
+        INNER = []
+        A, B, LARGE = {"x": INNER}, [INNER], bytes(2 << 20)
+        del INNER
+        def call(): eval("A")["x"].append(1); return eval("B"), len(globals().get("LARGE"))
+    """,
+    "a function under validate_call": """
+        import pydantic
+        @pydantic.validate_call
+        def double(x: int) -> int: return 2 * x
+        def call(): return double("4")
+    """,
 }
 
 
-@pytest.mark.parametrize("words", WARNED)
-def test_a_difference_that_may_matter_is_named(place, scripts, tmp_path, words):
-    (tmp_path / "lab.py").write_text(
-        "RATE = 1\r\nCONFIG = {'rate': 1}\r\nCALLS = 0\r\ndef rate():\r\n    global CALLS\r\n    CALLS += 1\r\n"
-    )
-    [warning] = scripts.run(f"import lab; lab.rate()\n{WARNED[words]}", place=place).stderr.splitlines()
-    assert words in warning
+@pytest.mark.parametrize("case", SAME_AS_AT_HOME)
+def test_what_pickle_alone_would_get_wrong_is_as_at_home(place, scripts, case):
+    code = "import functools, numpy" + textwrap.dedent(SAME_AS_AT_HOME[case])
+    code += "assert cluster.submit(call).result() == call()"
+    assert scripts.run(code, place=place).stderr == ""
 
 
 def test_edited_classes_keep_the_meaning_of_stored_values(place, scripts, tmp_path):

@@ -19,11 +19,10 @@ def test_the_scripts_names_are_found_under_main(place, scripts, tmp_path):
         import dataclasses, multiprocessing, pickle, pydoc, typing
         RATE, LARGE = 3, bytes(2 << 20)
         class Layer:
-            def size(self): return RATE * UNIT.width
+            def size(self): return RATE * Layer.width
             width = 2
         class Model:
             class Head(Layer): pass
-        UNIT = Layer()
         @dataclasses.dataclass
         class Config:
             layers: "list[Layer]"
@@ -55,7 +54,7 @@ def test_a_name_that_the_job_cannot_load_does_not_stop_the_others(place, scripts
         def plot(): return only_here
         def scale(): return 2
         print(cluster.submit(lambda: eval("scale()")).result())
-        print(*cluster.submit(lambda: eval("plot()")).exception().__notes__)
+        print(cluster.submit(lambda: eval("plot().show()")).exception())
     """
     done = scripts.run(code, place=place)
     assert done.stdout.startswith("2\n")
@@ -246,12 +245,14 @@ def test_a_script_that_is_run_again_in_its_own_job_submits_nothing(place, script
 
 
 @locally
-def test_a_missing_registration_is_put_down_to_the_top_level(place, scripts):
+def test_a_registration_that_is_not_repeated_is_given_as_the_cause(place, scripts):
     code = """
-        import hashlib, codecs
-        codecs.register_error("skip", lambda error: ("", error.end))
+        import codecs
+        def set_up():
+            codecs.register_error("skip", lambda error: ("", error.end))
+        set_up()
         for call in (lambda: chr(200).encode("ascii", "skip")), (lambda: {}["own"]):
-            print("top-level statements" in str(cluster.submit(call).exception().__notes__))
+            print("top-level registrations" in str(cluster.submit(call).exception().__notes__))
     """
     assert scripts.run(code, place=place).stdout == "True\nFalse\n"
 

@@ -123,24 +123,33 @@ def read(name):
 """
 
 
-def test_a_package_has_its_small_data_files_as_they_were(cluster, project, stage):
-    root = project(lab__init="", lab__reader=READER, **{"lab__table.txt": "42", "lab__my-data__gone.txt": "7"})
+def test_a_call_reads_a_data_file_as_it_was_or_fails_with_its_name(place, project, stage):
+    names = ["kept.txt", "table.txt", "my-data/gone.txt"]
+    root = project(lab__init="", lab__reader=READER, **{f"lab__{name}": name for name in names})
     read = importlib.import_module("lab.reader").read
-    run = cluster.map(lambda name: read(stage.hold(name)), ["table.txt", "my-data/gone.txt"], workers=1)
-    project(**{"lab__table.txt": "43"})
+    run = place.cluster.map(lambda name: read(stage.hold(name)), names, workers=1)
+    project(**{"lab__kept.txt": "kept.txt", "lab__table.txt": "edited"})
     (root / "lab/my-data/gone.txt").unlink()
     stage.open()
-    assert run.result() == [{"42"}, {"7"}]
+    results = run.result(return_exceptions=True)
+    if place.kind == "ssh":
+        assert results == [{name} for name in names]
+    else:
+        assert results[0] == {"kept.txt"}
+        assert [str(error).partition(" has changed")[0] for error in results[1:]] == [
+            f"{root}/lab/{n}" for n in names[1:]
+        ]
 
 
-def test_a_large_data_file_is_left_with_a_warning(place, project, caplog):
-    name = f"large-{place.kind}.txt"
-    root = project(lab__init="", lab__reader=READER, **{f"lab__{name}": "x" * (2 << 20)})
-    read = importlib.import_module("lab.reader").read
-    error = place.cluster.submit(read, name).exception()
-    assert f"lab/{name} did not travel" in caplog.text
-    assert type(error) is (FileNotFoundError if place.kind == "ssh" else type(None))
-    assert place.cluster.options(ship=[root / "lab" / name]).submit(read, name).exception() is None
+def test_a_large_data_file_is_not_silently_absent(place, project):
+    root = project(lab__init="", lab__reader=READER, **{"lab__large.txt": "x" * (2 << 20)})
+    reader = importlib.import_module("lab.reader")
+    looks = [lambda: len(*reader.read("large.txt")), lambda: len(list(reader.HERE.glob("*.txt")))]
+    results = place.cluster.map(lambda look: look(), looks, workers=1).result(return_exceptions=True)
+    if place.kind == "ssh":
+        assert ["name it in ship=" in f"{error}{error.__notes__}" for error in results] == [True, True]
+        results = place.cluster.map(lambda look: look(), looks, workers=1, ship=[root / "lab/large.txt"]).result()
+    assert results == [2 << 20, 1]
 
 
 @on_login_node
@@ -182,12 +191,13 @@ def test_a_module_that_is_imported_by_name_is_frozen(cluster, project, stage, ho
     assert call.result() == 1
 
 
-def test_a_resubmission_takes_a_corrected_data_file(cluster, project):
+def test_a_resubmission_takes_a_corrected_data_file(place, cluster, project):
     project(lab__init="", lab__reader=READER, **{"lab__rate.txt": "0"})
     read = importlib.import_module("lab.reader").read
     run = cluster.map(lambda name: 1 / int(*read(name)), ["rate.txt"]).wait()
     project(**{"lab__rate.txt": "2"})
-    assert type(run.resubmit(code="original").calls[0].exception()) is ZeroDivisionError
+    error = run.resubmit(code="original").calls[0].exception()
+    assert ("division by zero" if place.kind == "ssh" else "rate.txt has changed") in str(error)
     assert run.resubmit().result() == [0.5]
 
 

@@ -1,0 +1,155 @@
+"""What only the script's text can tell: which imports are there for their effect, and how it sets libraries up."""
+
+import ast
+import contextlib
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from slurmfun._modules import module_files, ownership
+from slurmfun._program.script import is_users_script, script
+
+_REGISTERS = re.compile(r"(^|[._])(register(?!_at_fork)|add_(?!argument))|^copyreg\.pickle$")
+# What is registered with these belongs to the driver's process, or is sent as it is now.
+_NOT_REPEATED = {"atexit", "faulthandler", "sys", "os", "builtins", "omegaconf", "slurmfun"}
+
+
+class Registration(NamedTuple):
+    """A statement such as `gym.register(...)`, or a decorator such as `@register_dataclass`."""
+
+    text: str
+    library: str
+    code: CodeType  # That of a function which repeats it.
+
+
+class Statements(NamedTuple):
+    imports_for_effect: list[str]
+    registrations: list[Registration]
+    assignments: list[tuple[str, ...]]  # The attributes of libraries that it assigns to, as in `mpmath.mp.dps = 50`.
+    variables: set[str]  # The environment variables that it sets.
+
+
+class _Import(NamedTuple):
+    name: str  # What it binds.
+    target: str  # The full name of that.
+    imported: str
+
+
+def read() -> Statements:
+    """Only imports that have really been made count."""
+    names = script() if is_users_script() else {}
+    if "get_ipython" in names:
+        return _read(tuple(names.get("In", ())), len(sys.modules))
+    return _read(_source_of(names.get("__file__")), len(sys.modules))
+
+
+@functools.cache
+def _source_of(file: str | None) -> tuple[str, ...]:
+    return ("".join(linecache.getlines(file)),) if file else ()
+
+
+@functools.lru_cache(maxsize=1)
+def _read(sources: tuple[str, ...], module_count: int) -> Statements:
+    trees = [each for each in map(_parse, sources) if each]
+    nodes = [node for _, walked in trees for node in walked]
+    imports = list(_imports_in(nodes))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    unused = [
+        _module_in(each.imported)
+        for each in imports
+        if each.name not in used
+        or (each.target != each.imported and each.imported.rpartition(".")[2] not in attributes)
+    ]
+    libraries = {each.name: each.target for each in imports if not ownership.is_users(each.target)}
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    assigned = (_full_name(node, libraries) for node in stored if isinstance(node, ast.Attribute))
+    return Statements(
+        [name for name in dict.fromkeys(unused) if name and name.partition(".")[0] not in ("slurmfun", "__future__")],
+        [each for tree, _ in trees for each in _registrations(tree.body, libraries)],
+        [tuple(name.split(".")) for name in dict.fromkeys(assigned) if name],
+        set(_variables_in(nodes)),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(source: str) -> tuple[ast.Module, list[ast.AST]] | None:
+    with contextlib.suppress(SyntaxError, ValueError):
+        tree = ast.parse(source)
+        kinds = (ast.Import, ast.ImportFrom, ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+        return tree, [node for node in ast.walk(tree) if isinstance(node, kinds)]
+    return None
+
+
+def _imports_in(nodes: list[ast.AST]) -> Iterator[_Import]:
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if isinstance(node, ast.ImportFrom):
+                module = "." * node.level + (node.module or "")
+                for full in module_files.full_names(module, [alias.name], script().get("__package__") or "")[1:]:
+                    yield _Import(alias.asname or alias.name, full, full)
+            else:
+                top = alias.name.partition(".")[0]
+                yield _Import(alias.asname or top, alias.name if alias.asname else top, alias.name)
+
+
+def _module_in(imported: str) -> str | None:
+    """The module that an import has loaded. None if it has not been run."""
+    module, _, name = imported.rpartition(".")
+    if sys.modules.get(imported):
+        return imported
+    return module if name in getattr(sys.modules.get(module), "__dict__", ()) or name == "*" else None
+
+
+def _full_name(node: ast.AST, libraries: dict[str, str]) -> str:
+    """As in `jax.config.update`, for an expression that leads into a library. It is empty for any other."""
+    if isinstance(node, ast.Attribute):
+        return (owner := _full_name(node.value, libraries)) and f"{owner}.{node.attr}"
+    full = libraries.get(node.id, "") if isinstance(node, ast.Name) else ""
+    return "" if full.partition(".")[0] in _NOT_REPEATED else full
+
+
+def _registrations(body: list[ast.stmt], libraries: dict[str, str]) -> Iterator[Registration]:
+    for node in body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            yield from _registrations(node.body, libraries)
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef):
+            for decorator in node.decorator_list:
+                if library := _registers_with(list(ast.walk(decorator)), libraries):
+                    yield _registration(f"({ast.unparse(decorator)})({node.name})", library)
+        elif library := _only_registers(node, libraries):
+            yield _registration(ast.unparse(node), library)
+
+
+def _only_registers(node: ast.AST, libraries: dict[str, str]) -> str | None:
+    """The library, if the statement is a registration, or a loop or condition that has nothing else in it."""
+    if isinstance(node, ast.For | ast.If):
+        found = [_only_registers(each, libraries) for each in (*node.body, *node.orelse)]
+        return found[0] if all(found) else None
+    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    return _registers_with([node.value.func], libraries) if is_call else None  # type: ignore[attr-defined]
+
+
+def _registers_with(nodes: list[ast.AST], libraries: dict[str, str]) -> str | None:
+    names = (_full_name(node, libraries) for node in nodes)
+    return next((name.partition(".")[0] for name in names if _REGISTERS.search(name)), None)
+
+
+def _registration(text: str, library: str) -> Registration:
+    function: Any = ast.parse("def register(): pass")
+    function.body[0].body = ast.parse(text).body
+    code = next(each for each in compile(function, f"<{text}>", "exec").co_consts if isinstance(each, CodeType))
+    return Registration(text, library, code)
+
+
+def _variables_in(nodes: list[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        match node:
+            case ast.Subscript(owner, ast.Constant(str(name)), ast.Store()) if "environ" in ast.unparse(owner):
+                yield name
+            case ast.Call(ast.Attribute(owner, "setdefault"), [ast.Constant(str(name)), *_]):
+                yield from [name] if "environ" in ast.unparse(owner) else []

@@ -1,0 +1,180 @@
+"""What the script has changed in the user's modules travels, and what a module works out on import is the job's own."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import locally
+
+LAB = """
+import argparse, functools, os, sqlite3, threading, numpy
+RATE, PROCESS, GONE = 1, os.getpid(), 0
+CONFIG = {"rate": 1, "process": os.getpid(), "key": os.environ.get("HIDDEN")}
+WEIGHTS, PAIR = numpy.zeros(2), (numpy.zeros(1), [])
+options, _connection = argparse.Namespace(scale=1), None
+class Journal:
+    __slots__ = ("level", "lock")
+    def __init__(self, level): self.level, self.lock = level, threading.Lock()
+journal, spare = Journal(1), Journal(1)
+@functools.lru_cache
+def settings(): return {"depth": 1}
+def connection():
+    global _connection
+    _connection = _connection or sqlite3.connect(":memory:")
+    return _connection
+def look():
+    is_own = PROCESS == CONFIG["process"] == os.getpid()
+    state = RATE, CONFIG["rate"], WEIGHTS.tolist(), PAIR[0].tolist(), PAIR[1], options.scale, journal.level, spare.level
+    return str([is_own, *state, settings(), "GONE" in globals(), connection().execute("select 1").fetchall()])
+"""
+
+CHANGES = """
+lab.RATE = lab.CONFIG["rate"] = lab.WEIGHTS[1] = lab.PAIR[0][0] = lab.options.scale = lab.journal.level = 2
+lab.PAIR[1].append(3)
+lab.spare, lab.settings()["depth"] = lab.Journal(4), 5
+del lab.GONE
+expected = lab.look()
+"""
+
+
+def stored(place):
+    return b"".join(path.read_bytes() for path in place.workdir.glob("*-*/**/*") if path.is_file())
+
+
+def test_each_way_of_changing_a_module_reaches_the_job(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(LAB)
+    code = """
+import joblib, slurmfun.joblib
+call = cluster.submit(lab.look)
+with cluster.executor(workers=1) as executor:
+    future = executor.submit(lambda: lab.look())
+with joblib.parallel_config(backend="slurmfun", cluster=cluster):
+    [through_joblib] = joblib.Parallel()([joblib.delayed(lab.look)()])
+lab.RATE, lab.ADDED = 7, 8
+lab.PAIR[1].clear()
+before = lab.look()
+assert [call.result(), future.result(), through_joblib, call.run_here()] == [expected] * 4
+assert (lab.look(), lab.ADDED) == (before, 8)
+"""
+    scripts.run("import lab" + CHANGES + code, place=place, env={"HIDDEN": "not-for-the-disk"})
+    assert b"not-for-the-disk" not in stored(place)
+
+
+@locally
+@pytest.mark.parametrize(
+    "head",
+    [
+        "import lab, slurmfun" + CHANGES,
+        "import lab" + CHANGES + "import slurmfun",
+        "import inner, lab, slurmfun" + CHANGES,
+        "import slurmfun, importlib, lab; importlib.reload(lab)" + CHANGES,
+    ],
+    ids=["just before", "changed before", "by the module", "reloaded"],
+)
+def test_it_does_not_matter_when_slurmfun_is_imported(place, tmp_path, head):
+    (tmp_path / "lab.py").write_text(("import slurmfun" if "inner" in head else "") + LAB)
+    (tmp_path / "inner.py").write_text("import lab")
+    (tmp_path / "main.py").write_text(f"{head}\nassert {place.code}.submit(lab.look).result() == expected")
+    subprocess.run([sys.executable, "main.py"], check=True)
+
+
+@locally
+def test_a_module_that_is_not_reached_keeps_its_changes_at_home(place, scripts, tmp_path):
+    (tmp_path / "lab").mkdir()
+    for name, source in {
+        "__init__": "",
+        "model": "from . import (  # (units)\n units)",
+        "units": "X = 1",
+        "db": "",
+    }.items():
+        (tmp_path / f"lab/{name}.py").write_text(source)
+    code = """
+        import pydoc, lab.db, lab.units
+        from lab import model
+        lab.db.WORD, lab.units.X = "".join(["hunter", "2"]), 2
+        print(cluster.submit(lambda: model.units.X).result(), cluster.submit(pydoc.locate, "lab.units.X").result())
+    """
+    assert scripts.run(code, place=place).stdout == "2 2\n"
+    assert b"hunter2" not in stored(place)
+
+
+@locally
+def test_an_executors_worker_follows_changes_there_and_back(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        "RATE = MODEL = 1\ndef load():\n global MODEL\n MODEL = 9\nlook = lambda: (RATE, MODEL)"
+    )
+    code = """
+        import lab
+        lab.RATE = lab.MODEL = 2
+        with cluster.executor(workers=1, initializer=lab.load) as executor:
+            futures = [executor.submit(lab.look) for lab.RATE in (2, 3, 1, 2)]
+        print([future.result() for future in futures])
+    """
+    assert scripts.run(code, place=place).stdout == "[(2, 9), (3, 9), (1, 9), (2, 9)]\n"
+
+
+@locally
+def test_the_cache_tells_apart_what_the_script_has_changed(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("import numpy\nRATE = 1\ndef look(): return str(numpy.ones(1) * RATE / 3)")
+    code = """
+        import lab, numpy
+        for lab.RATE, precision in (1, 2), (2, 2), (2, 3), (1, 2):
+            numpy.set_printoptions(precision)
+            call = cluster.options(cache=True).submit(lab.look)
+            print(call.result(), call.cached)
+    """
+    assert scripts.run(code, place=place).stdout == "[0.33] False\n[0.67] False\n[0.667] False\n[0.33] True\n"
+
+
+@locally
+def test_a_view_of_a_modules_array_stays_one(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("import numpy\nGRID = numpy.zeros((2, 2))\ndef fill(): GRID[:] = 1")
+    code = "import lab; ROW = lab.GRID[0]; print(cluster.submit(lambda: lab.fill() or ROW.tolist()).result())"
+    assert scripts.run(code, place=place).stdout == "[1.0, 1.0]\n"
+
+
+@locally
+def test_a_change_that_cannot_travel_is_refused_by_name(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("OPTIONS = {'rows': [1]}\ndef first(): return next(iter(OPTIONS['rows']))")
+    code = """
+        import lab
+        lab.OPTIONS["rows"] = (x for x in [2])
+        try:
+            cluster.submit(lab.first)
+        except slurmfun.SerializationError as error:
+            print(error)
+    """
+    assert "lab.OPTIONS['rows'] another value, a generator" in scripts.run(code, place=place).stdout
+
+
+def test_an_import_that_is_never_used_is_repeated(place, scripts, tmp_path):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/__init__.py").write_text("ONE = 1")
+    for name in ("plain", "lab/dotted", "lab/taken", "used"):
+        (tmp_path / f"{name}.py").write_text(
+            f"import builtins\nbuiltins.seen = [*getattr(builtins, 'seen', []), {name!r}]"
+        )
+    code = """
+        import types
+        sys.modules["only_here"] = types.ModuleType("only_here")
+        import plain, lab.dotted, used, only_here
+        from lab import taken
+        print(used and lab.ONE, cluster.submit(lambda: seen).result())
+    """
+    assert scripts.run(code, place=place).stdout == "1 ['plain', 'lab/dotted', 'lab/taken']\n"
+
+
+def test_an_imported_object_that_cannot_be_pickled_is_imported_again(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        textwrap.dedent("import sqlite3\nDATABASES = {'main': sqlite3.connect(':memory:')}")
+    )
+    code = """
+        import lab
+        main = lab.DATABASES["main"]
+        class Query:
+            database = main
+            def __call__(self, given): return self.database.execute("select 1").fetchall(), given is main
+        print(cluster.submit(Query(), main).result())
+    """
+    assert scripts.run(code, place=place).stdout == "([(1,)], True)\n"
