@@ -64,6 +64,11 @@ class ChangeLog:
             if (original := place.original(key)) is not places.UNKNOWN:
                 self.write(place.obj, key, original)
 
+    def suspend(self, other: ChangeLog) -> None:
+        """Take back what another log has done, until this one is undone."""
+        for change in reversed(other._replaced):
+            self.write(*change)
+
     def undo(self) -> None:
         while self._replaced:
             places.write(*self._replaced.pop())

@@ -45,7 +45,8 @@ class ScriptLoader(Loader):
         self._unpickler: pickle.Unpickler | None = None
         self._shared: dict[int, Any] = {}  # What an executor's initializer has loaded, by its place in the memo.
         self._start = self._checkpoint()
-        self.module_changes = ChangeLog()  # Those that the latest function has made.
+        self.module_changes = ChangeLog()  # Those that came with the latest function.
+        self.kept_changes = ChangeLog()  # Those that came with an executor's initializer.
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -89,7 +90,8 @@ class ScriptLoader(Loader):
         self._shared = self._unpickler.memo.copy() if self._unpickler else {}
         for name in [name for name, value in vars(self.module).items() if type(value) is Missing]:
             del vars(self.module)[name]
-        self._start, self.module_changes = self._checkpoint(), ChangeLog()
+        self._start = self._checkpoint()
+        self.kept_changes, self.module_changes = self.module_changes, ChangeLog()
 
     def fill_gaps(self, file: BinaryIO) -> None:
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""

@@ -103,6 +103,7 @@ class _ProgramHere(StoredProgram):
 
     def restore(self) -> None:
         self.loader.module_changes.undo()
+        self.loader.kept_changes.undo()
         ChangeLog().revert(self._reach.changes())
         self._taken_back.undo()
         self.options.use({})

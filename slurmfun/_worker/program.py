@@ -137,7 +137,7 @@ class StoredProgram:
         self.loader.module_changes.undo()
         self.loader.has_other_names = True  # So the function is loaded again, with its changes.
         self.options.use(options)
-        log = ChangeLog()
+        (log := ChangeLog()).suspend(self.loader.kept_changes)
         try:
             for change in pickle.loads(changes) if changes else ():
                 log.change(*change)

@@ -63,7 +63,7 @@ print("resubmit", repr(cluster.attach("failed").resubmit().result()[0]))
 
 
 @locally
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SLURMFUN_TEST_SCRIPTS", 10))))
+@pytest.mark.parametrize("seed", range(16, 16 + int(os.environ.get("SLURMFUN_TEST_SCRIPTS", 10))))
 def test_a_made_up_script_gives_the_same_values_by_every_route(place, scripts, tmp_path, seed):
     script = Script(seed, pieces=6 + seed % 4 * 6)
     print(text := script.text())
