@@ -24,6 +24,8 @@ from slurmfun._runs.supervisor import busy
 # A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+collect_ignore = ["frameworks"]  # These need JAX and PyTorch, and run only when they are named.
+
 _hidden = []
 
 
