@@ -30,6 +30,7 @@ nav:
       - docs/guide/failures.md
       - docs/guide/long-training.md
       - docs/migrating.md
+      - docs/changelog.md
   - Reference:
       - docs/maps.md
       - docs/options.md
