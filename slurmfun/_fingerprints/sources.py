@@ -81,7 +81,7 @@ class Sources:
     def _top_level_names(self) -> set[str]:
         roots = [root for root in modules.import_path(same_interpreter=False) if os.access(root, os.R_OK)]
         listed = {entry.removesuffix(".py") for root in roots for entry in os.listdir(root)}
-        loaded = {module.__name__ for module in ownership.users_modules()}
+        loaded = set(ownership.users_modules())
         return {name for name in listed | loaded if name.isidentifier()}
 
     @functools.cached_property
@@ -110,7 +110,7 @@ class Sources:
     @functools.cached_property
     def _modules_with_classes(self) -> set[str]:
         """Among the user's modules that this process has imported."""
-        loaded = {module.__name__ for module in ownership.users_modules()}
+        loaded = set(ownership.users_modules())
         files = (file for top in {name.partition(".")[0] for name in loaded} for file in self._files_of(top).items())
         return {
             module_in(file[0]) for file in files if module_in(file[0]) in loaded and self.summary(*file).has_classes

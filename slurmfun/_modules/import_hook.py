@@ -58,7 +58,7 @@ def _watch(spec: object) -> None:
 def install() -> None:
     """Start watching, and take note of the user's modules that are there already."""
     sys.meta_path.insert(0, _FINDER)
-    modules = ownership.users_modules()
+    modules = ownership.users_modules().values()
     running = [each for each in modules if is_being_imported(each)]
     history.start([each for each in modules if each not in running])
     for module in running:

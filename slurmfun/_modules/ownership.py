@@ -41,19 +41,23 @@ def is_users(module: object) -> bool:
     return is_users_at(top, next(iter(names.get("__path__") or ()), None) or names.get("__file__"))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users_at(name: str, location: object) -> bool:
     """Whether the top-level module in this file or folder is the user's."""
     is_ours = name in CARRIED_PACKAGES or not isinstance(location, str) or "/" not in location
     return not is_ours and not is_installed(os.path.dirname(str(location)), name)
 
 
-def users_modules() -> list[ModuleType]:
+def users_modules() -> dict[str, ModuleType]:
     """Those that have been imported, apart from the script."""
-    return [module for name in _users_module_names(len(sys.modules)) if (module := sys.modules.get(name))]
+    found = (
+        (name, sys.modules.get(name)) for name in _users_module_names(len(sys.modules), next(reversed(sys.modules)))
+    )
+    return {name: module for name, module in found if isinstance(module, ModuleType)}
 
 
 @functools.lru_cache(maxsize=1)
-def _users_module_names(module_count: int) -> list[str]:
+def _users_module_names(module_count: int, latest: str) -> list[str]:
     names = list(sys.modules)
     tops = {name for name in names if "." not in name and not name.startswith("__") and is_users(name)}
     return [name for name in names if name.partition(".")[0] in tops]

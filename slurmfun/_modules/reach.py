@@ -25,16 +25,13 @@ class Reach:
     def add(self, names: Iterable[str]) -> bool:
         """This gives whether any was new."""
         count, waiting = len(self.names), list(set(names) - self.names)
+        modules = ownership.users_modules() if waiting else {}
         for name in waiting:
             if not name or name in self.names:
                 continue
             self.names.add(name)
             waiting.append(name.rpartition(".")[0])
-            if (
-                name != "__main__"
-                and isinstance(module := sys.modules.get(name), ModuleType)
-                and ownership.is_users(name)
-            ):
+            if module := modules.get(name):
                 self.sources[name], imported = _read(module)
                 waiting += imported
                 if record := _record_of(module):
@@ -82,7 +79,7 @@ class Reach:
 def named_in(text: bytes) -> set[str]:
     """The user's modules that a pickle or other text leads into, as "nets.Small" does. A library may import those."""
     found = set()
-    for module in ownership.users_modules():
+    for module in ownership.users_modules().values():
         name = module.__name__.encode()
         words = re.findall(rb"%s[.:](\w+)" % re.escape(name), text) if name in text else ()
         found |= {module.__name__ for word in words if word.decode() in vars(module)}
@@ -111,7 +108,7 @@ def _read(module: ModuleType) -> tuple[bytes, list[str]]:
     source = module_files.source_of(module)
     imported = list(module_files.imported_in(source, module.__package__ or ""))
     if module_files.IMPORTS_BY_NAME.search(source):
-        imported += [each.__name__ for each in ownership.users_modules()]
+        imported += ownership.users_modules()
     return source, imported
 
 

@@ -42,12 +42,11 @@ class OtherNames:
         """The pickles, and why each other name has none. Those in `reached`, which the function looks up, go whole."""
         names = users_names()
         pickles, left_behind = {}, dict.fromkeys(names, NOT_REACHED)
-        data = {id(value): name for name, value in names.items() if _is_data(value) and type(value) not in (str, bytes)}
         waiting = [name for name, value in names.items() if name in reached or is_code(value)]
         for name in waiting:
-            if name in pickles or name not in names or (_is_data(names[name]) and name not in reached):
+            if name in pickles or name not in names:
                 continue
-            pickled = _pack(names[name], data, is_whole=True) if name in reached else self._without_data(name, data)
+            pickled = _pack(names[name], is_whole=True) if name in reached else self._without_data(name, names)
             if pickled.reason:
                 left_behind[name] = pickled.reason
             else:
@@ -56,16 +55,19 @@ class OtherNames:
                 waiting += pickled.needs
         return pickles, left_behind
 
-    def _without_data(self, name: str, data: dict[int, str]) -> _Pickled:
-        known, value = self._known.get(name), script()[name]
-        identity = _identity(value, known.needs if known else [])
-        if not known or len(identity) != len(known.identity) or not all(map(operator.is_, identity, known.identity)):
-            known = self._known[name] = _pack(value, data, is_whole=False)
-        return known
+    def _without_data(self, name: str, names: dict[str, Any]) -> _Pickled:
+        if known := self._known.get(name):
+            identity = _identity(names[name], known.needs)
+            if len(identity) == len(known.identity) and all(map(operator.is_, identity, known.identity)):
+                return known
+        if _is_data(names[name]):
+            return _Pickled([], b"", [], NOT_REACHED)
+        self._known[name] = _pack(names[name], is_whole=False)
+        return self._known[name]
 
 
-def _pack(value: object, data: dict[int, str], *, is_whole: bool) -> _Pickled:
-    packer = _NamePacker(value, data, is_whole=is_whole)
+def _pack(value: object, *, is_whole: bool) -> _Pickled:
+    packer = _NamePacker(value, is_whole=is_whole)
     try:
         pieces = packer.pack(value)
     except Exception as error:
@@ -85,10 +87,14 @@ def holds_environment(pieces: Iterable[Any]) -> bool:
 class _NamePacker(ScriptPacker):
     """Pickles one name's value. The script's globals are referred to by name, and so is data that stays at home."""
 
-    def __init__(self, own: object, data: dict[int, str], *, is_whole: bool) -> None:
+    def __init__(self, own: object, *, is_whole: bool) -> None:
         super().__init__()
         self.needs: list[str] = []
-        self._own, self._named, self._is_whole = own, data, is_whole
+        self._own, self._is_whole = own, is_whole
+        names = {} if isinstance(own, (ModuleType, *places.ATOMS)) else users_names()
+        self._named = {
+            id(each): name for name, each in names.items() if type(each) not in places.ATOMS and _is_data(each)
+        }
         self._unnamed: dict[int, str] = {}  # By id, what to call other data.
         self._words: set[str] = set()  # A text that is also a name in the code is the same object, and has to travel.
 
@@ -162,7 +168,9 @@ def _held_by(definition: Any) -> Iterator[tuple[str, object]]:
 
 def _identity(value: Any, needs: list[str]) -> list[object]:
     """The pickle of a name stays right while all of these are the same objects."""
-    found = [value, *(each for each in map(script().get, needs) if type(each) not in places.ATOMS)]
+    found = [value]
+    if needs:
+        found += [each for each in map(script().get, needs) if type(each) not in places.ATOMS]
     if issubclass(type(value), type):
         found += vars(value).values()
     elif type(value) is FunctionType:
@@ -172,6 +180,8 @@ def _identity(value: Any, needs: list[str]) -> list[object]:
 
 def is_code(value: Any) -> bool:
     cls = type(value)
+    if cls in (ModuleType, FunctionType, *places.ATOMS):  # Most names have one of these.
+        return cls in (ModuleType, FunctionType)
     if cls is type(len):
         return isinstance(value.__self__, ModuleType | type)
     is_wrapper = callable(value) and "__wrapped__" in places.namespace_of(value)

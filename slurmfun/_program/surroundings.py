@@ -47,12 +47,14 @@ class Surroundings:
         self.named: set[str] = set()  # The classes and functions of modules that the pickles name.
         self.extras: tuple[object, ...] = ()  # What must be in the function's pickle too.
         self.changes: Changes = {}
-        self.imports_for_effect = statements.read().imports_for_effect
+        self._statements = statements.read()
+        self.imports_for_effect = self._statements.imports_for_effect
         self.looks_up_names = False
         self.looked_up: set[str] = set()  # The names that it may look up, apart from those among the extras.
         self._packer, self._mentions = packer, mentions
         self._meets_later_code, self._is_single = meets_later_code, is_single
         self._looked_up_data: list[object] = []
+        self._held: dict[int, Place] = {}  # The objects of modules that the pickles have had in them.
         self._viewed: set[int] = set()
         self._size = -1
 
@@ -62,13 +64,14 @@ class Surroundings:
         functions = [each for each in definitions if isinstance(each, FunctionType)]
         self.code |= {*code, *(each.__code__ for each in functions)}
         self.named.update(name.rpartition(".")[2] for name in imported)
-        self._mentions.add(each if type(each) is bytes else memoryview(each).cast("B") for each in pickled.pieces[:1])
+        self._mentions.add(pickled.pieces[:1])
         self.reach.add([*imported, *self.imports_for_effect, *self._mentions.modules, *_imported_by(functions, code)])
         if not self.looks_up_names and any(map(looks_up_names, functions)):
             self._take_all_names()
-        held = [history.by_id[key] for key in pickled.memo_copy().keys() & history.by_id.keys()]
+        self._held |= {key: history.by_id[key] for key in pickled.memo_copy().keys() & history.by_id.keys()}
+        held = self._held.values()
         self.reach.add(place.path[0] for place in held if self._needs_its_module(place, pickled))
-        if self._size == (size := len(self.reach.names) + len(self.code) + len(definitions)):
+        if self._size == (size := len(self.reach.names) + len(self.code) + len(definitions) + len(held)):
             return False
         self._size = size
         self._find_changes(pickled)
@@ -152,14 +155,12 @@ class Surroundings:
 
     def variables(self) -> list[str]:
         """The environment variables that are set here, and that a job must not take for unset."""
-        texts = {text for each in self.code for text in names_in(each).texts}
-        sources = self.reach.sources.values()
-        named = (
-            name
-            for name in statements.read().variables
-            if name in texts or any(name.encode() in each for each in sources)
-        )
-        return sorted(name for name in {*named, *self._mentions.variables} if os.environ.get(name))
+        named = {name for name in self._statements.variables if self._has_text(name)}
+        return sorted(name for name in named | self._mentions.variables if os.environ.get(name))
+
+    def _has_text(self, text: str) -> bool:
+        in_modules = any(text.encode() in source for source in self.reach.sources.values())
+        return in_modules or any(text in names_in(each).texts for each in self.code)
 
 
 def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> list[str]:
@@ -170,7 +171,7 @@ def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> l
     found = [name for each, package in packages.items() for name in module_files.imported_by(each, package)]
     for each in packages:
         if module_files.imports_by_name(each):
-            found += [module.__name__ for module in ownership.users_modules()]
+            found += ownership.users_modules()
         elif not {"import_module", "__import__", "modules"}.isdisjoint(names_in(each).all):
             found += [text for text in names_in(each).texts if text in sys.modules]
     return found

@@ -139,7 +139,7 @@ def _imported_by_script() -> Iterator[str]:
     """A notebook has no file, so its names are looked at too. So are those of modules that `ship=False` leaves."""
     if is_users_script() and os.path.isfile(path := script().get("__file__", "")):
         yield from imported_in(Path(path).read_bytes())
-    for names in (users_names(), *map(vars, ownership.users_modules())):
+    for names in (users_names(), *map(vars, ownership.users_modules().values())):
         for value in list(names.values()):
             if issubclass(type(value), ModuleType):
                 yield value.__name__.partition(".")[0]

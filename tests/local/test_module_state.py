@@ -128,6 +128,13 @@ def test_the_cache_tells_apart_what_the_script_has_changed(place, scripts, tmp_p
 
 
 @locally
+def test_a_new_value_may_be_one_of_the_modules_own_objects(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("PRESETS, NOW = {'a': {}}, None\ndef look(): return NOW is PRESETS['a']")
+    code = "import lab; lab.NOW = lab.PRESETS['a']; print(cluster.submit(lab.look).result())"
+    assert scripts.run(code, place=place).stdout == "True\n"
+
+
+@locally
 def test_a_view_of_a_modules_array_stays_one(place, scripts, tmp_path):
     (tmp_path / "lab.py").write_text("import numpy\nGRID = numpy.zeros((2, 2))\ndef fill(): GRID[:] = 1")
     code = "import lab; ROW = lab.GRID[0]; print(cluster.submit(lambda: lab.fill() or ROW.tolist()).result())"
