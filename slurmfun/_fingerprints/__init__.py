@@ -14,19 +14,19 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from slurmfun._errors import OptionError, SerializationError, SubmitError
-from slurmfun._fingerprints import contents, graph, reach
+from slurmfun._fingerprints import contents, graph
+from slurmfun._fingerprints.facts import Fact, FactList, is_code, qualified_name
 from slurmfun._fingerprints.graph import Hasher, Node
-from slurmfun._fingerprints.reach import Fact, Reach
-from slurmfun._fingerprints.sources import Sources
+from slurmfun._fingerprints.sources import ModuleDigests
 from slurmfun._format.fingerprints import FINGERPRINT_BYTES
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._modules import modules
+from slurmfun._modules import modules, statements
+from slurmfun._modules.ownership import script
 from slurmfun._modules.uses import Uses
 from slurmfun._program import process_settings, values
 from slurmfun._program.definitions import closure_of, short_name
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File
-from slurmfun._program.script import script
 
 _MOST_FACTS_EXPLAINED = 2000
 
@@ -53,7 +53,7 @@ class Fingerprinter:
         self._name_input = name_input
         self.calls = bytearray()
         self._counts_code = counts_code
-        self._sources = Sources()
+        self._sources = ModuleDigests()
         self._inputs_may_change = inputs_may_change
         self._hasher = Hasher(self._take_apart)
         self._occurrences: Counter[bytes] = Counter()
@@ -92,7 +92,7 @@ class Fingerprinter:
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
-        name, found = reach.qualified_name(inner), self._reach_of(function, initializer)
+        name, found = qualified_name(inner), self._facts_of(function, initializer)
         found.add_data("the name of the function", repr(name))
         found.add_data("cache=", policy.cache)
         found.add_data("the number of ranks", ranks)
@@ -107,12 +107,12 @@ class Fingerprinter:
 
     def digest_of_function(self, function: Any, initializer: FunctionType | None) -> str:
         """A digest of its code and data alone, whatever the options are."""
-        facts = self._reach_of(function, initializer).facts(with_surroundings=True)
+        facts = self._facts_of(function, initializer).facts(with_surroundings=True)
         digests = self._digests({name: fact.value for name, fact in facts.items()})
         return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
 
-    def _reach_of(self, function: Any, initializer: FunctionType | None) -> Reach:
-        found = self._new_reach()
+    def _facts_of(self, function: Any, initializer: FunctionType | None) -> FactList:
+        found = self._new_list()
         found.follow(short_name(function), function)
         if initializer:
             held = closure_of(initializer)
@@ -125,7 +125,8 @@ class Fingerprinter:
         """Whether one of these files was edited between being fingerprinted and being stored for the jobs."""
         return self._counts_code and any(self._sources.read.get(path, content) != content for path, content in stored)
 
-    def _add_surroundings(self, found: Reach, environment: Environment) -> None:
+    def _add_surroundings(self, found: FactList, environment: Environment) -> None:
+        found.add_imports(statements.read().imports_for_effect)
         found.add_code("the version of Python", sys.version_info[:2])
         found.add_code("python=", environment.python)
         if environment.packages:
@@ -160,8 +161,8 @@ class Fingerprinter:
                 return SerializationError(f"{what} cannot be fingerprinted for the cache: {error}. {advice}")
         return SerializationError(f"{' or '.join(named)} cannot be fingerprinted for the cache. {advice}")
 
-    def _new_reach(self) -> Reach:
-        return Reach(self._sources, self._digest_if_possible, self._listing)
+    def _new_list(self) -> FactList:
+        return FactList(self._sources, self._digest_if_possible, self._listing)
 
     def _digest_if_possible(self, value: object) -> object:
         if id(value) in self._in_progress:
@@ -170,7 +171,7 @@ class Fingerprinter:
         try:
             return Hasher(self._take_apart).digest(value)
         except Exception:
-            return reach.qualified_name(value)
+            return qualified_name(value)
         finally:
             self._in_progress.remove(id(value))
 
@@ -179,7 +180,7 @@ class Fingerprinter:
             return Node("input", (self._name_input(obj),))
         if issubclass(type(obj), Handle):
             return Node("input", (obj._fingerprint(),))
-        node = obj if reach.is_code(obj) else contents.take_apart(obj)
+        node = obj if is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
             return self._definition(node)
         # A library may import what a string names, as Hydra does with "models.Big".
@@ -193,7 +194,7 @@ class Fingerprinter:
 
     def _definition(self, obj: Any) -> Node:
         """One that is made inside a function has no name of its own, so its code counts even under a label."""
-        name, found = reach.qualified_name(obj), self._new_reach()
+        name, found = qualified_name(obj), self._new_list()
         found.follow(name.rpartition(".")[2], obj)
         facts = self._counted(found.facts(), also=found.local_code if "<locals>" in name else ())
         self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}

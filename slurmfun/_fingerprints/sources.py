@@ -15,14 +15,13 @@ from pathlib import Path
 from slurmfun._modules import module_files, modules, ownership
 from slurmfun._modules import uses as reading
 from slurmfun._modules.module_files import File
-from slurmfun._modules.ownership import CARRIED_PACKAGES
+from slurmfun._modules.ownership import CARRIED_PACKAGES, is_users_script, script
 from slurmfun._modules.uses import Uses
-from slurmfun._program.script import is_users_script, script
 
 _FIND_MODULES = {"iter_modules", "resolve_name", "walk_packages", "run_module", "run_path", "spec_from_file_location"}
 
 
-class Sources:
+class ModuleDigests:
     """The user's modules as they are on the disk. Each file is read once."""
 
     def __init__(self) -> None:

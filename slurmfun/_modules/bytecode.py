@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import re
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -18,8 +20,50 @@ class Names(NamedTuple):
 def names_in(code: CodeType) -> Names:
     """The names that some code uses, with the functions and classes that are defined inside it."""
     used = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPERATIONS]
-    own = Names(tuple(used), code.co_names, tuple(each for each in code.co_consts if type(each) is str))
+    texts = tuple(each for each in code.co_consts if type(each) is str)
+    if "query" in code.co_names or "eval" in code.co_names:  # pandas looks a name up for `df.query("a > @LIMIT")`.
+        used += re.findall(r"@(\w+)", " ".join(texts))
+    own = Names(tuple(used), code.co_names, texts)
     inner = [names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     return Names(
         *(tuple(dict.fromkeys(name for names in kind for name in names)) for kind in zip(own, *inner, strict=True))
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def words_in(code: CodeType, *, is_certain: bool) -> frozenset[str]:
+    """What some code says or, with `is_certain`, what it says outside its branches and inner functions.
+
+    For `a.b.c` that is "a", "a.b", "a.b.c", ".b" and ".c". A text is there as its `repr`, an assignment to a global or
+    an attribute as "a=", and a loop over something as "in a". The assignments of `__init__` are left out.
+    """
+    words, chain = set(), ""
+    for each in _outside_branches(code) if is_certain else dis.get_instructions(code):
+        name = each.argval[-1] if each.opcode in dis.haslocal and type(each.argval) is tuple else each.argval
+        if each.opname in ("PUSH_NULL", "EXTENDED_ARG"):
+            continue
+        if each.opname == "GET_ITER":
+            words.add(f"in {chain.rpartition('.')[2]}")
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            words |= {chain := f"{chain}.{name}", f".{name}"}
+            continue
+        elif each.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+            words |= {f"{name}="} if code.co_name != "__init__" and name not in code.co_cellvars else set()
+        elif isinstance(name, CodeType) and (not is_certain or name.co_name.endswith(("comp>", "expr>"))):
+            words |= words_in(name, is_certain=is_certain)
+        is_variable = "LOAD" in each.opname and each.opcode not in dis.hasconst and type(name) is str
+        chain = name if is_variable else ""
+        words.add(repr(name) if each.opcode in dis.hasconst and type(name) is str else chain)
+    return frozenset(words)
+
+
+def _outside_branches(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions that no jump passes over, as far as the first that may return. A loop's body is among them."""
+    passed_until = 0
+    for each in dis.get_instructions(code):
+        if each.opname in ("RETURN_VALUE", "RETURN_CONST"):
+            return
+        if each.offset >= passed_until:
+            yield each
+        if "JUMP" in each.opname:
+            passed_until = max(passed_until, each.argval)

@@ -11,7 +11,7 @@ from slurmfun._modules.ownership import CACHED_FUNCTION
 
 
 def checksum(obj: object) -> int | None:
-    """None if it cannot be pickled, as a connection cannot."""
+    """The checksum of an object, or None if it cannot be pickled, as a connection cannot."""
     summer = _Summer()
     try:
         _Pickler(summer, protocol=5).dump(obj)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 
-from slurmfun._modules import history, places
+from slurmfun._modules import history, places, statements
 from slurmfun._modules.history import Record
 from slurmfun._modules.places import Place
 
@@ -25,17 +25,22 @@ Description = dict[str, str]  # For the path of each entry, what it holds.
 
 
 def remove_doubt(records: list[Record]) -> None:
-    """What differs from a fresh import is the script's doing, unless it differs between two fresh imports as well."""
+    """Count as changed what the script assigns to, and what differs from a fresh import.
+
+    What differs between two fresh imports as well is the module's own doing.
+    """
     names = tuple(record.module.__name__ for record in records)
     fresh = _describe_elsewhere(names, 0)
+    assigned = set(statements.read().assignments)
     for record in records:
-        record.is_doubtful = False
+        record.is_doubtful, record.is_exact = False, True
         for place in list(record.open):
-            if (own := _describe(place)) == (first := fresh.get(_name_of(place.path), own)):
-                continue
-            second = _describe_elsewhere(names, 1).get(_name_of(place.path), {})
-            changed = {name for name, _ in own.items() ^ first.items() if first.get(name) == second.get(name)}
-            _count_as_changed(record, place, changed)
+            changed = {_name_of(key) for key in place.entries if places.label_of((*place.path, key)) in assigned}
+            if (own := _describe(place)) != (first := fresh.get(_name_of(place.path), own)):
+                second = _describe_elsewhere(names, 1).get(_name_of(place.path), {})
+                changed |= {name for name, _ in own.items() ^ first.items() if first.get(name) == second.get(name)}
+            if changed:
+                _count_as_changed(record, place, changed)
 
 
 def _count_as_changed(record: Record, place: Place, changed: set[str]) -> None:

@@ -4,7 +4,9 @@ A job imports each module afresh, so what a module works out on import is the jo
 since must be sent. To tell the two apart, each module's places are recorded when its import ends.
 
 A change that is made during the import of another module, as when a plugin registers itself, is that import's *effect*.
-It is not sent, since the job repeats the import.
+It is not sent, since the job repeats the import. Until that import has ended, it counts as the script's.
+
+This runs inside the user's imports. So it must not raise, and it holds no lock while it pickles the user's objects.
 """
 
 from __future__ import annotations
@@ -26,40 +28,57 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
+    from slurmfun._modules.library_options import Options
     from slurmfun._modules.places import Key, Path
 
 Changes = dict[tuple[Place, "Key"], "Any"]  # The values that entries have now.
 
 _MOST_PLACES = 20_000  # Past this many in a module, containers and instances are sealed.
+# Looking at every module around every import takes quadratic time. So past this many modules, the effects of an inner
+# import count as those of the import that it is a part of.
+_MOST_MODULES = 100
 _CALLS_AND_STORES = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "BINARY_OP")
 
-records: dict[str, Record] = {}  # By the name of the module, in the order in which their imports have ended.
+records: dict[str, Record] = {}  # By the name of the module.
 by_id: dict[int, Place] = {}
 variables_set_by_imports: dict[str, str | None] = {}
 lock = _thread.RLock()
 
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-_imports: dict[int, list[tuple[str, Moment]]] = {}  # Those that are under way, for each thread.
+_imports: dict[int, list[_Import]] = {}  # Those that are under way, for each thread.
+_numbers = itertools.count()
+_scripts_thread = _thread.get_ident()  # While another thread imports, the script goes on, and may change anything.
 
 
 class Moment:
     """How things stood when the script began an import. A module may copy from that as it is imported."""
 
     def __init__(self) -> None:
-        from slurmfun._modules import library_options
-
-        self.changes = {entry: value for record in records.values() for entry, value in record.changes.items()}
-        self.options = library_options.changed()
+        self.changes = _all_changes()
         self.variables = dict(os.environ)
+        self.options: Options = {}
+        with contextlib.suppress(Exception):  # `map` will report it.
+            self.options = _library_options().changed()
+
+
+class _Import:
+    """An import that is under way. `earlier` are the changes that are not its effects, if it is to have any."""
+
+    def __init__(self, name: str, moment: Moment, earlier: Changes | None) -> None:
+        self.name, self.moment, self.earlier = name, moment, earlier
+        self.number = next(_numbers)
 
 
 class Record:
-    """The places of one module. It is `doubtful` if the script may have changed them before they were recorded."""
+    """The places of one module. Without `imported`, its import was not watched, and the script may have changed it."""
 
-    def __init__(self, module: ModuleType, moment: Moment | None, *, is_doubtful: bool = False) -> None:
+    def __init__(self, module: ModuleType, imported: _Import | None = None, *, is_doubtful: bool = False) -> None:
         forget(module.__name__)
-        self.module, self.moment, self.is_doubtful = module, moment, is_doubtful
+        self.module, self.is_doubtful = module, is_doubtful
+        self.moment = imported.moment if imported else None
+        self.number = imported.number if imported else next(_numbers)  # This is the order in which the imports began.
+        self.is_exact = bool(imported)  # Whether it is known to be as its own import has left the module.
         self.changes: Changes = {}  # As `settle` has last found them, apart from those inside sealed places.
         self.changed_by: set[str] = set()  # The modules whose imports have had an effect on it.
         self.open: list[Place] = []
@@ -87,7 +106,7 @@ class Record:
 
     def drop(self, is_dropped: Callable[[Place], bool]) -> None:
         for place in filter(is_dropped, (*self.open, *self.sealed)):
-            del by_id[id(place.obj)]
+            by_id.pop(id(place.obj), None)
         self.open = list(itertools.filterfalse(is_dropped, self.open))
         self.sealed = list(itertools.filterfalse(is_dropped, self.sealed))
         self.rescan()
@@ -97,32 +116,31 @@ class Record:
         self._objects = [place.obj for place in self.open]
         self._dicts = [each for each in self._objects if isinstance(each, dict)]
         self._dicts += map(places.namespace_of, self._objects)
+        self._per_thread = [each for each in self._objects if isinstance(each, places.PER_THREAD)]
         self._held = []
 
-    def settle(self, importing: str | None) -> None:
-        """Find the changes since the last time. They are the script's, or an effect of the module `importing`."""
+    def settle(self) -> None:
+        """Bring `changes` up to date."""
         # This runs for each call of an executor, so it first looks at all that the places hold in one quick sweep.
         held = [*gc.get_referents(*self._objects, *self._dicts), *itertools.chain.from_iterable(self._dicts)]
-        if len(held) == len(self._held) and all(map(operator.is_, held, self._held)):
-            return
-        found = {(place, key): value for place in self.open for key, value in place.differences().items()}
-        effects = {entry: found.pop(entry) for entry in found.keys() - self.changes.keys()} if importing else {}
-        for (place, key), value in effects.items():
-            self.changed_by.add(str(importing))
-            self._accept(place, key, value)
-        self.changes, self._held = found, held
+        for each in self._per_thread:
+            held += itertools.chain.from_iterable((key[1], value) for key, value in places.entries_of(each).items())
+        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
+            self.changes = {(place, key): value for place in self.open for key, value in place.differences().items()}
+            self._held = held
 
-    def _accept(self, place: Place, key: Key, value: object) -> None:
-        new = {key: value}
-        if key == ALL_ITEMS:
-            new = {each: value for each, value in places.entries_of(place.obj).items() if each[0] == ITEM}
-            place.entries = {each: value for each, value in place.entries.items() if each[0] != ITEM}
-        for key, value in new.items():
-            if value is ABSENT:
-                del place.entries[key]
-            else:
-                place.entries[key] = value
-                self.add(value, (*place.path, key))
+    def accept(self, place: Place, key: Key, importer: str) -> None:
+        """Take a change for the effect of another module's import."""
+        with lock:
+            new = {key: self.changes.pop((place, key), ABSENT)}
+            if key == ALL_ITEMS:
+                new = {each: value for each, value in places.entries_of(place.obj).items() if each[0] == ITEM}
+                place.entries = {each: value for each, value in place.entries.items() if each[0] != ITEM}
+            place.entries = {each: value for each, value in (place.entries | new).items() if value is not ABSENT}
+            self.changed_by.add(importer)
+        for each, value in new.items():
+            if value is not ABSENT:
+                self.add(value, (*place.path, each))
 
 
 def _wrapped_by(sealed: object) -> dict[Key, Any]:
@@ -135,7 +153,17 @@ def start(modules: list[ModuleType]) -> None:
     """Record the modules that were imported before slurmfun."""
     is_doubtful = bool(modules) and not _script_has_only_imported()
     for module in modules:
-        Record(module, None, is_doubtful=is_doubtful)
+        Record(module, is_doubtful=is_doubtful)
+    with contextlib.suppress(Exception):
+        if modules:
+            _library_options().note_effects({})
+
+
+def _library_options() -> Any:
+    """A script that imports none of the user's modules need not wait for this one."""
+    from slurmfun._modules import library_options
+
+    return library_options
 
 
 def _script_has_only_imported() -> bool:
@@ -151,27 +179,34 @@ def _script_has_only_imported() -> bool:
 
 
 def begin_import(name: str) -> None:
-    with lock:
-        under_way = _imports.setdefault(_thread.get_ident(), [])
-        settle(list(records.values()), under_way[-1][0] if under_way else None)
-        under_way.append((name, under_way[0][1] if under_way else Moment()))
+    under_way = _imports.setdefault(_thread.get_ident(), [])
+    moment, earlier = under_way[0].moment if under_way else Moment(), None
+    if _thread.get_ident() == _scripts_thread and (not under_way or len(records) <= _MOST_MODULES):
+        earlier = _all_changes() if under_way else moment.changes
+    under_way.append(_Import(name, moment, earlier))
 
 
 def end_import(name: str) -> None:
-    under_way = _imports.get(_thread.get_ident())
-    if not under_way or name not in dict(under_way):
+    under_way = _imports.get(_thread.get_ident(), [])
+    if not (ended := next((each for each in under_way if each.name == name), None)):
         return
-    with lock:
-        moment = under_way.pop([each for each, _ in under_way].index(name))[1]
-        settle(list(records.values()), name)
-        if isinstance(module := sys.modules.get(name), ModuleType) and module.__name__ == name:
-            Record(module, moment)
-        if not under_way:
-            from slurmfun._modules import library_options
+    under_way.remove(ended)
+    for place, key in _all_changes() if ended.earlier is not None else ():
+        if (place, key) not in (ended.earlier or ()) and (record := records.get(place.path[0])):
+            record.accept(place, key, name)
+    if isinstance(module := sys.modules.get(name), ModuleType) and module.__name__ == name:
+        Record(module, ended)
+    if not under_way:
+        with contextlib.suppress(Exception):
+            _library_options().note_effects(ended.moment.options)
+        now = dict(os.environ)
+        variables_set_by_imports.update(
+            {name: now.get(name) for name, _ in now.items() ^ ended.moment.variables.items()}
+        )
 
-            library_options.note_effects(moment.options)
-            now = dict(os.environ)
-            variables_set_by_imports.update({name: now.get(name) for name, _ in now.items() ^ moment.variables.items()})
+
+def _all_changes() -> Changes:
+    return changes_in(list(records.values()))
 
 
 def forget(name: str) -> None:
@@ -180,10 +215,14 @@ def forget(name: str) -> None:
             record.drop(lambda place: True)
 
 
-def settle(chosen: Iterable[Record], importing: str | None = None) -> None:
+def changes_in(chosen: Iterable[Record]) -> Changes:
+    """The changes that these modules have now, apart from those inside sealed places."""
+    found: Changes = {}
     with lock:
         for record in chosen:
-            record.settle(importing)
+            record.settle()
+            found |= record.changes
+    return found
 
 
 def find(path: Path) -> Any:

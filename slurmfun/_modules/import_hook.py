@@ -6,13 +6,18 @@ do their work, and gives the spec a class that reports this. So no loader is rep
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 
 from slurmfun._modules import history, ownership
 
-_waiting: dict[str, list[Callable[[], None]]] = {}  # By the name of a top-level module.
+_waiting: dict[str, list[Callable[[], None]]] = {}  # By the name of a module.
+_entered: dict[str, contextlib.ExitStack] = {}
+
+# In a job, this gives the conditions under which one of the user's modules is to be imported.
+conditions_for: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class _WatchedSpec(ModuleSpec):
@@ -23,10 +28,13 @@ class _WatchedSpec(ModuleSpec):
         if value:  # The module is not yet in `sys.modules`.
             location = next(iter(self.submodule_search_locations or ()), self.origin)
             if ownership.is_users(self.name) if "." in self.name else ownership.is_users_at(self.name, location):
+                _entered[self.name] = stack = contextlib.ExitStack()
+                stack.enter_context(conditions_for(self.name))
                 history.begin_import(self.name)
             return
         self.__class__ = ModuleSpec  # type: ignore[assignment]
-        history.end_import(self.name)
+        with _entered.pop(self.name, contextlib.nullcontext()):
+            history.end_import(self.name)
         if self.name in sys.modules:  # Otherwise the import has failed.
             for action in _waiting.pop(self.name, ()):
                 action()
@@ -38,7 +46,7 @@ class _Finder:
         if target is not None:  # The module is being reloaded, which Python does not report.
             history.forget(name)
             return None
-        if "." in name and not ownership.is_users(name):
+        if "." in name and name not in _waiting and not ownership.is_users(name):
             return None
         for finder in sys.meta_path[sys.meta_path.index(_FINDER) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, None)):

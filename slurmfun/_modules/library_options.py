@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
+from types import ModuleType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def _read_torch(torch: Any) -> Values:
     warns_only, printing = torch.is_deterministic_algorithms_warn_only_enabled(), vars(torch._tensor_str.PRINT_OPTS)
     found = {
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "device": str(torch.empty(0).device),
+        "device": str(getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None) or "cpu"),
         "deterministic": (torch.are_deterministic_algorithms_enabled(), warns_only),
         "gradients": torch.is_grad_enabled(),
         "anomalies": torch.is_anomaly_enabled(),
@@ -118,6 +119,14 @@ def _read_matplotlib(matplotlib: Any) -> Values:
     return {name: value for name, value in dict.items(matplotlib.rcParams) if name not in ("backend", "interactive")}
 
 
+def _read_polars(polars: Any) -> Values:
+    """Its other options are environment variables."""
+    return {name: value for name, value in polars.Config.state().items() if name.startswith("set_")}
+
+
+_POLARS = {"set_fmt_float": "mixed", "set_thousands_separator": "", "set_decimal_separator": "."}
+_POLARS |= {"set_trim_decimal_zeros": False}  # type: ignore[dict-item]
+_MPMATH = {"prec": 53, "pretty": False, "trap_complex": False}
 _LOCALE = dict.fromkeys(("LC_COLLATE", "LC_TIME", "LC_MONETARY", "LC_NUMERIC"), "C")
 
 LIBRARIES = {
@@ -135,6 +144,27 @@ LIBRARIES = {
         lambda matplotlib: dict(dict.items(matplotlib.rcParamsDefault)),
         lambda matplotlib, name, value: matplotlib.rcParams.update({name: value}),
     ),
+    "scipy.special": Library(
+        lambda special: special.geterr(),
+        lambda special: dict.fromkeys(special.geterr(), "ignore") | {"memory": "raise"},
+        lambda special, name, value: special.seterr(**{name: value}),
+    ),
+    "polars": Library(_read_polars, lambda _: _POLARS, lambda polars, name, value: getattr(polars.Config, name)(value)),
+    "mpmath": Library(
+        lambda mpmath: {name: getattr(mpmath.mp, name) for name in _MPMATH},
+        lambda _: _MPMATH,
+        lambda mpmath, name, value: setattr(mpmath.mp, name, value),
+    ),
+    "_csv": Library(
+        lambda csv: {"field_size_limit": csv.field_size_limit()},
+        lambda _: {"field_size_limit": 128 << 10},
+        lambda csv, _, value: csv.field_size_limit(value),
+    ),
+    "calendar": Library(
+        lambda calendar: {"firstweekday": calendar.firstweekday()},
+        lambda _: {"firstweekday": 0},
+        lambda calendar, _, value: calendar.setfirstweekday(value),
+    ),
     "_locale": Library(
         lambda locale: {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE},
         lambda _: _LOCALE,
@@ -151,7 +181,7 @@ def changed() -> Options:
     options = {}
     for name, library in LIBRARIES.items():
         module = sys.modules.get(name)
-        if module is None or getattr(module.__spec__, "_initializing", False):
+        if not isinstance(module, ModuleType) or getattr(module.__spec__, "_initializing", False):
             continue
         defaults = library.defaults(module)
         found = {

@@ -1,11 +1,17 @@
 """Telling the user's own code and objects from those of libraries."""
 
+from __future__ import annotations
+
 import functools
 import gc
 import os
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 CARRIED_PACKAGES = frozenset({"slurmfun", "cloudpickle", "tenacity"})  # Every job gets these from the bundle.
 
@@ -46,6 +52,25 @@ def is_users_at(name: str, location: object) -> bool:
     """Whether the top-level module in this file or folder is the user's."""
     is_ours = name in CARRIED_PACKAGES or not isinstance(location, str) or "/" not in location
     return not is_ours and not is_installed(os.path.dirname(str(location)), name)
+
+
+def script() -> dict[str, Any]:
+    """The globals of the script or notebook."""
+    return vars(sys.modules["__main__"])
+
+
+def is_users_script() -> bool:
+    """Whether the program is the user's. It is not when a tool such as pytest has imported the user's code."""
+    file = script().get("__file__")
+    return not isinstance(file, str) or _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    import sysconfig
+
+    folder = os.path.dirname(os.path.abspath(file))
+    return not is_installed(folder) and folder != sysconfig.get_path("scripts")
 
 
 def users_modules() -> dict[str, ModuleType]:

@@ -10,10 +10,20 @@ to the same thing in every process that has imported the module.
 
 from __future__ import annotations
 
+import _thread
 import collections
 import contextlib
+import contextvars
 import gc
-from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 
 from slurmfun._modules import ownership
 
@@ -31,9 +41,12 @@ ABSENT = object()
 UNKNOWN = object()  # As the value that an entry had after the import, this makes it count as changed.
 
 ATOMS = (str, int, float, bool, type(None), bytes, complex)  # This is no set, since a class may have no hash.
+PER_THREAD = (_thread._local, contextvars.ContextVar)  # What the submitting thread sees in these is what counts.
 _SEQUENCES = (list, set, collections.deque, tuple)
 _MOST_ITEMS = 1000  # A larger container is sealed, since a checksum is quicker than a place for each item.
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
+
+_tokens: dict[object, Any] = {}  # For each context variable that `write` has set, the token that unsets it.
 
 
 class Place:
@@ -47,7 +60,7 @@ class Place:
         self.checksum = checksum_of(obj) if is_sealed else None
 
     def is_changed(self) -> bool:
-        """This is for a sealed place."""
+        """Whether a sealed place has other content than after the import."""
         return self.checksum is not None and checksum_of(self.obj) != self.checksum
 
     def original(self, key: Key) -> Any:
@@ -75,12 +88,12 @@ class Place:
 def is_open(obj: object) -> bool:
     """Whether all of its state is in its entries."""
     cls = type(obj)
-    if cls in (FunctionType, CellType, SimpleNamespace) or issubclass(cls, type):
+    if cls in (FunctionType, CellType, SimpleNamespace, MappingProxyType) or issubclass(cls, (type, *PER_THREAD)):
         return True
     if issubclass(cls, (dict, *_SEQUENCES)):
         is_known = cls.__module__ in ("builtins", "collections") or ownership.is_users(cls.__module__)
         return is_known and len(obj) <= _MOST_ITEMS  # type: ignore[arg-type]
-    is_plain = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1])
+    is_plain = all(base.__flags__ & HEAP_TYPE for base in cls.__mro__[:-1])
     return is_plain and (ownership.is_users(cls.__module__) or cls.__module__ == "argparse")
 
 
@@ -112,6 +125,12 @@ def entries_of(obj: Any) -> Entries:
         items = enumerate(obj.__closure__ or ())
     elif cls is CellType:
         attributes = dict(zip(["cell_contents"], gc.get_referents(obj), strict=False))  # It may be empty.
+    elif cls is MappingProxyType:
+        attributes = {"mapping": gc.get_referents(obj)[0]}
+    elif cls is contextvars.ContextVar:
+        attributes = {"value": obj.get()} if obj in contextvars.copy_context() else {}
+    elif issubclass(cls, _thread._local):
+        attributes = vars(obj).copy()
     else:
         for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
             for name, slot in vars(base).items():
@@ -140,6 +159,8 @@ def read(obj: Any, key: Key) -> Any:
 def write(obj: Any, key: Key, value: Any) -> None:
     """Set an entry, or with ABSENT remove it. Its class's own way of doing so has had its effect at home."""
     kind, name = key
+    if type(obj) is contextvars.ContextVar:
+        return _write_variable(obj, value)
     base: Any = next((each for each in (collections.OrderedDict, dict, *_SEQUENCES) if isinstance(obj, each)), None)
     if key == ALL_ITEMS:
         base.clear(obj)
@@ -148,13 +169,24 @@ def write(obj: Any, key: Key, value: Any) -> None:
                 base.__setitem__(obj, *item)
         else:
             (base.update if base is set else base.extend)(obj, value)
-        return
-    setter: Any = base if kind == ITEM else type if isinstance(obj, type) else object
+        return None
+    setter: Any = (
+        base if kind == ITEM else next(each for each in (type, _thread._local, object) if isinstance(obj, each))
+    )
     if value is not ABSENT:
         (setter.__setitem__ if kind == ITEM else setter.__setattr__)(obj, name, value)
     else:
         with contextlib.suppress(KeyError, AttributeError):
             (setter.__delitem__ if kind == ITEM else setter.__delattr__)(obj, name)
+    return None
+
+
+def _write_variable(variable: contextvars.ContextVar[Any], value: object) -> None:
+    if value is ABSENT:
+        with contextlib.suppress(KeyError, ValueError):  # It can be unset only in the context that has set it.
+            variable.reset(_tokens.pop(variable))
+    elif (token := variable.set(value)).old_value is token.MISSING:
+        _tokens[variable] = token
 
 
 def checksum_of(obj: object) -> int | None:

@@ -10,7 +10,7 @@ from slurmfun._modules import fresh_import, history, import_hook, module_files, 
 from slurmfun._modules.history import Changes, Record
 from slurmfun._modules.places import Place
 
-_ANY_COMMAND_LINE_WORD = re.compile("|".join({*uses.COMMAND_LINE_WORDS, *uses.COMMAND_LINE_LIBRARIES}).encode())
+_ANY_COMMAND_LINE_WORD = "|".join({*uses.COMMAND_LINE_WORDS, *uses.COMMAND_LINE_LIBRARIES}).encode()
 
 
 class Reach:
@@ -23,7 +23,7 @@ class Reach:
         self._records: dict[str, Record] = {}
 
     def add(self, names: Iterable[str]) -> bool:
-        """This gives whether any was new."""
+        """Take in these modules, and those that they lead to. This gives whether any was new."""
         count, waiting = len(self.names), list(set(names) - self.names)
         modules = ownership.users_modules() if waiting else {}
         for name in waiting:
@@ -40,37 +40,52 @@ class Reach:
         return len(self.names) > count
 
     def records(self) -> list[Record]:
-        """In the order in which the modules were imported."""
-        found = [record for name, record in history.records.copy().items() if name in self._records]
-        if doubtful := [record for record in found if record.is_doubtful]:
-            fresh_import.remove_doubt(doubtful)
+        """The records of the user's modules that are reached, in the order in which their imports began."""
+        found = sorted(self._records.values(), key=lambda record: record.number)
+        unsure = [record for record in found if not record.is_exact]
+        if unsure and (any(record.is_doubtful for record in unsure) or self._may_have_effects_of_others()):
+            fresh_import.remove_doubt(unsure)
         return found
+
+    def _may_have_effects_of_others(self) -> bool:
+        """Whether an import that was not watched, and that a job will not repeat, may have changed these modules."""
+        unwatched = (each for name, each in history.records.copy().items() if not (each.moment or name in self.names))
+        return any(not self._records.keys().isdisjoint(_read(each.module)[1]) for each in unwatched)
 
     def has(self, place: Place) -> bool:
         return place.path[0] in self._records
 
     def changes(self, also: Container[int] = ()) -> Changes:
-        """A sealed place that has changed, or whose id is in `also`, is a new value of each entry that holds it."""
-        history.settle(records := self.records())
-        found = {entry: value for record in records for entry, value in record.changes.items()}
+        """The changes to these modules. This also sets `replaced`.
+
+        A sealed place that has changed, or whose id is in `also`, is a new value of each entry that holds it.
+        """
+        records = self.records()
+        found = history.changes_in(records)
         sealed = [each for record in records for each in record.sealed]
-        self.replaced = {id(each.obj) for each in sealed if id(each.obj) in also or each.is_changed()}
-        done: set[int] = set()
-        # A tuple cannot be changed, so one that holds something new is replaced in its turn.
-        while new := self.replaced.union(id(each.obj) for each, _ in found if isinstance(each.obj, tuple)) - done:
-            done |= new
+        changed = {id(each.obj) for each in sealed if id(each.obj) in also or each.is_changed()}
+        self.replaced = set()
+        while True:
+            # A tuple cannot be changed, so one that holds something new is replaced in its turn.
+            changed.update(id(place.obj) for place, _ in found if isinstance(place.obj, tuple))
+            if changed == self.replaced:
+                return {entry: value for entry, value in found.items() if not isinstance(entry[0].obj, tuple)}
+            new = changed - self.replaced
             for place in (place for record in records for place in record.open):
                 for entry, value in _entries_with(place, new).items():
                     found.setdefault(entry, value)
-        self.replaced = done
-        return {entry: value for entry, value in found.items() if not isinstance(entry[0].obj, tuple)}
+            self.replaced |= changed
+
+    def mentions(self, pattern: bytes) -> bool:
+        """Whether the source of one of the user's modules has this pattern in it."""
+        return any(_has(source, pattern) for source in self.sources.values())
 
     def reads_command_line(self, code: Iterable[CodeType], named: Iterable[str]) -> bool:
-        """`named` are the functions of modules that are called without the code mentioning them."""
+        """Whether the code can read `sys.argv`. `named` are functions of modules that it calls without a mention."""
         found = uses.Uses(self.names.copy(), set(named))
         for each in code:
             found.update(uses.of_code(each, ""))
-        if any(map(_mentions_command_line, self.sources.values())):  # Parsing them is slow.
+        if self.mentions(_ANY_COMMAND_LINE_WORD):  # Parsing them is slow.
             for name, source in self.sources.items():
                 found.update(uses.of_file(f"{name.replace('.', '/')}.py", source).uses)
         return found.reads_command_line
@@ -97,9 +112,8 @@ def _record_of(module: ModuleType) -> Record | None:
     """A module has none yet if it has been reloaded, or was imported in a way that could not be watched."""
     if import_hook.is_being_imported(module) or sys.modules.get(module.__name__) is not module:
         return None
-    with history.lock:
-        record = history.records.get(module.__name__)
-        return record if record and record.module is module else Record(module, None, is_doubtful=True)
+    record = history.records.get(module.__name__)
+    return record if record and record.module is module else Record(module, is_doubtful=True)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,6 +126,6 @@ def _read(module: ModuleType) -> tuple[bytes, list[str]]:
     return source, imported
 
 
-@functools.lru_cache(maxsize=4096)
-def _mentions_command_line(source: bytes) -> bool:
-    return bool(_ANY_COMMAND_LINE_WORD.search(source))
+@functools.lru_cache(maxsize=16384)
+def _has(source: bytes, pattern: bytes) -> bool:
+    return bool(re.search(pattern, source))

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.places import HEAP_TYPE
 from slurmfun._program import lazy_annotations, library_objects, loader, values
 from slurmfun._program.loader import Loader
 
-_HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
 _MADE_WITH_THE_SHELL = {"__dict__", "__weakref__", "__module__", "_abc_impl", "__annotate_func__"}
 
 
@@ -58,7 +58,7 @@ class Part(NamedTuple):
 
 def is_definition(obj: Any) -> bool:
     """Whether this is a class or function that a job could not import."""
-    if type(obj) is not FunctionType and not (issubclass(type(obj), type) and obj.__flags__ & _HEAP_TYPE):
+    if type(obj) is not FunctionType and not (issubclass(type(obj), type) and obj.__flags__ & HEAP_TYPE):
         return False
     module, name = values.name_of(obj)
     return not name or module == "__main__" or is_sent_by_value(module)

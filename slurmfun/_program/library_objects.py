@@ -21,16 +21,8 @@ def reduce(obj: Any) -> Any:
     if cls.__module__ == "rich.console" and cls.__name__ == "Console" and obj._file in (None, sys.stdout, sys.stderr):
         return cls, (), {name: vars(obj)[name] for name in _CONSOLE_OPTIONS}  # The job's log is its terminal.
     if cls.__module__ == "loguru._logger" and obj is sys.modules["loguru"].logger._core:
-        return getattr, (_Imported("loguru", "logger"), "_core")
+        return rebuilding.imported, ("loguru", "logger._core")
     return None
-
-
-class _Imported:
-    def __init__(self, module: str, name: str) -> None:
-        self._place = module, name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuilding.imported, self._place
 
 
 def _reduce_config_node(node: Any) -> Any:

@@ -6,18 +6,17 @@ that reaches the library.
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
 from typing import Any
 
-from slurmfun._modules import ownership
+from slurmfun._modules import ownership, statements
 from slurmfun._modules.bytecode import names_in
-from slurmfun._program import library_objects, setting_up, statements
+from slurmfun._modules.ownership import script
+from slurmfun._program import library_objects, setting_up, variables
 from slurmfun._program.definitions import closure_of
 from slurmfun._program.packing import can_pickle
-from slurmfun._program.script import script
 
 Actions = dict[str, Callable[[], object]]  # By a description.
 
@@ -26,14 +25,14 @@ def actions(libraries: Collection[str], definitions: Collection[Any]) -> Actions
     """Those for a function that reaches these top-level modules, and these classes and functions of the script."""
     found, written, names = {}, statements.read(), script()
     sent = {id(each) for each in definitions if isinstance(each, type)}
-    for text, library, code in written.registrations:
+    for text, library, code, *_ in written.made_so_far():
         used = [name for name in names_in(code).globals if name in names or not hasattr(sys.modules["builtins"], name)]
         has_run = all(name in names for name in used)
         if has_run and (library in (*libraries, "codecs") or any(id(names[name]) in sent for name in used)):
             found[text] = _function_of(code)
-    for path in written.assignments:
+    for path in (tuple(name.split(".")) for name in written.assignments):
         with contextlib.suppress(AttributeError, KeyError):
-            if path[0] in libraries:
+            if path[0] in libraries and not ownership.is_users(path[0]):
                 found |= _assignment(path)
     for cls in (each for each in definitions if isinstance(each, type)):
         found |= _tree(cls)
@@ -50,11 +49,11 @@ def _function_of(code: Any) -> Callable[[], object]:
 
 
 def _assignment(path: tuple[str, ...]) -> Actions:
-    """A resource is the job's own, and so is the value of a variable, such as a key."""
+    """A resource is the job's own. The value of a variable, such as a key, is taken from the job's variable."""
     value: Any = functools.reduce(getattr, path[1:], sys.modules[path[0]])
-    if (type(value) is str and value in os.environ.values()) or not can_pickle(value):
-        return {}
-    return {".".join(path): functools.partial(setting_up.assign, path, value)}
+    if variable := variables.with_value(value):
+        return {".".join(path): functools.partial(setting_up.assign_variable, path, variable)}
+    return {".".join(path): functools.partial(setting_up.assign, path, value)} if can_pickle(value) else {}
 
 
 def _tree(cls: type) -> Actions:

@@ -8,21 +8,20 @@ it is a global, an attribute of a class or a default. The job says so if it is u
 import functools
 import logging
 import operator
-import os
 import sys
 from collections.abc import Container, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from slurmfun._modules import ownership, places
-from slurmfun._program import definitions, reductions
+from slurmfun._modules.ownership import script
+from slurmfun._program import definitions, reductions, variables
 from slurmfun._program.definitions import Part
 from slurmfun._program.packing import Pass, ScriptPacker
-from slurmfun._program.script import names_in_annotations, script, users_names
+from slurmfun._program.script import names_in_annotations, users_names
 from slurmfun._program.script_loader import NOT_REACHED, ScriptLoader
 
 _KEPT_BY_LIBRARIES = {"_fields", "_field_defaults", "_abc_impl", "model_config", "_member_names_"}
-_SHORTEST_VARIABLE = 8  # Shorter values, such as "1" and "bash", turn up in any pickle by chance.
 
 
 class _Pickled(NamedTuple):
@@ -69,19 +68,16 @@ class OtherNames:
 def _pack(value: object, *, is_whole: bool) -> _Pickled:
     packer = _NamePacker(value, is_whole=is_whole)
     try:
-        pieces = packer.pack(value)
+        pickled = packer.pickle(value)
+        holds_variable = variables.are_in({each for each in pickled.objects() if type(each) is str} - packer.words)
+        pieces = packer.finish(pickled)
     except Exception as error:
         return _Pickled(_identity(value, []), b"", [], f"it cannot be pickled ({error})")
-    if is_whole and holds_environment(pieces):
-        return _Pickled([], b"", [], "it holds the value of an environment variable, which is never stored")
+    if holds_variable:
+        return _Pickled(
+            _identity(value, []), b"", [], "it holds the value of an environment variable, which is never stored"
+        )
     return _Pickled(_identity(value, packer.needs), b"".join(pieces), packer.needs)
-
-
-def holds_environment(pieces: Iterable[Any]) -> bool:
-    """Whether a pickle has the value of a variable in it. Paths do not count, as every traceback has them too."""
-    texts = [each for each in (memoryview(piece).obj for piece in pieces) if type(each) is bytes]
-    found = (value for value in os.environb.values() if len(value) >= _SHORTEST_VARIABLE and value[:1] != b"/")
-    return any(value in text for value in found for text in texts)
 
 
 class _NamePacker(ScriptPacker):
@@ -96,14 +92,14 @@ class _NamePacker(ScriptPacker):
             id(each): name for name, each in names.items() if type(each) not in places.ATOMS and _is_data(each)
         }
         self._unnamed: dict[int, str] = {}  # By id, what to call other data.
-        self._words: set[str] = set()  # A text that is also a name in the code is the same object, and has to travel.
+        self.words: set[str] = set()  # A text that is also a name in the code is the same object, and has to travel.
 
     def new_pass(self, cls: Any = Pass, *arguments: object) -> Any:
         latest = cls(self, *arguments)
 
         def name_for(obj: object) -> str | None:
             name = None if obj is self._own else self._named.get(id(obj)) or self._unnamed.get(id(obj))
-            if name is None or (type(obj) is str and obj in self._words):
+            if name is None or (type(obj) is str and obj in self.words):
                 return None
             self.needs.append(name)
             latest.note_instance(object)
@@ -124,10 +120,11 @@ class _NamePacker(ScriptPacker):
         return reductions.reduce_cached(cached, []) if reductions.is_cached_by_value(cached) else None
 
     def parts(self, definition: Any) -> list[Part]:
-        self._words.update(["__main__", definition.__name__, *vars(definition)])
-        self._words.update(name for name in getattr(definition, "__dataclass_fields__", ()))
+        self.words.update(["__main__", definition.__name__, definition.__qualname__, *vars(definition)])
+        self.words.add(str(definition.__doc__))
+        self.words.update(name for name in getattr(definition, "__dataclass_fields__", ()))
         for name, value in _held_by(definition):
-            self._words.add(name)
+            self.words.add(name)
             self._hold_back(f"{name} in {definition.__qualname__}", [value])
         parts = super().parts(definition)
         if hasattr(definition, "__dataclass_fields__") and not self._is_whole:  # Its docstring may show its defaults.
@@ -148,7 +145,7 @@ class _NamePacker(ScriptPacker):
 
     def _require(self, names: list[str]) -> list[Part]:
         self.needs += names
-        self._words.update(names)
+        self.words.update(names)
         return [Part(ScriptLoader.require, (sys.intern(name),), None) for name in names]
 
 

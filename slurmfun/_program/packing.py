@@ -132,6 +132,10 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
                     gc.enable()
         return self._memo_copy
 
+    def objects(self) -> list[object]:
+        """All that was pickled, apart from numbers."""
+        return [each for _, each in self.memo_copy().values()]
+
     def reset(self) -> bool:
         """Get ready for another value, if this pass has been a plain one."""
         if self.definitions or self._links or self._surveyed is not None:

@@ -12,6 +12,7 @@ import warnings
 from typing import Any
 
 from slurmfun._modules import import_hook, library_options, ownership
+from slurmfun._program.script_loader import load_apart
 
 _DEFAULT_RECURSION_LIMIT = 1000
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
@@ -52,21 +53,21 @@ class Options:
     """Gives libraries the driver's options, each as soon as it is imported."""
 
     def __init__(self) -> None:
-        self._wanted: dict[str, dict[str, bytes]] = {}
+        self.wanted: dict[str, dict[str, bytes]] = {}
         self._set: dict[str, dict[str, bytes]] = {}
         self._originals: dict[str, dict[str, Any]] = {}
 
     def use(self, wanted: dict[str, dict[str, bytes]]) -> None:
         """Only what differs from the last time is set, so what an initializer has set stays."""
-        self._wanted = wanted
+        self.wanted = wanted
         for library in wanted.keys() | self._set.keys():
             import_hook.when_imported(library, functools.partial(self._update, library))
 
     def _update(self, library: str) -> None:
-        wanted, earlier = self._wanted.get(library, {}), self._set.get(library, {})
+        wanted, earlier = self.wanted.get(library, {}), self._set.get(library, {})
         originals = self._originals.setdefault(library, {})
         values = {name: originals.pop(name) for name in originals.keys() - wanted.keys()}
-        values |= {name: pickle.loads(data) for name, data in wanted.items() if data != earlier.get(name)}
+        values |= {name: load_apart(data) for name, data in wanted.items() if data != earlier.get(name)}
         self._set[library] = wanted
         for name, value in library_options.write(library, values).items() if values else ():
             if name in wanted:

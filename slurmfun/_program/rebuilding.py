@@ -54,6 +54,10 @@ def set_state(instance: object, state: Any) -> None:
         (object.__setattr__ if is_slot else setattr)(instance, name, value)
 
 
+def empty(cls: type) -> object:
+    return object.__new__(cls)
+
+
 def attribute_dict(cls: Any) -> object:
     """A dict whose items are also its attributes, by `self.__dict__ = self`."""
     instance = dict.__new__(cls)
@@ -116,7 +120,7 @@ def memory_view(memory: Any, format: Any, shape: tuple[int, ...], is_read_only: 
 
 
 def imported(module: str, name: str) -> object:
-    return getattr(importlib.import_module(module), name)
+    return operator.attrgetter(name)(importlib.import_module(module))
 
 
 def named_tuple(cls: Any, fields: tuple[str, ...], values: tuple[Any, ...]) -> object:

@@ -12,9 +12,9 @@ import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._modules import checksums, ownership
+from slurmfun._modules import checksums, ownership, places
 from slurmfun._modules.ownership import CACHED_FUNCTION
-from slurmfun._program import definitions, lazy_annotations, library_objects, rebuilding, values
+from slurmfun._program import definitions, lazy_annotations, library_objects, rebuilding, values, variables
 
 # A job has its own of each of these. They are found by class name. A copy of a global generator would give every job
 # the same numbers, however seeded, and a copy of the environment would put the driver's secrets on the disk.
@@ -90,6 +90,8 @@ def reduce(obj: Any) -> Any:
         return _reduce_alias(obj)
     if cls is not FunctionType and _goes_by_names(cls):
         return _reduce_by_names(obj)
+    if callable(obj) and "__wrapped__" in places.namespace_of(obj) and _needs_arguments(cls):
+        return rebuilding.empty, (cls,), vars(obj), None, None, rebuilding.set_state
     return _reduce_wrapper(obj) if _forwards_attributes(cls) else None
 
 
@@ -135,12 +137,15 @@ def reduce_cached(cached: Any, results: list[rebuilding.CachedResult]) -> Any:
 
 
 def cached_results(cached: Any) -> list[rebuilding.CachedResult]:
-    """What a function under `functools.cache` remembers. A resource, such as a connection, is left to the job."""
+    """What a function under `functools.cache` remembers.
+
+    A resource, such as a connection, is left for the job to work out again. So is the value of an environment variable.
+    """
     if not ownership.is_users(cached.__module__):
         return []
     results = []
     for key, result in checksums.cache_entries(cached):
-        if checksums.checksum((key, result)) is None:
+        if checksums.checksum((key, result)) is None or variables.with_value(result):
             continue
         parts = key if type(key) is tuple else (key,)
         count = next((at for at, each in enumerate(parts) if each is _keyword_mark()), len(parts))
@@ -191,6 +196,12 @@ def _reduce_by_names(obj: Any) -> Any:
     if isinstance(obj, enum.Flag) and sum(flag._value_ for flag in obj) == obj._value_:
         return rebuilding.flags, (cls, tuple(flag._name_ for flag in obj))
     return None
+
+
+def _needs_arguments(cls: type) -> bool:
+    """Whether pickle would call a `__new__` that expects the arguments of the constructor, as `jax.custom_vjp` has."""
+    knows_them = pickles_itself(cls) or hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
+    return isinstance(cls.__new__, FunctionType) and cls.__new__.__code__.co_argcount > 1 and not knows_them
 
 
 def _forwards_attributes(cls: type) -> bool:

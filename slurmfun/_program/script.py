@@ -1,38 +1,20 @@
 """The user's script or notebook, as the driver sees it."""
 
-import functools
 import json
 import os
 import re
 import sys
-import sysconfig
 from types import FunctionType, ModuleType
 from typing import Any
 
 from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
 from slurmfun._format.layout import SCRIPT_VARIABLE
-from slurmfun._modules import ownership
 from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.ownership import is_users_script, script
 from slurmfun._program import lazy_annotations
 
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}
-
-
-def script() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
-def is_users_script() -> bool:
-    """It is not when the program is a tool such as pytest, which has imported the user's code as a module."""
-    file = script().get("__file__")
-    return not isinstance(file, str) or _is_users_file(file)
-
-
-@functools.cache
-def _is_users_file(file: str) -> bool:
-    folder = os.path.dirname(os.path.abspath(file))
-    return not ownership.is_installed(folder) and folder != sysconfig.get_path("scripts")
 
 
 def refuse_second_copy() -> None:

@@ -8,6 +8,7 @@ they may need libraries that the function does not.
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 import io
 import pickle
@@ -24,6 +25,10 @@ from slurmfun._program.missing import Missing
 from slurmfun._program.module_changes import ChangeLog
 
 NOT_REACHED = "the function does not reach it"
+SAME_NUMBERS = (
+    "{} is a random generator, or has one, and each job gets a copy of it, so the calls would all draw the same "
+    "numbers. Pass each call a seed, and make a generator from that inside the call."
+)
 
 _repeated: set[str] = set()  # What this process has registered with libraries.
 
@@ -47,6 +52,7 @@ class ScriptLoader(Loader):
         self._start = self._checkpoint()
         self.module_changes = ChangeLog()  # Those that came with the latest function.
         self.kept_changes = ChangeLog()  # Those that came with an executor's initializer.
+        self.watched: list[tuple[str, object, int | None]] = []  # Generators that no call may draw from, with states.
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -59,7 +65,7 @@ class ScriptLoader(Loader):
         """Nothing that an earlier function has loaded or changed is left, except for what `keep` has kept."""
         definitions, namespaces, table = self._start
         self.module_changes.undo()
-        self.has_other_names = False
+        self.has_other_names, self.watched = False, []
         self.definitions, self.table = definitions.copy(), table.copy()
         for module, namespace in self.namespaces.items():
             namespace.clear()
@@ -100,6 +106,11 @@ class ScriptLoader(Loader):
             self._add(self.load(self._new_unpickler(file)) | self.table)
         finally:
             self._fills_gaps = False
+
+    def generators_drawn_from(self) -> list[str]:
+        """The names of the watched generators that have moved on since the last time that this was asked."""
+        earlier, self.watched = self.watched, [(name, each, places.checksum_of(each)) for name, each, _ in self.watched]
+        return [now[0] for now, then in zip(self.watched, earlier, strict=True) if now[2] != then[2]]
 
     def why_missing(self, name: str) -> str | None:
         """For a name that the script has at home and not here."""
@@ -193,6 +204,13 @@ class ScriptLoader(Loader):
         """Change a module as the script has."""
         self.module_changes.change(*arguments)
 
+    def watch(self, name: str, generator: object, state: int | None) -> None:
+        """Watch a generator, or the one at a path. If it has another state than at home, it is the job's own."""
+        with contextlib.suppress(ImportError, LookupError):
+            generator = history.find(generator) if type(generator) is tuple else generator
+            if places.checksum_of(generator) == state:
+                self.watched.append((name, generator, state))
+
     def repeat(self, description: str, action: Callable[[], object]) -> None:
         """Set a library up as the script has. It may refuse to be told the same a second time."""
         self.has_set_up = True
@@ -219,6 +237,11 @@ class ScriptLoader(Loader):
                 self.module_changes.write(obj, key, value)
         for name, value in attributes.items():
             self.module_changes.write(obj, (places.ATTRIBUTE, name), value)
+
+
+def load_apart(data: bytes) -> Any:
+    """Load a pickle with classes and globals of its own. An import may need it while the function is half loaded."""
+    return ScriptLoader().load(pickle.Unpickler(io.BytesIO(data)))
 
 
 def _why_missing(name: str, reason: str) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._modules import library_options
+from slurmfun._modules.ownership import is_users_script, script
 from slurmfun._program import module_changes, process_settings, versions
 from slurmfun._program.other_names import OtherNames
 from slurmfun._program.packing import Packer
-from slurmfun._program.script import is_users_script, script
 from slurmfun._program.surroundings import Surroundings
 
 
@@ -33,34 +33,43 @@ class StatePickler:
             "settings": settings,
             "versions": versions.of_installed(),
             "modules": sorted(surroundings.reach.sources),
-            "imports": _imports(surroundings, has_options=bool(settings["libraries"])),
-            "variables": surroundings.variables(),
+            "imports": _imports(surroundings),
+            "conditions": _conditions(surroundings, has_options=bool(settings["libraries"])),
+            "variables": surroundings.variables_read(),
         }
         if state != self._latest[0]:
             self._latest = state, pickle.dumps(state)
         return self._latest[1]
 
 
-def _imports(surroundings: Surroundings, *, has_options: bool) -> list[tuple[Any, ...]]:
-    """The modules to import first, in order, each with the options and changes that were in force when it was at home.
+def _imports(surroundings: Surroundings) -> list[tuple[str, bool]]:
+    """The modules to import first, each with whether the script has imported it only for its effect.
 
-    A module may have copied a value as it was imported, and so the order matters once the script has changed anything.
+    Where one import has changed another module, the order matters. So all up to the last such import are among them.
     """
-    reach, records = surroundings.reach, surroundings.reach.records()
-    is_plain = not (has_options or surroundings.changes or any(record.changed_by for record in records))
-    moments = [record.moment for record in records if record.moment]
-    is_plain &= not any(moment.options or any(reach.has(place) for place, _ in moment.changes) for moment in moments)
-    for_effect = surroundings.imports_for_effect
-    found: list[tuple[Any, ...]] = [(name, True, {}, b"") for name in for_effect if name not in reach.sources]
-    for record in records:
-        name, changes, options = record.module.__name__, {}, {}
-        if record.moment:
-            changes = {entry: value for entry, value in record.moment.changes.items() if reach.has(entry[0])}
-            options = _pack_options(record.moment.options)
-        if name in for_effect or not is_plain:
+    reach, for_effect = surroundings.reach, surroundings.imports_for_effect
+    records = reach.records()
+    with_effects = {name for record in records for name in record.changed_by}
+    names = [record.module.__name__ for record in records]
+    count = max((number for number, name in enumerate(names, 1) if name in with_effects), default=0)
+    own = [*names[:count], *(name for name in names[count:] if name in for_effect)]
+    return [(name, name in for_effect) for name in (*(name for name in for_effect if name not in own), *own)]
+
+
+def _conditions(surroundings: Surroundings, *, has_options: bool) -> dict[str, tuple[Any, bytes]]:
+    """For each module, the options and the changes that were in force when it was imported, as it may have copied some.
+
+    There are none if the script has never changed anything.
+    """
+    reach, found = surroundings.reach, {}
+    moments = {record.module.__name__: record.moment for record in reach.records()}
+    for moment in dict.fromkeys(moments.values()):
+        changes = {entry: value for entry, value in moment.changes.items() if reach.has(entry[0])} if moment else {}
+        options = moment.options if moment else {}
+        if has_options or surroundings.changes or options or changes:
             arguments = module_changes.as_arguments(module_changes.travelling(changes))
-            found.append((name, name in for_effect, options, b"".join(Packer().pack(arguments)) if arguments else b""))
-    return found
+            found[moment] = _pack_options(options), b"".join(Packer().pack(arguments)) if arguments else b""
+    return {name: found[moment] for name, moment in moments.items() if moment in found}
 
 
 def _pack_options(options: "library_options.Options") -> dict[str, dict[str, bytes]]:

@@ -8,7 +8,8 @@ from types import CellType, CodeType, FunctionType, GeneratorType
 from typing import Any
 
 from slurmfun._format.arguments import LARGE_PIECE
-from slurmfun._modules import ownership
+from slurmfun._modules import history, ownership, places
+from slurmfun._modules.ownership import script
 from slurmfun._program import definitions, generators, rebuilding, reductions, unpicklable, values
 from slurmfun._program.definitions import LOADER, Part, Step
 from slurmfun._program.function_packing import FunctionPacker, Initialized
@@ -16,12 +17,7 @@ from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.loader import Loader
 from slurmfun._program.local_files import FileSet, Listing, Route
 from slurmfun._program.packing import Packer, Pass, checked
-from slurmfun._program.script import (
-    names_in_annotations,
-    refuse_second_copy,
-    script,
-    users_names,
-)
+from slurmfun._program.script import names_in_annotations, refuse_second_copy, users_names
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._program.script_state import StatePickler
 from slurmfun._program.surroundings import Mentions, Surroundings
@@ -91,7 +87,7 @@ class Sender:
         self.code: set[CodeType] = set()
         self.mentions = Mentions()  # Those of the arguments are for the caller to add.
         self.copies_globals = copies_globals
-        self.draws = False  # Whether the function draws from a copy of a random generator.
+        self.draws = False  # Whether the function may draw from a copy of a random generator, as only one call may.
         self.call_inputs: dict[Input, Handle] = {}  # The handles in the arguments that were pickled last.
         self.function_inputs: dict[Input, Handle] = {}
         self._packer = FunctionPacker(initialized)
@@ -173,14 +169,11 @@ class Sender:
         pickled, surroundings = self._pickle_with_surroundings(tuple(table.values()), is_single=calls == 1)
         self._refuse_handles_in_code()
         found = list(pickled.definitions.values())
-        if calls != 0 and surroundings.has_generators(pickled):
-            initializer, several = self.initializer or self._earlier_initializer, (calls or 1) > 1
-            self.draws = generators.check(
-                self.function, found, surroundings.reach, surroundings.named, initializer, several=several
-            )
         self.table = {values.key_for(each): each for each in found if isinstance(each, type)} | table
         self.code = surroundings.code
         steps = list(self._bindings(pickled))
+        if calls != 0 and generators.are_near(pickled.classes.values(), surroundings.reach):
+            steps += self._watch_generators(pickled, surroundings, several=(calls or 1) > 1)
         if surroundings.looks_up_names:
             steps.append(Step(ScriptLoader.require_all, LOADER))
         for name in dict.fromkeys(name for each in found for name in names_in_annotations(each)):
@@ -199,6 +192,18 @@ class Sender:
         while surroundings.grow(pickled, self._arguments.code if self._arguments else (), self.imported):
             pickled = self._packer.pickle_function(self.function, (*others, *surroundings.extras))
         return pickled, surroundings
+
+    def _watch_generators(self, pickled: Pass, surroundings: Surroundings, *, several: bool) -> Iterator[Step]:
+        found, initializer = list(pickled.definitions.values()), self.initializer or self._earlier_initializer
+        copied = generators.check(
+            self.function, found, surroundings.reach, surroundings.named, initializer, several=several
+        )
+        self.draws = not all(each.is_watched for each in copied)
+        for name, generator, is_watched in copied:
+            is_sent = id(generator) in pickled.memo_copy() or self._packer.is_there_already(generator)
+            if is_watched and (is_sent or id(generator) in history.by_id):
+                what = generator if is_sent else history.by_id[id(generator)].path
+                yield Step(ScriptLoader.watch, LOADER, name, what, places.checksum_of(generator))
 
     def _refuse_handles_in_code(self) -> None:
         """A function that mentions a Run means the handle, and would be surprised to find a list in its place."""

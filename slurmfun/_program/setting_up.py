@@ -1,7 +1,10 @@
 """What the actions of `library_setup.py` do in a job. So these names are part of the format."""
 
 import importlib
+import os
 from typing import Any
+
+from slurmfun._errors import SerializationError
 
 
 def assign(path: tuple[str, ...], value: object) -> None:
@@ -9,6 +12,15 @@ def assign(path: tuple[str, ...], value: object) -> None:
     for count, name in enumerate(path[1:-1], 2):
         owner = getattr(owner, name) if hasattr(owner, name) else importlib.import_module(".".join(path[:count]))
     setattr(owner, path[-1], value)
+
+
+def assign_variable(path: tuple[str, ...], variable: str) -> None:
+    if variable not in os.environ:
+        raise SerializationError(
+            f"the script has set {'.'.join(path)} to the variable {variable}, which the job does not have. Give it "
+            "with env=, or export it in setup=."
+        )
+    assign(path, os.environ[variable])
 
 
 def register_tree(cls: type, how: str, *arguments: object) -> None:

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from slurmfun._modules import history, module_files, ownership, reach
+from slurmfun._modules import history, module_files, ownership, reach, statements
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.history import Changes
 from slurmfun._modules.places import Place
-from slurmfun._program import generators, library_setup, module_changes, other_names, reductions, statements, views
+from slurmfun._program import generators, library_setup, module_changes, other_names, reductions, variables, views
 from slurmfun._program.definitions import LOADER, Step, is_definition
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.packing import Packer, Pass
@@ -122,19 +122,21 @@ class Surroundings:
         self.looked_up = set(names)
         for name, value in names.items():
             try:
-                pieces = (packer := Packer()).pack(value)
+                held = (packer := Packer()).pickle(value).objects()
             except Exception:
                 continue
             self.reach.add(filter(ownership.is_users, packer.imported))
             libraries = module_files.top_level(packer.imported) - sys.stdlib_module_names
             needs_library = libraries - {*self.reach.names, *ownership.CARRIED_PACKAGES, ""}
-            if not (other_names.is_code(value) or needs_library or other_names.holds_environment(pieces)):
+            if not (other_names.is_code(value) or needs_library or variables.are_in(held)):
                 self._looked_up_data.append(Step(ScriptLoader.set_name, LOADER, name, value))
                 self.looked_up.remove(name)
 
     def _subclasses_asked_for(self, definitions: list[Any]) -> list[type]:
         """Code that calls `__subclasses__` finds classes that nothing refers to."""
-        if not any("__subclasses__" in names_in(each).all for each in self.code):
+        if not (
+            self.reach.mentions(b"__subclasses__") or any("__subclasses__" in names_in(each).all for each in self.code)
+        ):
             return []
         classes = [each for each in definitions if isinstance(each, type)]
         for value in users_names().values():
@@ -144,23 +146,18 @@ class Surroundings:
             classes += type.__subclasses__(cls)
         return classes
 
-    def has_generators(self, pickled: Pass) -> bool:
-        sealed = (place.obj for record in self.reach.records() for place in record.sealed)
-        return any(map(generators.is_generator, (*pickled.classes.values(), *map(type, sealed))))
-
     def command_line(self) -> list[str]:
         """The name of the script is always known."""
         is_read = len(sys.argv) > 1 and (self.looks_up_names or self.reach.reads_command_line(self.code, self.named))
         return sys.argv.copy() if is_read else sys.argv[:1]
 
-    def variables(self) -> list[str]:
+    def variables_read(self) -> list[str]:
         """The environment variables that are set here, and that a job must not take for unset."""
         named = {name for name in self._statements.variables if self._has_text(name)}
         return sorted(name for name in named | self._mentions.variables if os.environ.get(name))
 
     def _has_text(self, text: str) -> bool:
-        in_modules = any(text.encode() in source for source in self.reach.sources.values())
-        return in_modules or any(text in names_in(each).texts for each in self.code)
+        return self.reach.mentions(re.escape(text.encode())) or any(text in names_in(each).texts for each in self.code)
 
 
 def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._modules import history, ownership, places
+from slurmfun._modules.ownership import script
 from slurmfun._program import definitions, rebuilding, reductions
 from slurmfun._program.packing import can_pickle
-from slurmfun._program.script import script
 
 _LOCKS = {_thread.LockType: threading.Lock, type(threading.RLock()): threading.RLock}
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -76,10 +76,13 @@ def _named_parts(obj: Any) -> dict[Any, object]:
 def refusal(function: object, error: Exception) -> SerializationError:
     """The error for a function that cannot be pickled. It names the user's last variable on the way to the cause."""
     what, culprit, seen = "the function, or something that it uses,", function, {id(function)}
+    takes_inputs = not can_pickle(function, takes_inputs=True)  # A handle is to blame only if nothing else is.
     while _is_users_code(culprit):
         parts = _named_parts(culprit).items()
         inner = [
-            (name, each) for name, each in parts if id(each) not in seen and not can_pickle(each, takes_inputs=True)
+            (name, each)
+            for name, each in parts
+            if id(each) not in seen and not can_pickle(each, takes_inputs=takes_inputs)
         ]
         if not inner:
             break

@@ -18,7 +18,8 @@ from packaging.utils import canonicalize_name
 from slurmfun._modules import ownership
 from slurmfun._modules.module_files import imported_in, top_level
 from slurmfun._modules.modules import ROOT_MARK
-from slurmfun._program.script import is_users_script, script, users_names
+from slurmfun._modules.ownership import is_users_script, script
+from slurmfun._program.script import users_names
 from slurmfun._provision.requirements import Requirements
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.

@@ -93,6 +93,7 @@ class _ProgramHere(StoredProgram):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._reach, self._taken_back = Reach(), ChangeLog()
+        self._resources: history.Changes = {}  # The changes that stay while the call runs.
         self._own_options = library_options.changed()
         self._own_setup = library_setup.actions(module_files.top_level(sys.modules.copy()), ())
         _reset_options({})
@@ -100,11 +101,13 @@ class _ProgramHere(StoredProgram):
     def before_loading(self, state: dict[str, Any]) -> None:
         if self._reach.add(state.get("modules", ())):
             self._taken_back.revert(module_changes.travelling(self._reach.changes()))
+            self._resources = self._reach.changes()
 
     def restore(self) -> None:
         self.loader.module_changes.undo()
         self.loader.kept_changes.undo()
-        ChangeLog().revert(self._reach.changes())
+        now = self._reach.changes()
+        ChangeLog().revert({entry: value for entry, value in now.items() if entry not in self._resources})
         self._taken_back.undo()
         self.options.use({})
         _reset_options(self._own_options)
@@ -117,9 +120,10 @@ def _reset_options(wanted: library_options.Options) -> None:
     now = library_options.changed()
     for name in now.keys() | wanted.keys():
         defaults = library_options.LIBRARIES[name].defaults(sys.modules[name])
-        library_options.write(
-            name, {option: defaults.get(option) for option in now.get(name, ())} | wanted.get(name, {})
-        )
+        values = {option: defaults.get(option) for option in now.get(name, ())} | wanted.get(name, {})
+        for option, value in values.items():
+            with contextlib.suppress(RuntimeError):  # Some cannot be changed once the library has begun to work.
+                library_options.write(name, {option: value})
 
 
 def _run_stored(call: StoredCall) -> Any:

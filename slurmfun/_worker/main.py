@@ -19,6 +19,7 @@ from slurmfun._format import archive, arguments, claims, journal, logs
 from slurmfun._format.layout import EXIT_BROKEN, EXIT_INTERRUPTED, EXIT_RAISED, RAISED_LINE, Assignment, Layout
 from slurmfun._program import values
 from slurmfun._program.inputs import values_for
+from slurmfun._program.script_loader import SAME_NUMBERS
 from slurmfun._worker import context, frozen, process, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
 from slurmfun._worker.inputs import InputReader
@@ -207,7 +208,7 @@ class Worker:
         columns = self._assignment["columns"]
         # This loop runs a million times a job, so what it needs is looked up once.
         running, clock, record = self._context, time.monotonic, self._recorder.value
-        program, dumps, numbers = self._program, pickle.dumps, values.NUMBERS
+        program, loader, dumps, numbers = self._program, self._program.loader, pickle.dumps, values.NUMBERS
         self._start = process.StartingPoint()
         skips, check_skips_at, now, timer = None, 0.0, clock(), self._timer
         for span in work.calls.spans():
@@ -233,12 +234,15 @@ class Worker:
                     if type(value) is CoroutineType:
                         value = self._run_coroutine(value)
                     now = clock()
+                    if loader.watched and (drawn := loader.generators_drawn_from()):
+                        raise SerializationError(SAME_NUMBERS.format(drawn[0]))
                     try:
                         parts = (dumps(value),) if type(value) in numbers else self._packer.pack(value)
                     except Exception as error:
                         raise _cannot_pickle(value, error) from error
                 except BaseException as error:
                     now = clock()
+                    loader.generators_drawn_from()  # The next call is not to blame for what this one has drawn.
                     self._record_exception(error, work, now - began)
                     if self._exit_code == EXIT_INTERRUPTED:
                         return  # Slurm gives its verdict only when the job has ended.

@@ -7,16 +7,17 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._format import arguments
 from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
+from slurmfun._modules import import_hook
 from slurmfun._program import process_settings, values
 from slurmfun._program.module_changes import ChangeLog
-from slurmfun._program.script_loader import ScriptLoader
+from slurmfun._program.script_loader import ScriptLoader, load_apart
 
 
 class StoredProgram:
@@ -33,8 +34,10 @@ class StoredProgram:
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
         self._sizes = [0, 0]  # Those of the pickles at the offsets.
         self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
+        self._import_logs: list[ChangeLog] = []  # One for each import that is under way.
         if is_in_job:
             os.environ[UPLOADS_VARIABLE] = layout.copies
+            import_hook.conditions_for = self._as_at_import
 
     def before_loading(self, state: dict[str, Any]) -> None:
         """`run_here` makes its process more like a fresh one here."""
@@ -61,6 +64,7 @@ class StoredProgram:
 
     def started(self) -> None:
         """The initializer has run."""
+        self.loader.generators_drawn_from()  # It draws the same numbers in every job, as it is meant to.
         if self._folder is None:
             self.loader.keep()
         self.loader.release()
@@ -127,28 +131,31 @@ class StoredProgram:
                     f"the call reads the variable {name}, which the script has and the job does not. Give it with "
                     "env=, or export it in setup=."
                 )
-        for name, *conditions in state.get("imports", ()):
-            if name not in sys.modules:
-                self._import(name, *conditions)
         self.options.use(state["settings"].get("libraries", {}))
+        for name, is_for_effect in state.get("imports", ()):
+            if name not in sys.modules:
+                _import(name, is_for_effect=is_for_effect)
 
-    def _import(self, name: str, is_for_effect: bool, options: dict[str, Any], changes: bytes) -> None:
-        """Import a module as things stood when the script did. If the call needs one that fails, it fails there too."""
-        self.loader.module_changes.undo()
-        self.loader.has_other_names = True  # So the function is loaded again, with its changes.
-        self.options.use(options)
-        (log := ChangeLog()).suspend(self.loader.kept_changes)
+    @contextlib.contextmanager
+    def _as_at_import(self, name: str) -> Iterator[None]:
+        """Make libraries' options and the user's modules as they were when the script imported this module."""
+        if not (conditions := self.loader.state.get("conditions", {}).get(name)):
+            yield
+            return
+        wanted, log = self.options.wanted, ChangeLog()
+        for other in self._import_logs[-1:] or (self.loader.module_changes, self.loader.kept_changes):
+            log.suspend(other)
+        self._import_logs.append(own := ChangeLog())
         try:
-            for change in pickle.loads(changes) if changes else ():
-                log.change(*change)
-            importlib.import_module(name)
-        except Exception as error:
-            if is_for_effect and not isinstance(error, ImportError):
-                error.add_note(f"The script imports {name} and never uses the name, so a job repeats the import.")
-                raise
-            print(f"slurmfun: the script has imported {name}, and this job cannot: {error}", file=sys.stderr)
+            self.options.use(conditions[0])
+            for change in load_apart(conditions[1]) if conditions[1] else ():
+                own.change(*change)
+            yield
         finally:
+            self._import_logs.remove(own)
+            own.undo()
             log.undo()
+            self.options.use(wanted)
 
     def _load_function(self, file: Any) -> None:
         self.function = None
@@ -166,6 +173,17 @@ class StoredProgram:
         values.preferred.set(self.loader.definitions)
         self.keys.clear()
         self.keys.update({each: values.keys.get(each, key) for key, each in self.loader.table.items()})
+
+
+def _import(name: str, *, is_for_effect: bool) -> None:
+    """Repeat one of the script's imports. If the call needs a module that fails here, it fails there too."""
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        if is_for_effect and not isinstance(error, ImportError):
+            error.add_note(f"The script imports {name} and never uses the name, so a job repeats the import.")
+            raise
+        print(f"slurmfun: the script has imported {name}, and this job cannot: {error}", file=sys.stderr)
 
 
 def _read(file: Any, offset: int, size: int) -> bytes:

@@ -31,6 +31,7 @@ import pytest
 
 import slurmfun
 from slurmfun import State
+from slurmfun._program import values
 
 RUNS = Path(__file__).with_name("format-2") / "runs"
 
@@ -49,6 +50,7 @@ def attach(tmp_path):
     (folded / "ledger").mkdir()  # Folding left it empty.
     yield slurmfun.Cluster.local(workdir=stored).attach
     sys.modules.pop("lab", None)  # It may have been imported from the copy.
+    values.by_key.clear()  # Each test is to meet the stored classes as a new process does.
 
 
 @pytest.fixture

@@ -82,7 +82,10 @@ CASES = {
         set_up()
         KEY, WEIGHTS = jax.random.key(0), Weights(jax.numpy.ones(2) / 3, "w")
         @jax.jit
-        def loss(weights): return (weights.slope**2).sum()
+        def loss(weights): return (steeper(weights.slope)**2).sum()
+        @jax.custom_vjp
+        def steeper(x): return x
+        steeper.defvjp(lambda x: (x, None), lambda _, slope: (3 * slope,))
         def call():
             drawn, slope = jax.random.uniform(KEY), jax.grad(loss)(WEIGHTS).slope
             leaves = len(jax.tree.leaves(Pair(1, WEIGHTS)))
@@ -117,15 +120,16 @@ CASES = {
             output = Layer(2).init_with_output(jax.random.key(0), jax.numpy.ones(1))[0]
             return paths, float(jax.grad(lambda line: line(2.0))(LINE).slope), output.tolist()
     """,
-    "loguru and polars": """
-        import polars
+    "loguru, polars and mpmath": """
+        import mpmath, polars
         from loguru import logger
         logger.add("fit.log")
         bound = logger.bind(stage=1)
         frame = polars.DataFrame({"depth": [2, 4]})
+        polars.Config.set_float_precision(2), mpmath.workdps(30).__enter__()
         for parameters in (frame, {"depth": frame["depth"]}):
             assert cluster.sweep(lambda depth: depth, parameters, workers=1).result() == [2, 4]
-        def call(): return logger.info("begun"), bound.info("begun")
+        def call(): return logger.info("begun"), bound.info("begun"), str(frame / 3), str(mpmath.sqrt(2))
     """,
 }
 
@@ -135,6 +139,15 @@ def test_a_typical_script_gives_the_same_values(place, scripts, tmp_path, case):
     for name, source in MODULES.items():
         (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
     assert scripts.run(textwrap.dedent(CASES[case]) + SAME_BY_EVERY_ROUTE, place=place).stdout == "same\n"
+
+
+def test_run_here_leaves_the_options_that_cannot_change_any_more(place, scripts):
+    code = """
+        import jax
+        jax.config.update("jax_num_cpu_devices", 2), jax.config.update("jax_enable_x64", True)
+        print(len(jax.devices()), cluster.submit(abs, -1).run_here(), jax.config.jax_enable_x64)
+    """
+    assert scripts.run(code, place=place).stdout == "2 1 True\n"
 
 
 def test_what_cannot_travel_is_refused_with_its_name_and_the_way_out(place, scripts):

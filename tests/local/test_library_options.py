@@ -58,6 +58,19 @@ CASES = {
         def call():
             return CONFIG.width
     """,
+    "SciPy and the standard library": """
+        import calendar, csv, scipy.special
+        def set_up():
+            scipy.special.seterr(singular="raise"), csv.field_size_limit(9), calendar.setfirstweekday(6)
+        def call():
+            return scipy.special.geterr(), csv.field_size_limit(), calendar.monthcalendar(2000, 1)
+    """,
+    "a query of pandas": """
+        import pandas
+        LIMIT, set_up = 1, tuple
+        def call():
+            return len(pandas.DataFrame({"a": [1, 2, 3]}).query("a > @LIMIT"))
+    """,
     "an assignment": """
         import textwrap
         from rich.console import Console
@@ -109,6 +122,46 @@ def test_options_are_as_they_were_at_each_import_and_each_submission(place, scri
         print(stored.run_here() == expected, *call()[2:])
     """
     assert scripts.run(code, place=place).stdout == "True [0.33333] ignore\n"
+
+
+@locally
+def test_only_the_registrations_that_have_been_made_are_repeated(place, scripts):
+    code = """
+        import csv, mimetypes
+        from urllib.request import Request
+        def call():
+            dialects = {"early", "stale", "inner"} & {*csv.list_dialects()}
+            return mimetypes.guess_type("a.csv")[0], sorted(dialects), request.headers
+        request, separator = Request("file:///"), ";"
+        Request.add_header(request, "Left", "out")
+        request.headers.clear()
+        csv.register_dialect("early")
+        csv.register_dialect("stale", delimiter=separator)
+        separator = None
+        def main():
+            csv.register_dialect("inner")
+            print(cluster.submit(call).result())
+            mimetypes.add_type("too/late", ".csv")
+        main()
+        mimetypes.add_type("too/late", ".csv")
+    """
+    assert scripts.run(code, place=place).stdout == "('text/csv', ['early', 'inner'], {})\n"
+
+
+@locally
+def test_a_variables_value_stays_off_the_disk_unless_the_function_reaches_it(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("import functools, os\ntoken = functools.cache(lambda: os.environ['TOKEN'])")
+    code = """
+        import enum, lab, netrc
+        class Keys(enum.Enum):
+            api = "Bearer " + os.environ["TOKEN"]
+        netrc.key = lab.token()
+        print(cluster.submit(lambda: netrc.key == lab.token() == os.environ["TOKEN"]).result())
+    """
+    assert scripts.run(code, place=place, env={"TOKEN": "not-for-the-disk"}).stdout == "True\n"
+    files = [path for path in place.workdir.glob("*-*/**/*") if path.is_file()]
+    assert files
+    assert not [path for path in files if b"not-for-the-disk" in path.read_bytes()]
 
 
 @over_ssh

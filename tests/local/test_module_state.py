@@ -152,7 +152,122 @@ def test_a_change_that_cannot_travel_is_refused_by_name(place, scripts, tmp_path
         except slurmfun.SerializationError as error:
             print(error)
     """
-    assert "lab.OPTIONS['rows'] another value, a generator" in scripts.run(code, place=place).stdout
+    assert (
+        "lab.OPTIONS['rows'] has been given another value, of the type generator"
+        in scripts.run(code, place=place).stdout
+    )
+
+
+@locally
+def test_a_resource_is_the_jobs_own_unless_the_script_has_chosen_another(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        "import sqlite3\ndatabase, log, options, lazy = sqlite3.connect(':memory:'), open('log', 'a'), None, None\n"
+        "def use(path):\n global database\n database = sqlite3.connect(path)\n"
+        "def get(path):\n global lazy\n lazy = lazy or {'it': sqlite3.connect(path)}\n return lazy['it']"
+    )
+    code = """
+        import lab
+        lab.use("other.db"), lab.get(":memory:")
+        lab.log, lab.options = open("other", "w"), {"rate": 5, "log": open("third", "w")}
+        for call in (
+            lambda: lab.database.cursor(),
+            lambda: (lab.options or {}).get("rate"),
+            lambda: (lab.log.name, lab.get(":memory:").total_changes),
+        ):
+            call = cluster.submit(call)
+            print(str(call.exception()).partition(" has been given")[0] if call.exception() else call.result())
+        live = lab.database, lab.lazy
+        print(call.run_here()[1], (lab.database, lab.lazy) == live)
+    """
+    assert scripts.run(code, place=place).stdout == "lab.database\nlab.options\n('log', 0)\n0 True\n"
+
+
+@locally
+def test_what_the_standard_library_holds_for_a_module_travels(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        "import contextvars, functools, threading\n"
+        "RATE, state = contextvars.ContextVar('rate', default=1), threading.local()\n"
+        "show = functools.singledispatch(lambda x: 'any')\nclass Model: pass\n"
+        "def look(): return RATE.get(), vars(state), show(1), len(Model.__subclasses__())"
+    )
+    code = """
+        import lab
+        with cluster.executor(workers=1) as executor:
+            print(executor.submit(lab.look).result())
+            class Big(lab.Model): pass
+            token, lab.state.mode = lab.RATE.set(5), "fast"
+            lab.show.register(int, lambda x: "int")
+            print(executor.submit(lab.look).result())
+            lab.RATE.reset(token)
+            print(executor.submit(lab.look).result()[0])
+    """
+    assert scripts.run(code, place=place).stdout == "(1, {}, 'any', 0)\n(5, {'mode': 'fast'}, 'int', 1)\n1\n"
+
+
+SETTERS = {
+    "imported before slurmfun": "import lab, settings, slurmfun; settings.lab",
+    "assigned before slurmfun": "import lab; lab.RATE = 5; import slurmfun",
+    "among many modules": "import slurmfun, many, lab; many.lab",
+    "while another thread imports": """
+import slurmfun, threading, lab
+(thread := threading.Thread(target=__import__, args=["waiting"])).start()
+lab.began.wait(); lab.RATE = 5; lab.may_end.set(); thread.join()""",
+}
+
+
+@locally
+@pytest.mark.parametrize("case", SETTERS)
+def test_a_change_is_not_lost_to_an_import_that_the_job_does_not_repeat(place, tmp_path, case):
+    files = {
+        "lab": "import threading, time\nRATE, began, may_end = time.time(), threading.Event(), threading.Event()",
+        "settings": "import lab\nlab.RATE = 5",
+        "waiting": "import lab\nlab.began.set(); lab.may_end.wait()",
+        "many": "".join(f"import m{number}\n" for number in range(120)) + "import lab, settings",
+        "main": f"{SETTERS[case]}\nassert {place.code}.submit(lambda: lab.RATE).result() == 5",
+    }
+    if "imported before" in case:  # Otherwise nothing could tell its value from one that the module has worked out.
+        files["lab"] = "RATE = 1"
+    for name, source in (dict.fromkeys((f"m{number}" for number in range(120)), "") | files).items():
+        (tmp_path / f"{name}.py").write_text(source)
+    subprocess.run([sys.executable, "main.py"], check=True, timeout=100)
+
+
+@locally
+def test_a_module_may_submit_while_it_is_being_imported(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("RATE = 1\ndef look(): return RATE")
+    (tmp_path / "other.py").write_text("")
+    (tmp_path / "experiment.py").write_text(
+        f"import slurmfun, lab\nlab.RATE = 5\nimport other\nprint({place.code}.submit(lab.look).result(60))"
+    )
+    assert scripts.run("import experiment").stdout == "5\n"
+
+
+@locally
+def test_the_cache_sees_an_edit_of_a_module_whose_import_changes_another(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("RATE = 1\ndef look(): return RATE")
+    for rate in (2, 30):
+        (tmp_path / "settings.py").write_text(f"import lab\nlab.RATE = {rate}")
+        code = "import lab, settings; print(settings and cluster.options(cache=True).submit(lab.look).result())"
+        assert scripts.run(code, place=place).stdout == f"{rate}\n"
+
+
+@locally
+def test_a_job_imports_a_module_only_when_the_call_does(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("RATE = 1\ndef plot(): import plots; return plots.RATE")
+    (tmp_path / "plots.py").write_text("from lab import RATE")
+    code = """
+        import lab
+        lab.RATE = 2
+        import plots
+        lab.RATE = 3
+        print(plots and cluster.submit(lambda: ("plo" + str("ts") in sys.modules, lab.plot(), lab.RATE)).result())
+    """
+    assert scripts.run(code, place=place).stdout == "(False, 2, 3)\n"
+
+
+def test_a_library_whose_options_cannot_be_read_does_not_break_an_import(scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("print('imported')")
+    assert scripts.run("sys.modules['pandas'] = type(sys)('pandas'); import lab").stdout == "imported\n"
 
 
 def test_an_import_that_is_never_used_is_repeated(place, scripts, tmp_path):

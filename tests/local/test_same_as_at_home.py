@@ -53,7 +53,7 @@ for name in {generators!r}:
     try:
         assert cluster.starmap(draw, [(), ()]).result() == [draw(), draw()]
     except slurmfun.SerializationError as refusal:
-        assert str(refusal).startswith(f"{{name}} is a random generator")
+        assert name in str(refusal).rpartition(" is a random generator")[0]
 """
 
 OTHER_SCRIPT = """

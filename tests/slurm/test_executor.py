@@ -101,7 +101,7 @@ def test_what_cannot_be_pickled_fails_only_its_own_future(cluster):
     assert [type(future.exception()) for future in bad] == [slurmfun.SerializationError] * 3
     assert [str(future.exception()).partition(",")[0] for future in bad] == [
         "argument 'end'",
-        "the function",
+        "the function uses 'lock'",
         "argument 0",
     ]
 

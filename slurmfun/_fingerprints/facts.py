@@ -13,11 +13,11 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from slurmfun._fingerprints.contents import Importable, keywords
-from slurmfun._fingerprints.sources import Sources, module_in
+from slurmfun._fingerprints.sources import ModuleDigests, module_in
 from slurmfun._modules import library_options, module_files, ownership, places
-from slurmfun._modules.reach import Reach as ModuleReach
+from slurmfun._modules.reach import Reach
 from slurmfun._modules.uses import Uses, of_code
-from slurmfun._program import definitions, library_setup, module_changes, reductions, script, statements
+from slurmfun._program import definitions, library_setup, module_changes, reductions, script
 from slurmfun._program.loader import Loader
 
 # These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.
@@ -56,11 +56,13 @@ def qualified_name(obj: Any) -> str:
     return f"{getattr(named, '__module__', '')}.{named.__qualname__}"
 
 
-class Reach:
-    """`digest_if_possible` is for values that need not be pickled for the call to run, and so may be anything."""
+class FactList:
+    """The facts of some code. `digest_if_possible` is for values that need not be pickled, and so may be anything."""
 
-    def __init__(self, sources: Sources, digest_if_possible: Callable[[object], object], listing: set[str]) -> None:
-        """`listing` has the kinds of the script's names that an enclosing Reach is going through."""
+    def __init__(
+        self, sources: ModuleDigests, digest_if_possible: Callable[[object], object], listing: set[str]
+    ) -> None:
+        """`listing` has the kinds of the script's names that an enclosing FactList is going through."""
         self._listing = listing
         self._sources = sources
         self._digest_if_possible = digest_if_possible
@@ -71,17 +73,21 @@ class Reach:
         self._globals: set[str] = set()
         self._needs_all_names = False
 
+    def add_imports(self, names: Iterable[str]) -> None:
+        self._uses.imported.update(names)
+
     def facts(self, *, with_surroundings: bool = False) -> dict[str, Fact]:
-        self._uses.imported.update(statements.read().imports_for_effect if with_surroundings else ())
+        (reached := Reach()).add(module_in(path) for path in self._sources.digests(self._uses) if path.endswith(".py"))
+        self.add_imports(name for record in reached.records() for name in record.changed_by)
         files = self._sources.digests(self._uses)
         if with_surroundings:
             self._add_surroundings()
-        self._add_changes(files)
+        self._add_changes(reached)
         if self._needs_all_names or "__main__" in self._uses.imported:
             self._add_names("all", lambda value: not script.is_handle(value))
         elif self._uses.unpickles or "__subclasses__" in self._uses.words:
             self._add_names("classes", lambda value: isinstance(value, type))
-        if self._uses.reads_command_line and "__file__" in script.script():
+        if self._uses.reads_command_line and "__file__" in ownership.script():
             self.add_data("sys.argv", sys.argv[1:])
         facts = {f"the file {path}" if path in self._facts else path: Fact(each, True) for path, each in files.items()}
         return facts | self._facts
@@ -106,8 +112,7 @@ class Reach:
         for description, action in library_setup.actions(libraries, classes).items():
             self.add_data(description, self._digest_if_possible(action))
 
-    def _add_changes(self, files: Iterable[str]) -> None:
-        (reached := ModuleReach()).add(module_in(path) for path in files if path.endswith(".py"))
+    def _add_changes(self, reached: Reach) -> None:
         for (place, key), value in module_changes.travelling(reached.changes()).items():
             is_cache = type(value) is ownership.CACHED_FUNCTION
             self.add_data(places.label_of((*place.path, key)), reductions.cached_results(value) if is_cache else value)
@@ -228,7 +233,7 @@ class Reach:
 
     def _follow_annotations(self, name: str, definition: Any) -> None:
         if variables := script.names_in_annotations(definition):
-            values = {variable: script.script()[variable] for variable in variables}
+            values = {variable: ownership.script()[variable] for variable in variables}
             types = {variable: value for variable, value in values.items() if _may_be_a_type(value)}
             self.add_code(f"an annotation of {name}", keywords(types))
 

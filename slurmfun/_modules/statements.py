@@ -6,16 +6,22 @@ import functools
 import linecache
 import re
 import sys
+import threading
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from slurmfun._modules import module_files, ownership
-from slurmfun._program.script import is_users_script, script
+from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.import_hook import is_being_imported
+from slurmfun._modules.ownership import is_users_script, script
 
-_REGISTERS = re.compile(r"(^|[._])(register(?!_at_fork)|add_(?!argument))|^copyreg\.pickle$")
+_REGISTERS = re.compile(
+    r"(^|[._])register(?!_at_fork)|^(copyreg\.pickle|mimetypes\.add_type|torch\.[\w.]*add_safe_globals)$|^yaml\.[\w.]*add_"
+)
 # What is registered with these belongs to the driver's process, or is sent as it is now.
 _NOT_REPEATED = {"atexit", "faulthandler", "sys", "os", "builtins", "omegaconf", "slurmfun"}
+_TOP_LEVEL = "<module>"
 
 
 class Registration(NamedTuple):
@@ -24,13 +30,25 @@ class Registration(NamedTuple):
     text: str
     library: str
     code: CodeType  # That of a function which repeats it.
+    scope: str  # The name of the function that it is in, or "<module>".
+    line: int  # This is 0 in a notebook's earlier cells.
 
 
 class Statements(NamedTuple):
     imports_for_effect: list[str]
     registrations: list[Registration]
-    assignments: list[tuple[str, ...]]  # The attributes of libraries that it assigns to, as in `mpmath.mp.dps = 50`.
+    assignments: list[str]  # The attributes of modules that it assigns to, by their full names, as in "mpmath.mp.dps".
     variables: set[str]  # The environment variables that it sets.
+
+    def made_so_far(self) -> Iterator[Registration]:
+        """The registrations that the script has passed, and that use nothing but its globals."""
+        frames = _scripts_frames() if self.registrations else {}
+        for each in self.registrations:
+            if frame := frames.get(each.scope):
+                is_local = not {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}.isdisjoint(each.code.co_names)
+                yield from [each] if each.line < frame.f_lineno and not is_local else []
+            elif each.scope == _TOP_LEVEL:  # The script has come to its end.
+                yield each
 
 
 class _Import(NamedTuple):
@@ -39,8 +57,18 @@ class _Import(NamedTuple):
     imported: str
 
 
+def _scripts_frames() -> dict[str, FrameType]:
+    """By name, the script's functions that its main thread is in."""
+    frames, frame = {}, sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        if frame.f_globals is script():
+            frames[frame.f_code.co_qualname] = frame
+        frame = frame.f_back
+    return frames
+
+
 def read() -> Statements:
-    """Only imports that have really been made count."""
+    """The statements of the script or notebook. Only imports that have really been made count."""
     names = script() if is_users_script() else {}
     if "get_ipython" in names:
         return _read(tuple(names.get("In", ())), len(sys.modules))
@@ -65,13 +93,14 @@ def _read(sources: tuple[str, ...], module_count: int) -> Statements:
         if each.name not in used
         or (each.target != each.imported and each.imported.rpartition(".")[2] not in attributes)
     ]
-    libraries = {each.name: each.target for each in imports if not ownership.is_users(each.target)}
+    targets = _targets(imports)
+    libraries = {name: target for name, target in targets.items() if not ownership.is_users(target)}
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-    assigned = (_full_name(node, libraries) for node in stored if isinstance(node, ast.Attribute))
+    assigned = (_full_name(node, targets) for node in stored if isinstance(node, ast.Attribute))
     return Statements(
         [name for name in dict.fromkeys(unused) if name and name.partition(".")[0] not in ("slurmfun", "__future__")],
-        [each for tree, _ in trees for each in _registrations(tree.body, libraries)],
-        [tuple(name.split(".")) for name in dict.fromkeys(assigned) if name],
+        _standing_registrations([tree for tree, _ in trees], libraries),
+        [name for name in dict.fromkeys(assigned) if name],
         set(_variables_in(nodes)),
     )
 
@@ -97,9 +126,22 @@ def _imports_in(nodes: list[ast.AST]) -> Iterator[_Import]:
                 yield _Import(alias.asname or top, alias.name if alias.asname else top, alias.name)
 
 
+def _targets(imports: list[_Import]) -> dict[str, str]:
+    """The full name of what each imported name stands for."""
+    found: dict[str, str] = {}
+    for each in imports:
+        module = each.target.removesuffix(".*")
+        starred = getattr(sys.modules.get(module), "__dict__", {}).copy() if each.name == "*" else {}
+        found |= {name: f"{module}.{name}" for name, value in starred.items() if script().get(name) is value}
+        found[each.name] = each.target
+    return found
+
+
 def _module_in(imported: str) -> str | None:
-    """The module that an import has loaded. None if it has not been run."""
+    """The module that an import has loaded. None if it has not been run to its end."""
     module, _, name = imported.rpartition(".")
+    if is_being_imported(sys.modules.get(imported) or sys.modules.get(module)):  # It is what submits the calls.
+        return None
     if sys.modules.get(imported):
         return imported
     return module if name in getattr(sys.modules.get(module), "__dict__", ()) or name == "*" else None
@@ -113,16 +155,45 @@ def _full_name(node: ast.AST, libraries: dict[str, str]) -> str:
     return "" if full.partition(".")[0] in _NOT_REPEATED else full
 
 
-def _registrations(body: list[ast.stmt], libraries: dict[str, str]) -> Iterator[Registration]:
+def _standing_registrations(trees: list[ast.Module], libraries: dict[str, str]) -> list[Registration]:
+    """One that uses a name which is later given another value cannot be repeated, and is left out."""
+    found: dict[str, Registration] = {}
+    for tree in trees:
+        for scope, node in _statements_in(tree.body, _TOP_LEVEL):
+            if scope == _TOP_LEVEL and not isinstance(node, ast.ClassDef | ast.FunctionDef):
+                stored = {
+                    each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store
+                }
+                found = {
+                    text: each
+                    for text, each in found.items()
+                    if each.scope != scope or stored.isdisjoint(names_in(each.code).globals)
+                }
+            for text, library in _registering(node, libraries):
+                line = node.lineno if tree is trees[-1] else 0
+                found[text] = Registration(text, library, _function_code(text), scope, line)
+    return list(found.values())
+
+
+def _statements_in(body: list[ast.stmt], scope: str) -> Iterator[tuple[str, ast.stmt]]:
+    """Those at the top level of the script, and at the top level of its functions."""
     for node in body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-            yield from _registrations(node.body, libraries)
-        elif isinstance(node, ast.ClassDef | ast.FunctionDef):
-            for decorator in node.decorator_list:
-                if library := _registers_with(list(ast.walk(decorator)), libraries):
-                    yield _registration(f"({ast.unparse(decorator)})({node.name})", library)
-        elif library := _only_registers(node, libraries):
-            yield _registration(ast.unparse(node), library)
+            yield from _statements_in(node.body, scope)
+            continue
+        yield scope, node
+        if isinstance(node, ast.FunctionDef) and scope == _TOP_LEVEL:
+            yield from _statements_in(node.body, node.name)
+
+
+def _registering(node: ast.stmt, libraries: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """The text of each registration that a statement makes, with its library."""
+    if isinstance(node, ast.ClassDef | ast.FunctionDef):
+        for decorator in node.decorator_list:
+            if library := _registers_with(list(ast.walk(decorator)), libraries):
+                yield f"({ast.unparse(decorator)})({node.name})", library
+    elif library := _only_registers(node, libraries):
+        yield ast.unparse(node), library
 
 
 def _only_registers(node: ast.AST, libraries: dict[str, str]) -> str | None:
@@ -139,11 +210,10 @@ def _registers_with(nodes: list[ast.AST], libraries: dict[str, str]) -> str | No
     return next((name.partition(".")[0] for name in names if _REGISTERS.search(name)), None)
 
 
-def _registration(text: str, library: str) -> Registration:
+def _function_code(text: str) -> CodeType:
     function: Any = ast.parse("def register(): pass")
     function.body[0].body = ast.parse(text).body
-    code = next(each for each in compile(function, f"<{text}>", "exec").co_consts if isinstance(each, CodeType))
-    return Registration(text, library, code)
+    return next(each for each in compile(function, f"<{text}>", "exec").co_consts if isinstance(each, CodeType))
 
 
 def _variables_in(nodes: list[ast.AST]) -> Iterator[str]:
