@@ -22,7 +22,7 @@ def capture() -> dict[str, Any]:
     """They are plain data, and a job imports only the modules whose settings have been changed."""
     settings: dict[str, Any] = {"int_digits": sys.get_int_max_str_digits(), "logging": _capture_logging()}
     settings["recursion_limit"] = sys.getrecursionlimit()
-    settings["warnings"] = _capture_filters()
+    settings["warnings"] = _capture_filters(tuple(warnings.filters))  # type: ignore[arg-type]
     if decimal := sys.modules.get("decimal"):
         settings["decimal"] = now if (now := _decimal_fields(decimal.getcontext())) != _DEFAULT_DECIMAL else None
     return settings
@@ -80,10 +80,10 @@ _DEFAULT_FILTERS += [
 ]
 
 
-def _capture_filters() -> list[tuple[Any, ...]]:
-    """A category goes by its name, so that the job need not import its library."""
+@functools.lru_cache(maxsize=1)
+def _capture_filters(filters: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """The filters that are not Python's own. A category goes by its name, so the job need not import its library."""
     found = []
-    filters: Any = warnings.filters
     for action, message, category, module, line in filters:
         text, place = (getattr(each, "pattern", each) or "" for each in (message, module))
         for each in category if isinstance(category, tuple) else [category]:
