@@ -125,7 +125,7 @@ class Scripts:
     def run(self, code, **keywords):
         process = self.start(code, **keywords)
         out, err = process.communicate(timeout=240)
-        assert process.returncode == 0, err
+        assert process.returncode == 0, f"{err}The script has ended with {process.returncode}."
         return subprocess.CompletedProcess(process.args, 0, out, err)
 
     def stop_all(self):

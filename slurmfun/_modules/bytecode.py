@@ -8,6 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_LOOPS = ("enumerate", "zip", "reversed")
 
 
 class Names(NamedTuple):
@@ -34,25 +35,29 @@ def names_in(code: CodeType) -> Names:
 def words_in(code: CodeType, *, is_certain: bool) -> frozenset[str]:
     """What some code says or, with `is_certain`, what it says outside its branches and inner functions.
 
-    For `a.b.c` that is "a", "a.b", "a.b.c", ".b" and ".c". A text is there as its `repr`, an assignment to a global or
-    an attribute as "a=", and a loop over something as "in a". The assignments of `__init__` are left out.
+    For `a.b.c` that is "a", "a.b", "a.b.c", ".b" and ".c". A method of a local variable is also there as "?.b". A text
+    is there as its `repr`, a loop over something as "in a", and an assignment to a global or an attribute as "a=",
+    unless it is in `__init__`.
     """
-    words, chain = set(), ""
+    words, chain, earlier = set(), "", ""
     for each in _outside_branches(code) if is_certain else dis.get_instructions(code):
         name = each.argval[-1] if each.opcode in dis.haslocal and type(each.argval) is tuple else each.argval
         if each.opname in ("PUSH_NULL", "EXTENDED_ARG"):
             continue
-        if each.opname == "GET_ITER":
+        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+        if each.opname == "GET_ITER" or (name in ("values", "items") if is_attribute else earlier in _LOOPS):
             words.add(f"in {chain.rpartition('.')[2]}")
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+        if is_attribute:
+            is_method = each.opname == "LOAD_METHOD" or "NULL" in each.argrepr
+            words |= {f"?.{name}"} if is_method and chain in code.co_varnames else set()
             words |= {chain := f"{chain}.{name}", f".{name}"}
             continue
-        elif each.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+        if each.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
             words |= {f"{name}="} if code.co_name != "__init__" and name not in code.co_cellvars else set()
         elif isinstance(name, CodeType) and (not is_certain or name.co_name.endswith(("comp>", "expr>"))):
             words |= words_in(name, is_certain=is_certain)
         is_variable = "LOAD" in each.opname and each.opcode not in dis.hasconst and type(name) is str
-        chain = name if is_variable else ""
+        earlier, chain = chain, name if is_variable else ""
         words.add(repr(name) if each.opcode in dis.hasconst and type(name) is str else chain)
     return frozenset(words)
 

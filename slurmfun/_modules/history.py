@@ -48,7 +48,7 @@ os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-de
 
 _imports: dict[int, list[_Import]] = {}  # Those that are under way, for each thread.
 _numbers = itertools.count()
-_scripts_thread = _thread.get_ident()  # While another thread imports, the script goes on, and may change anything.
+SCRIPTS_THREAD = _thread.get_ident()  # While another thread imports, the script goes on, and may change anything.
 
 
 class Moment:
@@ -56,6 +56,9 @@ class Moment:
 
     def __init__(self) -> None:
         self.changes = _all_changes()
+        # The script may go on to change what it has put into a module.
+        self.values = {entry: places.shallow_copy(value) for entry, value in self.changes.items()}
+        self.made = {id(value) for value in self.changes.values() if type(value) not in places.ATOMS}
         self.variables = dict(os.environ)
         self.options: Options = {}
         with contextlib.suppress(Exception):  # `map` will report it.
@@ -91,7 +94,7 @@ class Record:
         waiting = [(first, path)]
         for obj, path in waiting:
             with contextlib.suppress(Exception):  # No odd object may make the user's import fail.
-                if id(obj) not in by_id and (obj is self.module or places.has_state(obj)):
+                if id(obj) not in by_id and obj is not places.UNKNOWN and (obj is self.module or places.has_state(obj)):
                     inner = self._add_place(obj, path).items()
                     waiting += [(value, (*path, key)) for key, value in inner if type(value) not in places.ATOMS]
         self.rescan()
@@ -102,7 +105,13 @@ class Record:
         is_open = obj is self.module or (has_room and places.is_open(obj))
         by_id[id(obj)] = place = Place(obj, path, is_sealed=not is_open)
         (self.open if is_open else self.sealed).append(place)
+        place.entries |= {key: places.UNKNOWN for key, value in place.entries.items() if self._is_scripts(value)}
         return place.entries if is_open else _wrapped_by(obj)
+
+    def _is_scripts(self, value: object) -> bool:
+        """Whether the import has taken this from the script. It is sent, so that the job has it only once as well."""
+        is_made = self.moment is not None and id(value) in self.moment.made
+        return (is_made or type(value).__module__ == "__main__") and id(value) not in by_id
 
     def drop(self, is_dropped: Callable[[Place], bool]) -> None:
         for place in filter(is_dropped, (*self.open, *self.sealed)):
@@ -181,7 +190,7 @@ def _script_has_only_imported() -> bool:
 def begin_import(name: str) -> None:
     under_way = _imports.setdefault(_thread.get_ident(), [])
     moment, earlier = under_way[0].moment if under_way else Moment(), None
-    if _thread.get_ident() == _scripts_thread and (not under_way or len(records) <= _MOST_MODULES):
+    if _thread.get_ident() == SCRIPTS_THREAD and (not under_way or len(records) <= _MOST_MODULES):
         earlier = _all_changes() if under_way else moment.changes
     under_way.append(_Import(name, moment, earlier))
 
@@ -191,11 +200,11 @@ def end_import(name: str) -> None:
     if not (ended := next((each for each in under_way if each.name == name), None)):
         return
     under_way.remove(ended)
-    for place, key in _all_changes() if ended.earlier is not None else ():
-        if (place, key) not in (ended.earlier or ()) and (record := records.get(place.path[0])):
-            record.accept(place, key, name)
-    if isinstance(module := sys.modules.get(name), ModuleType) and module.__name__ == name:
-        Record(module, ended)
+    if isinstance(module := sys.modules.get(name), ModuleType):  # Otherwise it has failed, and no job repeats it.
+        if ended.earlier is not None:
+            _take_effects(name, ended.earlier)
+        if module.__name__ == name:
+            Record(module, ended)
     if not under_way:
         with contextlib.suppress(Exception):
             _library_options().note_effects(ended.moment.options)
@@ -203,6 +212,17 @@ def end_import(name: str) -> None:
         variables_set_by_imports.update(
             {name: now.get(name) for name, _ in now.items() ^ ended.moment.variables.items()}
         )
+
+
+def _take_effects(importer: str, earlier: Changes) -> None:
+    """An entry that had been changed before the import stays a change, even if the import has had a part in it."""
+    for (place, key), value in _all_changes().items():
+        if not (record := records.get(place.path[0])) or place.original(key) is places.UNKNOWN:
+            continue
+        if (place, key) not in earlier:
+            record.accept(place, key, importer)
+        elif not places.is_same(key, value, earlier[place, key]):
+            record.changed_by.add(importer)
 
 
 def _all_changes() -> Changes:

@@ -173,20 +173,28 @@ LIBRARIES = {
 }
 
 
+def read_all() -> Options:
+    """The options of the libraries that have been imported."""
+    modules = {name: sys.modules.get(name) for name in LIBRARIES}
+    return {
+        name: LIBRARIES[name].read(module)
+        for name, module in modules.items()
+        if isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False)
+    }
+
+
 def changed() -> Options:
     """The options that a job must be told of.
 
     Those that one of the user's modules has set on import are always among them, as the script may have set them back.
     """
     options = {}
-    for name, library in LIBRARIES.items():
-        module = sys.modules.get(name)
-        if not isinstance(module, ModuleType) or getattr(module.__spec__, "_initializing", False):
-            continue
-        defaults = library.defaults(module)
+    for name, values in read_all().items():
+        library = LIBRARIES[name]
+        defaults = library.defaults(sys.modules[name])
         found = {
             option: value
-            for option, value in library.read(module).items()
+            for option, value in values.items()
             if option in library.set_by_imports or not _is_equal(value, defaults.get(option))
         }
         if found:

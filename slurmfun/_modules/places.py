@@ -15,6 +15,7 @@ import collections
 import contextlib
 import contextvars
 import gc
+import operator
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -154,6 +155,20 @@ def read(obj: Any, key: Key) -> Any:
     if key == ALL_ITEMS:
         return tuple(each for pair in obj.items() for each in pair) if isinstance(obj, dict) else tuple(obj)
     return entries_of(obj).get(key, ABSENT)
+
+
+def is_same(key: Key, value: Any, other: Any) -> bool:
+    """Whether these are the same value of an entry."""
+    return len(value) == len(other) and all(map(operator.is_, value, other)) if key == ALL_ITEMS else value is other
+
+
+def shallow_copy(value: Any) -> object:
+    """A copy of a plain container or namespace, or else the value itself."""
+    cls = type(value)
+    if cls is SimpleNamespace or (cls.__module__, cls.__name__) == ("argparse", "Namespace"):
+        vars(copy := cls()).update(vars(value))
+        return copy
+    return value.copy() if cls in (dict, list, set) else value
 
 
 def write(obj: Any, key: Key, value: Any) -> None:

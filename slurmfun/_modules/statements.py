@@ -171,6 +171,7 @@ def _standing_registrations(trees: list[ast.Module], libraries: dict[str, str]) 
                 }
             for text, library in _registering(node, libraries):
                 line = node.lineno if tree is trees[-1] else 0
+                found.pop(text, None)  # A notebook's cell may be run again, after others.
                 found[text] = Registration(text, library, _function_code(text), scope, line)
     return list(found.values())
 
@@ -212,7 +213,10 @@ def _registers_with(nodes: list[ast.AST], libraries: dict[str, str]) -> str | No
 
 def _function_code(text: str) -> CodeType:
     function: Any = ast.parse("def register(): pass")
-    function.body[0].body = ast.parse(text).body
+    [statement] = ast.parse(text).body
+    if isinstance(statement, ast.Expr):  # What it gives may serve to take the registration back.
+        statement = ast.copy_location(ast.Return(statement.value), statement)
+    function.body[0].body = [statement]
     return next(each for each in compile(function, f"<{text}>", "exec").co_consts if isinstance(each, CodeType))
 
 

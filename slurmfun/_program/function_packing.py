@@ -1,6 +1,5 @@
 """Pickling definitions for a job, where they go into the script's `__main__`, perhaps after an initializer has run."""
 
-import operator
 from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
@@ -76,7 +75,7 @@ class FunctionPacker(ScriptPacker):
         new = {
             entry: value
             for entry, value in now.items()
-            if entry not in earlier or not _is_same(entry[1], value, earlier[entry])
+            if entry not in earlier or not places.is_same(entry[1], value, earlier[entry])
         }
         return module_changes.as_arguments(new)
 
@@ -109,9 +108,3 @@ class FunctionPacker(ScriptPacker):
             is_unchanged = self._initialized and self._initialized.has_global(function.__globals__, name, value)
             method = Loader.set_global_if_missing if is_unchanged else Loader.set_global
             yield Part(method, (self.namespace(function), name), value)
-
-
-def _is_same(key: object, value: Any, other: Any) -> bool:
-    return (
-        len(value) == len(other) and all(map(operator.is_, value, other)) if key == places.ALL_ITEMS else value is other
-    )

@@ -9,7 +9,7 @@ call uses is refused by `map`. The job watches any other, and fails a call that 
 
 import functools
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from slurmfun._errors import SerializationError
@@ -17,13 +17,14 @@ from slurmfun._modules import fresh_import, history, places
 from slurmfun._modules.reach import Reach
 from slurmfun._program import definitions, reductions
 from slurmfun._program.script_loader import SAME_NUMBERS
-from slurmfun._program.usage import PICKED, Usage
+from slurmfun._program.usage import PICKED, Found, Usage
 
 _CLASSES = {
     *(("random", "Random"), ("torch", "Generator"), ("scipy", "QMCEngine"), ("flax", "Rngs")),
     *(("numpy", name) for name in ("Generator", "RandomState", "BitGenerator", "SeedSequence")),
 }
-_SEEDS = re.compile(r"(.+)\.(seed|manual_seed|seed_instance|reseed|setstate|set_state|bit_generator)")
+_SEEDS = re.compile(r"(.+)\.(seed|manual_seed|seed_instance|reseed|setstate|set_state|bit_generator|fast_forward)")
+_MAY_SEED_ANY = {"?.seed", "?.manual_seed", "?.setstate", "?.set_state", ".reseed"}
 _MAKE_COPIES = {"deepcopy", ".deepcopy", "copy.copy", ".jumped"}
 # For each global generator, how a module seeds it as it is imported, and how code draws from it.
 _GLOBAL = {
@@ -75,27 +76,33 @@ def check(
     roots = [function, *setting_up, *(each for each in others if each is not initializer), *modules]
     possible, certain = Usage(roots, is_generator, named), Usage([function], is_generator, is_certain=True)
     seeded = {name for word in possible.words if (call := _SEEDS.fullmatch(word)) for name in call[1].split(".")}
-    if several and not any("seed" in word.lower() and "." in word for word in possible.words):
+    if several and not any(re.search(r"\..*(seed|set_?(rng_)?state)", word) for word in possible.words):
         _refuse_global(reach, certain.words)
-    copied = []
+    copied: list[Copied] = []
+    if not _MAY_SEED_ANY.isdisjoint(possible.words):
+        return copied
     for key, (generator, names) in possible.found.items():
         if reductions.home_of(generator) or any(PICKED in name or _last_word(name) in seeded for name in names):
             continue
         state = places.checksum_of(generator)
         is_repeated = several or _sent.get(key, (None, None))[1] == state
-        if is_repeated and key in certain.found and _is_drawn_from(certain.found[key], possible.words):
+        if is_repeated and key in certain.found and _is_drawn_from(certain.found[key], certain.words, possible.words):
             raise SerializationError(SAME_NUMBERS.format(certain.found[key].names[0]))
         copied.append(Copied(names[0], generator, is_repeated))
     _sent.update({id(each.generator): (each.generator, places.checksum_of(each.generator)) for each in copied})
     return copied
 
 
-def _is_drawn_from(used: tuple[object, list[str]], words: Container[str]) -> bool:
-    """Whether a call that uses it draws from it. Its name may get another value first, or the call may only copy it."""
-    generator, names = used
-    is_only_read = type(generator).__name__ == "SeedSequence" and ".spawn" not in words
-    is_replaced = any(f"{_last_word(name)}=" in words for name in names)
-    return not (is_only_read or is_replaced or any(word in words for word in _MAKE_COPIES) or is_jobs_own(generator))
+def _is_drawn_from(used: Found, certain: set[str], possible: set[str]) -> bool:
+    """Whether a call that uses it draws from it. It may be only passed on or copied, or be replaced first.
+
+    One of PyTorch is passed to the function that draws.
+    """
+    names, cls = {_last_word(name) for name in used.names}, type(used.obj)
+    methods = {word.rpartition(".")[2] for word in certain if _last_word(word.rpartition(".")[0]) in names}
+    draws = "spawn" in methods if cls.__name__ == "SeedSequence" else methods or cls.__module__.startswith("torch")
+    is_spared = not possible.isdisjoint({*_MAKE_COPIES, *(f"{name}=" for name in names)})
+    return bool(draws) and not is_spared and not is_jobs_own(used.obj)
 
 
 def _refuse_global(reach: Reach, words: set[str]) -> None:

@@ -25,11 +25,11 @@ def actions(libraries: Collection[str], definitions: Collection[Any]) -> Actions
     """Those for a function that reaches these top-level modules, and these classes and functions of the script."""
     found, written, names = {}, statements.read(), script()
     sent = {id(each) for each in definitions if isinstance(each, type)}
-    for text, library, code, *_ in written.made_so_far():
+    for text, library, code, _, line in written.made_so_far():
         used = [name for name in names_in(code).globals if name in names or not hasattr(sys.modules["builtins"], name)]
         has_run = all(name in names for name in used)
         if has_run and (library in (*libraries, "codecs") or any(id(names[name]) in sent for name in used)):
-            found[text] = _function_of(code)
+            found[text] = _function_of(code) if line else functools.partial(setting_up.attempt, _function_of(code))
     for path in (tuple(name.split(".")) for name in written.assignments):
         with contextlib.suppress(AttributeError, KeyError):
             if path[0] in libraries and not ownership.is_users(path[0]):

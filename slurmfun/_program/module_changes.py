@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
-from types import FunctionType, GeneratorType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from slurmfun._modules.history import Changes
     from slurmfun._modules.places import Key, Path
 
+_BEAR_ON_NO_VALUE = {"concurrent", "multiprocessing", "threading", "queue", "logging", "tqdm"}
 _REGISTRY = ((places.ATTRIBUTE, "registry"), (places.ATTRIBUTE, "mapping"))
 
 
@@ -60,11 +61,12 @@ def _is_jobs_own(place: Place, key: Key, value: Any) -> bool:
     """
     original = place.original(key)
     was_empty = original is None or original is ABSENT or original is places.UNKNOWN
-    if key[0] != places.ATTRIBUTE or original is value or _sets_itself(place, key[1], was_empty=was_empty):
+    if not isinstance(place.obj, ModuleType) or original is value or _sets_itself(place, key[1], was_empty=was_empty):
         return True
     if type(value) is GeneratorType or places.is_open(value):
         return False
-    return was_empty or (isinstance(value, io.IOBase) and (value.closed or not value.readable()))
+    is_output = isinstance(value, io.IOBase) and (value.closed or not value.readable())
+    return was_empty or is_output or type(value).__module__.partition(".")[0] in _BEAR_ON_NO_VALUE
 
 
 def _sets_itself(place: Place, name: str, *, was_empty: bool) -> bool:
@@ -74,7 +76,7 @@ def _sets_itself(place: Place, name: str, *, was_empty: bool) -> bool:
     record = history.records[place.path[0]]
     for code in (each.obj.__code__ for each in record.open if type(each.obj) is FunctionType):
         if f"{name}=" in words_in(code, is_certain=False):
-            parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
+            parameters = code.co_argcount + code.co_kwonlyargcount
             certain = words_in(code, is_certain=True)
             looks_first = f"{name}=" not in certain or not certain.isdisjoint((name, f".{name}"))
             if not parameters or (was_empty and looks_first):

@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from slurmfun._modules import import_hook, library_options, ownership
@@ -53,18 +54,30 @@ class Options:
     """Gives libraries the driver's options, each as soon as it is imported."""
 
     def __init__(self) -> None:
-        self.wanted: dict[str, dict[str, bytes]] = {}
+        self._wanted: dict[str, dict[str, bytes]] = {}
         self._set: dict[str, dict[str, bytes]] = {}
         self._originals: dict[str, dict[str, Any]] = {}
 
     def use(self, wanted: dict[str, dict[str, bytes]]) -> None:
         """Only what differs from the last time is set, so what an initializer has set stays."""
-        self.wanted = wanted
+        self._wanted = wanted
         for library in wanted.keys() | self._set.keys():
             import_hook.when_imported(library, functools.partial(self._update, library))
 
+    @contextlib.contextmanager
+    def for_a_while(self, other: dict[str, dict[str, bytes]]) -> Iterator[None]:
+        """Afterwards all options are as they were, also those that the call or the initializer has set."""
+        wanted, values = self._wanted, library_options.read_all()
+        try:
+            self.use(other)
+            yield
+        finally:
+            self.use(wanted)
+            for library in values:
+                library_options.write(library, values[library])
+
     def _update(self, library: str) -> None:
-        wanted, earlier = self.wanted.get(library, {}), self._set.get(library, {})
+        wanted, earlier = self._wanted.get(library, {}), self._set.get(library, {})
         originals = self._originals.setdefault(library, {})
         values = {name: originals.pop(name) for name in originals.keys() - wanted.keys()}
         values |= {name: load_apart(data) for name, data in wanted.items() if data != earlier.get(name)}

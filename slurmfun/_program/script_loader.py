@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from slurmfun._errors import SerializationError
 from slurmfun._modules import history, places
-from slurmfun._program import values
+from slurmfun._program import setting_up, values
 from slurmfun._program.loader import Loader, Namespace
 from slurmfun._program.missing import Missing
 from slurmfun._program.module_changes import ChangeLog
@@ -30,7 +30,7 @@ SAME_NUMBERS = (
     "numbers. Pass each call a seed, and make a generator from that inside the call."
 )
 
-_repeated: set[str] = set()  # What this process has registered with libraries.
+_repeated: dict[str, object] = {}  # What this process has registered with libraries, and what each action gave.
 
 
 class ScriptLoader(Loader):
@@ -214,13 +214,15 @@ class ScriptLoader(Loader):
     def repeat(self, description: str, action: Callable[[], object]) -> None:
         """Set a library up as the script has. It may refuse to be told the same a second time."""
         self.has_set_up = True
+        setting_up.take_back(_repeated.get(description))
         try:
-            action()
+            _repeated[description] = action()
         except Exception as error:
             if self.imports_afresh and description not in _repeated:
                 error.add_note(f"This came from repeating the script's {description}")
                 raise
-        _repeated.add(description)
+        if not self.imports_afresh:  # The script's own is still in force.
+            setting_up.take_back(_repeated.get(description))
 
     def watch_if_present(self, module: str, name: str) -> None:
         """Only the pickles of release 0.2.0 use this and `fill`."""

@@ -64,7 +64,7 @@ def _conditions(surroundings: Surroundings, *, has_options: bool) -> dict[str, t
     reach, found = surroundings.reach, {}
     moments = {record.module.__name__: record.moment for record in reach.records()}
     for moment in dict.fromkeys(moments.values()):
-        changes = {entry: value for entry, value in moment.changes.items() if reach.has(entry[0])} if moment else {}
+        changes = {entry: value for entry, value in moment.values.items() if reach.has(entry[0])} if moment else {}
         options = moment.options if moment else {}
         if has_options or surroundings.changes or options or changes:
             arguments = module_changes.as_arguments(module_changes.travelling(changes))

@@ -23,6 +23,7 @@ from slurmfun._program.script_state import StatePickler
 from slurmfun._program.surroundings import Mentions, Surroundings
 
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
+_MOST_WATCHED = 20  # Each generator that a job watches adds about 40 µs to a call.
 
 _stand_ins: weakref.WeakValueDictionary[tuple[int, int], FunctionType] = weakref.WeakValueDictionary()
 
@@ -199,7 +200,7 @@ class Sender:
             self.function, found, surroundings.reach, surroundings.named, initializer, several=several
         )
         self.draws = not all(each.is_watched for each in copied)
-        for name, generator, is_watched in copied:
+        for name, generator, is_watched in copied[:_MOST_WATCHED]:
             is_sent = id(generator) in pickled.memo_copy() or self._packer.is_there_already(generator)
             if is_watched and (is_sent or id(generator) in history.by_id):
                 what = generator if is_sent else history.by_id[id(generator)].path

@@ -2,9 +2,26 @@
 
 import importlib
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from slurmfun._errors import SerializationError
+
+
+def attempt(action: Callable[[], object]) -> object:
+    """Repeat a statement from one of a notebook's earlier cells, where it may have failed as well."""
+    try:
+        return action()
+    except Exception as error:
+        print(f"slurmfun: a registration of the notebook has raised {error!r}", file=sys.stderr)
+        return None
+
+
+def take_back(registered: Any) -> None:
+    """Remove a hook of PyTorch, given what its registration has returned. Unlike other registrations, hooks add up."""
+    if type(registered).__name__ == "RemovableHandle":
+        registered.remove()
 
 
 def assign(path: tuple[str, ...], value: object) -> None:

@@ -11,6 +11,8 @@ from slurmfun._program import definitions, reductions
 
 PICKED = "[...]"  # In a name, this stands for one of several items, of which each call may pick another.
 
+_MOST_ITEMS = 1000  # A larger container holds data, and is not searched.
+
 Named = tuple[str, Any]
 
 
@@ -63,7 +65,7 @@ class Usage:
             yield name, obj.__wrapped__
             yield from ((f"{name}()", result) for *_, result in reductions.cached_results(obj) if not self._is_certain)
         elif issubclass(cls, dict | list | tuple):
-            yield from self._items(name, obj)
+            yield from self._items(name, obj) if len(obj) <= _MOST_ITEMS else ()
         elif cls in (staticmethod, classmethod, property):
             yield name, obj.fget if cls is property else obj.__func__
         elif issubclass(cls, ModuleType):
@@ -73,6 +75,8 @@ class Usage:
                 yield from self._attributes(name, base) if ownership.is_users(base.__module__) else ()
         elif ownership.is_users(cls.__module__) or places.is_open(obj):
             yield from (*self._attributes(name, obj), (name, cls))
+        elif cls.__name__ == "DataLoader" and not getattr(obj, "num_workers", True):  # Its own draws seed workers.
+            yield from ((name, each) for each in (obj.dataset, obj.sampler, obj.batch_sampler) if not self._is_certain)
         elif not self._is_certain:  # What a library does with its object is not known.
             yield from ((name, each) for each in places.namespace_of(obj).values())
 

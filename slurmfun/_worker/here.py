@@ -22,7 +22,7 @@ from slurmfun._format.layout import Layout, Manifest
 from slurmfun._format.settings import Settings
 from slurmfun._modules import history, library_options, module_files, modules, ownership
 from slurmfun._modules.reach import Reach
-from slurmfun._program import inputs, library_setup, module_changes, other_python, values
+from slurmfun._program import inputs, library_setup, module_changes, other_python, setting_up, values
 from slurmfun._program.module_changes import ChangeLog
 from slurmfun._program.packing import Packer
 from slurmfun._worker import context, process, spawned
@@ -113,7 +113,7 @@ class _ProgramHere(StoredProgram):
         _reset_options(self._own_options)
         for action in self._own_setup.values() if self.loader.has_set_up else ():
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                action()
+                setting_up.take_back(action())
 
 
 def _reset_options(wanted: library_options.Options) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import importlib
 import os
@@ -14,7 +15,7 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._format import arguments
 from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
-from slurmfun._modules import import_hook
+from slurmfun._modules import history, import_hook
 from slurmfun._program import process_settings, values
 from slurmfun._program.module_changes import ChangeLog
 from slurmfun._program.script_loader import ScriptLoader, load_apart
@@ -34,7 +35,7 @@ class StoredProgram:
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
         self._sizes = [0, 0]  # Those of the pickles at the offsets.
         self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
-        self._import_logs: list[ChangeLog] = []  # One for each import that is under way.
+        self._importing: tuple[object, ChangeLog] = None, ChangeLog()  # An import's conditions, and their changes.
         if is_in_job:
             os.environ[UPLOADS_VARIABLE] = layout.copies
             import_hook.conditions_for = self._as_at_import
@@ -138,24 +139,28 @@ class StoredProgram:
 
     @contextlib.contextmanager
     def _as_at_import(self, name: str) -> Iterator[None]:
-        """Make libraries' options and the user's modules as they were when the script imported this module."""
-        if not (conditions := self.loader.state.get("conditions", {}).get(name)):
+        """Make libraries' options and the user's modules as they were when the script imported this module.
+
+        An import in another thread leaves them alone, as the rest of the call goes on meanwhile.
+        """
+        conditions = self.loader.state.get("conditions", {}).get(name)
+        outer, outer_log = self._importing
+        if conditions is None or conditions is outer or _thread.get_ident() != history.SCRIPTS_THREAD:
             yield
             return
-        wanted, log = self.options.wanted, ChangeLog()
-        for other in self._import_logs[-1:] or (self.loader.module_changes, self.loader.kept_changes):
-            log.suspend(other)
-        self._import_logs.append(own := ChangeLog())
+        suspended, log = ChangeLog(), ChangeLog()
+        for other in [outer_log] if outer else [self.loader.module_changes, self.loader.kept_changes]:
+            suspended.suspend(other)
+        self._importing = conditions, log
         try:
-            self.options.use(conditions[0])
-            for change in load_apart(conditions[1]) if conditions[1] else ():
-                own.change(*change)
-            yield
+            with self.options.for_a_while(conditions[0]):
+                for change in load_apart(conditions[1]) if conditions[1] else ():
+                    log.change(*change)
+                yield
         finally:
-            self._import_logs.remove(own)
-            own.undo()
+            self._importing = outer, outer_log
             log.undo()
-            self.options.use(wanted)
+            suspended.undo()
 
     def _load_function(self, file: Any) -> None:
         self.function = None

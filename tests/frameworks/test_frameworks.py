@@ -141,6 +141,28 @@ def test_a_typical_script_gives_the_same_values(place, scripts, tmp_path, case):
     assert scripts.run(textwrap.dedent(CASES[case]) + SAME_BY_EVERY_ROUTE, place=place).stdout == "same\n"
 
 
+def test_a_hook_is_in_force_only_once(place, scripts):
+    code = """
+        import torch
+        torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output + 1)
+        def call(): return torch.nn.Identity()(torch.zeros(1)).item()
+        with cluster.executor(workers=1) as executor:
+            print(*[executor.submit(each).result() for each in (call, lambda: call(), call)], end=" ")
+        print(cluster.submit(call).run_here(), call())
+    """
+    assert scripts.run(code, place=place).stdout == "1.0 1.0 1.0 1.0 1.0\n"
+
+
+def test_a_loader_that_does_not_shuffle_may_have_a_generator(place, scripts):
+    code = """
+        import torch
+        for shuffle in (False, True):
+            loader = torch.utils.data.DataLoader(range(3), shuffle=shuffle, generator=torch.Generator())
+            print([bool(each.exception()) for each in cluster.map(lambda _: len([*loader]), "ab", workers=1).calls])
+    """
+    assert scripts.run(code, place=place).stdout == "[False, False]\n[True, True]\n"
+
+
 def test_run_here_leaves_the_options_that_cannot_change_any_more(place, scripts):
     code = """
         import jax

@@ -28,7 +28,6 @@ class Data:
 
 REFUSED = [
     "noise = numpy.random.default_rng(); call = lambda x: noise.random()",
-    "noise = numpy.random.RandomState(0).rand; call = lambda x: (numpy.random.seed(x), noise())",
     "call = (lambda noise: lambda x: noise.random())(random.Random(0))",
     "noise = random.Random(0)\ndef call(x):\n if x < 0: raise ValueError\n return [noise.random() for _ in 'ab']",
     "noise = numpy.random.SeedSequence(0); call = lambda x: noise.spawn(1)",
@@ -40,15 +39,20 @@ REFUSED = [
 ]
 # Only the job can tell that these draw.
 FAIL_IN_THE_JOB = [
+    "noise = numpy.random.RandomState(0).rand; call = lambda x: (numpy.random.seed(x), noise())",
+    "noise = random.Random(0); call = lambda x: random.Random.random(noise)",
     "def call(x, noise=random.Random(0)): return noise.random()",
     "noise = random.Random(0); call = lambda x: noise.random() if x else 0",
     "call = lambda x: lab.double(x, is_noisy=True)",
     "call = lambda x: lab.Data()[x]",
     "walks = [Walk(), Walk()]; call = lambda x: [each.step(x) for each in walks]",
+    "walks = [Walk(), Walk()]; call = lambda x: [each.step(x) for _, each in enumerate(walks)]",
     "from sklearn.model_selection import ShuffleSplit\n"
     "noise = ShuffleSplit(random_state=numpy.random.RandomState(0)); call = lambda x: next(noise.split(range(9)))",
 ]
 DIFFERENT = [
+    "noise = random.Random(0)\ndef call(x): own = noise; own.seed(x); return noise.random()",
+    "noise = random.Random(0); call = lambda x: (lambda x, unused: x)(x, noise)",
     "noise = random.Random(0); call = lambda x: (random.Random(x) or noise).random()",
     "seeds = numpy.random.SeedSequence(0).spawn(3); call = lambda x: numpy.random.default_rng(seeds[x]).random()",
     "each = [random.Random(x) for x in range(3)]; call = lambda x: each[x].random()",

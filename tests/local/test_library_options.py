@@ -125,6 +125,36 @@ def test_options_are_as_they_were_at_each_import_and_each_submission(place, scri
 
 
 @locally
+def test_an_import_inside_a_call_leaves_the_calls_own_options(place, scripts, tmp_path):
+    (tmp_path / "lab.py").write_text("import numpy\nlook = numpy.geterr")
+    code = """
+        import numpy, lab
+        numpy.seterr(over="raise")
+        def call():
+            with numpy.errstate(over="ignore"):
+                from lab import look
+                return look()["over"]
+        print(lab and cluster.submit(call).result())
+    """
+    assert scripts.run(code, place=place).stdout == "ignore\n"
+
+
+@locally
+def test_a_notebooks_registrations_are_repeated_in_their_latest_order(place, scripts):
+    cells = [f"import csv, slurmfun; cluster = {place.code}"]
+    cells += [f"csv.register_dialect('mine', {each})" for each in ("delimiter=';'", "delimiter='|'", "delimiter=';'")]
+    cells += ["csv.register_dialect('mine', slip=1)"]
+    cells += ["print('got', cluster.submit(lambda: csv.get_dialect('mine').delimiter).result())"]
+    code = f"""
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        for cell in {cells!r}:
+            shell.run_cell(cell, store_history=True)
+    """
+    assert scripts.run(code, place=place).stdout.endswith("got ;\n")
+
+
+@locally
 def test_only_the_registrations_that_have_been_made_are_repeated(place, scripts):
     code = """
         import csv, mimetypes

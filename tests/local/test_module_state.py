@@ -265,6 +265,30 @@ def test_a_job_imports_a_module_only_when_the_call_does(place, scripts, tmp_path
     assert scripts.run(code, place=place).stdout == "(False, 2, 3)\n"
 
 
+@locally
+def test_a_module_has_what_it_took_from_the_script_and_from_other_imports(place, scripts, tmp_path):
+    for name, source in {
+        "lab": "RATE, MODE, OPTIONS, BACKENDS = 1, None, None, []",
+        "outer": "import lab\nlab.RATE *= 10\nimport inner",
+        "inner": "from lab import MODE, OPTIONS, RATE\nDEPTH = OPTIONS['depth']",
+        "failing": "import lab\nlab.BACKENDS.append('cpu')\nimport not_installed",
+    }.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    code = """
+        import contextlib, enum, lab
+        Mode = enum.Enum("Mode", "FAST SLOW")
+        lab.RATE, lab.MODE, lab.OPTIONS = 2, Mode.FAST, {"depth": 1}
+        import outer, inner
+        with contextlib.suppress(ImportError):
+            import failing
+        lab.OPTIONS["depth"] = 2
+        def call():
+            return inner.RATE, inner.MODE is Mode.FAST, inner.OPTIONS is lab.OPTIONS, inner.DEPTH, lab.BACKENDS
+        print(outer and cluster.submit(call).result())
+    """
+    assert scripts.run(code, place=place).stdout == "(20, True, True, 1, ['cpu'])\n"
+
+
 def test_a_library_whose_options_cannot_be_read_does_not_break_an_import(scripts, tmp_path):
     (tmp_path / "lab.py").write_text("print('imported')")
     assert scripts.run("sys.modules['pandas'] = type(sys)('pandas'); import lab").stdout == "imported\n"
