@@ -137,16 +137,26 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         return [each for _, each in self.memo_copy().values()]
 
     def reset(self) -> bool:
-        """Get ready for another value, if this pass has been a plain one."""
-        if self.definitions or self._links or self._surveyed is not None:
+        """Get ready for another value, if this pass has been a small and plain one."""
+        if self.definitions or self._links or self._surveyed is not None or len(self.pieces) > 1:
             return False
+        self.clear()
+        return True
+
+    def clear(self) -> None:
+        """Forget all that was pickled.
+
+        While Python empties the memo, its garbage collector still follows the entries that are gone, and crashes. It
+        can run then if an object has a finalizer, as a tensor does. So objects are kept alive until the memo is empty.
+        """
+        kept = self.memo_copy() if self.classes else None
         self.memo: dict[int, Any] = {}
         self._memo_copy = None
         self.pieces.clear()
         self.views.clear()
         self.classes.clear()
         self._storages.clear()
-        return True
+        del kept
 
     def add(self, value: object) -> None:
         """Append a second pickle, which may refer to the objects of the first."""
@@ -167,9 +177,7 @@ class _SurveyPass(Pass):
         self.contents = Contents([], [])
         if type(value) not in _ATOMS:
             _dump(self, value)
-            self.memo = {}
-            self.pieces.clear()
-            self._storages.clear()
+            self.clear()
         return self.contents
 
     def reducer_override(self, obj: Any) -> Any:

@@ -245,3 +245,18 @@ def test_a_class_keeps_its_annotations(place, scripts):
         print(cluster.submit(hints).result() == [{"rate": float}, {"plain": Plain}, {"x": int}, {"name": str}])
     """
     assert scripts.run(code, place=place).stdout == "True\n"
+
+
+@pytest.mark.parametrize("value", ["lab.Maker()", "(InScript, lab.Maker())"])
+def test_pickling_survives_a_collection_while_its_temporary_objects_die(scripts, tmp_path, value):
+    (tmp_path / "lab.py").write_text(
+        "import gc\nclass Dying:\n def __del__(self): gc.collect()\n"
+        "class Maker:\n def __reduce__(self): return len, ([Dying() for _ in range(30)],)"
+    )
+    code = f"""
+        import lab, pickle
+        from slurmfun._program.packing import Packer
+        class InScript: pass
+        print("30" in repr(pickle.loads(b"".join(Packer().pack({value})))))
+    """
+    assert scripts.run(code, env={"PYTHONMALLOC": "debug"}).stdout == "True\n"
