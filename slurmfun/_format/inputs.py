@@ -1,7 +1,5 @@
 """What the calls of a pipeline's stage need from other runs, and the files that tell its jobs where to find it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypedDict
 
 

@@ -2,9 +2,9 @@
 
 The names of folders and JSON keys are part of the format, so a few are older than the words that the code uses:
 a pool is stored as a "lane", and settings as an "edition".
-"""
 
-from __future__ import annotations
+Every job imports this. Its annotations are not postponed, since `TypedDict` would then compile each of them.
+"""
 
 from typing import NotRequired, TypedDict
 
@@ -29,6 +29,11 @@ UPLOADS_VARIABLE = "SLURMFUN_UPLOADS"  # And this, which is the folder with the 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
 
+class CacheKey(TypedDict):
+    family: str  # A digest of the function's name, which names its folder in the cache's index.
+    key: str  # A digest of its code and data.
+
+
 class Manifest(TypedDict):
     format: int
     id: str
@@ -44,11 +49,6 @@ class Manifest(TypedDict):
     digests: NotRequired[dict[str, str]]  # In a run with `name=`, those of its "function" and its "arguments".
     cache: CacheKey | None
     columns: dict[str, str]  # For each position at which `map` was given a run, that run's name.
-
-
-class CacheKey(TypedDict):
-    family: str  # A digest of the function's name, which names its folder in the cache's index.
-    key: str  # A digest of its code and data.
 
 
 class CacheFile(TypedDict):

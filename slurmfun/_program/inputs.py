@@ -4,8 +4,6 @@ A handle is pickled as a call of `value_of`, which makes that name part of the f
 what it becomes: a job gets the result, and the driver gets the handle again.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar

@@ -23,8 +23,9 @@ _COMPILED = (
     *(f"slurmfun/{name}" for name in ("__init__", "_errors", "_format", "_modules", "_program", "_worker")),
 )
 _NOT_COMPILED = re.compile(
-    r"slurmfun/(_format/(codec|events|settings|status)|_modules/(module_files|module_watch|modules|uses)"
-    r"|_program/(function_packing|other_names|sending))\.py"
+    r"slurmfun/(_format/(codec|events|settings|status)"
+    r"|_modules/(fresh_import|module_files|module_watch|modules|reach|statements|uses)"
+    r"|_program/(function_packing|generators|library_setup|other_names|script_state|sending|surroundings|usage))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import gc
 import io
 import json
 import os
@@ -43,6 +44,7 @@ _LINGER_WHILE_A_VERDICT_WAITS = 5
 
 
 def main() -> None:
+    gc.freeze()  # The worker's own modules last to the end, so no collection needs to go through them.
     root, submission, job, restart = sys.argv[1:]
     del sys.argv[1:]  # These are not for a call that parses the command line.
     layout = Layout(root)
