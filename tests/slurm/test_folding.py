@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,7 +82,8 @@ def test_a_job_that_slurm_requeues_after_the_fold_runs_only_a_call_that_still_de
 
 @locally
 def test_a_stage_that_was_submitted_in_many_parts_leaves_few_files_too(place, cluster, stage):
-    first = cluster.map(lambda x: stage.enter(x) and x, range(CALLS), max_running=1)
+    # Calls whose inputs are ready go out once a second, so the first stage must last for some seconds.
+    first = cluster.map(lambda x: time.sleep(0.4) or x, range(CALLS), max_running=1)
     second = cluster.map(lambda x: work.die() if stage.enter(x + CALLS) == 1 and x == 3 else x, first).wait()
     wait_until_folded(root := place.workdir / second.id, logs=1)
     assert len(list(root.glob("logs/*"))) > 3
