@@ -10,6 +10,8 @@ from slurmfun._modules import fresh_import, history, import_hook, module_files, 
 from slurmfun._modules.history import Changes, Record
 from slurmfun._modules.places import Place
 
+ANY = "*"  # Code imports this if it works out the name of a module as it runs.
+
 _ANY_COMMAND_LINE_WORD = "|".join({*uses.COMMAND_LINE_WORDS, *uses.COMMAND_LINE_LIBRARIES}).encode()
 
 
@@ -18,18 +20,27 @@ class Reach:
 
     def __init__(self) -> None:
         self.names: set[str] = set()  # Those of libraries too.
+        self.named: set[str] = set()  # Those of them that are not reached only through ANY.
         self.sources: dict[str, bytes] = {}  # Those of the user's modules that this process has imported.
         self.replaced: set[int] = set()  # The ids of the sealed places that `changes` has found changed.
         self._records: dict[str, Record] = {}
 
     def add(self, names: Iterable[str]) -> bool:
         """Take in these modules, and those that they lead to. This gives whether any was new."""
-        count, waiting = len(self.names), list(set(names) - self.names)
+        count = len(self.names)
+        self._follow(names, self.named)
+        if ANY in self.named:
+            self._follow(ownership.users_modules(), self.names)
+        self.names |= self.named
+        return len(self.names) > count
+
+    def _follow(self, names: Iterable[str], seen: set[str]) -> None:
+        waiting = list(set(names) - seen)
         modules = ownership.users_modules() if waiting else {}
         for name in waiting:
-            if not name or name in self.names:
+            if not name or name in seen:
                 continue
-            self.names.add(name)
+            seen.add(name)
             waiting.append(name.rpartition(".")[0])
             if module := modules.get(name):
                 self.sources[name], imported = _read(module)
@@ -37,7 +48,6 @@ class Reach:
                 if record := _record_of(module):
                     self._records[name] = record
                     waiting += record.changed_by
-        return len(self.names) > count
 
     def records(self) -> list[Record]:
         """The records of the user's modules that are reached, in the order in which their imports began."""
@@ -118,11 +128,11 @@ def _record_of(module: ModuleType) -> Record | None:
 
 @functools.lru_cache(maxsize=4096)
 def _read(module: ModuleType) -> tuple[bytes, list[str]]:
-    """Its source, and the modules that it imports. If it works out the name of one as it runs, any may be meant."""
+    """Its source, and the modules that it imports."""
     source = module_files.source_of(module)
     imported = list(module_files.imported_in(source, module.__package__ or ""))
     if module_files.IMPORTS_BY_NAME.search(source):
-        imported += ownership.users_modules()
+        imported.append(ANY)
     return source, imported
 
 

@@ -12,6 +12,7 @@ import contextlib
 import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -53,6 +54,8 @@ class ScriptLoader(Loader):
         self.module_changes = ChangeLog()  # Those that came with the latest function.
         self.kept_changes = ChangeLog()  # Those that came with an executor's initializer.
         self.watched: list[tuple[str, object, int | None]] = []  # Generators that no call may draw from, with states.
+        self._waiting_changes: dict[str, bytes] = {}  # By the name of a module that has not been imported.
+        self._kept_waiting: dict[str, bytes] = {}
         self._in_progress: list[str] = []
         self._postponed: list[str] = []
         self._fills_gaps = False
@@ -66,6 +69,8 @@ class ScriptLoader(Loader):
         definitions, namespaces, table = self._start
         self.module_changes.undo()
         self.has_other_names, self.watched = False, []
+        self._waiting_changes = self._kept_waiting.copy()
+        self.make_waiting_changes()
         self.definitions, self.table = definitions.copy(), table.copy()
         for module, namespace in self.namespaces.items():
             namespace.clear()
@@ -98,6 +103,7 @@ class ScriptLoader(Loader):
             del vars(self.module)[name]
         self._start = self._checkpoint()
         self.kept_changes, self.module_changes = self.module_changes, ChangeLog()
+        self._kept_waiting = self._waiting_changes.copy()
 
     def fill_gaps(self, file: BinaryIO) -> None:
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
@@ -106,6 +112,13 @@ class ScriptLoader(Loader):
             self._add(self.load(self._new_unpickler(file)) | self.table)
         finally:
             self._fills_gaps = False
+
+    def make_waiting_changes(self) -> None:
+        """Change the modules that have now been imported. Outside a job no import is watched, so none is waited for."""
+        for module in [each for each in self._waiting_changes if each in sys.modules or not self.imports_afresh]:
+            data = self._waiting_changes.pop(module, b"")
+            for change in load_apart(data) if data else ():
+                self.change(*change)
 
     def generators_drawn_from(self) -> list[str]:
         """The names of the watched generators that have moved on since the last time that this was asked."""
@@ -204,6 +217,10 @@ class ScriptLoader(Loader):
         """Change a module as the script has."""
         self.module_changes.change(*arguments)
 
+    def change_when_imported(self, module: str, changes: bytes) -> None:
+        self._waiting_changes[module] = changes
+        self.make_waiting_changes()
+
     def watch(self, name: str, generator: object, state: int | None) -> None:
         """Watch a generator, or the one at a path. If it has another state than at home, it is the job's own."""
         with contextlib.suppress(ImportError, LookupError):
@@ -243,7 +260,8 @@ class ScriptLoader(Loader):
 
 def load_apart(data: bytes) -> Any:
     """Load a pickle with classes and globals of its own. An import may need it while the function is half loaded."""
-    return ScriptLoader().load(pickle.Unpickler(io.BytesIO(data)))
+    loader = ScriptLoader()
+    return loader.load(loader._new_unpickler(io.BytesIO(data)))
 
 
 def _why_missing(name: str, reason: str) -> str:

@@ -7,13 +7,14 @@ turns up. Most functions reach nothing that needs a second time.
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from slurmfun._modules import history, module_files, ownership, reach, statements
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.history import Changes
+from slurmfun._modules.ownership import script
 from slurmfun._modules.places import Place
 from slurmfun._program import generators, library_setup, module_changes, other_names, reductions, variables, views
 from slurmfun._program.definitions import LOADER, Step, is_definition
@@ -23,6 +24,8 @@ from slurmfun._program.script import is_handle, looks_up_names, users_names
 from slurmfun._program.script_loader import ScriptLoader
 
 SEARCHED_BYTES = 256 << 10  # How much of a pickle is searched for the names of modules and variables.
+
+_SHARED_BY_CHANCE = (str, bytes, tuple, Step)  # It means nothing if two pickles have the same one of these.
 
 
 class Mentions:
@@ -82,10 +85,30 @@ class Surroundings:
             *self._looked_up_data,
             *self._subclasses_asked_for(definitions),
             *(_viewed_from(pickled) if self.looks_up_names or self._meets_later_code else ()),
-            *(Step(ScriptLoader.change, LOADER, *each) for each in self._packer.to_send(self.changes)),
+            *self._steps_for_changes(pickled),
             *(Step(ScriptLoader.repeat, LOADER, *each) for each in actions.items()),
         )
         return bool(paths or self.extras)
+
+    def _steps_for_changes(self, pickled: Pass) -> Iterator[Step]:
+        """A module that may or may not be imported is changed only once it is, as the job may lack its libraries."""
+        to_send: dict[str, list[tuple[Any, ...]]] = {}
+        for change in self._packer.to_send(self.changes):
+            to_send.setdefault(change[0][0], []).append(change)
+        for module, changes in to_send.items():
+            if module not in self.reach.named and (data := self._pack_apart(changes, pickled)):
+                yield Step(ScriptLoader.change_when_imported, LOADER, module, data)
+            else:
+                yield from (Step(ScriptLoader.change, LOADER, *each) for each in changes)
+
+    def _pack_apart(self, changes: list[tuple[Any, ...]], pickled: Pass) -> bytes | None:
+        """A pickle of their own, unless they share an object or a definition with the script."""
+        held = (packer := FunctionPacker()).pickle(changes).memo_copy().keys() & history.by_id.keys()
+        packer.paths = {key: history.by_id[key].path for key in held if self._goes_by_path(history.by_id[key])}
+        own = packer.pickle(changes)
+        data = {id(each) for each in own.objects() if type(each) not in _SHARED_BY_CHANCE and not callable(each)}
+        has_scripts = any(isinstance(each, type) or each.__globals__ is script() for each in own.definitions.values())
+        return None if has_scripts or data & pickled.memo_copy().keys() else b"".join(packer.finish(own))
 
     def _needs_its_module(self, place: Place, pickled: Pass) -> bool:
         """Plain data that the script has imported goes by value, as long as nothing else leads to its module."""
@@ -161,14 +184,14 @@ class Surroundings:
 
 
 def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> list[str]:
-    """Code that works out the name of a module as it runs may import any."""
+    """The modules that this code imports as it runs."""
     packages = dict.fromkeys(code, "") | {
         each.__code__: each.__globals__.get("__package__") or "" for each in functions
     }
     found = [name for each, package in packages.items() for name in module_files.imported_by(each, package)]
     for each in packages:
         if module_files.imports_by_name(each):
-            found += ownership.users_modules()
+            found.append(reach.ANY)
         elif not {"import_module", "__import__", "modules"}.isdisjoint(names_in(each).all):
             found += [text for text in names_in(each).texts if text in sys.modules]
     return found

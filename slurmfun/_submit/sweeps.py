@@ -73,7 +73,7 @@ def _values_of(name: str, value: Any) -> Any:
     if not isinstance(value, Sequence) and not hasattr(type(value), "shape"):
         problem = "has no fixed order" if isinstance(value, set | frozenset) else "may be meant as one value or as many"
         raise OptionError(
-            f"{name} is of the type {type(value).__name__}, which {problem}. To sweep over it, write a list, as in "
+            f"{name} is a {type(value).__name__}, which {problem}. To sweep over it, write a list, as in "
             f"{'sorted' if isinstance(value, Set) else 'list'}(...). To give it to every call, put it in a list of one."
         )
     if not _length(value):

@@ -38,7 +38,7 @@ class StoredProgram:
         self._importing: tuple[object, ChangeLog] = None, ChangeLog()  # An import's conditions, and their changes.
         if is_in_job:
             os.environ[UPLOADS_VARIABLE] = layout.copies
-            import_hook.conditions_for = self._as_at_import
+            import_hook.conditions_for = self._around_import
 
     def before_loading(self, state: dict[str, Any]) -> None:
         """`run_here` makes its process more like a fresh one here."""
@@ -136,6 +136,13 @@ class StoredProgram:
         for name, is_for_effect in state.get("imports", ()):
             if name not in sys.modules:
                 _import(name, is_for_effect=is_for_effect)
+
+    @contextlib.contextmanager
+    def _around_import(self, name: str) -> Iterator[None]:
+        with self._as_at_import(name):
+            yield
+        if self._importing[0] is None:
+            self.loader.make_waiting_changes()
 
     @contextlib.contextmanager
     def _as_at_import(self, name: str) -> Iterator[None]:

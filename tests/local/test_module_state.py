@@ -57,7 +57,8 @@ before = lab.look()
 assert [call.result(), future.result(), through_joblib, call.run_here()] == [expected] * 4
 assert (lab.look(), lab.ADDED) == (before, 8)
 """
-    scripts.run("import lab" + CHANGES + code, place=place, env={"HIDDEN": "not-for-the-disk"})
+    head = "import lab\ncluster = cluster.options(python=sys.executable)  # The system's Python has no NumPy."
+    scripts.run(head + CHANGES + code, place=place, env={"HIDDEN": "not-for-the-disk"})
     assert b"not-for-the-disk" not in stored(place)
 
 
@@ -287,6 +288,24 @@ def test_a_module_has_what_it_took_from_the_script_and_from_other_imports(place,
         print(outer and cluster.submit(call).result())
     """
     assert scripts.run(code, place=place).stdout == "(20, True, True, 1, ['cpu'])\n"
+
+
+@locally
+def test_a_module_that_may_be_imported_by_name_is_changed_only_once_it_is(place, scripts, tmp_path):
+    (tmp_path / "plugin_a.py").write_text("RATE = 1")
+    (tmp_path / "plots.py").write_text("import only_here\nSTYLE = None")
+    code = """
+        import importlib
+        sys.modules["only_here"] = type(sys)("only_here")
+        import plots, plugin_a
+        plots.STYLE, plugin_a.RATE = "dark", 2
+        def call(letter): return importlib.import_module("plugin_" + letter).RATE
+        with cluster.executor(workers=1, initializer=lambda: call) as executor:
+            futures = [executor.submit(lambda rate=plugin_a.RATE: call("a")) for plugin_a.RATE in (2, 2, 3, 1)]
+        plugin_a.RATE = 4
+        print(cluster.submit(call, "a").result(), [future.result() for future in futures])
+    """
+    assert scripts.run(code, place=place).stdout == "4 [2, 2, 3, 1]\n"
 
 
 def test_a_library_whose_options_cannot_be_read_does_not_break_an_import(scripts, tmp_path):
