@@ -5,7 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-DEVELOPER_EXTRAS = ("test", "benchmark")  # Users do not install these, so they promise no versions.
+# Users do not install these, so they promise no versions.
+DEVELOPER_EXTRAS = ("test", "test-frameworks", "benchmark")
 
 
 def pin(requirement: str) -> str:
