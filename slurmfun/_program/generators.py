@@ -4,7 +4,7 @@ Each job gets a copy of a global, so its generator starts from the same state in
 `partial` is left alone, since there the user has asked for a copy. So is one that the code seeds itself.
 
 The code does not always show whether a call will draw, as in `rng = rng or FALLBACK`. So only a generator that every
-call uses is refused by `map`. The job watches any other, and fails a call that has drawn from it.
+call draws from is refused by `map`. The job watches any other, and fails a call that has drawn from it.
 """
 
 import functools
