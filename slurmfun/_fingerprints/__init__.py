@@ -39,6 +39,10 @@ class Identity(NamedTuple):
     facts: dict[str, str]  # Short digests by name, code first. They serve only to explain a miss.
 
 
+def _key_of(digests: dict[str, str]) -> str:
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
+
+
 class Fingerprinter:
     """Takes the fingerprints of one map. With `inputs_may_change`, reading a call may change the one before it."""
 
@@ -99,17 +103,15 @@ class Fingerprinter:
         self._add_surroundings(found, environment)
         facts = self._counted(found.facts(with_surroundings=True))
         digests = self._digests({name: fact.value for name, fact in facts.items()})
-        key = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
         explained = self._digests(self._code_seen.copy()) | digests
         order = sorted(explained, key=lambda name: name in facts and not facts[name].is_code)
         family = hashlib.sha256(ascii(name).encode()).hexdigest()[:16]
-        return Identity(family, key, {name: explained[name][:8] for name in order[:_MOST_FACTS_EXPLAINED]})
+        return Identity(family, _key_of(digests), {name: explained[name][:8] for name in order[:_MOST_FACTS_EXPLAINED]})
 
     def digest_of_function(self, function: Any, initializer: FunctionType | None) -> str:
         """A digest of its code and data alone, whatever the options are."""
         facts = self._facts_of(function, initializer).facts(with_surroundings=True)
-        digests = self._digests({name: fact.value for name, fact in facts.items()})
-        return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:32]
+        return _key_of(self._digests({name: fact.value for name, fact in facts.items()}))
 
     def _facts_of(self, function: Any, initializer: FunctionType | None) -> FactList:
         found = self._new_list()

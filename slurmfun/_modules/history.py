@@ -41,7 +41,7 @@ _CALLS_AND_STORES = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELET
 
 records: dict[str, Record] = {}  # By the name of the module.
 by_id: dict[int, Place] = {}
-variables_set_by_imports: dict[str, str | None] = {}
+variables_set_by_imports: set[str] = set()
 lock = _thread.RLock()
 
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -208,10 +208,7 @@ def end_import(name: str) -> None:
     if not under_way:
         with contextlib.suppress(Exception):
             _library_options().note_effects(ended.moment.options)
-        now = dict(os.environ)
-        variables_set_by_imports.update(
-            {name: now.get(name) for name, _ in now.items() ^ ended.moment.variables.items()}
-        )
+        variables_set_by_imports.update(name for name, _ in dict(os.environ).items() ^ ended.moment.variables.items())
 
 
 def _take_effects(importer: str, earlier: Changes) -> None:

@@ -42,6 +42,7 @@ class Copied(NamedTuple):
 
     name: str
     generator: object
+    state: int | None  # Its checksum.
     is_watched: bool
 
 
@@ -88,8 +89,8 @@ def check(
         is_repeated = several or _sent.get(key, (None, None))[1] == state
         if is_repeated and key in certain.found and _is_drawn_from(certain.found[key], certain.words, possible.words):
             raise SerializationError(SAME_NUMBERS.format(certain.found[key].names[0]))
-        copied.append(Copied(names[0], generator, is_repeated))
-    _sent.update({id(each.generator): (each.generator, places.checksum_of(each.generator)) for each in copied})
+        copied.append(Copied(names[0], generator, state, is_repeated))
+    _sent.update({id(each.generator): (each.generator, each.state) for each in copied})
     return copied
 
 

@@ -45,9 +45,14 @@ def travelling(changes: Changes) -> Changes:
     return found
 
 
+def _is_empty(original: object) -> bool:
+    """Whether the import has left nothing in an entry, as far as that is known."""
+    return original is None or original is ABSENT or original is places.UNKNOWN
+
+
 def _is_for_a_resource(original: object, key: Key, value: object) -> bool:
     """Whether the module has left the entry empty, or has put a resource, such as a connection, there itself."""
-    if original is None or original is ABSENT or original is places.UNKNOWN or original is value:
+    if _is_empty(original) or original is value:
         return True
     if key == ALL_ITEMS or type(original) in (dict, list):
         return not original or places.checksum_of(original) is None
@@ -60,7 +65,7 @@ def _is_jobs_own(place: Place, key: Key, value: Any) -> bool:
     It may not if the script has exchanged one database for another, or if the resource is only a part of the value.
     """
     original = place.original(key)
-    was_empty = original is None or original is ABSENT or original is places.UNKNOWN
+    was_empty = _is_empty(original)
     if not isinstance(place.obj, ModuleType) or original is value or _sets_itself(place, key[1], was_empty=was_empty):
         return True
     if type(value) is GeneratorType or places.is_open(value):

@@ -8,7 +8,7 @@ from types import CellType, CodeType, FunctionType, GeneratorType
 from typing import Any
 
 from slurmfun._format.arguments import LARGE_PIECE
-from slurmfun._modules import history, ownership, places
+from slurmfun._modules import history, ownership
 from slurmfun._modules.ownership import script
 from slurmfun._program import definitions, generators, rebuilding, reductions, unpicklable, values
 from slurmfun._program.definitions import LOADER, Part, Step
@@ -200,11 +200,11 @@ class Sender:
             self.function, found, surroundings.reach, surroundings.named, initializer, several=several
         )
         self.draws = not all(each.is_watched for each in copied)
-        for name, generator, is_watched in copied[:_MOST_WATCHED]:
+        for name, generator, state, is_watched in copied[:_MOST_WATCHED]:
             is_sent = id(generator) in pickled.memo_copy() or self._packer.is_there_already(generator)
             if is_watched and (is_sent or id(generator) in history.by_id):
                 what = generator if is_sent else history.by_id[id(generator)].path
-                yield Step(ScriptLoader.watch, LOADER, name, what, places.checksum_of(generator))
+                yield Step(ScriptLoader.watch, LOADER, name, what, state)
 
     def _refuse_handles_in_code(self) -> None:
         """A function that mentions a Run means the handle, and would be surprised to find a list in its place."""
