@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     )
     from slurmfun._api.job import Job
     from slurmfun._api.run import Run
-    from slurmfun._core.outcomes import State
-    from slurmfun._core.summary import JobStats
+    from slurmfun._core.run.outcomes import State
+    from slurmfun._core.run.summary import JobStats
     from slurmfun._display.report import Report
     from slurmfun._errors import (
         ConnectError,
@@ -122,13 +122,13 @@ _HOMES = {
     "Estimate": "_jobs.scheduler",
     "File": "_program.local_files",
     "Job": "_api.job",
-    "JobStats": "_core.summary",
+    "JobStats": "_core.run.summary",
     "Options": "_options",
     "RemoteTraceback": "_errors",  # It is not public, but pickle must find it.
     "Report": "_display.report",
     "Retry": "_options",
     "Run": "_api.run",
-    "State": "_core.outcomes",
+    "State": "_core.run.outcomes",
     "as_completed": "_api.as_completed",
     "current": "_worker.context",
     "from_drmaa": "_options",

@@ -15,7 +15,7 @@ from joblib.parallel import ParallelBackendBase, register_parallel_backend
 
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.default import default_cluster
-from slurmfun._api.executor import ClusterExecutor
+from slurmfun._api.executor.cluster_executor import ClusterExecutor
 from slurmfun._errors import OptionError
 from slurmfun._submit.capture import MAX_JOBS
 

@@ -16,10 +16,10 @@ from terminal_support import Terminal, program
 from work import Stage
 
 from slurmfun import _loop as loop
-from slurmfun._core.requests import Cancel
+from slurmfun._core.run.requests import Cancel
 from slurmfun._jobs.site import sites
-from slurmfun._runs.reference import RunRef
-from slurmfun._runs.supervisor import busy
+from slurmfun._run.supervisor import busy
+from slurmfun._workspace.reference import RunRef
 
 # A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -171,7 +171,7 @@ def stage(tmp_path):
 @pytest.fixture
 def one_wave(monkeypatch):
     """Submissions in a row form one run, even if a busy machine pauses the test between two of them."""
-    monkeypatch.setattr("slurmfun._api.executor._QUIET_SECONDS", 2)
+    monkeypatch.setattr("slurmfun._api.executor.cluster_executor._QUIET_SECONDS", 2)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class Faults:
         return self._kill_in_a_job("slurmfun._worker.main")
 
     def kill_follow_up(self) -> bool:
-        return self._kill_in_a_job("slurmfun._runs.follow_up_job")
+        return self._kill_in_a_job("slurmfun._workspace.follow_up.job")
 
     def late_journal(self) -> bool:
         return self._on_a_disk(Disk.hide_journal)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from slurmfun._api.call import Call
 from slurmfun._api.completion import PAUSE_EVERY, Endings
-from slurmfun._api.future import CallFuture
+from slurmfun._api.executor.future import CallFuture
 from slurmfun._api.job import Timeout, seconds
 from slurmfun._api.run import Run
 from slurmfun._errors import OptionError, SlurmfunError, WaitTimeoutError

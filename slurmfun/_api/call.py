@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overloa
 from slurmfun._api import stages
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
-from slurmfun._core.outcomes import Returned, State
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.outcomes import Returned, State
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
@@ -21,10 +21,10 @@ from slurmfun._loop import block, bridge
 from slurmfun._modules import modules
 from slurmfun._program.inputs import Handle, Input, resolved_by
 from slurmfun._program.values import Arguments
-from slurmfun._runs import fetching
-from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.reference import RunRef
-from slurmfun._runs.run_job import RunJob
+from slurmfun._run.results import fetching
+from slurmfun._run.results.fetching import Fetched
+from slurmfun._workspace.reference import RunRef
+from slurmfun._workspace.run_job import RunJob
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run
@@ -140,7 +140,7 @@ class Call(Handle, Generic[T]):
         return await bridge(self._download(to))
 
     def _download(self, to: str | os.PathLike[str] | None) -> Coroutine[Any, Any, Path]:
-        from slurmfun._runs.download import download
+        from slurmfun._run.results.download import download
 
         return download(self._run._ref, self._index, None if to is None else Path(to).expanduser().absolute())
 
@@ -149,7 +149,7 @@ class Call(Handle, Generic[T]):
 
         `fn` takes the place of the stored function, which is how a correction can be tried.
         """
-        from slurmfun._runs import stored_calls
+        from slurmfun._run.results import stored_calls
         from slurmfun._worker import here
 
         if fn is not None and not callable(fn):

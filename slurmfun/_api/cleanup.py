@@ -8,7 +8,7 @@ from typing import Any
 from slurmfun._api.results import Loaded
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block
-from slurmfun._runs.reference import RunRef
+from slurmfun._workspace.reference import RunRef
 
 
 class Cleanup:

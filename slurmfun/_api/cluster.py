@@ -23,14 +23,14 @@ from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
-from slurmfun._runs import creation, shutdown
-from slurmfun._runs.catalog import Catalog, Chooser
-from slurmfun._runs.links import Links
-from slurmfun._runs.reference import RunRef
 from slurmfun._submit import capture, sweeps
+from slurmfun._workspace import creation, shutdown
+from slurmfun._workspace.catalog import Catalog, Chooser
+from slurmfun._workspace.reference import RunRef
+from slurmfun._workspace.stages.links import Links
 
 if TYPE_CHECKING:
-    from slurmfun._api.executor import ClusterExecutor
+    from slurmfun._api.executor.cluster_executor import ClusterExecutor
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -271,7 +271,7 @@ class Cluster:
         With `workers=N`, up to N jobs take calls as they come, and leave after `idle` without any. Otherwise each call
         gets a job, and submissions that come close together share one sbatch.
         """
-        from slurmfun._api.executor import ClusterExecutor
+        from slurmfun._api.executor.cluster_executor import ClusterExecutor
 
         return ClusterExecutor(self._destination, self._with(options))
 

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from slurmfun._api.call import Call
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, bridge
-from slurmfun._runs.reference import RunRef
+from slurmfun._workspace.reference import RunRef
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run

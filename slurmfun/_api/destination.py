@@ -12,10 +12,10 @@ from slurmfun._jobs.site import Site, Ssh, site_here, site_over_ssh
 from slurmfun._log import logger
 from slurmfun._loop import background_loop
 from slurmfun._options import Layer
-from slurmfun._runs import shutdown
-from slurmfun._runs.catalog import Catalog
-from slurmfun._runs.settings import default_python
-from slurmfun._runs.storage import DEFAULT_WORKDIR
+from slurmfun._run.results.storage import DEFAULT_WORKDIR
+from slurmfun._submit.settings import default_python
+from slurmfun._workspace import shutdown
+from slurmfun._workspace.catalog import Catalog
 
 _FALLBACK_JOBS = 4
 _MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")

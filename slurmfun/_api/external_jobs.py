@@ -17,8 +17,8 @@ from slurmfun._jobs.site import Site
 from slurmfun._log import printable, quote_log
 from slurmfun._loop import soon
 from slurmfun._options import OWN_OPTIONS, Layer, Options, one_node_for_gpus, resources_of
-from slurmfun._runs.catalog import Catalog
 from slurmfun._site.retry import retry_on
+from slurmfun._workspace.catalog import Catalog
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
 _ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}

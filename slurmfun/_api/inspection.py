@@ -9,10 +9,10 @@ from typing import Any, Self
 from slurmfun._api.cluster import Cluster
 from slurmfun._api.job import Job
 from slurmfun._api.run import Run
-from slurmfun._core import decide
-from slurmfun._core.outcomes import State
-from slurmfun._core.snapshot import JobSnapshot, Snapshot
-from slurmfun._core.summary import Progress
+from slurmfun._core.run import decide
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.summary import Progress
 from slurmfun._display.progress import progress_of
 from slurmfun._errors import ConnectError, SubmitError
 from slurmfun._format import logs
@@ -22,13 +22,17 @@ from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
-from slurmfun._runs import checks, download, follow_up_files, inspection, later_stages, stored_calls
-from slurmfun._runs.catalog import Catalog, Chooser
-from slurmfun._runs.checks import Finding as Finding
-from slurmfun._runs.follow_up_files import Prospect
+from slurmfun._run import inspection
+from slurmfun._run.results import download, stored_calls
 from slurmfun._site import files, store
 from slurmfun._submit import describing
 from slurmfun._worker.process import inspect_node as inspect_node
+from slurmfun._workspace import checks
+from slurmfun._workspace.catalog import Catalog, Chooser
+from slurmfun._workspace.checks import Finding as Finding
+from slurmfun._workspace.follow_up import chains
+from slurmfun._workspace.follow_up.chains import Prospect
+from slurmfun._workspace.stages import later_stages
 
 _ANSWER_SECONDS = 30
 _NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"
@@ -84,7 +88,7 @@ class InspectedRun:
         supervisor = self.run._ref.supervisor
         if self.snapshot.done or not self.snapshot.settings[-1].policy.unattended or supervisor.site.is_local:
             return None
-        return block(follow_up_files.prospect(supervisor.site, supervisor.storage.directory.root))
+        return block(chains.prospect(supervisor.site, supervisor.storage.directory.root))
 
     def is_driven(self) -> bool:
         return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())

@@ -4,9 +4,9 @@ from collections.abc import Generator
 from datetime import datetime, timedelta
 from typing import Any, Self
 
-from slurmfun._core import summary
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import JobStats
+from slurmfun._core.run import summary
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import JobStats
 from slurmfun._errors import OptionError
 from slurmfun._format.status import JobStatus
 from slurmfun._jobs.external import ExternalJob, JobSource

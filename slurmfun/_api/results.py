@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
-from slurmfun._core.diagnosis import job_on
-from slurmfun._core.outcomes import Aborted, Raised, Returned
+from slurmfun._core.run.diagnosis import job_on
+from slurmfun._core.run.outcomes import Aborted, Raised, Returned
 from slurmfun._format import arguments, journal
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
@@ -22,11 +22,11 @@ from slurmfun._log import plural, printable, quote_log
 from slurmfun._loop import block
 from slurmfun._program import inputs, loader, local_files, other_python, rebuilding, values
 from slurmfun._program.values import Arguments
-from slurmfun._runs import fetching
-from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.reference import RunRef, attach_hint, debug_hint
-from slurmfun._runs.run_job import RunJob
+from slurmfun._run.results import fetching
+from slurmfun._run.results.fetching import Fetched
 from slurmfun._submit import capture
+from slurmfun._workspace.reference import RunRef, attach_hint, debug_hint
+from slurmfun._workspace.run_job import RunJob
 
 if TYPE_CHECKING:
     from slurmfun._api.stages import InputRuns

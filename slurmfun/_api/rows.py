@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slurmfun._api.results import Results
-from slurmfun._core.outcomes import Returned
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.outcomes import Returned
+from slurmfun._core.run.phases import Phase
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.call_rows import Row, RowMaker, result_columns
 from slurmfun._errors import SerializationError
 from slurmfun._format.descriptions import Description, by_parameter
-from slurmfun._runs import fetching, inspection
-from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.phases import Phase
-from slurmfun._runs.reference import RunRef
+from slurmfun._run import inspection
+from slurmfun._run.results import fetching
+from slurmfun._run.results.fetching import Fetched
 from slurmfun._submit import describing
+from slurmfun._workspace.reference import RunRef
 
 _CALLS_AT_ONCE = 4096
 _MOST_SHARED_BYTES = 256 << 20  # Each row would have a copy of its own of an array that the calls share.

@@ -15,10 +15,10 @@ from slurmfun._api.cleanup import Cleanup
 from slurmfun._api.completion import PAUSE_EVERY, AsCompleted
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded, Results
-from slurmfun._core import summary
-from slurmfun._core.outcomes import Aborted, State
-from slurmfun._core.requests import Cancel, Resubmit
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run import summary
+from slurmfun._core.run.outcomes import Aborted, State
+from slurmfun._core.run.requests import Cancel, Resubmit
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.progress import RunProgress, ShowProgress
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._format.ranges import Ranges
@@ -26,10 +26,12 @@ from slurmfun._log import printable
 from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, normalize
 from slurmfun._program.inputs import Handle, Input
-from slurmfun._runs import earlier_stages, fetching, resubmission
-from slurmfun._runs.fetching import Fetched
-from slurmfun._runs.reference import Condition, RunRef
-from slurmfun._runs.run_job import RunJob
+from slurmfun._run.results import fetching
+from slurmfun._run.results.fetching import Fetched
+from slurmfun._workspace import resubmission
+from slurmfun._workspace.reference import Condition, RunRef
+from slurmfun._workspace.run_job import RunJob
+from slurmfun._workspace.stages import earlier_stages
 
 if TYPE_CHECKING:
     from slurmfun._display.report import Report

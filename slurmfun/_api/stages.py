@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from slurmfun._api import external_jobs
 from slurmfun._api.job import Job
+from slurmfun._core.run.phases import Phase
 from slurmfun._errors import ConnectError, OptionError, RunNotFoundError
 from slurmfun._format import fingerprints
 from slurmfun._format.fingerprints import FINGERPRINT_BYTES
@@ -18,11 +19,10 @@ from slurmfun._jobs.site import Site
 from slurmfun._loop import block
 from slurmfun._options import Layer
 from slurmfun._program.inputs import Handle, Input
-from slurmfun._runs import earlier_stages
-from slurmfun._runs.phases import Phase
-from slurmfun._runs.reference import RunRef
-from slurmfun._runs.run_job import RunJob
 from slurmfun._site import files
+from slurmfun._workspace.reference import RunRef
+from slurmfun._workspace.run_job import RunJob
+from slurmfun._workspace.stages import earlier_stages
 
 if TYPE_CHECKING:
     from slurmfun._api.run import Run

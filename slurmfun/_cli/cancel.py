@@ -10,7 +10,7 @@ from slurmfun._api.job import Job
 from slurmfun._cli.arguments import check_call
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, jobs_of, runs_and_ids
-from slurmfun._core.outcomes import State
+from slurmfun._core.run.outcomes import State
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._log import plural
 

@@ -10,8 +10,8 @@ from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, tell, write
 from slurmfun._cli.watching import updates
-from slurmfun._core.outcomes import State
-from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._log import printable
 
 _CHUNK_BYTES = 1 << 18

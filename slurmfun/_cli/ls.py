@@ -11,8 +11,8 @@ from typer import Option
 from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import Json, age_from
 from slurmfun._cli.output import Exit, say, say_json, tell
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import local_time
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import local_time
 from slurmfun._display.tables import Table, one_line
 from slurmfun._display.terminal import STYLES
 from slurmfun._errors import OptionError

@@ -11,7 +11,7 @@ from datetime import datetime
 
 from rich.text import Text
 
-from slurmfun._core.outcomes import State
+from slurmfun._core.run.outcomes import State
 from slurmfun._display.terminal import console_on
 from slurmfun._log import printable
 

@@ -12,7 +12,7 @@ from slurmfun._api.run import Run
 from slurmfun._cli.output import Exit, say
 from slurmfun._cli.status import describe
 from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
-from slurmfun._core.outcomes import State
+from slurmfun._core.run.outcomes import State
 from slurmfun._options import parse_duration
 
 

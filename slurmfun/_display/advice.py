@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from slurmfun._core.outcomes import Aborted, State
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.outcomes import Aborted, State
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.usage import JobRow
 from slurmfun._format.events import Cause
 from slurmfun._format.status import Usage

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from slurmfun._core.outcomes import Aborted, Raised
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.outcomes import Aborted, Raised
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.reports import Values
 
 _OWN_COLUMNS = {"index", "state", "result", "error", "elapsed", "max_rss", "job", "node", "cached"}

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slurmfun._core.outcomes import Raised
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.outcomes import Raised
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.ranges import Ranges
 
 _CALLS_NAMED = 5

@@ -5,14 +5,14 @@ import weakref
 from html import escape
 from typing import Any
 
-from slurmfun._core.summary import Progress
+from slurmfun._core.run.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.failures import failure_groups
 from slurmfun._display.progress import ProgressSource, progress_of
 from slurmfun._display.tables import Table, html_block
 from slurmfun._display.wording import COLOURS
 from slurmfun._log import plural, printable
-from slurmfun._runs.reference import RunRef
+from slurmfun._workspace.reference import RunRef
 
 _MOST_CAUSES = 10
 

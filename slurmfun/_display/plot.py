@@ -9,7 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from slurmfun._core.outcomes import State
+from slurmfun._core.run.outcomes import State
 from slurmfun._display.usage import JobRow
 from slurmfun._display.wording import COLOURS
 from slurmfun._format.events import Cause

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from slurmfun._core import summary
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import JobStats, Progress
+from slurmfun._core.run import summary
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import JobStats, Progress
 from slurmfun._jobs.groups import Group
-from slurmfun._runs.reference import RunRef
-from slurmfun._runs.reports import REPORTS_SHOWN
+from slurmfun._run.reports import REPORTS_SHOWN
+from slurmfun._workspace.reference import RunRef
 
 
 class ProgressSource(abc.ABC):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from slurmfun._core.snapshot import Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, as_csv, html_block, one_line
 from slurmfun._errors import OptionError

@@ -8,8 +8,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import Progress
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import Progress
 from slurmfun._display import wording
 from slurmfun._display.footer import Footer
 from slurmfun._display.progress import ProgressSource

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from slurmfun._core import summary
-from slurmfun._core.outcomes import State
-from slurmfun._core.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run import summary
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._format.events import Cause
 from slurmfun._format.status import UNKNOWN
 from slurmfun._options import count_gpus

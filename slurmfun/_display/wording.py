@@ -4,8 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import JobStats, Progress
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import JobStats, Progress
 from slurmfun._display.tables import one_line
 from slurmfun._format.reports import Values
 from slurmfun._options import format_duration, format_size

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from slurmfun._core import summary
-from slurmfun._core.outcomes import State
+from slurmfun._core.run import summary
+from slurmfun._core.run.outcomes import State
 from slurmfun._errors import WaitTimeoutError
 from slurmfun._format import logs
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from slurmfun._core import summary
-from slurmfun._core.diagnosis import diagnose, how_it_ended, job_on
-from slurmfun._core.outcomes import State
-from slurmfun._core.summary import Progress
+from slurmfun._core.run import summary
+from slurmfun._core.run.diagnosis import diagnose, how_it_ended, job_on
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.summary import Progress
 from slurmfun._errors import SubmitError
 from slurmfun._format import logs
 from slurmfun._format.events import Cause, Failure

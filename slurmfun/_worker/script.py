@@ -109,7 +109,7 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
 
 def render_follow_up(layout: Layout, settings: Settings, folder: str, directory: str) -> str:
     """It starts Python as the jobs of one of its runs do."""
-    preparation, command = _start_python(layout, settings, "slurmfun._runs.follow_up_job", folder)
+    preparation, command = _start_python(layout, settings, "slurmfun._workspace.follow_up.job", folder)
     lines = ["#!/bin/bash", f"exec {ENVIRONMENT_DESCRIPTOR}< <(env -0)", f"cd {quote(directory)}", *preparation]
     return "\n".join([*lines, f"exec {command}\n"])
 

@@ -47,7 +47,7 @@ def test_an_empty_run_goes_too(cluster, fetch):
 def test_results_survive_a_ctrl_c_during_the_deletion(place, scripts, fetch):
     code = f"""
         import asyncio, signal
-        from slurmfun._runs.storage import Storage
+        from slurmfun._run.results.storage import Storage
         remove = Storage.remove
         async def remove_and_interrupt(self):
             await remove(self)

@@ -10,19 +10,19 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
-from slurmfun._core import decide
-from slurmfun._core.dispatch import Context
-from slurmfun._core.observations import JobSeen, SbatchReplied
-from slurmfun._core.requests import RunRequest
+from slurmfun._core.run import decide
+from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.observations import JobSeen, SbatchReplied
+from slurmfun._core.run.requests import RunRequest
 from slurmfun._format import archive, claims, events, journal, nfs
 from slurmfun._format.layout import EXIT_INTERRUPTED, EXIT_RAISED
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Program, Settings
 from slurmfun._format.status import JobStatus, Refusal, SbatchReply
-from slurmfun._runs.directory import RunDirectory
-from slurmfun._runs.driver import Driver
-from slurmfun._runs.folding import Folding
-from slurmfun._runs.replica import Replica
+from slurmfun._run.directory import RunDirectory
+from slurmfun._run.driver import Driver
+from slurmfun._run.folding import Folding
+from slurmfun._run.replica import Replica
 from slurmfun._site import files
 from slurmfun._worker.slices import Claimer
 
@@ -131,7 +131,7 @@ class Process:
 
     def fold(self):
         """However few files the run has."""
-        with patch("slurmfun._runs.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_MEMBERS", 1):
+        with patch("slurmfun._run.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_MEMBERS", 1):
             if (folding := Folding(self.replica)).is_due():
                 now(folding.fold())
 

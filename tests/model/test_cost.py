@@ -5,9 +5,9 @@ import sys
 import pytest
 from simulation import RESOURCES, World
 
-from slurmfun._core import decide
-from slurmfun._core.dispatch import Context
-from slurmfun._core.requests import AddCalls
+from slurmfun._core.run import decide
+from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.requests import AddCalls
 from slurmfun._format.settings import Policy
 
 

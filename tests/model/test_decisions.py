@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import RESOURCES, World
 
 from slurmfun import Retry
-from slurmfun._core.outcomes import Raised, Returned
-from slurmfun._core.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
+from slurmfun._core.run.outcomes import Raised, Returned
+from slurmfun._core.run.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
 from slurmfun._site import files

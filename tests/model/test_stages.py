@@ -9,8 +9,8 @@ from simulation import World, now
 from test_decisions import CALLS, RunMachine, results, which_driver, which_job
 
 from slurmfun import Retry
-from slurmfun._core import follow_up_times, needs
-from slurmfun._core.requests import Cancel, Resubmit, Revive
+from slurmfun._core.between import follow_ups, needs
+from slurmfun._core.run.requests import Cancel, Resubmit, Revive
 from slurmfun._format.events import Cause
 from slurmfun._format.inputs import Need
 from slurmfun._format.ranges import Ranges
@@ -119,11 +119,11 @@ class StageMachine(RunMachine):
                 break
             latest = snapshot.outcomes.pending, len(snapshot.jobs), len(snapshot.live), len(results(self.earlier))
             rounds, progress = rounds + 1 if latest == progress else 0, latest
-            assert rounds < follow_up_times.MOST_ROUNDS_WITHOUT_PROGRESS, "the chain has given up"
+            assert rounds < follow_ups.MOST_ROUNDS_WITHOUT_PROGRESS, "the chain has given up"
             alive = {f"9{id}": job for id, job in self.earlier_world.jobs.items() if not job.status.over}
             alive |= {id: job for id, job in world.jobs.items() if not job.status.over}
             statuses = {id: job.status for id, job in alive.items()}
-            start = follow_up_times.after_driver_leaves(statuses, [], now=0, age=0, rounds=rounds)
+            start = follow_ups.after_driver_leaves(statuses, [], now=0, age=0, rounds=rounds)
             world.clock += start.delay
             if job := alive.get(start.dependency.rpartition("afterany:")[2]):
                 while job.id in world.jobs and world.jobs[job.id] is job and not job.status.over:

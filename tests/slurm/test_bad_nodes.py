@@ -83,7 +83,7 @@ def test_workers_are_replaced_only_while_calls_keep_ending(cluster, monkeypatch,
             signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
         work.die(signal.SIGTERM)
 
-    monkeypatch.setattr("slurmfun._core.shared_workers._MOST_DEATHS_IN_A_ROW", 4)
+    monkeypatch.setattr("slurmfun._core.run.shared_workers._MOST_DEATHS_IN_A_ROW", 4)
     hopeless = cluster.map(lambda x: end() if x else "scored", range(1000), workers=1)
     first, *rest = hopeless.result(return_exceptions=True)
     assert (first, len(hopeless.failed), len(hopeless.jobs) <= 6) == ("scored", 999, True)
@@ -93,7 +93,7 @@ def test_workers_are_replaced_only_while_calls_keep_ending(cluster, monkeypatch,
 
 
 def test_an_exclusion_is_lifted_when_the_other_nodes_go_down(own_slurm, monkeypatch):
-    monkeypatch.setattr("slurmfun._core.decide._REVIEW_EXCLUSION_AFTER", 2)
+    monkeypatch.setattr("slurmfun._core.run.decide._REVIEW_EXCLUSION_AFTER", 2)
     slurm = own_slurm()
     slurm("sbatch", "--nodelist=n2", "--exclusive", "--output=/dev/null", "--wrap=sleep 600")
     run = slurmfun.map(

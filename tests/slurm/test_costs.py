@@ -85,7 +85,7 @@ def test_many_cancelled_calls_share_their_error(cluster, stage):
 def test_a_loop_of_submits_is_sent_whole_with_one_hint_and_one_line_at_exit(place, scripts, wrap):
     wrap("sbatch", "sleep 0.2")
     code = """
-        slurmfun._runs.shutdown._SENDING_SECONDS = 3  # Sending all takes longer than this.
+        slurmfun._workspace.shutdown._SENDING_SECONDS = 3  # Sending all takes longer than this.
         for x in range(100):
             cluster.options(begin="now+1hour").submit(work.square, x)
     """

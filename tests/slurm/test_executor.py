@@ -306,7 +306,7 @@ def test_an_executor_outlasts_workers_that_could_not_start_and_a_run_that_was_de
 @locally
 @pytest.mark.parametrize("max_running", [None, 2])
 def test_an_executor_that_is_never_idle_moves_on_to_new_runs(place, stage, monkeypatch, max_running):
-    monkeypatch.setattr("slurmfun._api.executor_run._GROUPS_IF_NOT_KEPT", 2)
+    monkeypatch.setattr("slurmfun._api.executor.executor_run._GROUPS_IF_NOT_KEPT", 2)
     with place.cluster.executor(max_running=max_running) as executor:
         eventually(executor.submit(stage.hold, 0).running)
         assert executor.submit(abs, -1).result() == 1
@@ -463,7 +463,7 @@ def test_a_resubmission_that_stops_on_error_spares_the_other_futures(cluster, st
 
 @locally
 def test_statistics_do_not_wait_for_the_executor_to_shut_down(cluster, monkeypatch):
-    monkeypatch.setattr("slurmfun._runs.reference.ACCOUNTING_SECONDS", None)
+    monkeypatch.setattr("slurmfun._workspace.reference.ACCOUNTING_SECONDS", None)
     with cluster.executor(keep=True) as executor:
         assert executor.submit(abs, -1).result() == 1
         assert len(cluster.runs()[0].stats().rows()) == 1

@@ -216,7 +216,7 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 @on_login_node
 def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
     code = f"""
-        from slurmfun._runs.journals import JournalReader
+        from slurmfun._run.journals import JournalReader
         async def list_nothing(*_): stage.enter("listed")
         JournalReader._list = list_nothing
         stage = work.Stage({str(stage.path)!r})

@@ -175,7 +175,7 @@ def test_a_script_that_ends_at_once_stays_for_its_upload(place, scripts, cluster
     Path("big").write_bytes(data := os.urandom(5 * MEGABYTE))
     code = """
         from slurmfun._provision import file_digests
-        from slurmfun._runs import shutdown
+        from slurmfun._workspace import shutdown
         real, shutdown._SENDING_SECONDS = file_digests.read, 4
         file_digests.read = lambda *args: time.sleep(2) or real(*args)
         cluster.submit(work.contents, slurmfun.File("big"))

@@ -121,7 +121,7 @@ def test_the_cache_reuses_folded_results_and_large_ones_stay_where_they_are(plac
 def unfolded(place, monkeypatch):
     """The directory of a run that has ended and is not folded, and the arguments with which to fold it."""
     with monkeypatch.context() as patch:
-        patch.setattr("slurmfun._runs.folding._FEWEST_FILES", 10**6)
+        patch.setattr("slurmfun._run.folding._FEWEST_FILES", 10**6)
         root = place.workdir / place.cluster.map(work.square, range(CALLS)).wait().id
         eventually(lambda: not (root / "lease").exists())
     paths = [f"/{path.relative_to(root)}" for path in (*root.glob("ledger/*"), *root.glob("journals/*/*"))]

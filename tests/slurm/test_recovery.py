@@ -147,7 +147,7 @@ def test_an_old_handle_minds_what_another_process_has_resubmitted(place, scripts
 
 @on_login_node
 def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeypatch):
-    monkeypatch.setattr("slurmfun._runs.reference._JOBS_LEAVE_SECONDS", 1)
+    monkeypatch.setattr("slurmfun._workspace.reference._JOBS_LEAVE_SECONDS", 1)
     wrap("scancel", "echo 'scancel: error: Unable to contact slurm controller' >&2; exit 1")
     run = place.cluster.map(abs, [1], hold=True).submitted()
     run.cancel()
@@ -162,7 +162,7 @@ def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(place, wrap, monkeyp
 @on_login_node
 def test_two_drivers_at_once_are_harmless(place, scripts, stage):
     code = f"""
-        from slurmfun._runs.lease import Lease
+        from slurmfun._run.lease import Lease
         stage = work.Stage({str(stage.path)!r})
         async def take(self): return stage.enter(f"drives-{{os.getpid()}}") > 0  # As if the lease had failed.
         Lease.take = take

@@ -359,7 +359,7 @@ def test_after_the_last_mirror_a_run_opens_with_no_connection(proxy, tmp_path):
 
 
 def test_an_idle_executor_has_its_mirror_complete_and_needs_no_connection(proxy, monkeypatch):
-    monkeypatch.setattr("slurmfun._runs.shutdown._SENDING_SECONDS", None)
+    monkeypatch.setattr("slurmfun._workspace.shutdown._SENDING_SECONDS", None)
     with proxy.cluster() as cluster:
         executor = cluster.executor(keep=True, name="idle")
         assert executor.submit(abs, -1).result() == 1

@@ -208,7 +208,7 @@ def test_a_damaged_archive_is_replaced(place, damage):
 @locally
 def test_clean_removes_what_a_killed_process_has_left_once_it_is_old(place, cli, scripts):
     code = """
-        from slurmfun._runs.directory import RunDirectory
+        from slurmfun._run.directory import RunDirectory
         write = RunDirectory.write
         async def write_and_die(*arguments): os.kill(await write(*arguments) or os.getpid(), 9)
         RunDirectory.write = write_and_die

@@ -85,7 +85,9 @@ def test_a_follow_up_makes_way_if_only_one_job_fits(own_slurm, caplog):
 
 @on_login_node
 def test_it_is_put_off_while_the_driver_lives_and_takes_over_when_that_is_killed(place, scripts, stage):
-    hurry = "    import slurmfun._runs.follow_up as module\n    module._POSTPONE_EVERY = module._CHECK_EVERY = 0.5"
+    hurry = (
+        "    from slurmfun._workspace.follow_up import keeper\n    keeper._POSTPONE_EVERY = keeper._CHECK_EVERY = 0.5"
+    )
     driver = scripts.start(hurry + stages(stage) + "    last.wait()", place=place)
     eventually(lambda: stage.runs(0) and len(place.cluster.runs()) == 3)
     [job] = follow_ups(place.slurm, place.workdir)

@@ -26,7 +26,7 @@ def is_alive(pid):
 @pytest.fixture
 def short_runs(monkeypatch):
     """An executor moves on to a new run after a few calls, and not after hundreds."""
-    monkeypatch.setattr("slurmfun._api.executor_run._GROUPS_IF_NOT_KEPT", 4)
+    monkeypatch.setattr("slurmfun._api.executor.executor_run._GROUPS_IF_NOT_KEPT", 4)
 
 
 async def test_one_initialized_worker_serves_call_after_call(place, cluster, stage):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurmfun._core.diagnosis import diagnose
+from slurmfun._core.run.diagnosis import diagnose
 from slurmfun._format.events import Cause
 from slurmfun._format.status import UNKNOWN, JobStatus, Refusal
 from slurmfun._jobs.scheduler import Listing, RefusedError, UnavailableError

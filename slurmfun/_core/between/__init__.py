@@ -1,0 +1,1 @@
+"""Decisions about several runs. Each takes their views, and gives requests."""

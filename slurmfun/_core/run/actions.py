@@ -1,0 +1,99 @@
+"""What `decide` can ask a driver to do."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from slurmfun._core.run.model import Batch, Job, Pool, Submission
+from slurmfun._format.events import Event, Requested
+from slurmfun._format.ranges import Ranges
+from slurmfun._options import Resources
+
+
+class AppendEntry(NamedTuple):
+    """Add these events to the ledger, and then decide again."""
+
+    events: list[Event]
+
+
+class ReadLogs(NamedTuple):
+    """Read the ends of these jobs' logs, which may say why they died."""
+
+    jobs: list[Job]
+
+
+class Slices(NamedTuple):
+    batch: Batch
+    firsts: list[int]
+    unclaimed_too: bool  # Whether to take those that no job has claimed yet, or to leave them for a worker.
+
+
+class FenceSlices(NamedTuple):
+    """Claim slices for the driver, so that no job can start or resume them."""
+
+    slices: list[Slices]
+    dead: dict[str, int]  # For each job, the last of its starts that can write no more.
+    because_of: Sequence[Job] = ()
+
+
+class WriteBatches(NamedTuple):
+    """Write the files that tell jobs which calls these batches have and which to skip, and then these inboxes."""
+
+    batches: list[Batch]
+    pools: list[Pool]
+
+
+class Submit(NamedTuple):
+    """Run sbatch or, if another driver may have done so, find out what became of that."""
+
+    submission: Submission
+    bad_nodes: tuple[str, ...] = ()
+
+
+class ExcludeNodes(NamedTuple):
+    """Keep the jobs of an array that are still waiting from these nodes, and from no others that we have named."""
+
+    submission: Submission
+    bad_nodes: tuple[str, ...]
+
+
+class Throttle(NamedTuple):
+    submission: Submission
+
+
+class CancelJobs(NamedTuple):
+    jobs: list[Job]
+
+
+Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | ExcludeNodes | Throttle | CancelJobs
+
+
+@dataclass
+class Plan:
+    """Collects what one decision comes to."""
+
+    events: list[Event] = field(default_factory=list)
+    logs_to_read: list[Job] = field(default_factory=list)
+    other_actions: list[Action] = field(default_factory=list)
+    _requests: dict[str, Requested] = field(default_factory=dict)
+
+    def request(self, batch: Batch, calls: Ranges, resources: Resources | None = None, **changes: Any) -> None:
+        """Move calls to a new batch. Calls that get the same changes share one, and so share an array."""
+        request = replace(batch.request, calls=Ranges(), after=[], new_pool=False, held=None)
+        request = replace(request, resources=batch.pool.resources if resources is None else resources, **changes)
+        key = json.dumps(vars(request) | {"calls": None}, sort_keys=True)
+        if key not in self._requests:
+            self._requests[key] = request
+            self.events.append(request)
+        request = self._requests[key]
+        request.calls.update(calls)
+        # A batch that was never opened has had no jobs, but those before it may have.
+        earlier = [batch.id] if batch.opened else [batch.id, *batch.request.after]
+        request.after.extend(id for id in earlier if id not in request.after)
+
+    def actions(self) -> list[Action]:
+        """Events come alone, because they change the state that the other actions were chosen for."""
+        if self.events:
+            return [AppendEntry(self.events)]
+        return [*([ReadLogs(self.logs_to_read)] if self.logs_to_read else []), *self.other_actions]

@@ -1,0 +1,135 @@
+"""The interface between `decide` and the two ways of giving calls to jobs, and what the two have in common."""
+
+import abc
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from slurmfun._core.run import retries
+from slurmfun._core.run.actions import Plan
+from slurmfun._core.run.diagnosis import a_rank_died_first, diagnose, job_on, may_have_left_records
+from slurmfun._core.run.model import Batch, Job, Pool
+from slurmfun._core.run.state import RunState
+from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
+from slurmfun._format.layout import RAISED_LINE
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
+
+
+class Context(NamedTuple):
+    """All that a decision may depend on, besides the run's state."""
+
+    now: float  # On this process's monotonic clock.
+    cluster_time: float = 0  # In seconds since the epoch.
+    array_limit: int | None = None  # The most tasks in one array, once known. It is 0 where there are no arrays.
+    wait_for_steps: bool = True  # Whether there is time to let accounting explain a job's death.
+    can_write: bool = True  # It is False if a write to the run directory has just failed.
+    may_submit: bool = True  # It is False while a follow-up job waits for the next place in the queue.
+
+
+class Dispatch(abc.ABC):
+    """Decides for one pool. It only reads the state, and adds what it decides to the plan."""
+
+    def __init__(self, state: RunState, pool: Pool, plan: Plan, context: Context) -> None:
+        self.state, self.pool, self.plan, self.context = state, pool, plan, context
+
+    @abc.abstractmethod
+    def cut_slices(self, calls: Ranges) -> list[int]:
+        """The first call of each slice of a new batch."""
+
+    @abc.abstractmethod
+    def submit(self, room: int, free: int) -> None:
+        """Ask for jobs, if the ready calls need any. The queue has `room` for so many, and `free` more may run."""
+
+    @abc.abstractmethod
+    def matters(self, job: Job) -> bool:
+        """Whether the end of this job can mean anything for a call."""
+
+    @abc.abstractmethod
+    def judge(self, jobs: list[Job]) -> None:
+        """Decide what becomes of the calls of these jobs, which matter, and have ended or been requeued."""
+
+    @abc.abstractmethod
+    def retry_exceptions(self, batch: Batch) -> None: ...
+
+    @abc.abstractmethod
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+        """Those of these calls that jobs of the batch may still run, and the jobs that may hold them."""
+
+    @abc.abstractmethod
+    def without_a_job(self, batch: Batch) -> Ranges:
+        """The calls of the batch that will not run unless a driver submits more."""
+
+    def end_abandoned_calls(self) -> None:  # noqa: B027
+        """Retry or fail the ready calls that no job will be submitted for."""
+
+    def dismiss_jobs(self) -> None:  # noqa: B027
+        """Stop the jobs that are no longer needed, other than those of single calls that have been cancelled."""
+
+    def add_submission(self, batch: int | None, calls: Ranges, tasks: Ranges, throttle: int | None) -> None:
+        as_array, time = self.context.array_limit != 0, self.context.cluster_time
+        self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, time))
+
+    def died_with_its_driver(self, job: Job) -> bool:
+        return self.state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN
+
+    def has_waited_for_files(self, job: Job, extra: float = 0) -> bool:
+        """Whether what the job wrote has had `fs_timeout` to become visible. Local jobs share our view of the disk."""
+        timeout = 0 if self.state.manifest["scheduler"] == "local" else self.pool.policy.fs_timeout
+        return self.context.now > (job.over_at or 0) + extra + timeout
+
+    def all_is_known(self, job: Job) -> bool:
+        """Whether a job that is over can be judged, or something more may yet be learned about it."""
+        if self.died_with_its_driver(job):
+            return True
+        if not job.log_read:
+            self.plan.logs_to_read.append(job)
+            return False
+        if job.status.state == UNKNOWN and not job.status.accounted:
+            return self.has_waited_for_files(job, job.status.forgotten_for or 0)
+        unexplained = job.status.state in UNEXPLAINED and not job.status.accounted
+        if unexplained and self.context.wait_for_steps and self.context.now < (job.over_at or 0) + STEP_ROWS_SECONDS:
+            return False
+        # srun ends the other ranks when one raises, so only the log tells how many exceptions there are to find.
+        lacks_an_exception = (job.log_tail or "").count(RAISED_LINE) > sum(each.failed for each in job.journals)
+        expects_records = may_have_left_records(job.status) or lacks_an_exception
+        # A requeued job that leaves without beginning its call has found that an earlier start recorded it.
+        is_complete = job.closed() and any(journal.batch or journal.load_error for journal in job.last_start())
+        return not expects_records or is_complete or self.has_waited_for_files(job)
+
+    def retry_or_fail(self, batch: Batch, calls: Ranges, failure: Failure, **changes: Any) -> None:
+        assert failure.job is not None
+        resources = retries.resources_for_retry(batch, failure.cause, self.state.jobs[failure.job].status)
+        if resources is None:
+            self.plan.events.append(Failed(batch.id, calls, failure))
+        else:
+            changes = {"attempt": batch.request.attempt + 1, "reason": str(failure.cause)} | changes
+            self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
+
+
+def failure_of(job: Job, *, began: bool = False) -> Failure:
+    journals = job.last_start()
+    began = began or any(journal.batch for journal in journals)
+    load_error = next(filter(None, (journal.load_error for journal in journals)), "")
+    cause, words = diagnose(job.status, job.log_tail, began=began, load_error=load_error)
+    return Failure(cause, f"{job_on(job.id, job.nodes())} {words}", job.number, job.log_tail or "")
+
+
+def confirmation(job: Job) -> Confirmed | None:
+    """An interrupted exception is the call's own if its job is over, and neither Slurm nor another rank ended it."""
+    journal = job.interrupted()
+    if not journal or failure_of(job).cause is not Cause.CRASH:
+        return None
+    return None if journal.ranks > 1 and a_rank_died_first(job.log_tail or "") else Confirmed(job.number, journal.name)
+
+
+def dead_starts(jobs: Iterable[Job], being_judged: Iterable[Job] = ()) -> dict[str, int]:
+    """For each job, the last of its starts that can write no more."""
+    dead, being_judged = {}, set(being_judged)
+    for job in jobs:
+        status = job.status
+        if status.over and (job.ended or job in being_judged):
+            dead[job.id] = sys.maxsize if status.forgotten else status.restarts
+        elif status.restarts and status.state != "COMPLETING":
+            dead[job.id] = status.restarts - 1
+    return dead

@@ -1,0 +1,127 @@
+"""Where each job of a run stands. A job is *live* until the ledger has its end, and again if Slurm requeues it."""
+
+from collections.abc import Iterable
+
+from slurmfun._core.run.diagnosis import exited_by_itself
+from slurmfun._core.run.model import Batch, Job, Journal, Submission
+from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._format import claims
+from slurmfun._format.events import Cause, Ended, Failure
+from slurmfun._format.layout import Manifest
+from slurmfun._format.status import JobStatus
+
+
+class Jobs(dict[int, Job]):
+    """All jobs by their numbers, with lists of those that need attention."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.live: dict[int, Job] = {}
+        self.live_submissions: dict[int, Submission] = {}
+        self.to_judge: set[Job] = set()  # They have ended or been requeued, and that may still call for a decision.
+        self.to_cancel: set[Job] = set()
+        self.missing_journals: set[Job] = set()  # They seem to have stored results that cannot be seen yet.
+        self.reporting: list[Journal] = []  # The journals that have announced a file of reports.
+        self.changed: dict[Job, None] = {}  # Since the last snapshot.
+        self._manifest = manifest
+        self._snapshots: dict[int, JobSnapshot] = {}
+
+    def snapshot(self) -> dict[int, JobSnapshot]:
+        self._snapshots.update((job.number, JobSnapshot.of(job)) for job in self.changed)
+        self.changed.clear()
+        return self._snapshots.copy()
+
+    def note_change(self, job: Job) -> None:
+        self.changed[job] = None
+
+    def add(self, job: Job) -> None:
+        submission = job.submission
+        self[job.number] = submission.jobs[job.id] = submission.pool.jobs[job.id] = job
+        self.live[job.number] = submission.pool.live[job.id] = job
+        self.live_submissions[submission.id] = submission
+        submission.live += 1
+        self.note_change(job)
+
+    def see(self, job: Job, status: JobStatus, now: float) -> None:
+        if job.ended and not job.ended.forgotten and not status.over and status.restarts <= job.ended.restarts:
+            return  # This is older than what another driver has put in the ledger.
+        if status.over > job.status.over or status.restarts > job.status.restarts:
+            job.over_at, job.log_read = now - (status.forgotten_for or 0), False
+        job.status = status
+        self.note_change(job)
+        if status.over or status.restarts or job.ended:
+            self.to_judge.add(job)
+
+    def end(self, job: Job, event: Ended) -> None:
+        submission, pool = job.submission, job.submission.pool
+        if job.ended is None:
+            del self.live[job.number], pool.live[job.id]
+            submission.live -= 1
+            if not submission.live:
+                del self.live_submissions[submission.id]
+            if not job.dismissed:
+                pool.irreplaceable += event.irreplaceable
+                pool.last_failure = event.failure if event.irreplaceable else None
+            job.cause = event.failure.cause if event.failure else None
+            pool.deaths_in_a_row += counts_as_death(job, event.failure)
+        job.status = job.ended = event.status
+        self.note_change(job)
+        self.to_judge.add(job)  # Its journal may not have been read to the end.
+        self.to_cancel.discard(job)
+
+    def requeue(self, job: Job) -> None:
+        if job.status == job.ended:  # This process has not seen the requeue for itself.
+            job.status = JobStatus(restarts=job.status.restarts + 1)
+        job.ended = job.cause = None
+        self.add(job)
+        if job.dismissed:
+            self.to_cancel.add(job)
+
+    def dismiss(self, numbers: Iterable[int]) -> None:
+        for job in filter(None, map(self.live.get, numbers)):
+            job.dismissed = True
+            self.to_cancel.add(job)
+            self.note_change(job)
+
+    def note_fenced(self, batch: Batch, first: int, holder: str) -> None:
+        """Whatever a job wrote before it was fenced must be read before its calls go out again."""
+        id, restart = claims.parse_start(holder)
+        self.to_judge.add(job := batch.pool.jobs[id])
+        job.claims.append((restart, batch, first))
+
+    def review(self, now: float) -> None:
+        """The journals have just been read, so stop looking at the jobs that can call for no more decisions."""
+        for job in self.to_judge:
+            job.over_at = now if job.over_at is None else job.over_at
+        self.missing_journals = {job for job in self.to_judge if self._lacks_a_journal(job, now)}
+        self.to_judge = {job for job in self.to_judge if job in self.missing_journals or _needs_judging(job)}
+
+    def _lacks_a_journal(self, job: Job, now: float) -> bool:
+        pool = job.submission.pool
+        if self._manifest["scheduler"] == "local" or now > (job.over_at or 0) + pool.policy.fs_timeout:
+            return False
+        starts = {journal.restart for journal in job.journals}
+        if any(restart not in starts or first not in batch.begun for restart, batch, first in job.claims):
+            return True
+        if self._manifest["format"] > 1 or not job.ended:
+            return False
+        # In format 1 the ledger says that a job has ended, but only its journal says what it has stored.
+        if job.call is not None or not pool.active:
+            return job.pending_in() is not None
+        if job.cause is None:
+            return exited_by_itself(job.ended) and not job.closed()
+        return not job.journals and job.cause not in (Cause.SETUP, Cause.CANCELLED_OUTSIDE)
+
+
+def counts_as_death(job: Job, failure: Failure | None) -> bool:
+    """Whether a worker was spent on a single call, in a way that may be the function's doing."""
+    if failure is None:
+        return job.interrupted() is not None and not job.has_run_a_call()
+    return failure.cause not in (Cause.PREEMPTED, Cause.NODE_FAILURE) and not job.has_run_a_call()
+
+
+def _needs_judging(job: Job) -> bool:
+    status, ended = job.status, job.ended
+    if ended is None:
+        return status.over or status.restarts > 0
+    has_news = not status.over or status.restarts > ended.restarts or status.accounted > ended.accounted
+    return has_news or job.pending_in() is not None

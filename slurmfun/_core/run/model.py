@@ -1,0 +1,232 @@
+"""The parts of a run's state. They are changed only through `RunState.apply` and `RunState.observe`."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slurmfun._core.run.outcomes import Location, Raised
+from slurmfun._format.events import Cause, Failure, Requested, Submitted
+from slurmfun._format.inbox import Message
+from slurmfun._format.layout import RELATIVE
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Policy, Settings
+from slurmfun._format.status import JobStatus, SbatchReply, Usage
+from slurmfun._options import Resources
+
+_PENDING = JobStatus()
+
+
+@dataclass(eq=False)
+class Pool:
+    """The batches that have the same settings and resources, so that one kind of job can run them all."""
+
+    id: int
+    settings_number: int
+    settings: Settings
+    generation: int  # How many resubmissions the run had had when these settings were stored.
+    resources: Resources
+    active: dict[int, Batch] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
+    is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
+    inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
+    inbox_written: int = 0  # How many of the messages this process has written.
+    deaths_in_a_row: int = 0  # How many workers have died in their first call since any call last ended.
+    false_alarms: int = 0  # How many interrupted exceptions have turned out to be their calls' own.
+    irreplaceable: int = 0  # How many workers could not start, or were cancelled from outside. None replaces them.
+    last_failure: Failure | None = None  # Why the worker that ended last did so, if it was one of those.
+
+    @property
+    def policy(self) -> Policy:
+        return self.settings.policy
+
+    def expects_more(self) -> bool:
+        """Whether it is open, or has calls that are waiting for their inputs or for the cache."""
+        return self.is_open or any(batch.request.held for batch in self.active.values())
+
+    def busy(self) -> list[Batch]:
+        """The batches that have work for a job."""
+        return [batch for batch in self.active.values() if batch.opened and batch.pending]
+
+
+@dataclass(eq=False)
+class Batch:
+    """Calls that go out together, and that have had the same attempts so far."""
+
+    id: int
+    pool: Pool
+    request: Requested
+    opened: bool = False  # Until then its calls wait, because a job of an earlier batch may still run them.
+    pending: Ranges = field(default_factory=Ranges)  # The calls that have not ended, and not moved to a later batch.
+    ready: Ranges = field(default_factory=Ranges)  # Those of them that may run, and have no job of their own.
+    to_retry: Ranges = field(default_factory=Ranges)  # The calls that raised something that `Retry.on` names.
+    calls: Ranges = field(default_factory=Ranges)  # The calls that it had when it was opened.
+    slices: list[int] = field(default_factory=list)  # The first call of each. Empty if each call has a job.
+    sent: Ranges = field(default_factory=Ranges)  # The calls that have had a job of their own.
+    skips: Ranges = field(default_factory=Ranges)  # The calls that its jobs should no longer run.
+    raised_or_skipped: Ranges = field(default_factory=Ranges)  # Its jobs will not go back to these calls.
+    given_back: Ranges = field(default_factory=Ranges)  # The calls that their worker has left for the others.
+    begun: set[int] = field(default_factory=set)  # The slices that a journal shows to be claimed.
+    fenced: dict[int, str] = field(default_factory=dict)  # For each fenced slice, who held it last.
+
+    def bounds(self, first: int) -> tuple[int, int]:
+        """The calls of the slice that starts at `first` lie between these two."""
+        if not self.slices:
+            return first, first + 1
+        following = bisect_right(self.slices, first)
+        return first, self.slices[following] if following < len(self.slices) else sys.maxsize
+
+    def slices_with(self, calls: Ranges) -> Iterator[int]:
+        if not self.slices:
+            yield from calls
+        position = 0
+        for span in calls.spans() if self.slices else ():
+            start = max(position, bisect_right(self.slices, span.start) - 1)
+            position = bisect_right(self.slices, span[-1])
+            yield from self.slices[start:position]
+
+
+@dataclass(eq=False)
+class Submission:
+    """One run of sbatch, and the array that it made."""
+
+    id: int
+    request: Submitted
+    pool: Pool
+    batch: Batch | None  # None for workers, which serve every batch of the pool.
+    first_job: int
+    throttle: int | None
+    throttle_sent: int | None
+    excluded: tuple[str, ...] = ()  # The bad nodes that this process has last tried to keep its jobs from.
+    excluded_at: float = 0
+    reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
+    array: str = ""
+    cluster: str = ""
+    adopted_script: str = ""  # If an earlier run has submitted its jobs, their batch script.
+    jobs: dict[str, Job] = field(default_factory=dict)
+    live: int = 0  # How many of the jobs have no end in the ledger.
+    journals: dict[str, Journal] = field(default_factory=dict)
+
+    def batches(self) -> list[Batch]:
+        return [self.batch] if self.batch else self.pool.busy()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    number: int
+    id: str
+    submission: Submission
+    call: int | None  # None for a worker, which claims slices.
+    status: JobStatus = _PENDING  # The latest that is known.
+    ended: JobStatus | None = None  # What the ledger says of its end.
+    cause: Cause | None = None  # Why it left work undone.
+    dismissed: bool = False
+    retired: bool = False
+    passed_on: bool = False
+    was_busy: bool = False  # Whether it was in a call of an earlier run when it was adopted.
+    journals: list[Journal] = field(default_factory=list)
+    # The rest is known only to this process.
+    over_at: float | None = None  # When its latest start was first seen to be over.
+    claims: list[tuple[int, Batch, int]] = field(default_factory=list)  # The starts and slices that fences have shown.
+    log_read: bool = False
+    log_tail: str | None = None  # None if there is no log.
+    fenced_through: int = -1  # The slices of its starts up to this one have been fenced.
+    cancelled_at: float | None = None
+
+    @property
+    def log(self) -> str:
+        return RELATIVE.log(self.submission.id, self.id)
+
+    def pending_in(self) -> Batch | None:
+        """Its batch, if it has a call of its own and that call still depends on it."""
+        batch = self.submission.batch
+        return batch if batch and self.call is not None and self.call in batch.pending else None
+
+    def last_start(self) -> list[Journal]:
+        """The journals, one for each rank, of its latest start. A job starts again each time that it is requeued."""
+        latest = max([self.status.restarts, *(journal.restart for journal in self.journals)])
+        return [journal for journal in self.journals if journal.restart == latest]
+
+    def counted_starts(self) -> set[int]:
+        """The starts that raised a `Continue` which counts against `max_continues`."""
+        return {journal.restart for journal in self.journals if journal.counted}
+
+    def closed(self) -> bool:
+        """Whether every rank has written its last record."""
+        journals = self.last_start()
+        return bool(journals) and len(journals) == journals[0].ranks and all(journal.closed for journal in journals)
+
+    def interrupted(self) -> Journal | None:
+        """The journal of its latest start that has an interrupted exception. Among ranks, that is the earliest."""
+        found = ((each.interruption.time, each.rank, each) for each in self.last_start() if each.interruption)
+        return min(found, default=(0, 0, None))[2]
+
+    def has_run_a_call(self) -> bool:
+        return bool(self.submission.adopted_script) or any(journal.calls_run for journal in self.last_start())
+
+    def is_elsewhere(self) -> bool:
+        """Whether it serves another run of its executor, and has not been seen in this one."""
+        return not self.last_start() and (self.passed_on or bool(self.submission.adopted_script))
+
+    def is_busy(self) -> bool:
+        return self.current_call() is not None or (self.was_busy and not self.journals)
+
+    def nodes(self) -> str:
+        """A journal says where a job runs long before the next squeue does, and Slurm forgets it at a requeue."""
+        named = sorted({journal.node for journal in self.last_start() if journal.node})
+        return self.status.nodes if self.status.nodes and (self.status.over or len(named) != 1) else ",".join(named)
+
+    def current_call(self) -> tuple[Batch, int] | None:
+        """The call that it is in, or that it was in when it was stopped."""
+        return next(filter(None, (journal.current_call() for journal in self.last_start())), None)
+
+
+class Interruption(NamedTuple):
+    """An exception that the end of its job may have caused. Its call has not ended until Slurm has said so."""
+
+    call: int
+    raised: Raised
+    types: list[str]
+    time: float
+
+
+@dataclass(eq=False, slots=True)
+class Journal:
+    """What one rank of one start of a job has written so far."""
+
+    job: Job
+    name: str
+    restart: int
+    rank: int
+    ranks: int = 1
+    node: str = ""
+    offset: int = 0  # How much of it has been read.
+    log_offset: int = 0
+    batch: Batch | None = None
+    slice: int = 0
+    next_call: int = 0
+    calls_run: int = 0
+    seconds: float = 0  # The time spent in the function.
+    longest: float = 0  # That of the slowest call.
+    value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
+    continued: bool = False  # Whether its call has raised `Continue`.
+    counted: bool = False  # Whether that counts against `max_continues`.
+    interruption: Interruption | None = None
+    load_error: str = ""  # Why the function never started, in words that follow the job's name.
+    failed: bool = False
+    usage: Usage = field(default_factory=dict)
+    closed: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"{RELATIVE.journals(self.job.submission.id)}/{self.name}"
+
+    def current_call(self) -> tuple[Batch, int] | None:
+        if self.batch is None or (self.closed and not self.interruption):
+            return None
+        ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
+        return (self.batch, ahead.edges[0]) if ahead and ahead.edges[0] not in self.batch.given_back else None

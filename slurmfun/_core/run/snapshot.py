@@ -1,0 +1,305 @@
+"""A run's state at one moment. It never changes, so any thread may read it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
+
+from slurmfun._core.run import summary
+from slurmfun._core.run.diagnosis import job_on, ran_out_of_memory
+from slurmfun._core.run.model import Job
+from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
+from slurmfun._format.events import Cause, Failure, Requested
+from slurmfun._format.inputs import Need
+from slurmfun._format.layout import RELATIVE, Manifest
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Settings
+from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
+from slurmfun._log import plural
+from slurmfun._options import Resources
+
+_MOST_AWAITED = 3
+
+
+class JobSnapshot(NamedTuple):
+    number: int
+    id: str
+    cluster: str
+    log: str  # Its path in the run directory.
+    call: int | None  # None for a worker.
+    resources: Resources
+    generation: int
+    submitted: float
+    status: JobStatus
+    cause: Cause | None
+    dismissed: bool
+    is_lent: bool  # Whether this run has submitted it, and has passed it on to a later one.
+    # The rest comes from its journals.
+    started: bool = False
+    closed: bool = False
+    failed: bool = False
+    current_call: tuple[int, int] | None = None  # The batch and the call that it is in, or was stopped in.
+    ranks: int = 1
+    calls_run: int = 0
+    seconds: float = 0
+    interrupted: bool = False
+    measured: tuple[Usage, ...] = ()  # For each rank of its latest start.
+    measured_earlier: tuple[Usage, ...] = ()  # The same for its earlier starts.
+    earlier_seconds: float = 0  # How long those lasted.
+
+    @classmethod
+    def of(cls, job: Job) -> JobSnapshot:
+        submission, pool = job.submission, job.submission.pool
+        about = job.number, job.id, submission.cluster, job.log, job.call, pool.resources, pool.generation
+        is_lent = job.passed_on and not submission.adopted_script
+        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed, is_lent)
+        if not job.journals:
+            return snapshot
+        latest, current = job.last_start(), job.current_call()
+        earlier = [journal for journal in job.journals if journal.restart < (latest[0].restart if latest else math.inf)]
+        return snapshot._replace(
+            status=job.status if job.nodes() == job.status.nodes else replace(job.status, nodes=job.nodes()),
+            interrupted=job.interrupted() is not None,
+            started=bool(latest),
+            closed=job.closed(),
+            failed=any(journal.failed for journal in latest),
+            current_call=current and (current[0].id, current[1]),
+            ranks=max(journal.ranks for journal in job.journals),
+            calls_run=sum(journal.calls_run for journal in job.journals if not journal.rank),
+            seconds=sum(journal.seconds for journal in job.journals if not journal.rank),
+            measured=tuple(journal.usage for journal in latest),
+            measured_earlier=tuple(journal.usage for journal in earlier),
+            earlier_seconds=sum(journal.usage.get("elapsed") or 0 for journal in earlier if not journal.rank),
+        )
+
+    @property
+    def state(self) -> State:
+        """A journal shows that a job has started long before the next squeue does."""
+        state = summary.status_state(self.status)
+        return State.running if state is State.queued and self.started else state
+
+    @property
+    def last_known_state(self) -> State:
+        """Where Slurm has not said how a job ended, or no longer knows, its last record says so."""
+        if self.closed and (self.status.state == UNKNOWN or not self.status.over):
+            return State.failed if self.failed else State.finished
+        return self.state
+
+    @property
+    def usage(self) -> Usage:
+        """Accounting merged with the job's own figures. The ranks' CPU times add up, and the rest are peaks.
+
+        The peaks of memory are those of all its starts, and the other figures are those of the latest.
+        """
+        cpu_time = sum(usage.get("cpu_time") or 0 for usage in self.measured) or None
+        sums: Usage = {"cpu_time": cpu_time, "earlier_elapsed": self.earlier_seconds or None}
+        usage = merge_usage(self.status.usage, *self.measured, *map(memory_peaks, self.measured_earlier), sums)
+        is_whole = all(each.get("needed_rss") for each in (*self.measured, *self.measured_earlier))
+        return usage if is_whole else usage | {"needed_rss": None}
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    manifest: Manifest
+    settings: tuple[Settings, ...]  # The last is the latest.
+    generation: int
+    closed: bool
+    outcomes: Outcomes
+    endings: tuple[range, ...]  # The calls in the order in which they were seen to end.
+    attempts: Mapping[int, tuple[int, ...]]
+    jobs: Mapping[int, JobSnapshot]
+    live: tuple[int, ...]  # The jobs whose end is not in the ledger.
+    batches: tuple[Requested, ...]
+    active: tuple[int, ...]  # The batches with calls that have not ended.
+    held: int  # How many calls wait for a result from the cache.
+    awaiting_inputs: Ranges
+    needs: tuple[Need, ...]
+    input_runs: Mapping[str, str]
+    input_jobs: Sequence[tuple[str, str]]
+    copied_classes: Mapping[str, str]
+    generations: tuple[int, ...]  # For each of the settings.
+    node_without_sbatch: str
+    journals_closed: int
+    first_submitted: float | None
+    refusal: Failure | None
+
+    @property
+    def id(self) -> str:
+        return self.manifest["id"]
+
+    @property
+    def size(self) -> int:
+        return self.outcomes.size
+
+    @property
+    def done(self) -> bool:
+        return not self.outcomes.pending
+
+    @property
+    def final(self) -> bool:
+        """Whether no process can add to the run or resubmit any of it."""
+        return self.closed and self.outcomes.all_returned
+
+    @cached_property
+    def failed(self) -> Ranges:
+        """The calls that have ended without a result."""
+        failed = Ranges()
+        for calls, _ in self.outcomes.failures():
+            failed.add(calls.start, calls.stop)
+        return failed
+
+    @cached_property
+    def live_jobs(self) -> list[JobSnapshot]:
+        return [self.jobs[number] for number in self.live]
+
+    @cached_property
+    def counts(self) -> dict[State, int]:
+        counts, running = self.outcomes.counts, len(self.running)
+        ended = {state: counts[state] for state in (State.finished, State.failed, State.cancelled)}
+        return {State.queued: counts[State.queued] - running, State.running: running, **ended}
+
+    @cached_property
+    def waiting(self) -> tuple[Counter[str], datetime | None]:
+        reasons, start = summary.waiting(job.status for job in self.live_jobs if not job.started)
+        others = {f"for {', '.join(self.awaited())}": len(self.awaiting_inputs), "for the cache": self.held}
+        return reasons + Counter(others), start
+
+    def id_of_input(self, name: str) -> str:
+        return self.input_runs.get(name, name).rpartition("/")[2]
+
+    def awaited(self, index: int | None = None) -> list[str]:
+        """In words, the first few things that this call, or any, needs. Only calls that wait for inputs count."""
+        calls = self.awaiting_inputs if index is None else self.awaiting_inputs.within(index, index + 1)
+        words = {f"job {id}": None for id, _ in self.input_jobs if calls}
+        for need in self.needs if calls else ():
+            if len(words) > _MOST_AWAITED:
+                return [*list(words)[:_MOST_AWAITED], "and more"]
+            if calls.within(need.start, need.stop):
+                call = None if index is None else need.call_for(index)
+                words[f"{'' if call is None else f'call {call} of '}run {self.id_of_input(need.run)}"] = None
+        return list(words)
+
+    def pickled_by(self, outcome: Outcome) -> str:
+        """A job's Python has the same minor version as the one that stored its function."""
+        if isinstance(outcome, Returned) and outcome.origin:
+            return outcome.origin.python_version
+        return self.settings[self.batches[outcome.batch].settings].program.function.python_version
+
+    def maker_of(self, outcome: Outcome | None) -> tuple[str, int]:
+        """The run that computed a result, and how often that run had been resubmitted by then."""
+        assert isinstance(outcome, Returned)
+        if outcome.origin:
+            return outcome.origin.run, outcome.origin.generation
+        return self.id, self.generations[self.batches[outcome.batch].settings]
+
+    @cached_property
+    def class_files(self) -> dict[str, str]:
+        """The paths of the files with the classes that its values may name, and the Python that pickled each."""
+        functions = (each.program.function for each in self.settings)
+        return {RELATIVE.classes(each.folder): each.python_version for each in functions if each.classes} | dict(
+            self.copied_classes
+        )
+
+    @cached_property
+    def kept_despite_memory(self) -> list[JobSnapshot]:
+        return [job for job in self.jobs.values() if self.is_kept_despite_memory(job)]
+
+    def is_kept_despite_memory(self, job: JobSnapshot) -> bool:
+        """Whether a job has stored results although Slurm says that it ran out of memory."""
+        if not ran_out_of_memory(job.status):
+            return False
+        if job.call is None:
+            return job.closed and job.calls_run > 0 and not job.interrupted
+        return isinstance(outcome := self.outcomes[job.call], Returned) and outcome.job == job.number
+
+    def warnings(self) -> list[str]:
+        """What is said wherever the run is shown."""
+        memory = [memory_warning(self.kept_despite_memory)] if self.kept_despite_memory else []
+        return memory + (
+            [sbatch_warning(self.node_without_sbatch)] if self.node_without_sbatch and not self.done else []
+        )
+
+    def endings_since(self, earlier: Snapshot | None) -> tuple[range, ...]:
+        """The calls that have ended since then. If the state has been built afresh, these are all that have ended."""
+        known = earlier.endings if earlier else ()
+        continues = 0 < len(known) <= len(self.endings) and self.endings[len(known) - 1] is known[-1]
+        return self.endings[len(known) :] if continues else self.endings
+
+    def call_state(self, index: int) -> State:
+        if outcome := self.outcomes[index]:
+            return outcome.state
+        return State.running if index in self.running else State.queued
+
+    def is_cached(self, index: int) -> bool:
+        return isinstance(outcome := self.outcomes[index], Returned) and outcome.job is None
+
+    @cached_property
+    def reused(self) -> list[tuple[range, Returned]]:
+        spans = self.outcomes.spans(range(self.size)) if self.manifest["cache"] else ()
+        return [(calls, outcome) for calls, outcome in spans if isinstance(outcome, Returned) and outcome.origin]
+
+    def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
+        """How long each of these calls, or of all, took to return or raise."""
+        for span, outcome in self.outcomes.spans(calls or range(self.size)):
+            if isinstance(outcome, Returned):
+                yield from zip(
+                    span, memoryview(outcome.seconds).cast("f")[span.start - outcome.calls.start :], strict=False
+                )
+            elif isinstance(outcome, Raised):
+                yield span.start, outcome.seconds
+
+    def jobs_of(self, index: int) -> list[JobSnapshot]:
+        """The jobs that have carried a call, oldest first."""
+        numbers, outcome = list(self.attempts.get(index, ())), self.outcomes[index]
+        if outcome is None:
+            numbers += [self.running[index]] if index in self.running else []
+        elif outcome.job is not None:
+            numbers += [outcome.job] if isinstance(outcome, Returned) else []
+        if isinstance(outcome, Aborted) and (outcome.batch, index) in self._stopped_in:
+            numbers.append(self._stopped_in[outcome.batch, index])
+        return [self.jobs[number] for number in dict.fromkeys(numbers)]
+
+    def carried(self, calls: range) -> list[int]:
+        """Those of these aborted calls that a job has carried."""
+        return sorted(
+            {index for index in (*self.attempts, *(index for _, index in self._stopped_in)) if index in calls}
+        )
+
+    @cached_property
+    def running(self) -> dict[int, int]:
+        """The job of each running call. A call whose own job is over counts, since its verdict is moments away."""
+        running = {}
+        for job in self.live_jobs:
+            if job.call is None and job.current_call and not job.status.over:
+                running[job.current_call[1]] = job.number
+            elif job.call is not None and not job.dismissed and job.state is not State.queued:
+                running[job.call] = job.number
+        return {index: number for index, number in running.items() if self.outcomes[index] is None}
+
+    @cached_property
+    def _stopped_in(self) -> dict[tuple[int, int], int]:
+        return {job.current_call: job.number for job in self.jobs.values() if job.call is None and job.current_call}
+
+
+def sbatch_warning(node: str) -> str:
+    return (
+        f"a job found no sbatch on {node}, or inside its container, so unattended= will not work there. Keep a process "
+        'waiting for the run, or name a partition that has sbatch, as in unattended={"partition": "service"}'
+    )
+
+
+def memory_warning(jobs: list[JobSnapshot]) -> str:
+    first, others = jobs[0], len(jobs) - 1
+    stored = (
+        "stored its results, which are" if first.call is None else f"returned the result of call {first.call}, which is"
+    )
+    return (
+        f"{job_on(first.id, first.status.nodes)} {stored} kept, but Slurm says that it ran out of memory: "
+        "a process that it started may have been killed"
+        + (f" (and the same for {plural(others, 'more job')})" if others else "")
+    )

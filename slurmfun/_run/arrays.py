@@ -1,0 +1,207 @@
+"""A run's dealings with the scheduler: submitting its arrays, watching them, and cancelling their jobs.
+
+Whoever first takes a submission's claim settles which array it has: the driver with the id that sbatch gave, a job
+with its own, or a driver that has given up looking for it. Any other array leaves as soon as it starts. So searching
+for a job whose id was lost only saves waste, and is not what keeps a call from running twice.
+"""
+
+import asyncio
+import contextlib
+import posixpath
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from slurmfun._core.run import start_conditions
+from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.model import Job, Submission
+from slurmfun._core.run.observations import JobSeen, SbatchReplied
+from slurmfun._core.run.state import RunState
+from slurmfun._format import claims
+from slurmfun._format.status import SbatchReply
+from slurmfun._jobs.scheduler import JobRequest
+from slurmfun._jobs.site import Site
+from slurmfun._jobs.watch import Watch
+from slurmfun._loop import Background
+from slurmfun._run.exclusions import Exclusions
+from slurmfun._run.replica import Replica
+from slurmfun._site.link import despite_outages
+
+ANSWER_SECONDS = 10  # How long opening a run waits for the scheduler.
+
+
+class Arrays:
+    def __init__(self, site: Site, replica: Replica, on_done: Callable[[BaseException | None], None]) -> None:
+        self.commands = Background(on_done)  # The commands that are under way.
+        self._site = site
+        self._replica = replica
+        self._environments: dict[int, Mapping[str, str] | None] = {0: None}
+        self._exclusions = Exclusions(site, replica.state.manifest["id"])
+        self._awaiting_reply: set[int] = set()
+        self._watches: dict[Submission, Watch] = {}
+        self._watched_state = replica.state
+        self._checked = 0  # The submissions before this one have a watch if they need one.
+
+    def use_environment(self, environment: Mapping[str, str] | None, first_settings: int = 0) -> None:
+        """The jobs of these settings, and of later ones, inherit these variables. Earlier jobs keep theirs."""
+        earlier = {number: each for number, each in self._environments.items() if number < first_settings}
+        self._environments = earlier | {first_settings: environment}
+
+    @property
+    def latest_environment(self) -> Mapping[str, str] | None:
+        return self._environments[max(self._environments)]
+
+    async def context(self) -> Context:
+        host = self._site.link.host or await self._site.link.connect()
+        return Context(time.monotonic(), host.now(), self._site.scheduler.array_limit)
+
+    async def submit(self, submission: Submission, bad_nodes: tuple[str, ...]) -> None:
+        """Write the submission's files, and start sbatch."""
+        site, state, layout = self._site, self._replica.state, self._replica.directory.layout
+        cwd = await site.full_path(submission.pool.settings.environment.cwd)
+        resources = await site.with_full_paths(start_conditions.resources_for(state, submission))
+        start_in = posixpath.normpath(posixpath.join(cwd, str(resources.get("chdir", "."))))
+        await self._replica.directory.write_submission(state.manifest, submission, start_in)
+        request = JobRequest(
+            script=layout.script(submission.id),
+            resources=resources,
+            cwd=cwd,
+            environment=self._environments[
+                max(at for at in self._environments if at <= submission.pool.settings_number)
+            ],
+            tasks=submission.request.tasks if submission.request.as_array else None,
+            throttle=submission.request.throttle,
+            logs=layout.logs(submission.id),
+            warn_before=submission.pool.policy.checkpoint,
+        )
+
+        async def sbatch() -> SbatchReply:
+            return await site.submit(request._replace(resources=await self._exclusions.add(resources, bad_nodes)))
+
+        self._await_reply(submission.id, sbatch)
+
+    def exclude(self, submission: Submission, bad_nodes: tuple[str, ...]) -> None:
+        if any(job.status.state == "PENDING" and not job.last_start() for job in submission.jobs.values()):
+            resources = start_conditions.resources_for(self._replica.state, submission)
+            self.commands.start(self._exclusions.update(submission, resources, bad_nodes))
+
+    def recover(self, submission: Submission) -> None:
+        """Learn what became of a submission whose driver died before it could say."""
+        site, layout, id = self._site, self._replica.directory.layout, submission.id
+
+        async def search() -> SbatchReply:
+            claimed = await despite_outages(lambda: site.link.call(claims.holder_of, layout.submission_claim(id)))
+            found = None if claimed or site.is_local else await site.find(layout.script(id), submission.pool.resources)
+            return found or SbatchReply()
+
+        self._await_reply(id, search)
+
+    def _await_reply(self, id: int, ask: Callable[[], Coroutine[Any, Any, SbatchReply]]) -> None:
+        async def settle() -> None:
+            try:
+                self._replica.observe(SbatchReplied(id, await self._claim(id, await ask())))
+            finally:
+                self._awaiting_reply.discard(id)
+
+        if id not in self._awaiting_reply:
+            self._awaiting_reply.add(id)
+            self.commands.start(settle())
+
+    async def _claim(self, id: int, reply: SbatchReply) -> SbatchReply:
+        path = self._replica.directory.layout.submission_claim(id)
+        name = f"{reply.array};{reply.cluster}" if reply.array else claims.DRIVER
+        try:
+            holder = await despite_outages(lambda: self._site.link.call(claims.claim, path, name))
+        except OSError:
+            return reply  # Nobody has the claim, so the first of our jobs takes it.
+        array, _, cluster = holder.partition(";")
+        if holder == claims.DRIVER:
+            return SbatchReply(refusal=reply.refusal, words=reply.words)
+        return reply if array == reply.array else SbatchReply(array, cluster)
+
+    def throttle(self, submission: Submission) -> None:
+        site, cluster, array, running = self._site, submission.cluster, submission.array, submission.throttle or 0
+        self.commands.start(site.keep_trying(lambda: site.scheduler.throttle(cluster, array, running)))
+
+    def cancel(self, jobs: list[Job], tasks: Background | None = None) -> None:
+        """This is one scancel, which names whole arrays where it can."""
+        ids: dict[str, list[str]] = {}
+        chosen = set(jobs)
+        for submission in {job.submission: None for job in jobs}:
+            alive = [job for job in submission.jobs.values() if not job.status.over]
+            its_ids = [job.id for job in alive if job.dismissed or job in chosen]
+            ids.setdefault(submission.cluster, []).extend([submission.array] if len(its_ids) == len(alive) else its_ids)
+        for cluster, its_ids in ids.items():
+            (self.commands if tasks is None else tasks).start(self._site.cancel(cluster, its_ids))
+
+    def watch(self, on_change: Callable[[], None], within: float) -> None:
+        """Have the monitor follow every array that Slurm still knows, since even an ended job may be requeued."""
+        state = self._current_state()
+        for submission in state.submissions[self._checked :]:
+            if submission.array and submission not in self._watches and not _is_history(submission):
+                name = submission.pool.resources.get("job_name", state.manifest["name"])
+                self._watches[submission] = watch = Watch(
+                    submission.array,
+                    submission.cluster,
+                    {id: job.status for id, job in submission.jobs.items()},
+                    on_change,
+                    identity=(str(name), self.script_of(submission)),
+                    submitted=submission.request.time,
+                    interval=state.policy.poll_interval,
+                    seen_at=time.time() if submission.reply and submission.reply.just_now else None,
+                )
+                self._site.monitor.add(watch, within)
+        self._checked = min(state.unconfirmed, default=len(state.submissions))
+
+    def script_of(self, submission: Submission) -> str:
+        return submission.adopted_script or self._replica.directory.layout.script(submission.id)
+
+    def stop(self) -> None:
+        self.commands.cancel()
+        self._awaiting_reply.clear()
+        self._unwatch()
+
+    def _unwatch(self) -> None:
+        self._checked = 0
+        while self._watches:
+            self._site.monitor.remove(self._watches.popitem()[1])
+
+    def _current_state(self) -> RunState:
+        if self._watched_state is not self._replica.state:  # It has been built afresh.
+            self._watched_state = self._replica.state
+            self._unwatch()
+        return self._watched_state
+
+    def take_statuses(self) -> list[Job]:
+        """Move the monitor's news into the state, and give the jobs that have changed."""
+        self._current_state()
+        jobs = []
+        for submission, watch in [item for item in self._watches.items() if item[1].changed or item[1].error]:
+            if watch.error:
+                raise watch.error
+            while watch.changed:
+                jobs.append(job := submission.jobs[watch.changed.pop()])
+                self._replica.observe(JobSeen(job, watch.statuses[job.id]))
+            if _is_history(submission):
+                self._site.monitor.remove(self._watches.pop(submission))
+        return jobs
+
+    def awaits_accounting(self) -> bool:
+        return any(not job.status.accounted for submission in self._watches for job in submission.jobs.values())
+
+    def hurry_accounting(self, job: int | None = None) -> None:
+        """Somebody waits for the statistics of this job, or of all."""
+        for submission, watch in self._watches.items():
+            watch.eager |= job is None or 0 <= job - submission.first_job < len(submission.jobs)
+
+    async def hear_from_scheduler(self) -> None:
+        """Wait, for a bounded time, until the monitor has asked about every array that is watched."""
+        clusters = {watch.cluster for watch in self._watches.values() if not watch.checked}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await asyncio.gather(*(self._site.monitor.next_queue(cluster, within=0.05) for cluster in clusters))
+
+
+def _is_history(submission: Submission) -> bool:
+    jobs = submission.jobs.values()
+    return not submission.live and all(job.status.forgotten and job.status.accounted for job in jobs)

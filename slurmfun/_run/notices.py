@@ -1,0 +1,116 @@
+"""What the user is told, through the log, while a run goes on."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+
+from slurmfun._core.run.diagnosis import job_on
+from slurmfun._core.run.outcomes import Aborted, Raised, State
+from slurmfun._core.run.snapshot import Snapshot, memory_warning, sbatch_warning
+from slurmfun._core.run.state import RunState
+from slurmfun._errors import SlurmfunError
+from slurmfun._format import journal
+from slurmfun._format.events import Accepted, Cause, Event, Requested, Withdrawn
+from slurmfun._format.status import Refusal
+from slurmfun._jobs.slurm.replies import warn_if_stuck
+from slurmfun._log import FAILURES_IN_FULL, logger, plural, quote_log
+from slurmfun._run.call_names import CallNames
+from slurmfun._run.results.storage import Storage
+
+
+class Notices:
+    def __init__(self, storage: Storage, names: CallNames, snapshot: Snapshot) -> None:
+        self._storage = storage
+        self._names = names
+        self._told = snapshot  # The user knows of all that had happened by then.
+        self._prefix = f"run {snapshot.id}: "
+        self._quiet = False
+        self._failures = 0
+        self._has_looked_back = False
+        self._warned: set[str] = set()
+        self._retries: list[Requested] = []  # Those that the user has yet to be told of.
+
+    def set_quiet(self, quiet: bool) -> None:
+        """With `progress=False` there are only warnings and errors."""
+        self._quiet = quiet
+
+    def inform(self, words: str) -> None:
+        if not self._quiet:
+            logger.info("%s%s", self._prefix, words)
+
+    def pass_over(self, snapshot: Snapshot) -> None:
+        self._told = snapshot
+
+    def decided(self, state: RunState, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Accepted):
+                jobs = plural(len(state.submissions[event.submission].jobs), "job")
+                self.inform(f"submitted {jobs} as {event.array}")
+            elif isinstance(event, Withdrawn) and not state.done and "closed" not in self._warned:
+                if (reply := state.submissions[event.submission].reply) and reply.refusal is Refusal.CLOSED:
+                    self._warned.add("closed")
+                    words = "%sits other jobs go out once the partition opens again: %s"
+                    logger.warning(words, self._prefix, reply.words)
+            elif isinstance(event, Requested) and event.reason:
+                self._retries.append(event)
+
+    async def tell(self, snapshot: Snapshot, changed_jobs: list[int]) -> None:
+        while self._retries:
+            calls, reason = (retry := self._retries.pop(0)).calls.first(6), retry.reason
+            logger.warning(
+                "%s%s will run again after: %s%s", self._prefix, _calls(calls), reason, await self._naming(calls)
+            )
+        changed = list(filter(None, map(snapshot.jobs.get, changed_jobs)))
+        for job in changed:
+            warn_if_stuck(self._prefix, job.id, job.status, self._warned)
+        # An earlier driver may have seen such a job end, but this process is about to use its results.
+        suspects = changed if self._has_looked_back else snapshot.jobs.values()
+        self._has_looked_back = True
+        if kept := [job for job in suspects if snapshot.is_kept_despite_memory(job) and job.id not in self._warned]:
+            self._warned.update(job.id for job in kept)
+            logger.warning("%s%s", self._prefix, memory_warning(kept))
+        if snapshot.node_without_sbatch and not snapshot.done and "sbatch" not in self._warned:
+            self._warned.add("sbatch")
+            logger.warning("%s%s", self._prefix, sbatch_warning(snapshot.node_without_sbatch))
+        earlier, self._told = self._told, snapshot
+        for ended in snapshot.endings_since(earlier):
+            outcome = snapshot.outcomes[ended.start]
+            if isinstance(outcome, Raised | Aborted) and outcome != earlier.outcomes[ended.start]:
+                await self._tell_failure(snapshot, ended, outcome)
+        if snapshot.done and not (earlier.done and earlier.size == snapshot.size):
+            self._failures = 0
+            self.inform(f"{snapshot.counts[State.finished]:,} of {plural(snapshot.size, 'call')} finished")
+
+    async def _tell_failure(self, snapshot: Snapshot, calls: range, outcome: Raised | Aborted) -> None:
+        if isinstance(outcome, Aborted) and outcome.failure.cause is Cause.CANCELLED:
+            return
+        self._failures += 1
+        if self._failures > FAILURES_IN_FULL:
+            if self._failures == FAILURES_IN_FULL + 1:
+                logger.error("%smore calls have failed; run.failed has them all", self._prefix)
+            return
+        job = None if outcome.job is None else snapshot.jobs[outcome.job]
+        if isinstance(outcome, Aborted):
+            words, tail = outcome.failure.message, outcome.failure.log_tail
+        else:
+            raised = ": ".join(filter(None, [outcome.type_name, outcome.text])) + (
+                outcome.where and f" (at {outcome.where})"
+            )
+            words, tail = f"{job and job_on(job.id, job.status.nodes)} raised {raised}", ""
+            with contextlib.suppress(SlurmfunError, OSError):
+                [data] = await self._storage.read(outcome.locations)
+                for payload in filter(None, journal.payloads(data or b"", calls)):
+                    tail = json.loads(bytes(payload).split(b"\n", 2)[1])["log_tail"]
+        log = f"\n{quote_log(self._storage.directory.root + job.log, tail)}" if job else ""
+        logger.error("%s%s failed: %s%s%s", self._prefix, _calls(calls[:6]), words, await self._naming(calls), log)
+
+    async def _naming(self, calls: Iterable[int]) -> str:
+        """A line that names the first of these calls by its arguments."""
+        names = await self._names.fetch(itertools.islice(calls, 1))
+        return "".join(f"\nCall {index} is {name}." for index, name in names.items())
+
+
+def _calls(first_few: Iterable[int]) -> str:
+    names = list(map(str, first_few))
+    return f"call{'s' if len(names) > 1 else ''} {', '.join(names[:5])}{' and more' if len(names) > 5 else ''}"

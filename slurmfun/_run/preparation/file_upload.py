@@ -1,0 +1,111 @@
+"""Copying the user's files to the cluster, in pieces so small that the link's other requests need not wait long."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from slurmfun._errors import SubmitError
+from slurmfun._format.layout import Layout
+from slurmfun._options import format_size
+from slurmfun._program.local_files import Listing
+from slurmfun._provision import file_digests
+from slurmfun._run.directory import RunDirectory
+from slurmfun._site import files, store
+from slurmfun._site.link import Link
+
+_PIECE_BYTES = 1 << 20
+_PIECES_AT_ONCE = 8
+_FILES_IN_A_PIECE = 256
+_ATTEMPTS = 3
+
+Tell = Callable[[str], None]
+
+# Runs that start together with the same file take turns. So the first uploads it, and the others find it.
+_turns: weakref.WeakValueDictionary[tuple[Link, str], asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+class Content(NamedTuple):
+    listing: Listing
+    path: str
+    size: int
+
+
+async def upload(run: RunDirectory, listings: Sequence[Listing], tell: Tell, *, remember: bool = True) -> list[str]:
+    """Gives the path of each copy. Only content that the cluster lacks is sent."""
+    copies = [f"{run.layout.copies}/{each.key()}" for each in listings]
+    await run.note_use(os.urandom(8).hex(), copies)
+    async with contextlib.AsyncExitStack() as turns:
+        for copy in sorted(set(copies)):
+            await turns.enter_async_context(_turns.setdefault((run.link, copy), asyncio.Lock()))
+        await _make_copies(run, listings, copies, tell, remember)
+    return [f"{copy}/{listing.name}" for copy, listing in zip(copies, listings, strict=True)]
+
+
+async def _make_copies(
+    run: RunDirectory, listings: Sequence[Listing], copies: list[str], tell: Tell, remember: bool
+) -> None:
+    link, layout = run.link, run.layout
+    tell("reading the files")
+    trees, contents = await asyncio.to_thread(_describe, listings, remember)
+    sizes = {name: content.size for name, content in contents.items()}
+    for _ in range(_ATTEMPTS):
+        if lacking := await link.call(store.lacking, layout.contents, sizes):
+            await _send(link, layout, contents, lacking, tell)
+            await link.each(store.finish, [(layout.contents, name) for name in lacking])
+        if all(await link.each(store.assemble, [(layout.contents, *each) for each in zip(copies, trees, strict=True)])):
+            return
+    raise SubmitError(f"the files that were uploaded to {layout.contents} were damaged there, {_ATTEMPTS} times over")
+
+
+def _describe(listings: Sequence[Listing], remember: bool) -> tuple[list[dict[str, str | None]], dict[str, Content]]:
+    """For each listing, the name of each path's content; and for each such name, a file that has that content."""
+    trees, contents = [], {}
+    for listing in listings:
+        tree: dict[str, str | None] = {}
+        digests = file_digests.digests(listing, remember=remember)
+        for path, entry in listing.entries.items():
+            tree[f"/{listing.name}{path}"] = name = entry and digests[path] + ".x" * entry.is_executable
+            if entry and name:
+                contents[name] = Content(listing, path, entry.size)
+        trees.append(tree)
+    return trees, contents
+
+
+async def _send(link: Link, layout: Layout, contents: dict[str, Content], lacking: dict[str, int], tell: Tell) -> None:
+    # Pieces may be written out of order, so an upload that was cut may have gaps near its end.
+    starts = {name: max(0, size - (_PIECES_AT_ONCE + 1) * _PIECE_BYTES) for name, size in lacking.items()}
+    total, sent = sum(contents[name].size for name in lacking), sum(starts.values())
+    requests = _requests(layout, contents, starts)
+    writes: deque[asyncio.Task[list[None]]] = deque()
+    try:
+        while calls := await asyncio.to_thread(next, requests, None):
+            writes.append(asyncio.create_task(link.each(files.write, calls)))
+            if len(writes) == _PIECES_AT_ONCE:
+                await writes.popleft()
+            sent += sum(len(data) for _, _, data, _ in calls)
+            tell(f"uploading, {format_size(sent)} of {format_size(total)}")
+        while writes:
+            await writes.popleft()
+    finally:
+        for write in writes:
+            write.cancel()
+        await asyncio.gather(*writes, return_exceptions=True)
+
+
+def _requests(
+    layout: Layout, contents: dict[str, Content], starts: dict[str, int]
+) -> Iterator[list[tuple[str, str, bytes, int]]]:
+    calls, size = [], 0
+    for name, first in starts.items():
+        listing, path, length = contents[name]
+        for start in range(first, length or 1, _PIECE_BYTES):
+            data = file_digests.read(listing, path, start, _PIECE_BYTES)
+            calls.append((layout.contents, f"{layout.contents}/{name}.part", data, start))
+            if (size := size + len(data)) >= _PIECE_BYTES or len(calls) == _FILES_IN_A_PIECE:
+                yield calls
+                calls, size = [], 0
+    yield calls

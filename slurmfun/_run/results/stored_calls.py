@@ -1,0 +1,65 @@
+"""Fetching all that one call needs, for `run_here`."""
+
+import asyncio
+import atexit
+import shutil
+import tempfile
+
+from slurmfun._core.run.outcomes import Location
+from slurmfun._core.run.phases import Phase
+from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._errors import SerializationError
+from slurmfun._format.layout import RELATIVE, Layout
+from slurmfun._format.settings import Settings
+from slurmfun._run.results import fetching
+from slurmfun._site import files
+from slurmfun._worker.here import StoredCall
+from slurmfun._workspace.reference import RunRef
+
+_PIECE_BYTES = 4 << 20
+
+
+async def fetch(ref: RunRef, index: int) -> StoredCall:
+    # A new run has yet to be stored. But to wait for an idle one would drive it, and might submit its calls.
+    snapshot = ref.snapshot if ref.supervisor.phase is Phase.IDLE else await ref.until(lambda snapshot: True)
+    settings = settings_of(snapshot, index)
+    pickled = await fetching.argument_pickle(ref, index)
+    layout = await _download(ref, settings) if ref.supervisor.site.host else ref.supervisor.storage.directory.layout
+    if snapshot.manifest["format"] == 1:
+        function = await asyncio.to_thread(files.read, layout.function(settings.program.function.folder), 0, 1 << 16)
+        if b"slurmfun._api.parcels" in (function or b""):
+            raise SerializationError(
+                f"run {snapshot.id} was made by the executor of an earlier release, and only a job can load its calls"
+            )
+    return StoredCall(snapshot.manifest, settings, index, layout, pickled)
+
+
+def settings_of(snapshot: Snapshot, index: int) -> Settings:
+    """Those of the call's latest attempt."""
+    if outcome := snapshot.outcomes[index]:
+        return snapshot.settings[snapshot.batches[outcome.batch].settings]
+    batch = next((batch for batch in reversed(snapshot.batches) if index in batch.calls), None)
+    return snapshot.settings[batch.settings if batch else -1]
+
+
+async def _download(ref: RunRef, settings: Settings) -> Layout:
+    """The copy is kept until the process ends, since a debugger reads the modules' source after the call."""
+    storage, (function, modules) = ref.supervisor.storage, settings.program
+    wanted = {RELATIVE.call_functions, RELATIVE.function(function.folder)}
+    wanted |= {RELATIVE.classes(each.program.function.folder) for each in ref.snapshot.settings}
+    wanted |= {f"{RELATIVE.code(modules.folder or 0)}/{path}" for path in modules.sources}
+    sizes = await storage.directory.link.call(files.sizes, storage.directory.root)
+    atexit.register(shutil.rmtree, root := tempfile.mkdtemp(prefix="slurmfun-run-"), ignore_errors=True)
+    pieces = [
+        Location(path, start, start + _PIECE_BYTES)
+        for path in sorted(wanted & sizes.keys())
+        for start in range(0, sizes[path] or 1, _PIECE_BYTES)
+    ]
+    files.write(root, f"{root}{RELATIVE.programs}/", b"")
+    while pieces:
+        group: list[Location] = []
+        while pieces and sum(min(sizes[each.path], _PIECE_BYTES) for each in group) < _PIECE_BYTES:
+            group.append(pieces.pop())
+        for (path, start, _), data in zip(group, await storage.read_original(group), strict=True):
+            await asyncio.to_thread(files.write, root, root + path, data or b"", start)
+    return Layout(root)

@@ -1,0 +1,1 @@
+"""Many runs: creating and finding them, and all that happens between them."""

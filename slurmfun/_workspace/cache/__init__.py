@@ -1,0 +1,1 @@
+"""Getting a run's results from earlier runs, with `cache=`."""

@@ -1,0 +1,1 @@
+"""The follow-up jobs that drive unattended runs."""

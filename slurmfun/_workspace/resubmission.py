@@ -1,0 +1,182 @@
+"""Checking a resubmission and capturing its code, on the caller's thread."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from slurmfun._core.run.outcomes import Returned
+from slurmfun._core.run.phases import FINAL
+from slurmfun._core.run.requests import Cancel, Request, Resubmit
+from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._errors import OptionError
+from slurmfun._format.events import Requested
+from slurmfun._format.layout import Files
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import Program, Settings
+from slurmfun._log import logger, plural
+from slurmfun._modules import modules
+from slurmfun._options import OWN_OPTIONS, Layer, merge
+from slurmfun._program.sending import Sender
+from slurmfun._provision.prerequisites import Prerequisites
+from slurmfun._submit import cache_keys, capture, settings
+from slurmfun._workspace.reference import RunRef
+from slurmfun._workspace.stages.links import Links
+
+_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "after"}
+
+
+def prepare(
+    ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
+) -> tuple[Resubmit, Sender | None]:
+    """Gives the request, and what has pickled `fn`."""
+    supervisor = ref.supervisor
+    queued = list(supervisor.requests)  # These are read first, so that one which is served meanwhile is not missed.
+    site, snapshot = supervisor.site, supervisor.snapshot
+    if supervisor.phase in FINAL and supervisor.error:
+        raise supervisor.error
+    for name in _FIXED_AT_MAP & layer.keys():
+        advice = (
+            "resubmit each kind of call with its own options"
+            if name == "per_call"
+            else "for another value, start a new run with map"
+        )
+        raise OptionError(f"resubmit cannot change {name}; {advice}")
+    if fn is None and {"initializer", "initargs"} & layer.keys():
+        raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
+    resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
+    count, batches = _concerned(snapshot, calls, queued)
+    layer = settings.with_absolute_paths(layer)
+    function = new_modules = requirements = packages = None
+    has_same_key = False
+
+    def change(latest: Settings) -> Settings:
+        """This is tried now, to refuse a mistake at once, and is used when the request's turn comes."""
+        environment, policy = settings.override(latest.environment, latest.policy, layer, remote=bool(site.host))
+        capture.check_count(count, packed=bool(policy.workers))
+        for batch in batches:
+            settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
+        program = Program(function or latest.program.function, new_modules or latest.program.modules)
+        if packages:
+            environment = dataclasses.replace(environment, packages=packages)
+            program = program._replace(
+                modules=program.modules._replace(path=modules.without_libraries(program.modules.path))
+            )
+        return cache_keys.after_change(
+            latest, Settings(program, environment, policy), resources, has_same_key=has_same_key
+        )
+
+    expected = snapshot.settings[-1]
+    for request in queued:
+        expected = request.change(expected) if isinstance(request, Resubmit) else expected
+    expected = change(expected)
+    files: Files = {}
+    sender = (
+        None if fn is None else capture.new_sender(fn, {"cache": expected.policy.cache} | layer, remote=bool(site.host))
+    )
+    links = Links(site)
+    folder, stored = capture.new_folder(), expected.program.modules
+    in_use = [snapshot.settings[batch.settings] for batch in batches] if snapshot.manifest["executor"] else [expected]
+    sources = [each.program.modules.sources for each in in_use if count]
+    if sender:
+        earlier = [each.program.function for each in (*snapshot.settings, expected)]
+        calls_at_once = count if count > 1 else 0  # A call that runs again may draw the same numbers again.
+        function = capture.store_function(
+            sender, files, folder, calls_at_once, earlier, keeps_initializer="initializer" not in layer
+        )
+        links.add_function(folder, sender.function_inputs)
+        has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
+    wants_current = _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer)
+    if code and wants_current and fn is None and sources and not any(map(modules.changed, sources)):
+        logger.warning(
+            'run %s: none of its modules has changed, so code="current" runs the same code again. A function from a '
+            "script or a notebook is stored whole, and is corrected with run.resubmit(fn=...).",
+            snapshot.id,
+        )
+    if wants_current or layer.get("packages") is not None:
+        current, with_packages, requirements = capture.store_code(
+            sender.code if sender else (),
+            sender.imported if sender else (),
+            layer,
+            expected.environment,
+            files if wants_current else {},
+            folder,
+            stored,
+            shared_disk=not site.host,
+            same_python=expected.environment.python == settings.default_python(remote=bool(site.host)),
+        )
+        if requirements and requirements.is_auto and not (sender or supervisor.submitted_here):
+            raise OptionError(
+                'packages="auto" looks at the program that has the function, and another one started this run. '
+                "Name the packages or a file of them, or resubmit with fn=."
+            )
+        new_modules = current if wants_current else None
+        packages = with_packages.packages if requirements else None
+        needed = modules.roots(stored.sources).keys()
+        found = needed & modules.roots(current.sources).keys()
+        if wants_current and fn is None and expected.environment.ship is not False and needed and not found:
+            raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(needed))}')
+    spans = snapshot.outcomes.among(calls or Ranges())
+    if finished := sum(len(span) for span, outcome in spans if isinstance(outcome, Returned)):
+        logger.warning(
+            "run %s: only calls without a result run again, so resubmit leaves out %s",
+            snapshot.id,
+            plural(finished, "call"),
+        )
+    if snapshot.manifest["format"] == 1 and (
+        links or requirements or layer.get("unattended") or layer.get("mirror") is False
+    ):
+        raise OptionError(
+            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
+            "or mirror="
+        )
+    link, environment = links.events_for if links else None, site.capture_environment()
+    request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
+    request.prerequisites = Prerequisites(requirements, sender.files_to_upload() if sender else {})
+    request.changes_something = bool(sender or layer or code)
+    return request, sender
+
+
+def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
+    """A run stays with the scheduler that it was started on, which must not come as a surprise."""
+    if (snapshot.manifest["scheduler"], expected) == ("slurm", "local"):
+        raise OptionError(
+            f"run {snapshot.id} was started on Slurm, so its calls would go there, and Cluster.local() never submits "
+            "to Slurm. Resubmit it through Cluster(), or try a call here with call.run_here()."
+        )
+    if (snapshot.manifest["scheduler"], expected) == ("local", "slurm"):
+        logger.warning("run %s was started in local processes, so its calls run there again", snapshot.id)
+
+
+def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) -> tuple[int, list[Requested]]:
+    """How many of `calls` will have failed once the queued cancellations are through, and their batches."""
+    everything, cancelled, count = Ranges([0, snapshot.size]), Ranges(), 0
+    batches: set[int] = set()
+    for request in queued:
+        if isinstance(request, Cancel):
+            cancelled |= everything if request.calls is None else request.calls
+    for span, outcome in snapshot.outcomes.among(everything if calls is None else calls):
+        if outcome is None and (ending := len(cancelled.within(span.start, span.stop))):
+            count += ending
+            batches.update(snapshot.active)
+        elif outcome and not isinstance(outcome, Returned):
+            count += len(span)
+            batches.add(outcome.batch)
+    return count, [snapshot.batches[batch] for batch in batches]
+
+
+def _wants_current_code(sources: list[dict[str, list[str]]], code: str | None, *, corrected: bool) -> bool:
+    if code is not None:
+        if (choice := str(code).strip().lower()) not in ("current", "original"):
+            raise OptionError(f'code must be "current" or "original", not {code!r}')
+        return choice == "current"
+    distinct = {id(each): each for each in sources}.values()
+    changed = {} if corrected else {path: each[path] for each in distinct for path in modules.changed(each)}
+    if needed := sorted(path for path, entry in changed.items() if not modules.is_optional(entry)):
+        raise OptionError(
+            f"{', '.join(needed[:5])} changed after this run was submitted. "
+            'Say code="current" to run what is there now, or code="original" to run what was submitted.'
+        )
+    if changed:  # The calls themselves may have written to these files, or may never read them.
+        words = '%s changed after this run was submitted, and is sent as it is now; code="original" would keep it'
+        logger.warning(words, min(changed))
+    return corrected or bool(changed)

@@ -1,0 +1,64 @@
+"""What a `Job` handle reads from, when the job is one of a run's."""
+
+from slurmfun._core.run.outcomes import State
+from slurmfun._core.run.phases import Phase
+from slurmfun._core.run.requests import Cancel
+from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._format.ranges import Ranges
+from slurmfun._format.status import JobStatus, Usage
+from slurmfun._jobs.external import JobSource
+from slurmfun._loop import soon
+from slurmfun._run.supervisor import Supervisor
+from slurmfun._site.link import Link
+
+
+class RunJob(JobSource):
+    def __init__(self, supervisor: Supervisor, job: JobSnapshot) -> None:
+        self.site, self.cluster, self.identity = supervisor.site, job.cluster, (supervisor.site.host, job.id)
+        self._supervisor = supervisor
+        self._first_seen = job
+
+    @property
+    def _job(self) -> JobSnapshot:
+        return self._supervisor.snapshot.jobs.get(self._first_seen.number, self._first_seen)
+
+    @property
+    def id(self) -> str:
+        return self._first_seen.id
+
+    def statuses(self) -> dict[str, JobStatus]:
+        return {self.id: self._job.status}
+
+    def state(self) -> State:
+        job = self._job
+        will_hear_more = self._supervisor.following and not job.status.over
+        return job.state if will_hear_more else job.last_known_state
+
+    def usage(self) -> Usage:
+        return self._job.usage
+
+    def accounted(self) -> bool:
+        return super().accounted() or not self._supervisor.following
+
+    def log_path(self, job: str) -> str:
+        return self._supervisor.storage.directory.root + self._job.log
+
+    async def _locate_log(self, job: str | None) -> tuple[Link, str]:
+        directory = self._supervisor.storage.readable
+        return directory.link, directory.root + self._job.log
+
+    def follow(self, *, eager: bool) -> None:
+        self._supervisor.check_process()
+        self._supervisor.raise_error()
+        if self._supervisor.phase is Phase.IDLE and not self.ended():
+            self._supervisor.follow()
+        if eager:
+            self._supervisor.arrays.hurry_accounting(self._job.number)
+
+    def cancel(self) -> None:
+        """Cancelling the job that a call is waiting for cancels the call, so that it is not taken for a failure."""
+        job, snapshot = self._job, self._supervisor.snapshot
+        if job.call is not None and not snapshot.outcomes[job.call] and snapshot.attempts[job.call][-1] == job.number:
+            self._supervisor.ask(Cancel(Ranges.of([job.call])))
+        elif not job.status.over:
+            soon(self._scancel)

@@ -1,0 +1,1 @@
+"""Pipelines, in which the calls of one run need the results of others."""
