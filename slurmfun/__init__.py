@@ -9,7 +9,6 @@ from slurmfun._modules import import_hook as _import_hook
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from slurmfun._api.as_completed import as_completed
-    from slurmfun._api.call import Call
     from slurmfun._api.cluster import Cluster
     from slurmfun._api.default import (
         attach,
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
         wait_for_jobs_async,
     )
     from slurmfun._api.job import Job
-    from slurmfun._api.run import Run
+    from slurmfun._api.run import Call, Run
     from slurmfun._core.run.outcomes import State
     from slurmfun._core.run.summary import JobStats
     from slurmfun._display.report import Report
@@ -115,7 +114,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Call": "_api.call",
+    "Call": "_api.run",
     "Cluster": "_api.cluster",
     "Context": "_worker.context",
     "Continue": "_worker.context",

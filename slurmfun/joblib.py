@@ -13,7 +13,7 @@ from typing import Any
 
 from joblib.parallel import ParallelBackendBase, register_parallel_backend
 
-from slurmfun._api.cluster import Cluster
+from slurmfun._api.cluster import Cluster, parts_of
 from slurmfun._api.default import default_cluster
 from slurmfun._api.executor.cluster_executor import ClusterExecutor
 from slurmfun._errors import OptionError
@@ -35,9 +35,9 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         super().__init__(nesting_level=nesting_level)
         if not isinstance(cluster, Cluster | None):
             raise OptionError(f"cluster must be a slurmfun.Cluster, not {cluster!r}; sbatch's option is clusters=")
-        cluster = (cluster or default_cluster()).options(**options)
-        self._cluster = cluster.options(name=cluster._defaults.get("name", "joblib"))
-        self._executor = ClusterExecutor(cluster._destination, self._cluster._defaults)
+        self._destination, defaults = parts_of((cluster or default_cluster()).options(**options))
+        self._options = {"name": "joblib"} | defaults
+        self._executor = ClusterExecutor(self._destination, self._options)
         self._warm: dict[int, ClusterExecutor] = {}  # By how many workers each may have.
         self._pending: dict[Future[Any], tuple[ClusterExecutor, Any]] = {}  # With the `Parallel` that each is for.
         # joblib does not tell a backend that its `parallel_config` has ended, but only lets go of it.
@@ -49,16 +49,16 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
             raise OptionError("n_jobs=0 has no meaning; -1 runs as many jobs as Slurm allows")
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
-        options = self._cluster._defaults
+        options = self._options
         return max(2, int(options.get("workers") or options.get("max_running") or _USUAL_WIDTH))
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_for_process_pools: object) -> int:
-        cluster = self._cluster
+        options = self._options
         if n_jobs is not None and n_jobs > 0:
-            cluster = cluster.options(max_running=min(n_jobs, cluster._defaults.get("max_running", n_jobs)))
-        self._executor = ClusterExecutor(cluster._destination, cluster._defaults)
-        if workers := cluster._defaults.get("workers"):
-            limit = min(int(workers), int(cluster._defaults.get("max_running") or workers))
+            options = options | {"max_running": min(n_jobs, options.get("max_running", n_jobs))}
+        self._executor = ClusterExecutor(self._destination, options)
+        if workers := options.get("workers"):
+            limit = min(int(workers), int(options.get("max_running") or workers))
             self._executor = self._warm.setdefault(limit, self._executor)
         if parallel is not None:
             # joblib would hand over a task each time that one ends, and each would cost an sbatch.
@@ -92,7 +92,7 @@ def _shut_down(executors: dict[int, ClusterExecutor], owner: threading.Thread) -
     for executor in executors.values():
         executor.shutdown(wait=False)
         if threading.current_thread() is owner:
-            executor._join(_SHUTDOWN_SECONDS)
+            executor.join(_SHUTDOWN_SECONDS)
 
 
 register_parallel_backend("slurmfun", SlurmfunBackend)

@@ -18,8 +18,7 @@ from work import Stage
 from slurmfun import _loop as loop
 from slurmfun._core.run.requests import Cancel
 from slurmfun._jobs.site import sites
-from slurmfun._run.supervisor import busy
-from slurmfun._workspace.reference import RunRef
+from slurmfun._workspace import workspace
 
 # A shell starts background commands, these tests perhaps, with Ctrl-C ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -80,11 +79,11 @@ def home(tmp_path, monkeypatch):
 
 def stop_all_runs():
     async def stop():
-        supervisors = list(busy)
-        for supervisor in supervisors:
-            supervisor.ask(Cancel())
-        await asyncio.gather(*(RunRef(supervisor).settle() for supervisor in supervisors))
-        await asyncio.gather(*(supervisor.stop() for supervisor in supervisors))
+        runs = [run for coordinator in workspace.current().coordinators() for run in coordinator.busy]
+        for run in runs:
+            run.ask(Cancel())
+        await asyncio.gather(*(run.settle() for run in runs))
+        await asyncio.gather(*(run.stop() for run in runs))
         for site in list(sites):
             site.background_tasks.cancel()
             site.monitor._watches.clear()

@@ -8,11 +8,11 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from slurmfun._api.call import Call
+from slurmfun._api.access import access_of
 from slurmfun._api.completion import PAUSE_EVERY, Endings
 from slurmfun._api.executor.future import CallFuture
 from slurmfun._api.job import Timeout, seconds
-from slurmfun._api.run import Run
+from slurmfun._api.run import Call, Run
 from slurmfun._errors import OptionError, SlurmfunError, WaitTimeoutError
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import Background, Changes, block, bridge, soon
@@ -83,7 +83,7 @@ class Completions(Generic[T]):
     def _watching(self) -> Iterator[_Watch]:
         with contextlib.ExitStack() as stack:
             for part in (part for part in self._parts if part.is_whole):
-                stack.enter_context(part.run._cleanup.postponed())
+                stack.enter_context(access_of(part.run).cleanup.postponed())
             watch = _Watch(self._parts)
             soon(watch.start)
             stack.callback(soon, watch.stop)
@@ -124,16 +124,16 @@ class _Watch:
         return ended
 
     async def _follow(self, part: _Part[Any]) -> None:
-        ref, given, left = part.run._ref, Ranges(), set(part.calls)
+        ref, given, left = access_of(part.run).ref, Ranges(), set(part.calls)
         endings = Endings(ref)
         try:
             while (part.is_whole or left) and await endings.wait():
                 self._give(part, [index for index in endings.take() if part.is_whole or index in left], given, left)
         except SlurmfunError:
-            if not ref.is_gone:
+            if not ref.view.is_gone:
                 raise
         # These belong to a run that was never stored, or is gone. Asking one for its result says so.
-        rest = Ranges([0, len(part.run)]) - given if part.is_whole and ref.is_gone else Ranges()
+        rest = Ranges([0, len(part.run)]) - given if part.is_whole and ref.view.is_gone else Ranges()
         self._give(part, sorted({*rest, *left}), given, left)
 
     def _give(self, part: _Part[Any], indices: list[int], given: Ranges, left: set[int]) -> None:

@@ -1,15 +1,15 @@
-"""The handle of one application of the function."""
+"""All of a Call but the way back to its Run, which `run.py` adds."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overload
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
-from slurmfun._api import stages
+from slurmfun._api.access import RunAccess
 from slurmfun._api.job import Job, Timeout, seconds
 from slurmfun._api.results import Loaded
 from slurmfun._core.run.outcomes import Returned, State
@@ -19,32 +19,19 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
 from slurmfun._modules import modules
-from slurmfun._program.inputs import Handle, Input, resolved_by
+from slurmfun._program.inputs import Handle, Target, resolved_by
 from slurmfun._program.values import Arguments
 from slurmfun._run.results import fetching
 from slurmfun._run.results.fetching import Fetched
-from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.run_job import RunJob
-
-if TYPE_CHECKING:
-    from slurmfun._api.run import Run
 
 T = TypeVar("T")
 
 
-class Call(Handle, Generic[T]):
-    """One call of a run. Awaiting it gives its result."""
-
-    __module__ = "slurmfun"
-    __slots__ = ("_index", "_run")
-
-    def __init__(self, run: Run[T], index: int) -> None:
-        self._run, self._index = run, index
-
-    @property
-    def run(self) -> Run[T]:
-        """The run that it belongs to."""
-        return self._run
+class CallMethods(Handle, Generic[T]):
+    __slots__ = ("_access", "_index")
+    _access: RunAccess
+    _index: int
 
     @property
     def index(self) -> int:
@@ -54,13 +41,13 @@ class Call(Handle, Generic[T]):
     @property
     def state(self) -> State:
         """As far as it is known. A call that waits for its inputs, or for a retry, is `queued`."""
-        return State.failed if self._run._ref.never_stored else self._run._ref.snapshot.call_state(self._index)
+        return State.failed if self._access.ref.never_stored else self._access.ref.snapshot.call_state(self._index)
 
     @property
     def attempts(self) -> list[Job]:
         """The jobs that have carried the call, oldest first."""
-        supervisor = self._run._ref.supervisor
-        return [Job(RunJob(supervisor, job)) for job in supervisor.snapshot.jobs_of(self._index)]
+        run = self._access.ref.run
+        return [Job(RunJob(run, job)) for job in run.snapshot.jobs_of(self._index)]
 
     @property
     def job(self) -> Job | None:
@@ -70,33 +57,33 @@ class Call(Handle, Generic[T]):
     @property
     def elapsed(self) -> timedelta | None:
         """How long the function took to return or raise."""
-        durations = self._run._ref.snapshot.durations(range(self._index, self._index + 1))
+        durations = self._access.ref.snapshot.durations(range(self._index, self._index + 1))
         return next((timedelta(seconds=took) for _, took in durations), None)
 
     @property
     def progress(self) -> dict[str, Any]:
         """The latest values that the call has given to `current().report`, as far as they have been seen."""
-        return self._run._ref.supervisor.reports.of(self._index)
+        return self._access.ref.view.report_of(self._index)
 
     @property
     def cached(self) -> bool:
         """Whether its result was reused from another run, by `cache=`."""
-        return self._run._ref.snapshot.is_cached(self._index)
+        return self._access.ref.snapshot.is_cached(self._index)
 
     def done(self) -> bool:
         """Whether it has ended, with a result or an error. This does not wait."""
-        return self._run._is_past(self._ended)
+        return self._access.is_past(self._ended)
 
     def result(self, timeout: Timeout = None) -> T:
         """Wait for the call, and return its value or raise its error."""
         values: list[T] = (self._at_hand() or self._load(timeout)).values()
-        self._run._cleanup.hand_over(self._index, values, wait=True)
+        self._access.cleanup.hand_over(self._index, values, wait=True)
         return values[0]
 
     async def result_async(self, timeout: Timeout = None) -> T:
         """The same as `result`, without blocking the event loop."""
         values: list[T] = (self._at_hand() or await self._load_async(timeout)).values()
-        self._run._cleanup.hand_over(self._index, values, wait=False)
+        self._access.cleanup.hand_over(self._index, values, wait=False)
         return values[0]
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -133,16 +120,16 @@ class Call(Handle, Generic[T]):
 
         Without `to`, it is the directory itself on a shared disk, and a folder in the run's mirror over SSH.
         """
-        return block(self._download(to))
+        return block(self._download(_absolute(to)))
 
     async def download_async(self, to: str | os.PathLike[str] | None = None) -> Path:
         """The same as `download`, without blocking the event loop."""
-        return await bridge(self._download(to))
+        return await bridge(self._download(_absolute(to)))
 
-    def _download(self, to: str | os.PathLike[str] | None) -> Coroutine[Any, Any, Path]:
+    async def _download(self, to: Path | None) -> Path:
         from slurmfun._run.results.download import download
 
-        return download(self._run._ref, self._index, None if to is None else Path(to).expanduser().absolute())
+        return await download(await self._access.ref.stored(), self._index, to)
 
     def run_here(self, fn: Callable[..., Any] | None = None) -> T:
         """Run the call in this process, so that a debugger works. It returns or raises, and nothing is stored.
@@ -154,13 +141,13 @@ class Call(Handle, Generic[T]):
 
         if fn is not None and not callable(fn):
             raise OptionError(f"run_here takes a function or nothing, not a {type(fn).__name__}")
-        call = block(stored_calls.fetch(self._run._ref, self._index))
+        call = block(stored_calls.fetch(block(self._access.ref.stored()), self._index))
         if changed := modules.changed(call.settings.program.modules.sources):
             logger.warning(
                 "%s changed after the run was submitted, and here the call uses what is there now", changed[0]
             )
-        results, calls = self._run._results, range(self._index, self._index + 1)
-        with resolved_by(self._run._inputs.result):
+        results, calls = self._access.results, range(self._index, self._index + 1)
+        with resolved_by(self._access.input_result):
             if fn is None:
                 return cast(T, here.run_stored(call))
             initializer = results.load_initializer(call.settings)
@@ -168,7 +155,7 @@ class Call(Handle, Generic[T]):
 
     def cancel(self) -> None:
         """Cancel the call unless it has ended. If it is running, its job is stopped. The run's other calls go on."""
-        self._run._cancel(Ranges.of([self._index]))
+        self._access.cancel(Ranges.of([self._index]))
 
     def _ended(self, snapshot: Snapshot) -> bool:
         if self._index >= snapshot.size:  # `if_exists="attach"` has found a shorter run.
@@ -176,21 +163,21 @@ class Call(Handle, Generic[T]):
         return snapshot.outcomes[self._index] is not None
 
     def _at_hand(self) -> Loaded | None:
-        undelivered = self._run._cleanup.undelivered(range(self._index, self._index + 1))
-        return undelivered or self._run._results.load_cached(self._index)
+        undelivered = self._access.cleanup.undelivered(range(self._index, self._index + 1))
+        return undelivered or self._access.results.load_cached(self._index)
 
     def _load(self, timeout: Timeout, **what: bool) -> Loaded:
-        with self._run._showing(self._ended):
+        with self._access.showing(self._ended):
             fetched = block(self._fetch(seconds(timeout), **what))
-        return self._run._results.load(fetched)
+        return self._access.results.load(fetched)
 
     async def _load_async(self, timeout: Timeout, **what: bool) -> Loaded:
-        async with self._run._showing(self._ended):
+        async with self._access.showing(self._ended):
             fetched = await bridge(self._fetch(seconds(timeout), **what))
-        return await asyncio.to_thread(self._run._results.load, fetched)
+        return await asyncio.to_thread(self._access.results.load, fetched)
 
     async def _fetch(self, timeout: float | None, *, values: bool = True, ranks: bool = False) -> list[Fetched]:
-        ref, call, deadline = self._run._ref, range(self._index, self._index + 1), fetching.deadline_in(timeout)
+        ref, call, deadline = self._access.ref, range(self._index, self._index + 1), fetching.deadline_in(timeout)
         if self.state is not State.finished:
             await ref.catch_up()
         fetched: list[Fetched] = []
@@ -199,69 +186,25 @@ class Call(Handle, Generic[T]):
             if isinstance(outcome, Returned) and not values:
                 break
             for rank in range(len(outcome.locations) if ranks and isinstance(outcome, Returned) else 1):
-                fetched += await fetching.outcomes(ref, call, deadline, rank)
+                fetched += await fetching.outcomes(ref.run, call, deadline, rank)
         return fetched
 
     async def _fetch_arguments(self) -> bytes | memoryview:
-        await self._run._ref.until(lambda snapshot: True)
-        return await fetching.argument_pickle(self._run._ref, self._index)
+        return await fetching.argument_pickle(await self._access.ref.stored(), self._index)
 
     def _load_arguments(self, data: bytes | memoryview) -> Arguments:
-        return self._run._results.load_arguments(data, range(self._index, self._index + 1))[0]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and (self._index, self._run.id) == (other._index, other._run.id)
-
-    def __hash__(self) -> int:
-        return hash((self._run.name, self._index))
+        return self._access.results.load_arguments(data, range(self._index, self._index + 1))[0]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Call cannot be sent to a job. As an argument, or in a partial, it stands for its result")
 
-    def _as_input(self) -> Input:
-        return Input(self._run.id, self._index)
-
-    def _reference(self) -> RunRef:
-        return self._run._ref
-
-    def _fingerprint(self) -> object:
-        return stages.fingerprint(self._run._ref, self._index)
+    def _target(self) -> Target:
+        return Target(self._access.ref, self._index)
 
     def __repr__(self) -> str:
-        awaited = ", ".join(self._run._ref.snapshot.awaited(self._index))
-        return f"<Call {self._index} of {self._run.id} {self.state}{awaited and f', waiting for {awaited}'}>"
+        awaited = ", ".join(self._access.ref.snapshot.awaited(self._index))
+        return f"<Call {self._index} of {self._access.ref.id} {self.state}{awaited and f', waiting for {awaited}'}>"
 
 
-class Calls(Sequence[Call[T]]):
-    """Some of a run's calls. Handles are made as they are asked for."""
-
-    def __init__(self, run: Run[T], indices: Sequence[int]) -> None:
-        self._run, self._indices = run, indices
-
-    @overload
-    def __getitem__(self, position: int) -> Call[T]: ...
-    @overload
-    def __getitem__(self, position: slice) -> Calls[T]: ...
-    def __getitem__(self, position: int | slice) -> Call[T] | Calls[T]:
-        if isinstance(position, slice):
-            return Calls(self._run, self._indices[position])
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"there is no call at position {position}, as there are only {len(self)}")
-        return Call(self._run, self._indices[position])
-
-    def __iter__(self) -> Iterator[Call[T]]:
-        with self._run._cleanup.postponed():
-            yield from (Call(self._run, index) for index in self._indices)
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        more = f", and {len(self) - 5:,} more" if len(self) > 5 else ""
-        return f"[{', '.join(map(repr, self[:5]))}{more}]"
+def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()

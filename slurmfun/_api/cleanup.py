@@ -8,6 +8,7 @@ from typing import Any
 from slurmfun._api.results import Loaded
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block
+from slurmfun._workspace import deleting
 from slurmfun._workspace.reference import RunRef
 
 
@@ -59,6 +60,6 @@ class Cleanup:
         if self._delivered.edges != ([0, size] if size else []):
             return
         if wait:
-            block(self._ref.discard())
+            block(deleting.discard(self._ref))
         else:
-            self._ref.discard_in_background()
+            deleting.discard_in_background(self._ref)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import external_jobs, stages
-from slurmfun._api.call import Call
+from slurmfun._api import external_jobs
+from slurmfun._api.access import RunAccess
+from slurmfun._api.after import named_by_after
 from slurmfun._api.destination import Destination
-from slurmfun._api.job import Job
-from slurmfun._api.run import Run
+from slurmfun._api.job import Job, source_of
+from slurmfun._api.run import Call, Run
 from slurmfun._display.progress import GroupProgress, ShowProgress
 from slurmfun._errors import OptionError
 from slurmfun._jobs.groups import Group
@@ -23,9 +24,10 @@ from slurmfun._loop import block, bridge
 from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
+from slurmfun._run.open_run import OpenRun
 from slurmfun._submit import capture, sweeps
 from slurmfun._workspace import creation, shutdown
-from slurmfun._workspace.catalog import Catalog, Chooser
+from slurmfun._workspace.catalog import Catalog
 from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.stages.links import Links
 
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 A = TypeVar("A")
+C = TypeVar("C", bound="Cluster")
 P = ParamSpec("P")
 Later = Coroutine[Any, Any, T]
 
@@ -75,29 +78,16 @@ class Cluster:
     @classmethod
     def local(cls, **options: Unpack[Options]) -> Self:
         """Processes on this machine, as many as its cores and memory allow for the `cpus` and `mem` of each."""
-        cluster = cls(**options)
-        cluster._destination = Destination(None, None, local=True)
-        return cluster
+        return _put_together(cls(), Destination(None, None, local=True), merge(normalize(options)))
 
     @classmethod
     def from_profile(cls, name: str | None = None) -> Self:
         """A profile from the config file; without a name, the one that the top-level functions use."""
-        return cls._of(load_profile(name))
-
-    @classmethod
-    def _of(cls, profile: Profile) -> Self:
-        cluster = cls()
-        cluster._destination = Destination(
-            profile.host, profile.ssh, local=profile.local, may_fall_back=profile.name is None
-        )
-        cluster._defaults = merge(profile.options)
-        return cluster
+        return configured(cls(), load_profile(name))
 
     def options(self, **overrides: Unpack[Options]) -> Self:
         """A copy with other defaults, which shares the connection and the monitor."""
-        cluster = copy.copy(self)
-        cluster._defaults = self._with(overrides)
-        return cluster
+        return _put_together(copy.copy(self), self._destination, self._with(overrides))
 
     @overload
     def map(self, fn: Callable[[A], Later[T]], run: Run[A], /, **options: Unpack[Options]) -> Run[T]: ...
@@ -202,11 +192,11 @@ class Cluster:
 
     def attach(self, name: str) -> Run[Any]:
         """Pick up a run, by its id or as the newest of that name, and drive it if nobody does."""
-        return block(self._open(name, drive=True))
+        return block(self._attach(name))
 
     async def attach_async(self, name: str) -> Run[Any]:
         """The same as `attach`, without blocking the event loop."""
-        return await bridge(self._open(name, drive=True))
+        return await bridge(self._attach(name))
 
     def runs(self) -> list[Run[Any]]:
         """The runs in the work directory, oldest first. This only looks; waiting on one drives it."""
@@ -280,13 +270,13 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         """Send what is waiting to be sent, and hang up unless a run is still being followed."""
-        block(shutdown.hang_up(self._destination.site(self._defaults)))
+        block(shutdown.hang_up(self._destination.coordinator(self._defaults)))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await bridge(shutdown.hang_up(self._destination.site(self._defaults)))
+        await bridge(shutdown.hang_up(self._destination.coordinator(self._defaults)))
 
     def __getstate__(self) -> dict[str, Any]:
         """In a job, a Cluster means the Slurm that the job runs on."""
@@ -321,36 +311,30 @@ class Cluster:
         links = Links(catalog.site)
         for position, run in (columns or {}).items():
             links.add_column(position, run, len(run))
-        links.add_after(stages.after(catalog.site, layer))
+        links.add_after(named_by_after(catalog.site, layer))
         ref, classes = creation.start_map(catalog, sender, rows, layer, calls_per_pickle, links)
-        return Run(ref, layer, classes=classes, keep=layer.get("keep", True), inputs=links.handles)
+        return Run(RunAccess(ref, layer, Run, classes=classes, keep=layer.get("keep", True), inputs=links.handles))
 
-    def _open(self, name: str, *, drive: bool) -> Later[Run[Any]]:
-        if not isinstance(name, str) or not name.strip():
-            raise OptionError(f"a run's name or id is text, not {name!r}")
+    def _attach(self, name: str) -> Later[Run[Any]]:
+        check_name(name)
         catalog = self._destination.catalog(self._defaults)
 
-        async def opened() -> Run[Any]:
-            supervisor = await catalog.open(name.strip(), drive=drive)
-            if drive and self._destination.local and not supervisor.site.is_local and not supervisor.snapshot.done:
-                logger.warning("run %s was started on Slurm, so the rest of it runs there", supervisor.snapshot.id)
-            return Run(RunRef(supervisor), self._defaults, opened_with=self._scheduler(catalog))
+        async def attach() -> Run[Any]:
+            run = await catalog.open(name.strip(), drive=True)
+            if self._destination.local and not run.site.is_local and not run.snapshot.done:
+                logger.warning("run %s was started on Slurm, so the rest of it runs there", run.view.id)
+            return handle_for(self, catalog, run)
 
-        return opened()
+        return attach()
 
-    async def _runs(self, catalog: Catalog, choose: Chooser = list) -> list[Run[Any]]:
-        found = await catalog.all(choose)
-        return [Run(RunRef(each), self._defaults, opened_with=self._scheduler(catalog)) for each in found]
-
-    def _scheduler(self, catalog: Catalog) -> str | None:
-        """Where the user expects work to go. Falling back on local processes was not their choice."""
-        return catalog.site.scheduler.name if self._destination.local or not catalog.site.is_local else None
+    async def _runs(self, catalog: Catalog) -> list[Run[Any]]:
+        return [handle_for(self, catalog, run) for run in await catalog.all(list)]
 
     def _group(self, jobs_or_ids: Iterable[Job | str | int | Path]) -> tuple[list[Job], Group, ShowProgress]:
         listed = [jobs_or_ids] if isinstance(jobs_or_ids, str | int | Path | Job) else jobs_or_ids
         site = self._destination.catalog(self._defaults).site
         jobs = [item if isinstance(item, Job) else external_jobs.job(site, item, self._defaults) for item in listed]
-        group = Group(site, [job._source for job in jobs])
+        group = Group(site, [source_of(job) for job in jobs])
         return jobs, group, ShowProgress(GroupProgress(group, self._defaults.get("progress")) if jobs else None)
 
     def _earliest(self, alternatives: Iterable[Options]) -> Later[Estimate]:
@@ -359,3 +343,31 @@ class Cluster:
             raise OptionError("earliest needs at least one alternative, as in earliest([{'partition': 'short'}])")
         sites = [self._destination.catalog(layer, to_run=True).site for _, layer in layers]
         return external_jobs.earliest(sites[0], layers)
+
+
+def parts_of(cluster: Cluster) -> tuple[Destination, Layer]:
+    """Where its work goes, and its default options."""
+    return cluster._destination, cluster._defaults
+
+
+def _put_together(cluster: C, destination: Destination, defaults: Layer) -> C:
+    vars(cluster).update(_destination=destination, _defaults=defaults)
+    return cluster
+
+
+def configured(cluster: C, profile: Profile) -> C:
+    """Make a new Cluster the one that the profile describes."""
+    destination = Destination(profile.host, profile.ssh, local=profile.local, may_fall_back=profile.name is None)
+    return _put_together(cluster, destination, merge(profile.options))
+
+
+def handle_for(cluster: Cluster, catalog: Catalog, run: OpenRun) -> Run[Any]:
+    """That of a run which the cluster has found in its work directory."""
+    destination, defaults = parts_of(cluster)
+    ref = RunRef(catalog.workspace, run)
+    return Run(RunAccess(ref, defaults, Run, opened_with=destination.expected_scheduler(catalog)))
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise OptionError(f"a run's name or id is text, not {name!r}")

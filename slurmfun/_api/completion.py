@@ -4,42 +4,40 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Generic, TypeVar
 
-from slurmfun._api.call import Call
+from slurmfun._api.access import RunAccess
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, bridge
 from slurmfun._workspace.reference import RunRef
 
-if TYPE_CHECKING:
-    from slurmfun._api.run import Run
-
-T = TypeVar("T")
+C = TypeVar("C")  # The handle of a call.
 
 PAUSE_EVERY = 100  # Items that are already there need no waiting, so without a pause a loop would starve other tasks.
 
 
-class AsCompleted(Generic[T]):
+class AsCompleted(Generic[C]):
     """For `for` and `async for`. Each call comes once."""
 
-    def __init__(self, run: Run[T]) -> None:
-        self._run = run
+    def __init__(self, access: RunAccess, call_at: Callable[[int], C]) -> None:
+        self._access = access
+        self._call_at = call_at
 
-    def __iter__(self) -> Iterator[Call[T]]:
-        endings = Endings(self._run._ref)
-        with self._run._showing(), self._run._cleanup.postponed():
+    def __iter__(self) -> Iterator[C]:
+        endings = Endings(self._access.ref)
+        with self._access.showing(), self._access.cleanup.postponed():
             while block(endings.wait()):
-                yield from (Call(self._run, index) for index in endings.take())
+                yield from map(self._call_at, endings.take())
 
-    async def __aiter__(self) -> AsyncIterator[Call[T]]:
-        endings = Endings(self._run._ref)
-        async with self._run._showing():
-            with self._run._cleanup.postponed():
+    async def __aiter__(self) -> AsyncIterator[C]:
+        endings = Endings(self._access.ref)
+        async with self._access.showing():
+            with self._access.cleanup.postponed():
                 while await bridge(endings.wait()):
                     for count, index in enumerate(endings.take(), 1):
-                        yield Call(self._run, index)
+                        yield self._call_at(index)
                         if count % PAUSE_EVERY == 0:
                             await asyncio.sleep(0)
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from slurmfun._api.cluster import Cluster
+from slurmfun._api.cluster import Cluster, configured
 from slurmfun._options import load_profile
 
 _clusters: dict[str, Cluster] = {}
@@ -16,7 +16,7 @@ _clusters: dict[str, Cluster] = {}
 def default_cluster() -> Cluster:
     """The config file is read each time, so that an edit reaches a notebook; a connection is kept."""
     profile = load_profile()
-    return _clusters.get(key := repr(profile)) or _clusters.setdefault(key, Cluster._of(profile))
+    return _clusters.get(key := repr(profile)) or _clusters.setdefault(key, configured(Cluster(), profile))
 
 
 def _of_default_cluster(method: Callable[..., Any]) -> Any:

@@ -14,8 +14,9 @@ from slurmfun._loop import background_loop
 from slurmfun._options import Layer
 from slurmfun._run.results.storage import DEFAULT_WORKDIR
 from slurmfun._submit.settings import default_python
-from slurmfun._workspace import shutdown
+from slurmfun._workspace import shutdown, workspace
 from slurmfun._workspace.catalog import Catalog
+from slurmfun._workspace.coordinator import Coordinator
 
 _FALLBACK_JOBS = 4
 _MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")
@@ -51,6 +52,13 @@ class Destination:
             _announce_fallback()
         return site_here(local=True, max_jobs=_FALLBACK_JOBS)
 
+    def coordinator(self, options: Layer) -> Coordinator:
+        return workspace.current().coordinator(self.site(options))
+
+    def expected_scheduler(self, catalog: Catalog) -> str | None:
+        """Where the user expects work to go. Falling back on local processes was not their choice."""
+        return catalog.site.scheduler.name if self.local or not catalog.site.is_local else None
+
     def catalog(self, options: Layer, *, to_run: bool = False) -> Catalog:
         site = self.site(options, to_run=to_run)
         workdir = options.get("workdir") or os.environ.get("SLURMFUN_WORKDIR", "").strip() or DEFAULT_WORKDIR
@@ -58,7 +66,7 @@ class Destination:
             workdir = os.path.abspath(os.path.expanduser(workdir))
         if re.search(r"[\\\n]", workdir):
             raise OptionError(f"workdir: Slurm cannot write logs below {workdir!r}, for its backslash or newline")
-        return Catalog(site, workdir.rstrip("/"), site.capture_environment())
+        return Catalog(workspace.current(), site, workdir.rstrip("/"), site.capture_environment())
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def sbatch(
         raise OptionError("sbatch takes the path of a script, and arguments without NUL characters")
     resources = ({"job_name": options["name"]} if "name" in options else {}) | resources_of(options)
     script = os.path.abspath(script) if os.path.exists(script) else script
-    request = JobRequest(script, resources, "~" if site.host else os.getcwd(), catalog.environment, words)
+    request = JobRequest(script, resources, "~" if site.host else os.getcwd(), catalog.variables, words)
     source = ExternalJob(site, "", options.get("poll_interval"))
     id_path = None if id_file is None else Path(id_file).expanduser().absolute()
     work = scripts.submit(source, request, catalog.workdir, options.get("env", {}), id_path)

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from slurmfun._api.cluster import Cluster
-from slurmfun._api.job import Job
+from slurmfun._api.access import access_of
+from slurmfun._api.cluster import Cluster, check_name, configured, handle_for, parts_of
+from slurmfun._api.job import Job, source_of
 from slurmfun._api.run import Run
-from slurmfun._core.run import decide
+from slurmfun._core.between import follow_ups
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._core.run.summary import Progress
@@ -22,12 +23,13 @@ from slurmfun._format.reports import Values
 from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
-from slurmfun._run import inspection
+from slurmfun._run.directory import DamagedRunError
+from slurmfun._run.orders import Depth
 from slurmfun._run.results import download, stored_calls
 from slurmfun._site import files, store
 from slurmfun._submit import describing
 from slurmfun._worker.process import inspect_node as inspect_node
-from slurmfun._workspace import checks
+from slurmfun._workspace import checks, deleting
 from slurmfun._workspace.catalog import Catalog, Chooser
 from slurmfun._workspace.checks import Finding as Finding
 from slurmfun._workspace.follow_up import chains
@@ -43,28 +45,30 @@ _BUILD_SECONDS = 86400  # The same for a build, or for a large file whose upload
 class InspectedRun:
     def __init__(self, run: Run[Any]) -> None:
         self.run = run
-        self._supervisor = run._ref.supervisor
-        self._directory = self._supervisor.storage.directory
+        self._access = access_of(run)
+        self._ref = self._access.ref
+        self._open = self._ref.run
+        self._directory = self._open.storage.directory
         self.path = self._directory.root  # This is on the cluster, unlike `run.path`.
-        self.is_local = self._supervisor.site.is_local
+        self.is_local = self._open.site.is_local
 
     @property
     def snapshot(self) -> Snapshot:
-        return self._supervisor.snapshot
+        return self._open.snapshot
 
     def progress(self) -> Progress:
-        return progress_of(self.run._ref)
+        return progress_of(self._ref)
 
     def reports(self, count: int) -> dict[int, Values]:
-        return self._supervisor.reports.latest(self.snapshot, count, running_only=False)
+        return self._open.view.latest_reports(count, running_only=False)
 
     def names(self, indices: Iterable[int]) -> dict[int, str]:
         """Those of these calls that can be named by their arguments."""
-        return block(self._supervisor.names.fetch(indices))
+        return block(self._open.names.fetch(indices))
 
     def describe(self, indices: Sequence[int]) -> dict[int, tuple[str, dict[str, Any]]]:
         """For each of these calls its name, and its arguments as numbers and short texts. Nothing is unpickled."""
-        names, described = self._supervisor.names, dict.fromkeys(indices, ("-", dict[str, Any]()))
+        names, described = self._open.names, dict.fromkeys(indices, ("-", dict[str, Any]()))
         for index, description in block(names.descriptions(indices)).items():
             arguments = by_parameter(self.snapshot.manifest["parameters"], *description)
             described[index] = names.name(description), {k: describing.shown(v) for k, v in arguments.items()}
@@ -73,37 +77,33 @@ class InspectedRun:
     def starting_directory(self, index: int) -> str | None:
         """Where the call's job starts, if that is on this machine."""
         directory = stored_calls.settings_of(self.snapshot, index).environment.cwd
-        return directory if not self._supervisor.site.host and os.path.isdir(directory) else None
+        return directory if not self._open.site.host and os.path.isdir(directory) else None
 
     def is_needed(self) -> bool:
         """By a later stage that has not ended."""
-        return block(later_stages.first_unfinished(self.run._ref.supervisor)) is not None
+        marks = block(later_stages.marks_in(self._open))
+        return bool(block(later_stages.unfinished(self._ref.workspace, self._open, marks)))
 
     def check_deletable(self) -> None:
         """Raise the error that `Run.delete` would."""
-        block(self.run._ref.check_deletable())
+        block(deleting.check(self._ref))
 
     def follow_up(self) -> Prospect | None:
         """What will become of an unattended run that nothing drives."""
-        supervisor = self.run._ref.supervisor
-        if self.snapshot.done or not self.snapshot.settings[-1].policy.unattended or supervisor.site.is_local:
-            return None
-        return block(chains.prospect(supervisor.site, supervisor.storage.directory.root))
+        is_unattended = follow_ups.is_needed(self._open.view) and not self.is_local
+        return block(chains.prospect(self._open.site, self.path)) if is_unattended else None
 
     def is_driven(self) -> bool:
-        return self._supervisor.following or block(self._supervisor.lease.is_taken_by_another())
+        return self._open.view.is_driven
 
     def count_unsent(self) -> int:
-        async def count() -> int:
-            return decide.count_unsent(self._supervisor.replica.state)
-
-        return block(count())
+        return self._open.view.unsent
 
     def ask_about_jobs(self) -> None:
         """Opening a run that has ended asks Slurm nothing, though its driver may have left before its jobs did."""
         is_accounted = all(job.status.accounted for job in self.snapshot.jobs.values())
-        if self.snapshot.done and not is_accounted and not self._supervisor.storage.offline:
-            block(inspection.ask_scheduler(self._supervisor))
+        if self.snapshot.done and not is_accounted and not self._open.storage.offline:
+            block(self._open.inspect(Depth.SCHEDULER))
 
     def size_on_disk(self) -> int:
         return sum(block(self._directory.link.call(files.sizes, self.path)).values())
@@ -116,12 +116,12 @@ class InspectedRun:
 
     def read_logs(self, starts: dict[str, int], size: int) -> list[bytes | None]:
         """At most `size` bytes of each log, from these offsets. Logs are named as in `JobSnapshot.log`."""
-        source = self._supervisor.storage.readable
+        source = self._open.storage.readable
         return block(source.link.each(files.read, [(source.root + log, at, at + size) for log, at in starts.items()]))
 
     def log_tails(self, jobs: list[JobSnapshot], lines: int) -> list[tuple[str, int]]:
         """The last lines of each job's log, and the size of the log."""
-        source = self._supervisor.storage.readable
+        source = self._open.storage.readable
         sizes = block(source.link.call(files.sizes, f"{source.root}/logs"))
         tails = block(source.link.each(logs.tail, [(source.root + job.log, lines) for job in jobs]))
         return [
@@ -133,16 +133,16 @@ class InspectedRun:
         return sorted(int(name) for name in names if name.isascii() and name.isdecimal())
 
     def download(self, index: int, to: Path) -> Path:
-        return block(download.download(self.run._ref, index, to.absolute()))
+        return block(download.download(self._open, index, to.absolute()))
 
     def cancel(self, calls: list[int] | None) -> int:
         """Cancel these calls or else the whole run, wait for Slurm's answer, and say how many calls that has ended."""
         before = self.snapshot.counts[State.cancelled]
-        self.run._cancel(None if calls is None else Ranges.of(calls))
-        block(self.run._ref.until(lambda snapshot: not self._supervisor.requests))
-        block(self.run._ref.settle(_ANSWER_SECONDS))
-        self._supervisor.raise_error()
-        if not self._supervisor.settled:
+        self._access.cancel(None if calls is None else Ranges.of(calls))
+        block(self._ref.until(lambda _: not self._ref.view.requests))
+        block(self._ref.settle(_ANSWER_SECONDS))
+        self._open.raise_error()
+        if not self._ref.view.settled:
             raise ConnectError(_NO_ANSWER.format(f"jobs of run {self.run.id}"))
         return self.snapshot.counts[State.cancelled] - before
 
@@ -150,14 +150,15 @@ class InspectedRun:
 class Inspector:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
+        self._destination, self._defaults = parts_of(cluster)
 
     @classmethod
     def of(cls, profile: Profile, **options: Any) -> Self:
-        return cls(Cluster._of(profile).options(**options))
+        return cls(configured(Cluster(), profile).options(**options))
 
     @property
     def _catalog(self) -> Catalog:
-        return self.cluster._destination.catalog(self.cluster._defaults)
+        return self._destination.catalog(self._defaults)
 
     @property
     def workdir(self) -> str:
@@ -169,15 +170,28 @@ class Inspector:
 
     def open(self, name: str) -> InspectedRun:
         """Unlike `attach`, this does not drive the run."""
-        return InspectedRun(block(self.cluster._open(name, drive=False)))
+        check_name(name)
+        catalog = self._catalog
+        return InspectedRun(handle_for(self.cluster, catalog, block(catalog.open(name.strip(), drive=False))))
 
     def runs(self, choose: Chooser = list) -> list[InspectedRun]:
         """Oldest first. Only those that are chosen by their manifests are read."""
-        return list(map(InspectedRun, block(self.cluster._runs(self._catalog, choose))))
+        catalog = self._catalog
+        return [InspectedRun(handle_for(self.cluster, catalog, run)) for run in block(catalog.all(choose))]
+
+    def deletion(self, name: str) -> tuple[str, Callable[[], None]]:
+        """The run's id, and what deletes it, even if it is damaged. This raises the reason if it must stay."""
+        try:
+            (inspected := self.open(name)).check_deletable()
+            return inspected.run.id, inspected.run.delete
+        except DamagedRunError as error:
+            catalog, root = self._catalog, error.root
+        run, marks = block(deleting.check_damaged(catalog, root))
+        return run.view.id, lambda: block(deleting.remove(run, marks))
 
     def ids_named(self, name: str) -> list[str]:
         async def find(catalog: Catalog) -> list[str]:
-            return [each.snapshot.id async for each in catalog.named(name, await catalog.ids_like(name))]
+            return [each.snapshot.id async for each in catalog.named(name, await catalog.ids_like(name), strict=False)]
 
         return block(find(self._catalog))
 
@@ -200,24 +214,24 @@ class Inspector:
         block(site.link.call(store.remove_unused, block(site.full_path(self.workdir)), paths))
 
     def check_site(self) -> Iterator[Finding]:
-        return checks.findings(self._catalog, self.cluster._defaults, is_local=self.cluster._destination.local)
+        return checks.findings(self._catalog, self._defaults, is_local=self._destination.local)
 
 
 def has_ended(job: Job) -> bool:
     """Unlike `job.state`, this tells a job that Slurm does not know from one that it has not been asked about."""
-    return job._source.ended()
+    return source_of(job).ended()
 
 
 def is_in_queue(job: Job) -> bool:
     """Unlike `job.state`, this waits for Slurm's answer."""
-    if not job._source.statuses() and block(job._source.site.monitor.next_queue(job._source.cluster)) is None:
+    if not source_of(job).statuses() and block(source_of(job).site.monitor.next_queue(source_of(job).cluster)) is None:
         raise ConnectError(_NO_ANSWER.format(f"job {job.id}"))
     return job.state in (State.queued, State.running)
 
 
 def cancel_job(job: Job) -> bool:
     """Unlike `job.cancel()`, this waits for Slurm's answer. False if the job is not in the queue."""
-    site, cluster = job._source.site, job._source.cluster
+    site, cluster = source_of(job).site, source_of(job).cluster
     try:
         if is_live := is_in_queue(job):
             block(asyncio.wait_for(site.cancel(cluster, [job.id]), _ANSWER_SECONDS))

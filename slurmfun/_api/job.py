@@ -31,7 +31,7 @@ class Job:
     @property
     def id(self) -> str:
         """`"123"` or `"123_4"`. Right after `sbatch`, this waits for Slurm's answer; see `submitted`."""
-        return self._source.id or self.submitted()._source.id
+        return self._source.id or source_of(self.submitted()).id
 
     @property
     def state(self) -> State:
@@ -106,13 +106,17 @@ class Job:
         self._source.cancel()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Job) and self._source.identity == other._source.identity
+        return isinstance(other, Job) and self._source.identity == source_of(other).identity
 
     def __hash__(self) -> int:
         return hash(self._source.identity)
 
     def __repr__(self) -> str:
         return f"<Job {self._source.id or '(being submitted)'} {self.state}>"
+
+
+def source_of(job: Job) -> JobSource:
+    return job._source
 
 
 def _lines(tail: int | None) -> int | None:

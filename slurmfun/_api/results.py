@@ -9,12 +9,12 @@ import json
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
 from slurmfun._core.run.diagnosis import job_on
-from slurmfun._core.run.outcomes import Aborted, Raised, Returned
+from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._format import arguments, journal
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.settings import Settings
@@ -25,11 +25,10 @@ from slurmfun._program.values import Arguments
 from slurmfun._run.results import fetching
 from slurmfun._run.results.fetching import Fetched
 from slurmfun._submit import capture
-from slurmfun._workspace.reference import RunRef, attach_hint, debug_hint
+from slurmfun._workspace.reference import RunRef, attach_hint, command_hint
 from slurmfun._workspace.run_job import RunJob
 
-if TYPE_CHECKING:
-    from slurmfun._api.stages import InputRuns
+ErrorOfInput = Callable[[str, int], BaseException | None]  # It is given the name of a run, and a call of it.
 
 _ERRORS: dict[Cause, type[errors.JobError]] = {
     Cause.OUT_OF_MEMORY: errors.OutOfMemoryError,
@@ -72,9 +71,12 @@ def error_for(failure: Failure, job: Job | None) -> errors.SlurmfunError:
 
 
 class Results:
-    def __init__(self, ref: RunRef, classes: object, input_runs: InputRuns) -> None:
+    def __init__(
+        self, ref: RunRef, classes: object, input_handle: inputs.Resolver, error_of_input: ErrorOfInput
+    ) -> None:
         self._ref = ref
-        self._input_runs = input_runs
+        self._input_handle = input_handle
+        self._error_of_input = error_of_input
         self._classes = [classes]
         self._neighbours: Fetched | None = None
 
@@ -86,7 +88,7 @@ class Results:
         loaded = Loaded()
         for item in fetched:
             if not isinstance(item.outcome, Returned):
-                loaded.fail(self._load_error(item.calls.start, item.outcome, item), len(item.calls))
+                loaded.fail(self.load_error(item, self._error_of_input), len(item.calls))
             elif item.file and item.location:
                 offset, pickled_by = (
                     item.location.start + journal.PAYLOAD_AT,
@@ -143,10 +145,10 @@ class Results:
 
     def load_arguments(self, data: bytes | memoryview, calls: range) -> list[Arguments]:
         """Those of these calls, which all have them in this pickle. Another run's result is given as its handle."""
-        with inputs.resolved_by(self._input_runs.handle), local_files.as_given():
+        with inputs.resolved_by(self._input_handle), local_files.as_given():
             rows, columns = self.load_rows(data, calls), self._ref.snapshot.manifest["columns"]
         return (
-            [Arguments.of(inputs.fill_columns(row, columns, self._input_runs.handle), {}) for row in rows]
+            [Arguments.of(inputs.fill_columns(row, columns, self._input_handle), {}) for row in rows]
             if columns
             else rows
         )
@@ -186,44 +188,43 @@ class Results:
     def _load_stored_classes(self) -> other_python.OtherPythonError | None:
         """Classes of another Python are passed over, since the value may not need them. This gives the reason."""
         refusal = None
-        for data, pickled_by in block(fetching.stored_classes(self._ref)):
+        for data, pickled_by in block(fetching.stored_classes(self._ref.run)):
             try:
                 self.keep_alive(loader.load_table(data, pickled_by))
             except other_python.OtherPythonError as error:
                 refusal = error
         return refusal
 
-    def _load_error(self, index: int, outcome: Raised | Aborted, item: Fetched) -> BaseException:
+    def load_error(self, item: Fetched, error_of_input: ErrorOfInput) -> BaseException:
+        index, outcome = item.calls.start, item.outcome
+        if isinstance(outcome, Returned):
+            raise errors.SlurmfunError(f"call {index} has a result")
         if isinstance(outcome, Raised):
             error, details = self._load_exception(outcome, item)
             note = self._note(item, outcome.job, details["log_tail"], details.get("hint", ""), can_be_debugged=True)
             notes = [*vars(error).get("__notes__", ()), note]
             rebuilding.fill(error, {"__notes__": notes})
             return error
-        supervisor, failure = self._ref.supervisor, outcome.failure
+        run, failure = self._ref.run, outcome.failure
         if failure.cause is Cause.DEPENDENCY:
-            return self._dependency_error(item, failure)
-        carriers = (
-            supervisor.snapshot.jobs_of(index) if failure.job is None else [supervisor.snapshot.jobs[failure.job]]
-        )
+            return self._dependency_error(item, failure, error_of_input)
+        carriers = run.snapshot.jobs_of(index) if failure.job is None else [run.snapshot.jobs[failure.job]]
         last = carriers[-1] if carriers else None
         if failure.cause is Cause.CANCELLED and last and last.status.nodes:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
         is_own_doing = failure.cause in (Cause.CRASH, Cause.SETUP)
-        error = error_for(failure, last and Job(RunJob(supervisor, last)))
+        error = error_for(failure, last and Job(RunJob(run, last)))
         error.add_note(self._note(item, outcome.job, failure.log_tail, can_be_debugged=is_own_doing))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error
 
-    def _dependency_error(self, item: Fetched, failure: Failure) -> BaseException:
+    def _dependency_error(self, item: Fetched, failure: Failure, error_of_input: ErrorOfInput) -> BaseException:
         """The stored message is that of the first of the calls that failed together."""
         need, message, cause = failure.need, failure.message, None
         if need and (index := need.call_for(item.calls.start)) is not None:
             message = message.replace(f"call {need.first} ", f"call {index} ", 1)
-            run = self._input_runs.get(need.run)
-            with contextlib.suppress(errors.SlurmfunError):  # It may have been resubmitted or deleted since.
-                cause = run.calls[index].exception(timeout=1) if run and index in run._ref.snapshot.failed else None
+            cause = error_of_input(need.run, index)
         first, last = item.calls[0], item.calls[-1]
         which = f"call {first} did not run," if first == last else f"calls {first} to {last} did not run; the first,"
         error = errors.DependencyError(printable(f"{which} as {message}"))
@@ -248,25 +249,25 @@ class Results:
     def _note(
         self, item: Fetched, job_number: int | None, log_tail: str, hint: str = "", *, can_be_debugged: bool
     ) -> str:
-        supervisor, index = self._ref.supervisor, item.calls.start
-        job = None if job_number is None else supervisor.snapshot.jobs[job_number]
+        run, index = self._ref.run, item.calls.start
+        job = None if job_number is None else run.snapshot.jobs[job_number]
         place = f", in {job_on(job.id, job.status.nodes)}" if job else ""
         which = f"call {index}" if len(item.calls) == 1 else f"the error of calls {index} to {item.calls[-1]}"
-        lines = [f"This is {which} of run {supervisor.snapshot.id}{place}."]
+        lines = [f"This is {which} of run {run.snapshot.id}{place}."]
         if item.name:
             lines.append(f"The call is {item.name}.")
         if job:
-            lines.append(quote_log(supervisor.storage.directory.root + job.log, log_tail))
+            lines.append(quote_log(run.view.root + job.log, log_tail))
         if hint:
             lines.append(hint)
         if "slurmfun._worker.spawned" in log_tail:  # A Python that lacks slurmfun cannot run the module that says so.
             lines.append(f"It seems that {errors.RELAUNCH_ADVICE}")
-        if pending := supervisor.snapshot.outcomes.pending:
+        if pending := run.snapshot.outcomes.pending:
             lines.append(f"Still under way: {plural(pending, 'call')}.")
-        attach = attach_hint(supervisor)
+        attach = attach_hint(run)
         rest = ", and run.cancel() stops the rest" if pending else ""
         lines.append(f"With run = {attach}, run.resubmit() runs the failed calls again{rest}.")
         if can_be_debugged:
-            command = debug_hint(supervisor, index)
+            command = command_hint(run, "debug", index)
             lines.append(f"To debug it on this machine, use run.calls[{index}].run_here(), or the command `{command}`.")
         return printable("\n".join(lines))

@@ -10,7 +10,7 @@ from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.call_rows import Row, RowMaker, result_columns
 from slurmfun._errors import SerializationError
 from slurmfun._format.descriptions import Description, by_parameter
-from slurmfun._run import inspection
+from slurmfun._run.open_run import inspect
 from slurmfun._run.results import fetching
 from slurmfun._run.results.fetching import Fetched
 from slurmfun._submit import describing
@@ -31,11 +31,11 @@ class Piece(NamedTuple):
 
 async def current_snapshot(ref: RunRef) -> Snapshot:
     """A run that nobody follows here is only looked at, since a wait for it would also submit its calls."""
-    ref.supervisor.check_process()
-    if ref.supervisor.phase not in (Phase.IDLE, Phase.INSPECTING):
-        return await ref.until(lambda snapshot: True)
-    if not ref.snapshot.final and not ref.supervisor.storage.offline:
-        await inspection.inspect([ref.supervisor])
+    ref.run.check_process()
+    if ref.view.phase not in (Phase.IDLE, Phase.INSPECTING):
+        await ref.stored()
+    elif not ref.snapshot.final and not ref.run.storage.offline:
+        await inspect([ref.run])
     return ref.snapshot
 
 
@@ -53,11 +53,11 @@ async def fetch(ref: RunRef, snapshot: Snapshot, calls: range) -> Piece:
             stretches.append(range(stretches.pop().start if joins else span.start, span.stop))
     results: list[Fetched] = []
     for rest in stretches:
-        while rest and (fetched := await fetching.outcomes(ref, rest)):
+        while rest and (fetched := await fetching.outcomes(ref.run, rest)):
             results += fetched
             rest = range(fetched[-1].calls.stop, rest.stop)
-    descriptions = await ref.supervisor.names.descriptions(calls)
-    return Piece(calls, await fetching.argument_pickles(ref, calls, _MOST_SHARED_BYTES), descriptions, results)
+    descriptions = await ref.run.names.descriptions(calls)
+    return Piece(calls, await fetching.argument_pickles(ref.run, calls, _MOST_SHARED_BYTES), descriptions, results)
 
 
 def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> list[Row]:
@@ -68,9 +68,9 @@ def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> lis
         loaded = results.load([item])
         values.update(zip(item.calls, loaded.items, strict=True))
         errors |= {item.calls[position]: str(values.pop(item.calls[position])) for position in loaded.failures}
-    maker, reports, rows = RowMaker(snapshot), ref.supervisor.reports, []
+    maker, view, rows = RowMaker(snapshot), ref.view, []
     for index, arguments in zip(piece.calls, _arguments(results, snapshot, piece), strict=True):
-        rows.append(maker.row(index, arguments, result_columns(values.get(index)), reports.of(index)))
+        rows.append(maker.row(index, arguments, result_columns(values.get(index)), view.report_of(index)))
         if index in errors:
             rows[-1]["error"] = errors[index]
     return rows

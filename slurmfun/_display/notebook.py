@@ -75,5 +75,5 @@ def run_table(ref: RunRef, state: str) -> str:
     more = f"and {plural(len(groups) - _MOST_CAUSES, 'more cause')}" if len(groups) > _MOST_CAUSES else ""
     warnings = [f"Warning: {warning}" for warning in run.warnings()]
     reports = wording.report_lines(progress.reports, progress.names)
-    notes = filter(None, [more, *warnings, wording.remarks(progress), *reports, str(ref.supervisor.error or "")])
+    notes = filter(None, [more, *warnings, wording.remarks(progress), *reports, str(ref.run.error or "")])
     return html_block(html + "".join(f"<div>{escape(printable(note))}</div>" for note in notes))

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from slurmfun._core.run import summary
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.summary import JobStats, Progress
+from slurmfun._core.run.view import REPORTS_SHOWN
 from slurmfun._jobs.groups import Group
-from slurmfun._run.reports import REPORTS_SHOWN
 from slurmfun._workspace.reference import RunRef
 
 
@@ -31,15 +31,14 @@ class ProgressSource(abc.ABC):
 
 
 def progress_of(ref: RunRef) -> Progress:
-    snapshot, stale = ref.snapshot, ref.supervisor.site.monitor.outage.ongoing
+    view, stale = ref.view, ref.run.site.monitor.outage.ongoing
+    snapshot = view.snapshot
     began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
-    reports = ref.supervisor.reports.latest(snapshot, REPORTS_SHOWN, running_only=True)
-    names = ref.supervisor.names.known
-    (reasons, start), preparing = snapshot.waiting, ref.supervisor.preparer.doing
-    reasons = (
-        Counter({preparing: snapshot.counts.get(State.queued) or len(snapshot.failed) or 1}) if preparing else reasons
-    )
-    return Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, names)
+    reports = view.latest_reports(REPORTS_SHOWN, running_only=True)
+    reasons, start = snapshot.waiting
+    if view.preparing:
+        reasons = Counter({view.preparing: snapshot.counts.get(State.queued) or len(snapshot.failed) or 1})
+    return Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, view.names)
 
 
 class RunProgress(ProgressSource):

@@ -25,7 +25,7 @@ from slurmfun._modules.ownership import script
 from slurmfun._modules.uses import Uses
 from slurmfun._program import process_settings, values
 from slurmfun._program.definitions import closure_of, short_name
-from slurmfun._program.inputs import Handle
+from slurmfun._program.inputs import Handle, target_of
 from slurmfun._program.local_files import File
 
 _MOST_FACTS_EXPLAINED = 2000
@@ -181,7 +181,8 @@ class Fingerprinter:
         if self._name_input and issubclass(type(obj), Handle | File):
             return Node("input", (self._name_input(obj),))
         if issubclass(type(obj), Handle):
-            return Node("input", (obj._fingerprint(),))
+            run, call, _ = target_of(obj)
+            return Node("input", (run.fingerprint(call),))
         node = obj if is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
             return self._definition(node)

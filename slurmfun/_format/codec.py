@@ -70,7 +70,7 @@ _RANGES = Value(lambda ranges: ranges.edges, Ranges)
 _COUNT = Value(len, lambda count: Ranges([0, count]))
 _FAILURE = fields(Failure, "cause message job log_tail because", cause=Value(str, Cause))
 _NEED = Value(read=lambda row: row and Need._make(row))
-_FAILURE_2 = fields(Failure, "cause message job log_tail because need", cause=Value(str, Cause), need=_NEED)
+_FAILURE_2 = fields(Failure, "cause message job log_tail because need origin", cause=Value(str, Cause), need=_NEED)
 _STATUS = (
     "state reason nodes raw_id restarts submitted started ended exit_code signal time_limit mem cpus "
     "step_out_of_memory usage accounted forgotten_for"
@@ -89,7 +89,7 @@ _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
 _SETTINGS_2 = _settings(
-    f"{_FUNCTION} named_by_calls", f"{_ENVIRONMENT} packages", f"{_POLICY} cache mirror unattended idle"
+    f"{_FUNCTION} named_by_calls digest", f"{_ENVIRONMENT} packages", f"{_POLICY} cache mirror unattended idle"
 )
 _REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
@@ -113,7 +113,7 @@ _FORMAT_2 = _FORMAT_1 | {
     "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
     "Requested": _event(
         events.Requested,
-        f"{_REQUESTED} held inputs is_automatic lineage",
+        f"{_REQUESTED} held inputs lineage",
         held=Value(read=lambda held: held and Held(held)),
     ),
     "Failed": _event(events.Failed, "batch calls fault:failure", fault=_FAILURE_2),

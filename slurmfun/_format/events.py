@@ -41,6 +41,7 @@ class Failure(NamedTuple):
     log_tail: str = ""
     because: int | None = None  # With stop_on_error, the call whose failure cancelled this one.
     need: Need | None = None  # Which calls of another run have failed, if that is the cause.
+    origin: str = ""  # If those have lacked an input too, the first failure of the chain, in words.
 
 
 class Record(NamedTuple):
@@ -115,7 +116,6 @@ class Requested(Event):
     new_pool: bool = False
     held: Held | None = None
     inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
-    is_automatic: bool = False  # The calls were resubmitted along with another stage, and not by the user.
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
 
 

@@ -107,6 +107,7 @@ class Layout:
     def __init__(self, root: str) -> None:
         self.root = root
         self.workdir = root.rpartition("/")[0]
+        self.draft = f"{self.workdir}/.draft-{root.rpartition('/')[2]}"  # Where the run is until it is whole.
         self.packages = f"{self.workdir}/.packages"
         self.environments = f"{self.workdir}/.environments"
         self.contents = f"{self.workdir}/.uploads/contents"

@@ -61,6 +61,9 @@ class Ranges:
         self.update(other)
         return self
 
+    def __or__(self, other: Ranges) -> Ranges:
+        return Ranges(self.edges).__ior__(other)
+
     def __isub__(self, other: Ranges) -> Ranges:
         for span in other.spans():
             self.remove(span.start, span.stop)

@@ -16,6 +16,7 @@ class Function(NamedTuple):
     package: str  # The name of the zip file with the slurmfun that can load it.
     python_version: str
     named_by_calls: bool = False  # In an executor's run there is no one function, as each call names its own.
+    digest: str = ""  # That of its pickle, if a resubmission has brought it.
 
 
 class Modules(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 
-from slurmfun._api.cluster import Cluster
+from slurmfun._api.cluster import Cluster, configured
 from slurmfun._errors import OptionError
 from slurmfun._hydra.fields import LEFT_OUT, PLACE
 from slurmfun._log import logger
@@ -30,7 +30,7 @@ def cluster_for(fields: Fields) -> Cluster:
     """The cluster that these fields choose, with their options as its defaults."""
     layer = _layer({name: value for name, value in fields.items() if name not in PLACE})
     profile = _profile(fields)
-    return Cluster._of(dataclasses.replace(profile, options=merge(profile.options, layer)))
+    return configured(Cluster(), dataclasses.replace(profile, options=merge(profile.options, layer)))
 
 
 def _profile(fields: Fields) -> Profile:

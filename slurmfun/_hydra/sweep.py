@@ -12,6 +12,8 @@ from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from slurmfun._api.access import access_of
+from slurmfun._api.cluster import parts_of
 from slurmfun._api.run import Run
 from slurmfun._errors import RunExistsError, RunNotFoundError, SerializationError, SlurmfunError, SubmitError
 from slurmfun._fingerprints import Fingerprinter
@@ -29,7 +31,7 @@ class Sweep:
         with _reported_briefly():
             fields = fields_of(config)
             self._cluster = cluster_for(fields)
-        self._options = self._cluster._defaults
+        self._destination, self._options = parts_of(self._cluster)
         self._resources = TaskResources(fields, self._options.get("per_call"))
 
     def run_batch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
@@ -49,9 +51,9 @@ class Sweep:
             run = self._start(labels, configs, first_number)
         outcomes = zip(run.result(return_exceptions=True), configs, strict=True)
         ended = [_failure(each, config) if isinstance(each, BaseException) else each for each, config in outcomes]
-        if self._options.get("stop_on_error") and (cause := run._first_failure()):
+        if self._options.get("stop_on_error") and (cause := access_of(run).first_failure()) is not None:
             # Reading the value raises the error. The sweeper would raise the first in order, often a cancellation.
-            _ = ended[cause.index].return_value
+            _ = ended[cause].return_value
         return ended
 
     def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
@@ -73,7 +75,7 @@ class Sweep:
             if found := self._attach(options.get("name") or self._options["name"], labels, configs):
                 return found
             options["if_exists"] = "error"
-        is_remote = bool(self._cluster._destination.host)
+        is_remote = bool(self._destination.host)
         runner = TaskRunner(self._context, self._function, self._config.hydra.job.name, is_remote=is_remote)
         run = self._cluster.map(runner, labels, configs, **options)
         try:

@@ -16,7 +16,7 @@ from slurmfun._format.status import JobStatus
 from slurmfun._jobs.external import JobSource
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._jobs.site import Site
-from slurmfun._jobs.slurm.replies import warn_if_stuck
+from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._log import FAILURES_IN_FULL, logger, quote_log
 
 
@@ -71,7 +71,9 @@ class Group:
     async def _tell(self) -> FailedJob | None:
         first = None
         for source, job, status in list(self.tasks()):
-            warn_if_stuck("", job, status, self._warned)
+            if status.reason not in self._warned and (words := stuck_warning(job, status)):
+                self._warned.add(status.reason)
+                logger.warning("%s", words)
             state = summary.status_state(status)
             if job in self._told or state in (State.queued, State.running, State.finished):
                 continue

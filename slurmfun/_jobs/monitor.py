@@ -5,6 +5,7 @@ began, so a job is never missed for being too new.
 """
 
 import asyncio
+import contextlib
 import time
 
 from slurmfun._errors import ConnectError
@@ -17,6 +18,7 @@ from slurmfun._site.channel import UnreachableError
 
 FASTEST, SLOWEST, _BACK_OFF = 1.0, 30.0, 1.5
 _JOBS_PER_SECOND = 300  # A long queue costs more to list, so it is listed less often from the start.
+ANSWER_SECONDS = 10  # How long opening a run waits for the scheduler.
 ACCOUNTING_SECONDS = 15  # How long a user is kept waiting for statistics.
 _ACCOUNTING_BATCH = 500
 _OUTAGE_SECONDS = 600  # How long the database may be down before we do without it.
@@ -67,6 +69,13 @@ class Monitor:
         self._waiters.append((cluster, future))
         self.ask_within(within)
         return await future
+
+    async def hear_about(self, clusters: set[str]) -> None:
+        """Wait, for a bounded time, until every watch on these clusters has had an answer."""
+        unchecked = clusters & {watch.cluster for watch in self._watches if not watch.checked}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await asyncio.gather(*(self.next_queue(cluster, within=0.05) for cluster in unchecked))
 
     async def _run(self) -> None:
         while self._watches or self._waiters:

@@ -39,6 +39,8 @@ class Site:
         self.background_tasks = Background(self._task_done)  # These must finish before the process exits.
         self.changes = Changes()
         self.checked_pythons: set[tuple[str, str, str]] = set()
+        self.is_on_a_node = False  # Then a refusal may be only for where we are, and a login node would not get it.
+        self.denial = ""  # Slurm's words, if there has been such a one.
         sites.add(self)
 
     @property
@@ -88,6 +90,9 @@ class Site:
         try:
             return SbatchReply(*await self.keep_trying(lambda: self.scheduler.submit(request)), just_now=True)
         except RefusedError as error:
+            if self.is_on_a_node and "permission denied" in str(error).lower():
+                self.denial = str(error).strip()
+                return SbatchReply(refusal=Refusal.FULL, words=self.denial)  # This leaves the calls as they were.
             searches = {Refusal.LOST: _SEARCHES, Refusal.STRANGE: 1}.get(error.kind, 0)
             found = await self.find(request.script, request.resources, searches)
             return found or SbatchReply(refusal=error.kind, words=str(error))

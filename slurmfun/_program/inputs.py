@@ -7,7 +7,7 @@ what it becomes: a job gets the result, and the driver gets the handle again.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 STAR = "*"  # As the position of a column, it says that each result is the whole tuple of a call's arguments.
 
@@ -22,25 +22,39 @@ class Input(NamedTuple):
         return f"<run {self.run}>" if self.call is None else f"<call {self.call} of {self.run}>"
 
 
+class ReferredRun(Protocol):
+    """The run that a handle refers to."""
+
+    @property
+    def id(self) -> str: ...
+
+    def fingerprint(self, index: int | None) -> object:
+        """What the cache knows the call or run by. Which of its results is meant is settled only once it has one."""
+
+
+class Target(NamedTuple):
+    """What a handle stands for in the arguments of another call."""
+
+    run: ReferredRun
+    call: int | None  # None stands for the list of all the run's results.
+    stand_in: tuple[Any] | None = None  # The result, if only this process has that any more.
+
+    @property
+    def input(self) -> Input:
+        return Input(self.run.id, self.call)
+
+
 class Handle:
     """The base of Run and Call."""
 
     __slots__ = ()
 
-    def _as_input(self) -> Input:
+    def _target(self) -> Target:
         raise NotImplementedError
 
-    def _stand_in(self) -> tuple[Any] | None:
-        """Its result, if only this process has that any more."""
-        return None
 
-    def _reference(self) -> object:
-        """The `RunRef` of its run."""
-        raise NotImplementedError
-
-    def _fingerprint(self) -> object:
-        """What the cache knows the call or run by. Which of its results is meant is settled only once it has one."""
-        raise NotImplementedError
+def target_of(handle: Handle) -> Target:
+    return handle._target()
 
 
 resolver: ContextVar[Resolver] = ContextVar("resolver", default=Input)

@@ -79,9 +79,9 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
             return reference
         if issubclass(cls, inputs.Handle) and self._packer.inputs is not None:
-            if result := obj._stand_in():
+            if result := inputs.target_of(obj).stand_in:
                 return rebuilding.first, result
-            self._packer.inputs[input := obj._as_input()] = obj
+            self._packer.inputs[input := inputs.target_of(obj).input] = obj
             return inputs.value_of, tuple(input)
         if reductions.is_member(obj) and self._defines(cls):
             state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())

@@ -5,8 +5,6 @@ with its own, or a driver that has given up looking for it. Any other array leav
 for a job whose id was lost only saves waste, and is not what keeps a call from running twice.
 """
 
-import asyncio
-import contextlib
 import posixpath
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -17,6 +15,7 @@ from slurmfun._core.run.dispatch import Context
 from slurmfun._core.run.model import Job, Submission
 from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
+from slurmfun._core.run.view import Variables
 from slurmfun._format import claims
 from slurmfun._format.status import SbatchReply
 from slurmfun._jobs.scheduler import JobRequest
@@ -27,29 +26,24 @@ from slurmfun._run.exclusions import Exclusions
 from slurmfun._run.replica import Replica
 from slurmfun._site.link import despite_outages
 
-ANSWER_SECONDS = 10  # How long opening a run waits for the scheduler.
-
 
 class Arrays:
-    def __init__(self, site: Site, replica: Replica, on_done: Callable[[BaseException | None], None]) -> None:
+    def __init__(
+        self,
+        site: Site,
+        replica: Replica,
+        on_done: Callable[[BaseException | None], None],
+        variables: Callable[[], Mapping[int, Variables]],
+    ) -> None:
         self.commands = Background(on_done)  # The commands that are under way.
         self._site = site
         self._replica = replica
-        self._environments: dict[int, Mapping[str, str] | None] = {0: None}
+        self._variables = variables
         self._exclusions = Exclusions(site, replica.state.manifest["id"])
         self._awaiting_reply: set[int] = set()
         self._watches: dict[Submission, Watch] = {}
         self._watched_state = replica.state
         self._checked = 0  # The submissions before this one have a watch if they need one.
-
-    def use_environment(self, environment: Mapping[str, str] | None, first_settings: int = 0) -> None:
-        """The jobs of these settings, and of later ones, inherit these variables. Earlier jobs keep theirs."""
-        earlier = {number: each for number, each in self._environments.items() if number < first_settings}
-        self._environments = earlier | {first_settings: environment}
-
-    @property
-    def latest_environment(self) -> Mapping[str, str] | None:
-        return self._environments[max(self._environments)]
 
     async def context(self) -> Context:
         host = self._site.link.host or await self._site.link.connect()
@@ -62,13 +56,12 @@ class Arrays:
         resources = await site.with_full_paths(start_conditions.resources_for(state, submission))
         start_in = posixpath.normpath(posixpath.join(cwd, str(resources.get("chdir", "."))))
         await self._replica.directory.write_submission(state.manifest, submission, start_in)
+        variables = self._variables()
         request = JobRequest(
             script=layout.script(submission.id),
             resources=resources,
             cwd=cwd,
-            environment=self._environments[
-                max(at for at in self._environments if at <= submission.pool.settings_number)
-            ],
+            environment=variables[max(first for first in variables if first <= submission.pool.settings_number)],
             tasks=submission.request.tasks if submission.request.as_array else None,
             throttle=submission.request.throttle,
             logs=layout.logs(submission.id),
@@ -196,10 +189,7 @@ class Arrays:
 
     async def hear_from_scheduler(self) -> None:
         """Wait, for a bounded time, until the monitor has asked about every array that is watched."""
-        clusters = {watch.cluster for watch in self._watches.values() if not watch.checked}
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_SECONDS):
-                await asyncio.gather(*(self._site.monitor.next_queue(cluster, within=0.05) for cluster in clusters))
+        await self._site.monitor.hear_about({watch.cluster for watch in self._watches.values()})
 
 
 def _is_history(submission: Submission) -> bool:

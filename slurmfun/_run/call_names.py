@@ -23,7 +23,7 @@ class CallNames:
     """A call has no name if its run is an executor's or of format 1, or if the descriptions cannot be read."""
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
-        self.known: dict[int, str] = {}  # Any thread may read these. They are for displays, which must not wait.
+        self._known: dict[int, str] = {}  # It is replaced, and never changed.
         self._storage = storage
         self._manifest = manifest
         self._failures = 0
@@ -42,21 +42,22 @@ class CallNames:
 
     async def fetch(self, indices: Iterable[int]) -> dict[int, str]:
         indices = list(indices)
-        names = {index: self.known[index] for index in indices if index in self.known}
+        names = {index: self._known[index] for index in indices if index in self._known}
         found = await self.descriptions(index for index in indices if index not in names)
         return names | {index: self.name(description) for index, description in found.items()}
 
     def name(self, description: Description) -> str:
         return describing.call_name(self._manifest["function"], self._manifest["parameters"], description)
 
-    async def learn(self, snapshot: Snapshot, reporting: Iterable[int]) -> None:
-        """Get to know the calls that a display shows: those that are reporting, and the first that have failed."""
+    async def learn(self, snapshot: Snapshot, reporting: Iterable[int]) -> dict[int, str]:
+        """The names of the calls that a display shows: those that are reporting, and the first that have failed."""
         wanted = list(reporting)
         if (failures := snapshot.outcomes.counts[State.failed]) != self._failures:
             self._failures = failures
             wanted += [calls.start for calls, _ in itertools.islice(snapshot.outcomes.failures(), _MOST_FAILURES_KNOWN)]
-        if any(index not in self.known for index in wanted):
-            self.known = (self.known if len(self.known) < _MOST_KNOWN else {}) | await self.fetch(wanted)
+        if any(index not in self._known for index in wanted):
+            self._known = (self._known if len(self._known) < _MOST_KNOWN else {}) | await self.fetch(wanted)
+        return self._known
 
     async def _read_blocks(self, numbers: list[int]) -> dict[int, list[Description]]:
         link, layout = self._storage.readable.link, self._storage.readable.layout

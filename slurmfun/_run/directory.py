@@ -1,20 +1,35 @@
 """A run directory, as it is reached through a link to the helper."""
 
+import contextlib
 import functools
 import json
+import posixpath
 import re
 
 from slurmfun._core.run.model import Batch, Pool, Submission
+from slurmfun._core.run.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox
-from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest
+from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest, forwarding_beside
 from slurmfun._format.settings import idle_seconds
 from slurmfun._site import files
 from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
+_FORWARDING_BYTES = 128
 _NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": None, "columns": {}}
+
+
+class DamagedRunError(SlurmfunError):
+    """A run lacks a part without which it cannot be opened, as after a purge of old files."""
+
+    def __init__(self, root: str, damage: str) -> None:
+        super().__init__(root, damage)
+        self.root = root
+
+    def __str__(self) -> str:
+        return f"{self.args[1]}. `slurmfun rm {posixpath.basename(self.root)}` deletes what is left of the run."
 
 
 class RunDirectory:
@@ -47,7 +62,7 @@ class RunDirectory:
             manifest: Manifest = _NOT_IN_FORMAT_1 | json.loads(data)
             is_newer = manifest["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
-            raise SlurmfunError(f"{self.layout.manifest} is damaged, or is not slurmfun's") from None
+            raise DamagedRunError(self.root, f"{self.layout.manifest} is damaged, or is not slurmfun's") from None
         if is_newer:
             raise SlurmfunError(
                 f"the run in {self.root} has format {manifest['format']}, and this slurmfun knows only up to {FORMAT}: "
@@ -66,8 +81,8 @@ class RunDirectory:
             if not await self.exists(self.layout.manifest):
                 raise self.deleted()
             missing = self.layout.ledger if names is None else self.layout.entry(first + seen)
-            raise SlurmfunError(
-                f"the run's ledger, its record of what was submitted, is not whole: {missing} is missing"
+            raise DamagedRunError(
+                self.root, f"the run's ledger, its record of what was submitted, is not whole: {missing} is missing"
             )
         return [data or b"" for data in entries[:seen]]
 
@@ -116,6 +131,16 @@ class RunDirectory:
                 for pool, data in messages.items()
             ],
         )
+
+    async def send_for_adopted_workers(self, state: RunState) -> None:
+        """Leave word, beside the script that each was submitted with, of the run that it should move to."""
+        for submission in (each for each in state.submissions if each.adopted_script):
+            await self.write_submission(state.manifest, submission, "")
+            # It is written in place, since a node may have cached the file that a rename would replace.
+            address = json.dumps([state.manifest["id"], submission.id]).encode().ljust(_FORWARDING_BYTES)
+            with contextlib.suppress(FileNotFoundError):
+                path = forwarding_beside(submission.adopted_script)
+                await self.link.call(files.write, posixpath.dirname(path), path, address)
 
     async def write_submission(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
         """Put in place all that the jobs of a submission need."""

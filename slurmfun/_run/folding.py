@@ -26,10 +26,12 @@ class Folding:
         """Whether the run will be folded as soon as its last jobs have left."""
         return self._is_wanted() and not _jobs_have_left(self._replica.state)
 
+    def is_near(self) -> bool:
+        """Whether it will be folded as soon as the ledger has all that has been read."""
+        return self._is_wanted() and _jobs_have_left(self._replica.state) and not self._replica.state.write_error
+
     def is_due(self) -> bool:
-        state = self._replica.state
-        is_stored = not (self._replica.is_ahead or state.unrecorded or state.write_error)
-        return self._is_wanted() and _jobs_have_left(state) and is_stored
+        return self.is_near() and not (self._replica.is_ahead or self._replica.state.unrecorded)
 
     async def fold(self) -> None:
         """Make one archive. If that is not enough, folding is still due afterwards.

@@ -13,22 +13,25 @@ from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal
 from slurmfun._format.events import Accepted, Cause, Event, Requested, Withdrawn
 from slurmfun._format.status import Refusal
-from slurmfun._jobs.slurm.replies import warn_if_stuck
+from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._log import FAILURES_IN_FULL, logger, plural, quote_log
 from slurmfun._run.call_names import CallNames
 from slurmfun._run.results.storage import Storage
 
 
 class Notices:
-    def __init__(self, storage: Storage, names: CallNames, snapshot: Snapshot) -> None:
+    def __init__(self, storage: Storage, names: CallNames, id: str, warned: dict[str, str]) -> None:
+        """`warned` has each warning that many runs may have in common, with the run that has given it."""
         self._storage = storage
         self._names = names
-        self._told = snapshot  # The user knows of all that had happened by then.
-        self._prefix = f"run {snapshot.id}: "
+        self._id = id
+        self._told: Snapshot | None = None  # The user knows of all that had happened by then.
+        self._prefix = f"run {id}: "
         self._quiet = False
         self._failures = 0
         self._has_looked_back = False
-        self._warned: set[str] = set()
+        self._warned = warned
+        self._kept_despite_memory: set[str] = set()
         self._retries: list[Requested] = []  # Those that the user has yet to be told of.
 
     def set_quiet(self, quiet: bool) -> None:
@@ -47,11 +50,9 @@ class Notices:
             if isinstance(event, Accepted):
                 jobs = plural(len(state.submissions[event.submission].jobs), "job")
                 self.inform(f"submitted {jobs} as {event.array}")
-            elif isinstance(event, Withdrawn) and not state.done and "closed" not in self._warned:
+            elif isinstance(event, Withdrawn) and not state.done:
                 if (reply := state.submissions[event.submission].reply) and reply.refusal is Refusal.CLOSED:
-                    self._warned.add("closed")
-                    words = "%sits other jobs go out once the partition opens again: %s"
-                    logger.warning(words, self._prefix, reply.words)
+                    self._warn_once("closed", f"its other jobs go out once the partition opens again: {reply.words}")
             elif isinstance(event, Requested) and event.reason:
                 self._retries.append(event)
 
@@ -63,24 +64,31 @@ class Notices:
             )
         changed = list(filter(None, map(snapshot.jobs.get, changed_jobs)))
         for job in changed:
-            warn_if_stuck(self._prefix, job.id, job.status, self._warned)
+            if words := stuck_warning(job.id, job.status):
+                self._warn_once(job.status.reason, words)
         # An earlier driver may have seen such a job end, but this process is about to use its results.
         suspects = changed if self._has_looked_back else snapshot.jobs.values()
         self._has_looked_back = True
-        if kept := [job for job in suspects if snapshot.is_kept_despite_memory(job) and job.id not in self._warned]:
-            self._warned.update(job.id for job in kept)
+        unreported = (job for job in suspects if job.id not in self._kept_despite_memory)
+        if kept := list(filter(snapshot.is_kept_despite_memory, unreported)):
+            self._kept_despite_memory.update(job.id for job in kept)
             logger.warning("%s%s", self._prefix, memory_warning(kept))
-        if snapshot.node_without_sbatch and not snapshot.done and "sbatch" not in self._warned:
-            self._warned.add("sbatch")
-            logger.warning("%s%s", self._prefix, sbatch_warning(snapshot.node_without_sbatch))
+        if snapshot.node_without_sbatch and not snapshot.done:
+            self._warn_once("sbatch", sbatch_warning(snapshot.node_without_sbatch))
         earlier, self._told = self._told, snapshot
         for ended in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[ended.start]
-            if isinstance(outcome, Raised | Aborted) and outcome != earlier.outcomes[ended.start]:
+            if isinstance(outcome, Raised | Aborted) and not (earlier and outcome == earlier.outcomes[ended.start]):
                 await self._tell_failure(snapshot, ended, outcome)
-        if snapshot.done and not (earlier.done and earlier.size == snapshot.size):
+        was_done = earlier.done and earlier.size == snapshot.size if earlier else not snapshot.size
+        if snapshot.done and not was_done:
             self._failures = 0
             self.inform(f"{snapshot.counts[State.finished]:,} of {plural(snapshot.size, 'call')} finished")
+
+    def _warn_once(self, key: str, words: str) -> None:
+        if key not in self._warned:
+            self._warned[key] = self._id
+            logger.warning("%s%s", self._prefix, words)
 
     async def _tell_failure(self, snapshot: Snapshot, calls: range, outcome: Raised | Aborted) -> None:
         if isinstance(outcome, Aborted) and outcome.failure.cause is Cause.CANCELLED:

@@ -17,11 +17,10 @@ from slurmfun._core.run.observations import Done, JobSeen, LogRead, Observation,
 from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
-from slurmfun._errors import SlurmfunError
 from slurmfun._format import claims, codec, logs
 from slurmfun._format.events import Accepted, Cause, Event, Failed, Recorded
 from slurmfun._format.layout import RELATIVE, Files, Manifest
-from slurmfun._run.directory import RunDirectory
+from slurmfun._run.directory import DamagedRunError, RunDirectory
 from slurmfun._run.journals import JournalReader
 from slurmfun._site import files
 
@@ -80,7 +79,7 @@ class Replica:
                 self.state.apply(codec.decode(self.state.manifest, self.entries, data))
             except (ValueError, LookupError, TypeError):
                 path = source.layout.entry(self.entries)
-                raise SlurmfunError(f"the run's ledger is damaged at {path}") from None
+                raise DamagedRunError(source.root, f"the run's ledger is damaged at {path}") from None
             self.entries += 1
 
     async def _build_afresh(self) -> None:

@@ -210,6 +210,14 @@ def remove(root: str) -> None:
     shutil.rmtree(hidden, ignore_errors=True)
 
 
+def remove_unless_marked(root: str, marks: str, known: list[str]) -> bool:
+    """Delete a run, unless the folder of its marks has a new one."""
+    if not set(listing(marks) or ()).issubset(known):
+        return False
+    remove(root)
+    return True
+
+
 def leftovers(workdir: str, seconds: float) -> list[str]:
     """The hidden folders that a process which was killed has left, and that nothing has written to for so long."""
     names = os.listdir(workdir) if os.path.isdir(workdir) else []

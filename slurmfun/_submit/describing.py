@@ -19,7 +19,7 @@ from slurmfun._format import descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._program import lazy_annotations, values
-from slurmfun._program.inputs import Handle
+from slurmfun._program.inputs import Handle, target_of
 from slurmfun._program.local_files import File
 
 MAX_TEXT = 200  # Characters, for one argument.
@@ -131,7 +131,7 @@ def _text(value: Any, depth: int) -> str:
     if cls in (list, tuple, dict) and len(value) <= _MOST_ITEMS and _is_plain(value):
         return repr(value)
     if isinstance(value, Handle):
-        return repr(value._as_input())
+        return repr(target_of(value).input)
     if cls is File:
         return repr(value)
     if isinstance(value, pathlib.PurePath):

@@ -2,14 +2,14 @@
 
 import re
 import shlex
+from typing import NamedTuple
 
 from slurmfun._format.layout import EXIT_BROKEN, Layout
-from slurmfun._format.settings import Settings
+from slurmfun._format.settings import Environment, Settings
 from slurmfun._options import with_env
 from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
 
 WARNING_SIGNAL = "USR1"
-ENVIRONMENT_DESCRIPTOR = 9  # From this, a follow-up job reads the variables that it had before `setup`.
 
 # Bash, or this script, would refuse or change a variable with one of these names, so only Python is given it.
 _SHELLS_OWN = re.compile(
@@ -58,7 +58,6 @@ if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BA
 fi"""
 
 _ACTIVATE = """\
-IFS= read -r VIRTUAL_ENV < {uses}
 if [[ ! -x $VIRTUAL_ENV/bin/python ]]; then
     echo "slurmfun: the environment $VIRTUAL_ENV is gone, or this node lacks the interpreter that it was built from"
     exit {exit_code}
@@ -79,14 +78,24 @@ from {module} import main
 main()"""
 
 
+class Python(NamedTuple):
+    """How a script starts Python."""
+
+    environment: Environment
+    version: str
+    bundle: str  # The path of the zip file with slurmfun.
+
+
 def quote(text: str) -> str:
     """sbatch refuses a script that has a carriage return at the end of a line, so those are spelt out."""
     return shlex.quote(text).replace("\r", "'$'\\r''")
 
 
 def render(layout: Layout, submission: int, settings: Settings, directory: str, cpus: object) -> str:
-    policy = settings.policy
-    preparation, command = _start_python(layout, settings, "slurmfun._worker.main", layout.root, str(submission))
+    policy, function = settings.policy, settings.program.function
+    python = Python(settings.environment, function.python_version, f"{layout.packages}/{function.package}")
+    find_built = f"IFS= read -r VIRTUAL_ENV < {quote(layout.uses(settings.environment.name()))}"
+    preparation, command = _start_python(python, find_built, "slurmfun._worker.main", layout.root, str(submission))
     command += ' "$slurmfun_job" "$slurmfun_restart"'
     # The command comes first: sbatch looks for #SBATCH lines only until then.
     lines = ["#!/bin/bash", _IDENTITY]
@@ -107,26 +116,29 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
     return "\n".join(lines) + "\n"
 
 
-def render_follow_up(layout: Layout, settings: Settings, folder: str, directory: str) -> str:
-    """It starts Python as the jobs of one of its runs do."""
-    preparation, command = _start_python(layout, settings, "slurmfun._workspace.follow_up.job", folder)
-    lines = ["#!/bin/bash", f"exec {ENVIRONMENT_DESCRIPTOR}< <(env -0)", f"cd {quote(directory)}", *preparation]
-    return "\n".join([*lines, f"exec {command}\n"])
+def render_follow_up(python: Python, built: str, folder: str, directory: str) -> str:
+    """`built` is the path of the environment, if it is one that slurmfun has built."""
+    module = "slurmfun._workspace.follow_up.job"
+    preparation, command = _start_python(python, f"VIRTUAL_ENV={quote(built)}", module, folder)
+    return "\n".join(["#!/bin/bash", f"cd {quote(directory)}", *preparation, f"exec {command}\n"])
 
 
-def _start_python(layout: Layout, settings: Settings, module: str, *arguments: str) -> tuple[list[str], str]:
-    """The lines that set up the environment, and the command that then runs the module's `main`."""
-    function, environment = settings.program.function, settings.environment
-    boot = _BOOT.format(version=function.python_version, exit_code=EXIT_BROKEN, module=module)
-    words = " ".join(map(quote, ["-c", boot, f"{layout.packages}/{function.package}", *arguments]))
+def _start_python(python: Python, find_built: str, module: str, *arguments: str) -> tuple[list[str], str]:
+    """The lines that set up the environment, and the command that then runs the module's `main`.
+
+    `find_built` is the line that sets VIRTUAL_ENV to the environment of `packages=`.
+    """
+    environment = python.environment
+    boot = _BOOT.format(version=python.version, exit_code=EXIT_BROKEN, module=module)
+    words = " ".join(map(quote, ["-c", boot, python.bundle, *arguments]))
     variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
     interpreter = '"$VIRTUAL_ENV/bin/python"' if environment.packages else environment.python
-    python = " ".join([*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), interpreter])
+    command = " ".join([*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), interpreter])
     lines = [f"export {assignment}" for assignment in variables.values()]
     lines += ["set -e", environment.setup, "set +e"] if environment.setup else []
     if environment.packages:
-        lines.append(_ACTIVATE.format(uses=quote(layout.uses(environment.name())), exit_code=EXIT_BROKEN))
-    return lines, f"{with_env(python)} {words}"
+        lines += [find_built, _ACTIVATE.format(exit_code=EXIT_BROKEN)]
+    return lines, f"{with_env(command)} {words}"
 
 
 def _relay_signals(layout: Layout) -> str:

@@ -127,7 +127,9 @@ async def _packages(catalog: Catalog, options: Layer) -> Finding:
             (), (), {"packages": []} | options, environment, {}, 0, shared_disk=not site.host, same_python=False
         )
         await site.link.call(files.make_draft, draft.root)
-        await Preparer(site, lambda _: None, lambda: None).prepare(draft, [environment], Prerequisites(requirements))
+        await Preparer(site, lambda _: None, lambda: None, lambda _: None).prepare(
+            draft, [environment], Prerequisites(requirements)
+        )
     except (SlurmfunError, OSError) as error:
         advice = None if is_wanted else "That matters only for packages=. All else works."
         return Finding(

@@ -4,18 +4,15 @@
 """
 
 import asyncio
-import contextlib
-import contextvars
 import functools
 import json
+import os
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import NamedTuple
 
-from slurmfun._core.run.phases import Phase
-from slurmfun._core.run.requests import Cancel
-from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SlurmfunError, SubmitError
+from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SubmitError
 from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format import events
 from slurmfun._format.layout import FORMAT, RELATIVE, CacheKey, Files, Manifest
@@ -27,16 +24,14 @@ from slurmfun._options import Layer, Resources, resources_of
 from slurmfun._program.definitions import short_name
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import NOTHING, Prerequisites
-from slurmfun._run import inspection
-from slurmfun._run.directory import RunDirectory
-from slurmfun._run.preparation import upload
-from slurmfun._run.supervisor import Supervisor, busy
+from slurmfun._run.draft import Draft
+from slurmfun._run.open_run import OpenRun, inspect
+from slurmfun._run.orders import Create
 from slurmfun._site import cache
-from slurmfun._site import files as file_operations
 from slurmfun._site.link import despite_outages
 from slurmfun._submit import cache_keys, capture, describing, settings
 from slurmfun._workspace import same_map
-from slurmfun._workspace.catalog import Catalog, new_id, prefix_for, register
+from slurmfun._workspace.catalog import Catalog, new_id, prefix_for
 from slurmfun._workspace.reference import RunRef, attach_hint
 from slurmfun._workspace.stages.links import Links
 
@@ -56,7 +51,17 @@ class AboutCalls(NamedTuple):
     digests: dict[str, str] | None = None
 
 
-_NOTHING_KNOWN = AboutCalls()
+class NewRun(NamedTuple):
+    """All that has been captured of a run, on the caller's thread."""
+
+    name: str
+    settings: Settings
+    batches: list[tuple[Resources, Ranges]]
+    files: Files
+    links: Links
+    about: AboutCalls
+    if_exists: str = "new"
+    needed: Prerequisites = NOTHING
 
 
 def start_map(
@@ -119,28 +124,16 @@ def start_map(
         links.columns,
         digests.digests(sender) if digests else None,
     )
-    ref = start_run(
-        catalog, options.get("name", about.function), first, batches, files, links, about, if_exists, needed
-    )
+    name = options.get("name", about.function)
+    ref = start_run(catalog, NewRun(name, first, batches, files, links, about, if_exists, needed))
     if policy.cache and if_exists != "attach":  # Otherwise its calls may turn out to be those of another run.
         ref.fingerprints = bytes(fingerprinter.calls)
     return ref, sender.table
 
 
-def start_run(
-    catalog: Catalog,
-    name: str,
-    first: Settings,
-    batches: list[tuple[Resources, Ranges]],
-    files: Files,
-    links: Links,
-    about: AboutCalls = _NOTHING_KNOWN,
-    if_exists: str = "new",
-    needed: Prerequisites = NOTHING,
-    *,
-    awaits_workers: bool = False,
-) -> RunRef:
+def start_run(catalog: Catalog, new: NewRun) -> RunRef:
     """A map's run is closed at once. An executor's stays open for more calls."""
+    name, first, batches, files, links, about = new[:6]
     manifest = Manifest(
         format=FORMAT,
         id=new_id(name.strip()),
@@ -167,111 +160,96 @@ def start_run(
     entry += [events.Requested(calls, 0, resources, held=held) for resources, calls in batches]
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
-    ref = RunRef(supervisor := catalog.new_supervisor(root, manifest, Phase.CREATING))
-    supervisor.awaits_workers = awaits_workers
     files[RELATIVE.manifest] = json.dumps(manifest).encode()
     files[f"{RELATIVE.archives}/"] = b""
-    files |= supervisor.replica.start_new_run(entry)
-    links.protect_for(supervisor)
-    report = functools.partial(_log_failure, contextvars.copy_context(), manifest["id"])
-    if if_exists == "error" and (other := _unfinished_here(catalog, manifest["name"])):
-        supervisor.refuse(error := _name_is_taken(other))
-        report(error)
-    else:
-        supervisor.create(lambda: _store(ref, catalog, files, links, if_exists, needed), report)
+    ref = RunRef(catalog.workspace, run := catalog.new_run(root, manifest))
+    other = _unfinished_here(catalog, manifest["name"]) if new.if_exists == "error" else None
+    run.submitted_here = True
+    run.ask(
+        Create(entry, files, functools.partial(_store, ref, catalog, new), _name_is_taken(other) if other else None)
+    )
+    links.protect_for(run)
     return ref
 
 
-def _log_failure(context: contextvars.Context, id: str, error: Exception) -> None:
-    """A notebook shows what is logged in the cell that the context belongs to."""
-    trace = None if isinstance(error, SlurmfunError) else error
-    context.run(logger.error, "run %s was not started: %s", id, error, exc_info=trace)
-
-
-def _unfinished_here(catalog: Catalog, name: str) -> Supervisor | None:
+def _unfinished_here(catalog: Catalog, name: str) -> OpenRun | None:
     """A run of that name which this process follows. It takes no I/O, so a cell that is run again is told at once."""
-    workdir = catalog.site.known_path(catalog.workdir)
-    for other in list(busy):
-        is_cancelled = any(isinstance(request, Cancel) for request in list(other.requests))
-        is_here = other.site is catalog.site and other.storage.directory.root.startswith(
-            f"{workdir}/{prefix_for(name)}"
-        )
-        is_going = other.following and not is_cancelled and not other.snapshot.done
-        if is_here and is_going and other.snapshot.manifest["name"] == name:
+    prefix = f"{catalog.site.known_path(catalog.workdir)}/{prefix_for(name)}"
+    for other in catalog.workspace.runs():
+        view = other.view
+        is_here = other.site is catalog.site and view.root.startswith(prefix)
+        is_going = view.following and not view.cancelling and not view.snapshot.done
+        if is_here and is_going and view.snapshot.manifest["name"] == name:
             return other
     return None
 
 
-def _name_is_taken(other: Supervisor) -> RunExistsError:
+def _name_is_taken(other: OpenRun) -> RunExistsError:
     return RunExistsError(
-        f"the run {other.snapshot.id}, also named {other.snapshot.manifest['name']!r}, has not finished. Get it with "
+        f"the run {other.view.id}, also named {other.snapshot.manifest['name']!r}, has not finished. Get it with "
         f'{attach_hint(other)}, or give if_exists="attach" to do so here. To start another, give if_exists="new".'
     )
 
 
-async def _store(
-    ref: RunRef, catalog: Catalog, files: Files, links: Links, if_exists: str, needed: Prerequisites
-) -> bool:
-    """The run is built under a hidden name and then renamed, so that it exists whole or not at all."""
-    supervisor, link = ref.supervisor, catalog.site.link
-    id, name, workdir = ref.snapshot.id, ref.snapshot.manifest["name"], await catalog.site.full_path(catalog.workdir)
-    supervisor.storage.directory.move_to(root := f"{workdir}/{id}")
-    register(supervisor)
-    draft, prefix = RunDirectory(link, f"{workdir}/.draft-{id}"), None if if_exists == "new" else prefix_for(name)
-
-    async def publish() -> bool:
-        while True:
-            ids = await catalog.ids_like(name) if prefix else []
-            if id not in ids and await _gives_way(ref, catalog, ids, attach=if_exists == "attach"):
-                return False
-            if files and (needed.packages or needed.files):
-                await _prepare(supervisor, draft, needed)
-            if links and supervisor.replica.entries == 1:
-                files.update(supervisor.replica.start_new_run([await links.link_to(root)]))
-            if files:
-                await upload.add_files(catalog.site, draft, supervisor.snapshot.settings[0], files)
-                files.clear()
-            if key := ref.snapshot.manifest["cache"]:
-                await _offer_results(supervisor, key, draft)
-            # This fails if a run of the name has appeared meanwhile, as when a service's processes all start at once.
-            if await link.call(file_operations.publish, draft.root, root, prefix, len(ids)):
-                return True
-            await asyncio.sleep(0.05)
-
-    published = False
+async def _store(ref: RunRef, catalog: Catalog, new: NewRun, draft: Draft) -> bool:
+    """False if the handles now point to an earlier run of the same name."""
+    run, is_stored = catalog.workspace.register(ref.run), False
     try:
-        await link.connect()
-        return (published := await despite_outages(publish))
+        await catalog.site.link.connect()
+        is_stored = await despite_outages(lambda: _publish(ref, catalog, new, draft))
     except OSError as error:
-        raise SubmitError(f"cannot store the run in {workdir}: {error}") from None
+        raise SubmitError(f"cannot store the run in {os.path.dirname(run.view.root)}: {error}") from None
     finally:
-        files.clear()
-        if not published and link.connected:
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(link.call(file_operations.remove, draft.root), 5)
+        if not is_stored:
+            await draft.discard()
+    return is_stored
 
 
-async def _prepare(supervisor: Supervisor, draft: RunDirectory, needed: Prerequisites) -> None:
-    """This may take an hour, so cancelling the run stops it."""
-    await draft.link.call(file_operations.make_draft, draft.root)
-    work = asyncio.ensure_future(
-        supervisor.preparer.prepare(draft, [supervisor.snapshot.settings[0].environment], needed)
-    )
+async def _publish(ref: RunRef, catalog: Catalog, new: NewRun, draft: Draft) -> bool:
+    run, manifest = ref.run, ref.snapshot.manifest
+    prefix = None if new.if_exists == "new" else prefix_for(manifest["name"])
+    while True:
+        ids = await catalog.ids_like(manifest["name"]) if prefix else []
+        if manifest["id"] not in ids and await _gives_way(ref, catalog, ids, attach=new.if_exists == "attach"):
+            return False
+        if not draft.is_uploaded:
+            await _upload(run, new, draft)
+        if manifest["cache"]:
+            await _offer_results(manifest["id"], manifest["cache"], draft)
+        # This fails if a run of the name has appeared meanwhile, as when a service's processes all start at once.
+        if await draft.publish(prefix, len(ids)):
+            return True
+        await asyncio.sleep(0.05)
+
+
+async def _upload(run: OpenRun, new: NewRun, draft: Draft) -> None:
+    if new.needed.packages or new.needed.files:
+        await _unless_cancelled(run, draft.prepare(new.needed), "its environment or its files were being prepared")
+    if new.links and not draft.is_linked:
+        await _unless_cancelled(run, new.links.until_stored(), "the stages before it were being stored")
+        await draft.make_folder()  # By this, a mark shows that its stage is on the way.
+        draft.link(await new.links.link_to(run.view.root))
+    await draft.upload()
+
+
+async def _unless_cancelled(run: OpenRun, step: Awaitable[None], doing: str) -> None:
+    """The step may take an hour, so cancelling the run stops it. A quick one is let through, and the run is stored."""
+    work = asyncio.ensure_future(step)
     try:
         while not (await asyncio.wait([work], timeout=_CHECK_CANCELLED_EVERY))[0]:
-            if supervisor.is_being_cancelled:
-                raise JobCancelledError("the run was cancelled while its environment or its files were being prepared")
+            if run.view.is_being_cancelled:
+                raise JobCancelledError(f"the run was cancelled while {doing}")
         work.result()
     finally:
         work.cancel()
 
 
-async def _offer_results(supervisor: Supervisor, key: CacheKey, draft: RunDirectory) -> None:
-    """From the moment that the run appears, another can find it, and can see that it has a driver."""
-    id = supervisor.snapshot.id
-    await draft.link.call(file_operations.hold_lease, draft.root, draft.layout.lease, supervisor.replica.name)
+async def _offer_results(id: str, key: CacheKey, draft: Draft) -> None:
+    """From the moment that the run appears, another can find it."""
+    await draft.take_lease()
+    link, layout = draft.directory.link, draft.directory.layout
     try:
-        await draft.link.call(cache.add_to_index, draft.layout.cache_index(key["family"]), key["key"], id)
+        await link.call(cache.add_to_index, layout.cache_index(key["family"]), key["key"], id)
     except OSError as error:
         logger.warning("later runs will not find the results of run %s, as the cache's index is damaged: %s", id, error)
 
@@ -279,22 +257,22 @@ async def _offer_results(supervisor: Supervisor, key: CacheKey, draft: RunDirect
 async def _gives_way(ref: RunRef, catalog: Catalog, ids: list[str], *, attach: bool) -> bool:
     """Whether the handles now point to an earlier run of the same name. Raises if one is in the way."""
     others = []
-    async for other in catalog.named(ref.snapshot.manifest["name"], ids):
+    async for other in catalog.named(ref.snapshot.manifest["name"], ids, strict=attach):
         others.append(other)
         if attach or len(others) == _SAME_NAME_CHECKED:
             break
     if others and attach:
         if difference := same_map.difference(others[0].snapshot.manifest, ref.snapshot.manifest):
             raise RunExistsError(
-                f'if_exists="attach" has found the run {others[0].snapshot.id}, which has {difference}. To get it all '
+                f'if_exists="attach" has found the run {others[0].view.id}, which has {difference}. To get it all '
                 f"the same, call {attach_hint(others[0])}. To run what is new and reuse the rest, give "
                 'cache=True and if_exists="new".'
             )
         await catalog.attach(others[0])
         ref.point_to(others[0])
         return True
-    for other in await inspection.inspect(others):
-        await RunRef(other).settle()  # It may have been cancelled a moment ago.
+    for other in await inspect(others, skip_damaged=True):  # A damaged one can never go on, and so is not in the way.
+        await other.settle()  # It may have been cancelled a moment ago.
         if not other.snapshot.done:
             raise _name_is_taken(other)
     return False

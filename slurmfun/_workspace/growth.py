@@ -83,19 +83,19 @@ class GrowingRun:
             calls,
             resources,
             Ranges.of(cancelled),
-            has_new_environment=bool(earlier) and catalog.environment != self._variables,
+            has_new_variables=bool(earlier) and catalog.variables != self._variables,
             have_needs=bool(links),
             link=links.events_for if links else None,
             change=lambda _: latest,
             files=files,
             offsets=offsets,
             prerequisites=needed,
-            environment=catalog.environment,
+            variables=catalog.variables,
         )
-        links.protect_for(self.ref.supervisor)
-        self.ref.supervisor.ask(request)
+        links.protect_for(self.ref.run)
+        self.ref.run.ask(request)
         self.size += len(payloads)
-        self._variables = catalog.environment
+        self._variables = catalog.variables
         return request
 
     def _store_code(
@@ -136,8 +136,10 @@ class GrowingRun:
     def _start(self, catalog: Catalog, first: Settings, initializer: str, files: Files) -> None:
         about = creation.AboutCalls(inputs=[initializer])
         self.ref = creation.start_run(
-            catalog, self._name, first, [], files, Links(catalog.site), about, awaits_workers=self._awaits_workers
+            catalog, creation.NewRun(self._name, first, [], files, Links(catalog.site), about)
         )
+        if self._awaits_workers:
+            catalog.workspace.coordinator(catalog.site).awaiting_workers.add(self.ref.run)
         # An executor that is dropped without a shutdown must not keep its run open.
         self._closer = weakref.finalize(self, catalog.site.loop.call_soon_threadsafe, self.ref.ask, Close())
         self._closer.atexit = False

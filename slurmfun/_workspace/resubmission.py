@@ -1,16 +1,17 @@
 """Checking a resubmission and capturing its code, on the caller's thread."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 from slurmfun._core.run.outcomes import Returned
-from slurmfun._core.run.phases import FINAL
-from slurmfun._core.run.requests import Cancel, Request, Resubmit
+from slurmfun._core.run.requests import Resubmit
 from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._core.run.view import RunView
 from slurmfun._errors import OptionError
 from slurmfun._format.events import Requested
-from slurmfun._format.layout import Files
+from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
@@ -18,22 +19,21 @@ from slurmfun._modules import modules
 from slurmfun._options import OWN_OPTIONS, Layer, merge
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import Prerequisites
+from slurmfun._run.open_run import OpenRun
 from slurmfun._submit import cache_keys, capture, settings
-from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.stages.links import Links
 
 _FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "after"}
 
 
 def prepare(
-    ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
+    run: OpenRun, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
 ) -> tuple[Resubmit, Sender | None]:
     """Gives the request, and what has pickled `fn`."""
-    supervisor = ref.supervisor
-    queued = list(supervisor.requests)  # These are read first, so that one which is served meanwhile is not missed.
-    site, snapshot = supervisor.site, supervisor.snapshot
-    if supervisor.phase in FINAL and supervisor.error:
-        raise supervisor.error
+    site, view = run.site, run.view
+    snapshot, has_changes = view.snapshot, bool(fn or layer or code)
+    if view.is_gone and view.error:
+        raise view.error
     for name in _FIXED_AT_MAP & layer.keys():
         advice = (
             "resubmit each kind of call with its own options"
@@ -44,7 +44,7 @@ def prepare(
     if fn is None and {"initializer", "initargs"} & layer.keys():
         raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
-    count, batches = _concerned(snapshot, calls, queued)
+    count, batches = _concerned(view, calls, has_changes=has_changes)
     layer = settings.with_absolute_paths(layer)
     function = new_modules = requirements = packages = None
     has_same_key = False
@@ -66,7 +66,7 @@ def prepare(
         )
 
     expected = snapshot.settings[-1]
-    for request in queued:
+    for request in view.requests:
         expected = request.change(expected) if isinstance(request, Resubmit) else expected
     expected = change(expected)
     files: Files = {}
@@ -83,6 +83,7 @@ def prepare(
         function = capture.store_function(
             sender, files, folder, calls_at_once, earlier, keeps_initializer="initializer" not in layer
         )
+        function = function._replace(digest=hashlib.sha256(files[RELATIVE.function(folder)]).hexdigest()[:16])
         links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
     wants_current = _wants_current_code(sources, code, corrected=fn is not None or "ship" in layer)
@@ -104,7 +105,7 @@ def prepare(
             shared_disk=not site.host,
             same_python=expected.environment.python == settings.default_python(remote=bool(site.host)),
         )
-        if requirements and requirements.is_auto and not (sender or supervisor.submitted_here):
+        if requirements and requirements.is_auto and not (sender or run.submitted_here):
             raise OptionError(
                 'packages="auto" looks at the program that has the function, and another one started this run. '
                 "Name the packages or a file of them, or resubmit with fn=."
@@ -129,10 +130,17 @@ def prepare(
             f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
             "or mirror="
         )
-    link, environment = links.events_for if links else None, site.capture_environment()
-    request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
-    request.prerequisites = Prerequisites(requirements, sender.files_to_upload() if sender else {})
-    request.changes_something = bool(sender or layer or code)
+    links.protect_for(run)
+    request = Resubmit(
+        calls,
+        resources,
+        has_changes,
+        change=change,
+        files=files,
+        link=links.events_for if links else None,
+        variables=site.capture_environment(),
+        prerequisites=Prerequisites(requirements, sender.files_to_upload() if sender else {}),
+    )
     return request, sender
 
 
@@ -147,16 +155,17 @@ def check_scheduler(snapshot: Snapshot, expected: str | None) -> None:
         logger.warning("run %s was started in local processes, so its calls run there again", snapshot.id)
 
 
-def _concerned(snapshot: Snapshot, calls: Ranges | None, queued: list[Request]) -> tuple[int, list[Requested]]:
-    """How many of `calls` will have failed once the queued cancellations are through, and their batches."""
-    everything, cancelled, count = Ranges([0, snapshot.size]), Ranges(), 0
+def _concerned(view: RunView, calls: Ranges | None, *, has_changes: bool) -> tuple[int, list[Requested]]:
+    """How many of `calls` may run again once the queued requests are through, and their batches."""
+    snapshot, count = view.snapshot, 0
     batches: set[int] = set()
-    for request in queued:
-        if isinstance(request, Cancel):
-            cancelled |= everything if request.calls is None else request.calls
-    for span, outcome in snapshot.outcomes.among(everything if calls is None else calls):
-        if outcome is None and (ending := len(cancelled.within(span.start, span.stop))):
-            count += ending
+    ending = view.cancelling
+    for batch in snapshot.active.values() if has_changes else ():
+        if batch.request.after and snapshot.generations[batch.request.settings]:  # It may be taken back.
+            ending |= batch.pending
+    for span, outcome in snapshot.outcomes.among(Ranges([0, snapshot.size]) if calls is None else calls):
+        if outcome is None and (its_count := len(ending.within(span.start, span.stop))):
+            count += its_count
             batches.update(snapshot.active)
         elif outcome and not isinstance(outcome, Returned):
             count += len(span)

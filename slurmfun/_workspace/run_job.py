@@ -8,19 +8,20 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import JobStatus, Usage
 from slurmfun._jobs.external import JobSource
 from slurmfun._loop import soon
-from slurmfun._run.supervisor import Supervisor
+from slurmfun._run.open_run import OpenRun
+from slurmfun._run.orders import HurryAccounting
 from slurmfun._site.link import Link
 
 
 class RunJob(JobSource):
-    def __init__(self, supervisor: Supervisor, job: JobSnapshot) -> None:
-        self.site, self.cluster, self.identity = supervisor.site, job.cluster, (supervisor.site.host, job.id)
-        self._supervisor = supervisor
+    def __init__(self, run: OpenRun, job: JobSnapshot) -> None:
+        self.site, self.cluster, self.identity = run.site, job.cluster, (run.site.host, job.id)
+        self._run = run
         self._first_seen = job
 
     @property
     def _job(self) -> JobSnapshot:
-        return self._supervisor.snapshot.jobs.get(self._first_seen.number, self._first_seen)
+        return self._run.snapshot.jobs.get(self._first_seen.number, self._first_seen)
 
     @property
     def id(self) -> str:
@@ -31,34 +32,34 @@ class RunJob(JobSource):
 
     def state(self) -> State:
         job = self._job
-        will_hear_more = self._supervisor.following and not job.status.over
+        will_hear_more = self._run.view.following and not job.status.over
         return job.state if will_hear_more else job.last_known_state
 
     def usage(self) -> Usage:
         return self._job.usage
 
     def accounted(self) -> bool:
-        return super().accounted() or not self._supervisor.following
+        return super().accounted() or not self._run.view.following
 
     def log_path(self, job: str) -> str:
-        return self._supervisor.storage.directory.root + self._job.log
+        return self._run.storage.directory.root + self._job.log
 
     async def _locate_log(self, job: str | None) -> tuple[Link, str]:
-        directory = self._supervisor.storage.readable
+        directory = self._run.storage.readable
         return directory.link, directory.root + self._job.log
 
     def follow(self, *, eager: bool) -> None:
-        self._supervisor.check_process()
-        self._supervisor.raise_error()
-        if self._supervisor.phase is Phase.IDLE and not self.ended():
-            self._supervisor.follow()
+        self._run.check_process()
+        self._run.raise_error()
+        if self._run.view.phase is Phase.IDLE and not self.ended():
+            self._run.follow()
         if eager:
-            self._supervisor.arrays.hurry_accounting(self._job.number)
+            self._run.ask(HurryAccounting(self._job.number))
 
     def cancel(self) -> None:
         """Cancelling the job that a call is waiting for cancels the call, so that it is not taken for a failure."""
-        job, snapshot = self._job, self._supervisor.snapshot
+        job, snapshot = self._job, self._run.snapshot
         if job.call is not None and not snapshot.outcomes[job.call] and snapshot.attempts[job.call][-1] == job.number:
-            self._supervisor.ask(Cancel(Ranges.of([job.call])))
+            self._run.ask(Cancel(Ranges.of([job.call])))
         elif not job.status.over:
             soon(self._scancel)

@@ -3,17 +3,16 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format.layout import Manifest
 from slurmfun._log import plural
-from slurmfun._program.inputs import Handle
+from slurmfun._program.inputs import Handle, target_of
 from slurmfun._program.local_files import File
 from slurmfun._program.sending import Sender
-from slurmfun._workspace.reference import RunRef
-from slurmfun._workspace.stages.links import Links
+from slurmfun._workspace.stages.links import Links, ref_of
 
 Row = tuple[Any, ...]
 
@@ -52,8 +51,8 @@ def _origin(handle: Handle | File) -> object:
     """An earlier stage counts by what it computes, since its id is not settled while it may itself attach."""
     if isinstance(handle, File):  # Its content may be huge, and the run's own calls may have written to it.
         return str(handle.path)
-    manifest = cast(RunRef, handle._reference()).snapshot.manifest
-    return manifest.get("digests") or (manifest["function"], manifest["inputs"][:1]), handle._as_input().call
+    manifest = ref_of(handle).snapshot.manifest
+    return manifest.get("digests") or (manifest["function"], manifest["inputs"][:1]), target_of(handle).call
 
 
 def difference(old: Manifest, new: Manifest) -> str | None:

@@ -65,12 +65,12 @@ class ClusterExecutor(Executor):
         if {"workers", "max_running"} <= options.keys():  # For warm workers the two mean the same.
             self._options["workers"] = min(options["workers"], self._options.pop("max_running"))
         self._is_shut_down = self._is_exiting = False
-        self._reset()
+        self.start_afresh()
         if options.get("if_exists") == "attach":
             self._runs.take_over()
         _executors.add(self)
 
-    def _reset(self) -> None:
+    def start_afresh(self) -> None:
         """A forked child does this again, since the futures, runs and threads that it has inherited are not its own."""
         self._lock = threading.RLock()
         self._sending = threading.RLock()  # This is never taken while the other lock is held.
@@ -140,7 +140,7 @@ class ClusterExecutor(Executor):
         for future in self._futures() if cancel_futures else ():
             future.cancel()
         if wait:
-            self._join()
+            self.join()
 
     def abort(self, only: Container[Any] | None = None) -> None:
         """Cancel every future, running or not, and wait until Slurm has been told."""
@@ -152,7 +152,7 @@ class ClusterExecutor(Executor):
             for run in self._runs.open.copy():
                 run.wait_until_settled()
         else:
-            self._join()
+            self.join()
 
     def stop_waiting_for_calls(self) -> None:
         """The process is ending, so the workers are not kept warm. Callbacks may still submit."""
@@ -171,17 +171,17 @@ class ClusterExecutor(Executor):
         """A task that is being cancelled must not wait for hours of jobs either."""
         self.shutdown(wait=False)
         if kind not in (KeyboardInterrupt, asyncio.CancelledError):
-            await bridge(asyncio.to_thread(self._join))
+            await bridge(asyncio.to_thread(self.join))
 
     def _futures(self) -> list[CallFuture[Any]]:
         """The latest come first, so that cancelling one makes no room for the next to start."""
         with self._lock:
             unsent = [submitted.future for submitted in (*self._in_transit, *self._gathered)]
-            return [*(future for run in self._runs.open.copy() for future in run.futures.copy().values()), *unsent][
-                ::-1
-            ]
+            sent = [future for run in self._runs.open.copy() for future in run.futures.copy().values()]
+            return [*sent, *unsent][::-1]
 
-    def _join(self, at_most: float = math.inf) -> None:
+    def join(self, at_most: float = math.inf) -> None:
+        """Wait until the executor's threads have nothing more to do."""
         deadline = time.monotonic() + at_most
         # `Thread.join` will not do, since Python 3.11 takes the thread for dead once that has been interrupted.
         for thread, (executor, ended) in _busy.copy().items():
@@ -215,6 +215,26 @@ class ClusterExecutor(Executor):
 
     def _send_and_deliver(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
         self._local.callbacks = callbacks
+        try:
+            self._work_until_idle()
+        except BaseException as error:  # Whatever it is, no future may be left waiting.
+            logger.exception("an executor has failed, and so do its futures")
+            self._fail_all(error)
+        callbacks.put(None)
+        _busy.pop(threading.current_thread())[1].set()
+
+    def _fail_all(self, error: BaseException) -> None:
+        """Their calls go on, and their runs are kept. The next submission starts new threads and a new run."""
+        with self._sending, self._lock:
+            futures, runs, self._gathered = self._futures(), self._runs.open, []
+            self._runs, self._is_working = ExecutorRuns(self._destination, self._options, self._woken.set), False
+        for future in futures:
+            future.fail(error)
+        for run in runs:
+            with contextlib.suppress(Exception):
+                run.close()
+
+    def _work_until_idle(self) -> None:
         while not (wait_for_leftovers := self._stop_if_idle()):
             is_due_in = self._send_at - time.monotonic() if self._gathered and self._runs.can_send else math.inf
             self._woken.wait(max(0, min(INTERRUPT_SECONDS, is_due_in)))
@@ -226,11 +246,12 @@ class ClusterExecutor(Executor):
                 if self._runs.can_send and time.monotonic() >= self._send_at:
                     self._send_gathered()
             self._runs.deliver()
-        wait_for_leftovers()
-        if self._is_shut_down:
-            self._runs.close_inherited()
-        callbacks.put(None)
-        _busy.pop(threading.current_thread())[1].set()
+        try:
+            wait_for_leftovers()
+            if self._is_shut_down:
+                self._runs.close_inherited()
+        except Exception:  # Any future that there is by now belongs to the next pair of threads.
+            logger.exception("an executor could not tidy up after its runs")
 
     def _stop_if_idle(self) -> Callable[[], None] | None:
         with self._sending, self._lock:
@@ -250,6 +271,10 @@ class ClusterExecutor(Executor):
                     self._pickler.start_group()
             try:
                 self._runs.send(self._in_transit)
+            except BaseException as error:
+                for submitted in self._in_transit:
+                    submitted.future.fail(error)
+                raise
             finally:
                 self._in_transit = []
 
@@ -271,7 +296,7 @@ def _finish_at_exit() -> None:
     with contextlib.suppress(KeyboardInterrupt):
         while not shutdown.ended_by_ctrl_c() and (executors := busy()):
             (executor := executors.pop()).stop_waiting_for_calls()
-            executor._join()
+            executor.join()
     for executor in busy():
         executor.stop_waiting_for_calls()
         executor.abort()
@@ -279,7 +304,7 @@ def _finish_at_exit() -> None:
 
 def _reset_in_child() -> None:
     for executor in _executors:
-        executor._reset()
+        executor.start_afresh()
 
 
 shutdown.at_exit(_finish_at_exit)

@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from slurmfun._api import stages
-from slurmfun._api.call import Call
+from slurmfun._api.access import RunAccess, access_of
+from slurmfun._api.after import named_by_after
 from slurmfun._api.destination import Destination
 from slurmfun._api.executor.future import CallFuture
-from slurmfun._api.run import Run
+from slurmfun._api.run import Call, Run
+from slurmfun._core.between.deletion import has_lent_jobs
 from slurmfun._core.run.requests import AddCalls
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import RunNotFoundError, WaitTimeoutError
@@ -23,6 +24,7 @@ from slurmfun._options import Layer
 from slurmfun._run.results import fetching
 from slurmfun._submit import capture
 from slurmfun._submit.executor_payloads import Payload
+from slurmfun._workspace import deleting
 from slurmfun._workspace.growth import GrowingRun
 from slurmfun._workspace.hand_over import hand_over
 from slurmfun._workspace.reference import RunRef
@@ -109,7 +111,7 @@ class ExecutorRun:
         cancelled = [index for index, each in enumerate(group, first) if each.future.cancelled()]
         try:
             catalog = self._destination.catalog(self._options, to_run=True)
-            after = stages.after(catalog.site, self._options)
+            after = named_by_after(catalog.site, self._options)
             request = self.growing.add(catalog, [each.payload for each in group], cancelled, after)
         except BaseException as error:  # Whatever it is, no future may be left waiting.
             self.is_broken = True
@@ -128,8 +130,8 @@ class ExecutorRun:
 
     def _start(self) -> Run[Any]:
         ref = self.growing.ref
-        self._run = Run(ref, self._options, classes=self.growing.definitions)
-        ref.supervisor.wake_executor = self._wake
+        self._run = Run(RunAccess(ref, self._options, Run, classes=self.growing.definitions))
+        ref.run.listeners.add(self._wake)
         if predecessor := self._predecessor:
 
             async def earlier() -> RunRef | None:
@@ -141,10 +143,10 @@ class ExecutorRun:
     def take_unstored(self) -> list[Submitted]:
         """Fail the calls that could not be stored. Those that only need another run are given back."""
         unsent = []
-        while self._unstored and self._unstored[0][0] not in self.growing.ref.supervisor.requests.copy():
-            (request, group), supervisor = self._unstored.popleft(), self.growing.ref.supervisor
-            if supervisor.snapshot.size < request.calls.stop:
-                self.is_broken, error = True, request.error or supervisor.error
+        while self._unstored and self._unstored[0][0] not in self.growing.ref.view.requests:
+            (request, group), view = self._unstored.popleft(), self.growing.ref.view
+            if view.snapshot.size < request.calls.stop:
+                self.is_broken, error = True, request.error or view.error
                 for index in request.calls:
                     self.futures.pop(index, None)
                 if error and not (isinstance(error, RunNotFoundError) and request.calls.start):
@@ -160,7 +162,7 @@ class ExecutorRun:
             return
         if self._display is None:
             self._display = contextlib.ExitStack()
-            self._display.enter_context(self._run._showing())
+            self._display.enter_context(access_of(self._run).showing())
         ref, stored = self.growing.ref, self._unstored[0][0].calls.start if self._unstored else self.growing.size
         try:
             snapshot = ref.snapshot
@@ -169,7 +171,7 @@ class ExecutorRun:
             self._seen = snapshot
             for calls in self._ended.within(0, stored).spans():
                 self._deliver(self._run, calls)
-            if self.futures and not self._unstored and not ref.supervisor.following:
+            if self.futures and not self._unstored and not ref.view.following:
                 with contextlib.suppress(WaitTimeoutError):  # This raises what has stopped it, or starts it again.
                     block(ref.until(lambda later: later is not snapshot, 0))
         except BaseException as error:
@@ -182,9 +184,9 @@ class ExecutorRun:
     def _deliver(self, run: Run[Any], calls: range) -> None:
         self._ended.remove(calls.start, calls.stop)
         while calls:
-            fetched = block(fetching.outcomes(self.growing.ref, calls))
+            fetched = block(fetching.outcomes(self.growing.ref.run, calls))
             self._result_bytes += sum(each.location.stop - each.location.start for each in fetched if each.location)
-            loaded = run._results.load(fetched)
+            loaded = access_of(run).results.load(fetched)
             failures = set(loaded.failures)
             for position, item in enumerate(loaded.items):
                 if future := self.futures.get(calls[position]):
@@ -194,15 +196,15 @@ class ExecutorRun:
             calls = calls[len(loaded.items) or 1 :]  # One that has been resubmitted is left for its next ending.
 
     def close(self) -> None:
-        if self._run and not self.growing.ref.is_gone:
+        if self._run and not self.growing.ref.view.is_gone:
             self.growing.close()
 
     def delete_soon(self) -> bool:
         """True once it is gone. That must wait for the workers that it has passed on, and for calls that need it."""
-        if self._run and time.monotonic() > self._delete_at and not self.growing.ref.has_lent_jobs:
+        if self._run and time.monotonic() > self._delete_at and not has_lent_jobs(self.growing.ref.view):
             self._delete_at = time.monotonic() + _JOBS_END_SECONDS
-            self.growing.ref.discard_in_background()
-        return self._run is None or self.growing.ref.is_gone
+            deleting.discard_in_background(self.growing.ref)
+        return self._run is None or self.growing.ref.view.is_gone
 
     def wait_until_settled(self) -> None:
         if self._run:
@@ -211,10 +213,10 @@ class ExecutorRun:
     def wait_until_deleted(self) -> None:
         async def delete(ref: RunRef) -> None:
             for _ in range(_JOBS_END_SECONDS):
-                if ref.has_lent_jobs:
-                    ref.supervisor.site.monitor.ask_within(1)
-                    await ref.supervisor.changes.until(lambda: not ref.has_lent_jobs, 1)
-            await ref.discard()
+                if has_lent_jobs(ref.view):
+                    ref.run.site.monitor.ask_within(1)
+                    await ref.run.until(lambda view: not has_lent_jobs(view), 1)
+            await deleting.discard(ref)
 
-        if self._run and not self.growing.ref.is_gone:
+        if self._run and not self.growing.ref.view.is_gone:
             block(delete(self.growing.ref))

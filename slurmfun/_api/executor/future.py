@@ -7,16 +7,15 @@ import contextlib
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from slurmfun._api.call import Call
+from slurmfun._api.access import access_of
 from slurmfun._api.job import Timeout
+from slurmfun._api.run import Call, Run
 from slurmfun._core.run.outcomes import State
 from slurmfun._errors import RunNotFoundError
 from slurmfun._format.ranges import Ranges
-
-if TYPE_CHECKING:
-    from slurmfun._api.run import Run
+from slurmfun._program.inputs import Target
 
 T = TypeVar("T")
 
@@ -86,13 +85,13 @@ class CallFuture(Future[T]):
         if self._notifying.acquire(blocking=False):
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`; twice is an error.
             if call := self._call:
-                call.run._cancel(Ranges.of([call.index]), spares_workers=spares_worker)
+                access_of(call).cancel(Ranges.of([call.index]), spares_workers=spares_worker)
         return True
 
     def follow(self, call: Call[T]) -> None:
         self._call, self._send = call, None  # A future that is kept must not keep its executor.
         if self.cancelled():
-            call.run._cancel(Ranges.of([call.index]), spares_workers=True)
+            access_of(call).cancel(Ranges.of([call.index]), spares_workers=True)
 
     def succeed(self, result: T) -> None:
         with contextlib.suppress(InvalidStateError):  # It was cancelled meanwhile.
@@ -133,10 +132,11 @@ class _OutlivesItsRun(Call[T]):
             return await super().exception_async(timeout)
         return self._future.exception()
 
-    def _stand_in(self) -> tuple[Any] | None:
-        future, ref = self._future, self.run._ref
+    def _target(self) -> Target:
+        future, ref = self._future, self._access.ref
         has_result = future.done() and not future.cancelled() and future.exception() is None
-        return (future.result(),) if has_result and (ref.is_discarded or ref.is_gone) else None
+        is_only_here = has_result and (ref.is_discarded or ref.view.is_gone)
+        return Target(ref, self._index, (future.result(),) if is_only_here else None)
 
     @contextlib.contextmanager
     def _unless_delivered(self) -> Generator[None]:

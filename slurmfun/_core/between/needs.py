@@ -1,19 +1,16 @@
 """When the calls of a pipeline's stage become ready, or fail, as a pure function of the runs that they need."""
 
+import enum
 import hashlib
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from slurmfun._core.run.actions import Plan
-from slurmfun._core.run.model import Batch
 from slurmfun._core.run.outcomes import Aborted, Outcome, Raised, Returned, State
-from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._core.run.state import RunState
-from slurmfun._format import events
-from slurmfun._format.events import Cause, Failure, Held
+from slurmfun._core.run.requests import Fail, Move, Release
+from slurmfun._core.run.snapshot import BatchSnapshot, Snapshot
+from slurmfun._format.events import Cause, Failed, Failure, Held
 from slurmfun._format.inputs import Need, Stretch
 from slurmfun._format.ranges import Ranges
 
@@ -27,40 +24,46 @@ class Source(NamedTuple):
     is_deleted: bool = False
 
 
+class After(enum.Enum):
+    """How the jobs of `after=` stand, unless one has failed."""
+
+    MET = enum.auto()
+    WAITING = enum.auto()
+
+
 @dataclass
 class Verdict:
-    """On some waiting calls that have the same needs."""
+    """What becomes of some held calls that have the same needs."""
 
-    batches: list[Batch]
+    batches: list[BatchSnapshot]
     needs: list[Need]
     ready: Ranges = field(default_factory=Ranges)
     failed: list[tuple[Ranges, Failure]] = field(default_factory=list)
 
 
-def judge(state: RunState, sources: Mapping[str, Source], jobs: bool | Failure = True) -> list[Verdict]:
-    """`jobs` says whether those of `after=` have all succeeded, or why they never will."""
-    groups: dict[tuple[int, bool], list[Batch]] = {}
-    for batch in state.calls.held(Held.INPUTS):
+def judge(stage: Snapshot, sources: Mapping[str, Source], after: After | Failure = After.MET) -> list[Verdict]:
+    groups: dict[tuple[int, bool], list[BatchSnapshot]] = {}
+    for batch in stage.held_for(Held.INPUTS):
         key = batch.pool.settings.program.function.folder, batch.request.inputs is not None
         groups.setdefault(key, []).append(batch)
     verdicts = []
     for (function, has_been_ready), batches in groups.items():
         needs = [
             need
-            for need in state.needs
+            for need in stage.needs
             if need.function in (None, function) and not (need.orders_only and has_been_ready)
         ]
         verdicts.append(verdict := Verdict(batches, needs))
-        _judge(verdict, sources, has_been_ready or jobs)
+        _judge(verdict, sources, After.MET if has_been_ready else after)
     return verdicts
 
 
-def _judge(verdict: Verdict, sources: Mapping[str, Source], jobs: bool | Failure) -> None:
+def _judge(verdict: Verdict, sources: Mapping[str, Source], after: After | Failure) -> None:
     waiting, blocked = Ranges(), Ranges()
     for batch in verdict.batches:
         waiting |= batch.pending
-    if isinstance(jobs, Failure):
-        verdict.failed.append((waiting, jobs))
+    if isinstance(after, Failure):
+        verdict.failed.append((waiting, after))
         return
     for need in verdict.needs:
         for span in waiting.within(need.start, need.stop).spans():
@@ -70,7 +73,7 @@ def _judge(verdict: Verdict, sources: Mapping[str, Source], jobs: bool | Failure
                     waiting.remove(calls.start, calls.stop)
                 else:
                     blocked.add(calls.start, calls.stop)
-    verdict.ready = waiting - blocked if jobs else Ranges()
+    verdict.ready = waiting - blocked if after is After.MET else Ranges()
 
 
 def _unmet(need: Need, calls: range, source: Source) -> Iterator[tuple[range, Failure | None]]:
@@ -102,31 +105,30 @@ def _failure(source: Source, need: Need, outcome: Outcome | None) -> Failure | N
     if isinstance(outcome, Raised):
         fate = "raised " + ": ".join(filter(None, [outcome.type_name, outcome.text]))
     elif outcome.failure.cause is Cause.DEPENDENCY:  # Only the two ends of a long chain are named.
-        fate = "depends on " + re.sub(
-            r"^it needs (call \d+ of run \S+, which depends on )?", "", outcome.failure.message
-        )
+        origin = outcome.failure.origin or outcome.failure.message.removeprefix("it needs ")
+        message = f"it needs call {need.first} of run {source.id}, which depends on {origin}"
+        return Failure(Cause.DEPENDENCY, message, need=need, origin=origin)
     else:
         fate = "was cancelled" if outcome.state is State.cancelled else f"failed: {outcome.failure.message}"
     return Failure(Cause.DEPENDENCY, f"it needs call {need.first} of run {source.id}, which {fate}", need=need)
 
 
-def failures(verdict: Verdict) -> list[events.Event]:
+def failing(verdict: Verdict) -> Fail:
+    """The request that ends the calls whose inputs will never come."""
     pairs = itertools.product(verdict.failed, verdict.batches)
-    return [
-        events.Failed(batch.id, own, failure) for (calls, failure), batch in pairs if (own := calls & batch.pending)
-    ]
+    return Fail([Failed(batch.id, own, failure) for (calls, failure), batch in pairs if (own := calls & batch.pending)])
 
 
-def releases(verdict: Verdict, sources: Mapping[str, Source], files: dict[str, str]) -> list[events.Event]:
-    """Events that pass the ready calls on, to the cache or to be run. `files` says where their inputs lie."""
-    plan = Plan()
-    uses_cache = any(batch.pool.policy.cache for batch in verdict.batches)
+def releases(verdict: Verdict, sources: Mapping[str, Source], files: dict[str, str]) -> Release:
+    """The request that passes the ready calls on, to the cache or to be run. `files` says where their inputs lie."""
+    uses_cache = any(batch.pool.settings.policy.cache for batch in verdict.batches)
+    moves = []
     for lineage, calls in (_by_lineage(verdict, sources) if uses_cache else {"": verdict.ready}).items():
         for batch in verdict.batches:
             if own := calls & batch.pending:
-                held = Held.CACHE if batch.pool.policy.cache else None
-                plan.request(batch, own, held=held, inputs=files, lineage=lineage)
-    return plan.events
+                held = Held.CACHE if batch.pool.settings.policy.cache else None
+                moves.append(Move(batch.id, own, {"held": held, "inputs": files, "lineage": lineage}))
+    return Release(moves)
 
 
 def _by_lineage(verdict: Verdict, sources: Mapping[str, Source]) -> dict[str, Ranges]:
@@ -170,10 +172,10 @@ def needed(needs: Iterable[Need], calls: Ranges, sizes: Mapping[str, int]) -> di
     return found
 
 
-def dependents(needs: Sequence[Need], names: Iterable[str], calls: Ranges) -> Ranges:
-    """The calls that need any of these calls of the run with these names."""
-    found, names = Ranges(), set(names)
-    for need in (need for need in needs if need.run in names and calls):
+def dependents(needs: Sequence[Need], name: str, calls: Ranges) -> Ranges:
+    """The calls that need any of these calls of the run with this name."""
+    found = Ranges()
+    for need in (need for need in needs if need.run == name and calls):
         if need.first is None or (not need.step and need.first in calls):
             found.add(need.start, need.stop)
         elif need.step:

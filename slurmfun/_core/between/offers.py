@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from slurmfun._core.run.model import Batch, Job
 from slurmfun._core.run.outcomes import Returned
+from slurmfun._core.run.requests import Move, Release
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._core.run.state import RunState
+from slurmfun._core.run.view import RunView
 from slurmfun._format.events import Held
 from slurmfun._format.ranges import Ranges
 
@@ -42,45 +42,52 @@ def calls_of(matches: Iterable[Match]) -> Ranges:
     return calls
 
 
-def offer(state: RunState, snapshot: Snapshot, matches: Iterable[Match], *, is_driven: bool, is_older: bool) -> Offer:
-    """The state and its snapshot are those of the earlier run."""
-    found = Offer([], [])
-    under_way = functools.cache(functools.partial(_under_way, state, is_driven=is_driven, is_older=is_older))
-    for match in matches:
-        for span, outcome in (
-            snapshot.outcomes.spans(match.calls_there) if match.calls_there[-1] < snapshot.size else ()
-        ):
+def offer(earlier: RunView, to: Snapshot, matches: Iterable[Match]) -> Offer:
+    found, snapshot = Offer([], []), earlier.snapshot
+    is_older = (snapshot.manifest["created"], snapshot.id) < (to.manifest["created"], to.id)
+    under_way = functools.cache(functools.partial(_under_way, earlier, is_older=is_older))
+    for match in (each for each in matches if each.calls_there[-1] < snapshot.size):
+        for span, outcome in snapshot.outcomes.spans(match.calls_there):
             if outcome is None:
                 found.coming.extend(map(match.part, under_way(match.lineage).within(span.start, span.stop).spans()))
-            elif isinstance(outcome, Returned) and _is_offered(state.batches[outcome.batch], match.lineage):
+            elif isinstance(outcome, Returned) and _is_offered(snapshot, outcome.batch, match.lineage):
                 job = None if outcome.job is None else snapshot.jobs[outcome.job]
                 if not (job and snapshot.is_kept_despite_memory(job)):
                     found.stored.append((match.part(span), outcome))
     return found
 
 
-def _is_offered(batch: Batch, lineage: str) -> bool:
+def releases(run: Snapshot, offers: Iterable[Offer]) -> Release:
+    """The request that lets the held calls run, apart from those whose results are on offer."""
+    promised = Ranges()
+    for each in offers:
+        promised |= calls_of([*each.coming, *(match for match, _ in each.stored)])
+    return Release([Move(batch.id, batch.pending - promised, {}) for batch in run.held_for(Held.CACHE)])
+
+
+def _is_offered(run: Snapshot, batch: int, lineage: str) -> bool:
     """Calls that were resubmitted with other code are not what the run's key stands for."""
-    return bool(batch.pool.policy.cache) and (batch.request.lineage == lineage or batch.request.held is Held.INPUTS)
+    request = run.batches[batch]
+    has_lineage = request.lineage == lineage or request.held is Held.INPUTS
+    return has_lineage and bool(run.settings[request.settings].policy.cache)
 
 
-def _under_way(state: RunState, lineage: str, *, is_driven: bool, is_older: bool) -> Ranges:
+def _under_way(run: RunView, lineage: str, *, is_older: bool) -> Ranges:
     """The calls that will end without our doing anything.
 
     Calls that are themselves waiting for the cache count only in an older run, so no two runs wait for each other.
     """
-    calls = Ranges()
-    for batch in (batch for batch in state.calls.active.values() if _is_offered(batch, lineage)):
-        if is_driven and (is_older or not batch.request.held):
+    snapshot, calls = run.snapshot, Ranges()
+    batches = {id: batch for id, batch in snapshot.active.items() if _is_offered(snapshot, id, lineage)}
+    if run.is_driven:
+        for batch in (each for each in batches.values() if is_older or not each.request.held):
+            calls |= batch.pending | batch.to_retry
+    elif snapshot.manifest["scheduler"] != "local":  # Local jobs end with their driver.
+        alive = [job for job in snapshot.live_jobs if not job.status.over and not job.dismissed]
+        pools = {job.pool for job in alive if job.call is None}
+        for batch in (each for each in batches.values() if each.opened and each.pool.id in pools):
             calls |= batch.pending
-            calls |= batch.to_retry
-        elif batch.opened and batch.pool.policy.workers and any(map(_is_alive, batch.pool.live.values())):
-            calls |= batch.pending
-    if not is_driven:
-        jobs = (job for job in state.jobs.live.values() if (its := job.pending_in()) and _is_offered(its, lineage))
-        calls |= Ranges.of(sorted(job.call for job in jobs if job.call is not None and _is_alive(job)))
+        for job in alive:
+            if job.call is not None and job.batch in batches and job.call in batches[job.batch].pending:
+                calls.add(job.call, job.call + 1)
     return calls
-
-
-def _is_alive(job: Job) -> bool:
-    return not job.status.over and not job.dismissed

@@ -10,8 +10,8 @@ A call has *ended* once it has an outcome. A result wins over every other outcom
 
 from slurmfun._core.run.model import Batch, Job
 from slurmfun._core.run.outcomes import Outcome, Outcomes, Returned
+from slurmfun._core.run.snapshot import BatchSnapshot
 from slurmfun._format import inbox
-from slurmfun._format.events import Held
 from slurmfun._format.ranges import Ranges
 
 
@@ -20,14 +20,24 @@ class Calls:
         self.outcomes = Outcomes()
         self.endings: list[range] = []  # The calls in the order in which they were seen to end.
         self.attempts: dict[int, tuple[int, ...]] = {}  # The jobs that a call was sent to, or failed in.
+        self.resubmitted = Ranges()  # Those that have been resubmitted at least once.
+        self.stay_failed = Ranges()  # Those that the user has cancelled after they had failed. Nothing revives them.
         # The batches that need attention, so that a decision need not look at the others.
         self.active: dict[int, Batch] = {}
         self.waiting: dict[int, Batch] = {}
         self.ready: dict[int, Batch] = {}
         self.to_retry: dict[int, Batch] = {}
+        self._snapshots: dict[int, BatchSnapshot] = {}
+        self._changed: set[Batch] = set()  # Since the last snapshot.
 
-    def held(self, reason: Held) -> list[Batch]:
-        return [batch for batch in self.waiting.values() if batch.request.held is reason]
+    def snapshot_of_active(self) -> dict[int, BatchSnapshot]:
+        for batch in sorted(self._changed, key=lambda batch: batch.id):
+            if batch.id in self.active:
+                self._snapshots[batch.id] = BatchSnapshot.of(batch)
+            else:
+                self._snapshots.pop(batch.id, None)
+        self._changed.clear()
+        return self._snapshots.copy()
 
     def without_result(self, calls: Ranges) -> list[range]:
         return [span for span, outcome in self.outcomes.among(calls) if not isinstance(outcome, Returned)]
@@ -79,6 +89,7 @@ class Calls:
             self.attempts[index] = (*earlier, job.number)
 
     def _index(self, batch: Batch) -> None:
+        self._changed.add(batch)
         for batches, belongs in (
             (self.active, batch.pending or batch.to_retry),
             (batch.pool.active, batch.pending or batch.to_retry),

@@ -29,7 +29,7 @@ from slurmfun._core.run.model import Batch, Job, Pool, Submission
 from slurmfun._core.run.shared_workers import SharedWorkers
 from slurmfun._core.run.state import RunState
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Failure, Held
+from slurmfun._format.events import Cause, Failure
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import Refusal
 from slurmfun._options import one_node_for_gpus
@@ -91,15 +91,6 @@ def openings(state: RunState) -> list[events.Event]:
     """Events that open the batches which need not wait for any other."""
     (round := _Round(state, Context(0))).open_batches()
     return round.plan.events
-
-
-def releases(state: RunState, promised: Ranges) -> list[events.Event]:
-    """Events that let the held calls run, apart from those whose results the cache has promised."""
-    plan = Plan()
-    for batch in state.calls.held(Held.CACHE):
-        if calls := batch.pending - promised:
-            plan.request(batch, calls)
-    return plan.events
 
 
 def count_unsent(state: RunState) -> int:

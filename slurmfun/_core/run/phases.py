@@ -1,6 +1,6 @@
 """The phases of a run's supervisor, and every step between them.
 
-A supervisor begins as CREATING if this process has called `map`, and otherwise as IDLE. It follows the run, by
+A supervisor begins as IDLE, and goes on to CREATING at once if this process has called `map`. It follows the run, by
 WATCHING or DRIVING, for as long as anything is under way, and is then IDLE until a handle needs it again. An error
 also leaves it IDLE: the next wait raises the error, and the one after that tries again.
 """
@@ -24,7 +24,7 @@ TRANSITIONS: dict[Phase, set[Phase]] = {
     Phase.CREATING: {Phase.WATCHING, Phase.CREATE_FAILED, Phase.REPLACED},
     Phase.CREATE_FAILED: set(),
     Phase.REPLACED: set(),
-    Phase.IDLE: {Phase.INSPECTING, Phase.WATCHING, Phase.DELETING},
+    Phase.IDLE: {Phase.CREATING, Phase.INSPECTING, Phase.WATCHING, Phase.DELETING},
     Phase.INSPECTING: {Phase.IDLE},
     Phase.WATCHING: {Phase.DRIVING, Phase.IDLE},
     Phase.DRIVING: {Phase.WATCHING, Phase.IDLE},

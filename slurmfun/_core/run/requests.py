@@ -1,15 +1,16 @@
-"""What a user can ask of a run. A request becomes events only when its turn comes, from the run's state as it is then.
+"""What can be asked of a run. A request becomes events only when its turn comes, from the run's state as it is then.
 
-So it does not matter how old the handle's idea of the run was, or what other processes have done in the meantime.
+So it does not matter how old the asker's view of the run was, or what other processes have done in the meantime.
 """
 
 import abc
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from slurmfun._core.run import decide, warm_workers
 from slurmfun._core.run.actions import Plan
-from slurmfun._core.run.model import Job, Pool
+from slurmfun._core.run.model import Batch, Pool
 from slurmfun._core.run.outcomes import Aborted, Outcome, Raised, Returned
 from slurmfun._core.run.shared_workers import FUTURE_CANCELLED, cut_slices
 from slurmfun._core.run.state import RunState
@@ -37,7 +38,20 @@ class Cancel(Request):
 
     def events(self, state: RunState) -> list[Event]:
         failure = FUTURE_CANCELLED if self.spares_workers else _CANCELLED
-        return decide.cancellations(state.calls.active.values(), self.calls, failure)
+        return [*decide.cancellations(state.calls.active.values(), self.calls, failure), *self._keep_failed(state)]
+
+    def _keep_failed(self, state: RunState) -> list[Event]:
+        """Calls that have failed for want of an input keep their errors, but no longer wait for it to come back."""
+        failed: dict[int, Ranges] = {}
+        for span, outcome in state.calls.outcomes.failures() if state.needs else ():
+            if _can_be_revived(state, outcome):
+                failed.setdefault(outcome.batch, Ranges()).add(span.start, span.stop)
+        new = {batch: _among(calls, self.calls) - state.calls.stay_failed for batch, calls in failed.items()}
+        return [Failed(batch, calls, _CANCELLED) for batch, calls in new.items() if calls]
+
+
+def _among(calls: Ranges, chosen: Ranges | None) -> Ranges:
+    return calls if chosen is None else calls & chosen
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,8 +61,9 @@ class RunRequest(Request):
     change: Callable[[Settings], Settings]  # Makes the settings for these calls from those that they would have had.
     files: Files = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)  # Where to write, in the files that grow.
-    environment: Mapping[str, str] | None = None  # The variables that the jobs inherit. They are never stored.
+    variables: Mapping[str, str] | None = None  # Those that the jobs inherit. They are never stored.
     link: Callable[[str], Awaitable[list[Event]]] | None = None  # Given the run's path, says what the calls need.
+    links: list[Event] = field(default_factory=list)  # What that has given, until it is stored.
     prerequisites: Prerequisites = NOTHING
     error: BaseException | None = None  # Why it could not be served.
 
@@ -59,36 +74,29 @@ class RunRequest(Request):
 
 @dataclass(eq=False)
 class Resubmit(RunRequest):
+    """Run failed calls again. The changes also reach those that an earlier resubmission has under way."""
+
     calls: Ranges | None
     resources: Layer
-    is_automatic: bool = False  # Whether it goes along with the resubmission of another stage.
-    changes_something: bool = (
-        False  # Then it also applies to calls that were resubmitted automatically, and still wait.
-    )
-    too_late_for: int = 0  # Once it has been served, how many of those were already running.
+    has_changes: bool = False
 
     def events(self, state: RunState) -> list[Event]:
-        plan, taken_back = Plan(), self._take_back(state) if self.changes_something else []
+        plan, taken_back = Plan(), self._take_back(state) if self.has_changes else []
         bases: dict[int, int] = {}  # For each of the settings that are changed, the number that the result will have.
         failures = state.calls.outcomes.failures()
         chosen = [(self._chosen(state, Ranges([span.start, span.stop]), end), end.batch) for span, end in failures]
         for calls, id in chosen + [(each.calls, each.batch) for each in taken_back]:
             if calls:
                 batch = state.batches[id]
-                jobs, base = state.calls.attempts.get(calls.edges[0]), state.settings_to_resubmit(batch)
-                has_had_a_try = not batch.request.held
                 plan.request(
                     batch,
                     calls,
                     merge(batch.pool.resources, self.resources),
-                    settings=bases.setdefault(base, len(state.settings) + len(bases)),
-                    attempt=batch.request.attempt
-                    + has_had_a_try
-                    + (state.jobs[jobs[-1]].status.restarts if jobs else 0),
+                    settings=bases.setdefault(state.settings_to_resubmit(batch), len(state.settings) + len(bases)),
+                    attempt=_next_attempt(state, batch, calls.edges[0]),
                     retries=0,
                     continues=0,
                     reason="",
-                    is_automatic=self.is_automatic,
                     held=Held.INPUTS if state.needs or state.input_jobs else None,  # The inputs may have moved.
                 )
         changed = [self.change(state.settings[base]) for base in bases]
@@ -101,33 +109,102 @@ class Resubmit(RunRequest):
         return self.calls is not None and not self.calls
 
     def _take_back(self, state: RunState) -> list[Failed]:
-        running = Ranges.of(sorted(index for _, index in filter(None, map(Job.current_call, state.jobs.live.values()))))
-        automatic = [batch for batch in state.calls.active.values() if batch.request.is_automatic]
-        named = {batch.id: batch.pending if self.calls is None else batch.pending & self.calls for batch in automatic}
-        self.too_late_for = sum(len(calls & running) for calls in named.values())
-        return [events.Failed(id, calls - running, _CANCELLED) for id, calls in named.items() if calls - running]
+        """Other code replaces even a call that is running. Other resources are not worth what that has done."""
+        in_calls = filter(None, (job.current_call() for job in state.jobs.live.values() if not job.status.over))
+        running = Ranges.of(sorted(index for _, index in in_calls))
+        taken_back = []
+        for batch in state.calls.active.values():
+            calls = _among((batch.pending | batch.to_retry) & state.calls.resubmitted, self.calls)
+            old, new = batch.pool, self.change(state.settings[state.settings_to_resubmit(batch)])
+            if _code_of(new) == _code_of(old.settings):
+                asks_for_other = new.policy != old.policy or merge(old.resources, self.resources) != old.resources
+                calls = calls - running if asks_for_other else Ranges()
+            taken_back += [Failed(batch.id, calls, _CANCELLED)] if calls else []
+        return taken_back
 
     def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
-        return failed if self.calls is None else failed & self.calls
+        return _among(failed, self.calls)
+
+
+def _code_of(settings: Settings) -> object:
+    """All of the settings that a result depends on, without the folders in which that is stored."""
+    function, modules = settings.program
+    return function.digest or function.folder, modules.sources, settings.environment
+
+
+def _next_attempt(state: RunState, batch: Batch, call: int) -> int:
+    jobs = state.calls.attempts.get(call)
+    restarts = state.jobs[jobs[-1]].status.restarts if jobs else 0
+    return batch.request.attempt + restarts + (0 if batch.request.held else 1)
 
 
 class Revive(Resubmit):
     """Resubmit those of these calls that failed for want of an input, with the calls that were stopped for them."""
 
-    def __init__(self, calls: Ranges, environment: Mapping[str, str] | None = None) -> None:
-        super().__init__(calls, {}, change=lambda settings: settings, environment=environment, is_automatic=True)
+    def __init__(self, calls: Ranges, variables: Mapping[str, str] | None = None) -> None:
+        super().__init__(calls, {}, change=lambda settings: settings, variables=variables)
 
     def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
         assert self.calls is not None
-        if isinstance(outcome, Aborted) and (index := outcome.failure.because) is not None:
-            return failed if index in self.calls and _lacks_input(state.calls.outcomes[index]) else Ranges()
-        return failed & self.calls if _lacks_input(outcome) else Ranges()
+        if not _can_be_revived(state, outcome):
+            return Ranges()
+        if isinstance(outcome, Aborted) and outcome.failure.because is not None:
+            return failed - state.calls.stay_failed if outcome.failure.because in self.calls else Ranges()
+        return (failed & self.calls) - state.calls.stay_failed
 
 
-def _lacks_input(outcome: Outcome | None) -> bool:
+def _can_be_revived(state: RunState, outcome: Outcome | None) -> bool:
+    """Whether a call has lacked an input, or was stopped because another one has."""
+    if isinstance(outcome, Aborted) and outcome.failure.because is not None:
+        outcome = state.calls.outcomes[outcome.failure.because]
     if isinstance(outcome, Raised):
         return outcome.lacked_input
     return isinstance(outcome, Aborted) and outcome.failure.cause is Cause.DEPENDENCY
+
+
+class Move(NamedTuple):
+    batch: int
+    calls: Ranges
+    changes: dict[str, Any]  # How their new batch differs from this one, besides that it is not held.
+
+
+@dataclass
+class Release(Request):
+    """Move held calls to new batches, if they are still where they were seen."""
+
+    moves: list[Move]
+
+    def events(self, state: RunState) -> list[Event]:
+        plan = Plan()
+        for batch, calls, changes in self.moves:
+            if pending := _still_in(state, batch, calls):
+                plan.request(state.batches[batch], pending, **changes)
+        return plan.events
+
+
+@dataclass
+class Fail(Request):
+    """End held calls, if they are still where they were seen."""
+
+    endings: list[Failed]
+
+    def events(self, state: RunState) -> list[Event]:
+        endings = (replace(each, calls=_still_in(state, each.batch, each.calls)) for each in self.endings)
+        return [each for each in endings if each.calls]
+
+
+def _still_in(state: RunState, batch: int, calls: Ranges) -> Ranges:
+    return state.batches[batch].pending & calls if batch in state.calls.active else Ranges()
+
+
+@dataclass
+class Store(Request):
+    """Store a fact that holds whatever the state of the run is, such as that some files have been copied into it."""
+
+    event: Event
+
+    def events(self, state: RunState) -> list[Event]:
+        return [self.event]
 
 
 @dataclass(eq=False)
@@ -135,7 +212,7 @@ class AddCalls(RunRequest):
     calls: range
     resources: Resources
     cancelled: Ranges = field(default_factory=Ranges)  # Those whose futures were cancelled before they were sent.
-    has_new_environment: bool = False
+    has_new_variables: bool = False
     have_needs: bool = False
 
     def give_way_to(self, cancel: Cancel) -> bool:
@@ -151,7 +228,7 @@ class AddCalls(RunRequest):
         latest = state.settings[-1]
         settings = self.change(latest)
         # Calls bring their own functions and classes, so new ones need no new workers.
-        same_pools = not self.has_new_environment and settings._replace(program=latest.program) == latest
+        same_pools = not self.has_new_variables and settings._replace(program=latest.program) == latest
         same_pools &= settings.program.modules == latest.program.modules
         changed = not same_pools or settings != latest
         pool = state.pool_for(len(state.settings) - 1, self.resources) if same_pools else None
@@ -177,16 +254,13 @@ def _takes_new_calls(pool: Pool, state: RunState) -> bool:
     return not is_failing and (pool.inbox is None or state.open_pools[-1:] == [pool] or not pool.policy.workers)
 
 
-@dataclass(eq=False)
 class PassOn(Request):
     """Give up the workers that are waiting for calls, so that the executor's next run can adopt them."""
 
-    jobs: list[Job] = field(default_factory=list)  # Once it has been served, those that it has given up.
-
     def events(self, state: RunState) -> list[Event]:
         live = state.open_pools[-1].live.values() if state.open_pools else ()
-        self.jobs = list(filter(warm_workers.takes_calls, live))
-        return [events.PassedOn([job.number for job in self.jobs])] if self.jobs else []
+        jobs = [job.number for job in live if warm_workers.takes_calls(job)]
+        return [events.PassedOn(jobs)] if jobs else []
 
 
 @dataclass(eq=False)
@@ -219,7 +293,7 @@ class ReportLost(Request):
         return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job))] if lost else []
 
 
-def next_request(requests: list[Request]) -> tuple[Request, int]:
+def next_request(requests: Sequence[Request]) -> tuple[Request, int]:
     """The next request, and how many it stands for. Calls that are cancelled one by one share an entry and scancel."""
     calls, count, spares_workers = Ranges(), 0, isinstance(requests[0], Cancel) and requests[0].spares_workers
     for request in requests:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from slurmfun._core.run import summary
 from slurmfun._core.run.diagnosis import job_on, ran_out_of_memory
-from slurmfun._core.run.model import Job
+from slurmfun._core.run.model import Batch, Job, Pool
 from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
-from slurmfun._format.events import Cause, Failure, Requested
+from slurmfun._format.events import Cause, Failure, Held, Requested
 from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE, Manifest
 from slurmfun._format.ranges import Ranges
@@ -24,6 +24,30 @@ from slurmfun._log import plural
 from slurmfun._options import Resources
 
 _MOST_AWAITED = 3
+
+
+class PoolSnapshot(NamedTuple):
+    id: int
+    settings: Settings
+    resources: Resources
+
+    @classmethod
+    def of(cls, pool: Pool) -> PoolSnapshot:
+        return cls(pool.id, pool.settings, pool.resources)
+
+
+class BatchSnapshot(NamedTuple):
+    id: int
+    request: Requested
+    pool: PoolSnapshot
+    opened: bool
+    pending: Ranges
+    to_retry: Ranges
+
+    @classmethod
+    def of(cls, batch: Batch) -> BatchSnapshot:
+        pending, to_retry = Ranges(batch.pending.edges), Ranges(batch.to_retry.edges)
+        return cls(batch.id, batch.request, PoolSnapshot.of(batch.pool), batch.opened, pending, to_retry)
 
 
 class JobSnapshot(NamedTuple):
@@ -38,7 +62,13 @@ class JobSnapshot(NamedTuple):
     status: JobStatus
     cause: Cause | None
     dismissed: bool
-    is_lent: bool  # Whether this run has submitted it, and has passed it on to a later one.
+    cancelled: bool  # Whether this process has sent an scancel for it.
+    pool: int
+    submission: int
+    batch: int | None  # None for a worker.
+    passed_on: bool
+    adopted_script: str  # If an earlier run has submitted it, its batch script.
+    is_busy: bool  # Whether it is in a call, perhaps one of an earlier run.
     # The rest comes from its journals.
     started: bool = False
     closed: bool = False
@@ -55,9 +85,26 @@ class JobSnapshot(NamedTuple):
     @classmethod
     def of(cls, job: Job) -> JobSnapshot:
         submission, pool = job.submission, job.submission.pool
-        about = job.number, job.id, submission.cluster, job.log, job.call, pool.resources, pool.generation
-        is_lent = job.passed_on and not submission.adopted_script
-        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed, is_lent)
+        snapshot = cls(
+            number=job.number,
+            id=job.id,
+            cluster=submission.cluster,
+            log=job.log,
+            call=job.call,
+            resources=pool.resources,
+            generation=pool.generation,
+            submitted=submission.request.time,
+            status=job.status,
+            cause=job.cause,
+            dismissed=job.dismissed,
+            cancelled=job.cancelled_at is not None,
+            pool=pool.id,
+            submission=submission.id,
+            batch=submission.request.batch,
+            passed_on=job.passed_on,
+            adopted_script=submission.adopted_script,
+            is_busy=job.is_busy(),
+        )
         if not job.journals:
             return snapshot
         latest, current = job.last_start(), job.current_call()
@@ -115,9 +162,9 @@ class Snapshot:
     jobs: Mapping[int, JobSnapshot]
     live: tuple[int, ...]  # The jobs whose end is not in the ledger.
     batches: tuple[Requested, ...]
-    active: tuple[int, ...]  # The batches with calls that have not ended.
-    held: int  # How many calls wait for a result from the cache.
-    awaiting_inputs: Ranges
+    active: Mapping[int, BatchSnapshot]  # The batches with calls that have not ended.
+    open_pool: PoolSnapshot | None  # The one to which an executor is adding calls for its warm workers.
+    is_submitting: bool  # Whether it is unknown yet if some run of sbatch has made an array.
     needs: tuple[Need, ...]
     input_runs: Mapping[str, str]
     input_jobs: Sequence[tuple[str, str]]
@@ -152,6 +199,21 @@ class Snapshot:
         for calls, _ in self.outcomes.failures():
             failed.add(calls.start, calls.stop)
         return failed
+
+    def held_for(self, reason: Held) -> list[BatchSnapshot]:
+        return [batch for batch in self.active.values() if batch.request.held is reason]
+
+    @cached_property
+    def held(self) -> int:
+        """How many calls wait for a result from the cache."""
+        return sum(len(batch.pending) for batch in self.held_for(Held.CACHE))
+
+    @cached_property
+    def awaiting_inputs(self) -> Ranges:
+        calls = Ranges()
+        for batch in self.held_for(Held.INPUTS):
+            calls |= batch.pending
+        return calls
 
     @cached_property
     def live_jobs(self) -> list[JobSnapshot]:

@@ -15,10 +15,10 @@ from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
 from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
 from slurmfun._core.run.retries import covers_exception
-from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
 from slurmfun._core.run.submit_limit import SubmitLimit
 from slurmfun._format import events, inbox
-from slurmfun._format.events import Cause, Event, Failure, Held, Record
+from slurmfun._format.events import Cause, Event, Failure, Record
 from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
 from slurmfun._format.layout import Manifest
@@ -119,9 +119,9 @@ class RunState:
             jobs=self.jobs.snapshot(),
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
-            active=tuple(self.calls.active),
-            held=sum(len(batch.pending) for batch in self.calls.held(Held.CACHE)),
-            awaiting_inputs=self._awaiting_inputs(),
+            active=self.calls.snapshot_of_active(),
+            open_pool=PoolSnapshot.of(self.open_pools[-1]) if self.open_pools else None,
+            is_submitting=bool(self.unconfirmed),
             needs=self.needs,
             input_runs=self.input_runs,
             input_jobs=self.input_jobs,
@@ -132,12 +132,6 @@ class RunState:
             first_submitted=self.first_submitted,
             refusal=self.refusal,
         )
-
-    def _awaiting_inputs(self) -> Ranges:
-        calls = Ranges()
-        for batch in self.calls.held(Held.INPUTS):
-            calls |= batch.pending
-        return calls
 
     def apply(self, entry: Iterable[Event]) -> None:
         """Take in the events of one entry of the ledger."""
@@ -256,6 +250,7 @@ class RunState:
             case observations.Done(actions.CancelJobs(jobs)):
                 for job in jobs:
                     job.cancelled_at = now
+                    self.jobs.note_change(job)
             case observations.Done(actions.FenceSlices(dead=dead, because_of=jobs)):
                 for job in jobs:
                     job.fenced_through = dead[job.id]
@@ -281,6 +276,9 @@ class RunState:
             self._open_pool(pool)
         if (event.held or pool.is_open) and pool.inbox is None:
             pool.inbox = []
+        if event.after and pool.generation > self.batches[event.after[0]].pool.generation:
+            self.calls.resubmitted |= event.calls
+            self.calls.stay_failed -= event.calls
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
@@ -424,7 +422,9 @@ class RunState:
         journal = None if failure.job is None else self.jobs[failure.job].interrupted()
         interruption = journal.interruption if journal else None
         raised = interruption.raised if interruption and calls == Ranges.of([interruption.call]) else None
-        calls, aborted = self.calls.take(batch, calls), Aborted(batch.id, failure, raised)
+        named, calls, aborted = calls, self.calls.take(batch, calls), Aborted(batch.id, failure, raised)
+        if failure.cause is Cause.CANCELLED:
+            self.calls.stay_failed |= named - calls
         for span in calls.spans():
             self.calls.end(span, aborted)
         if failure.cause in (Cause.CANCELLED, Cause.REFUSED):

@@ -5,7 +5,6 @@ import re
 
 from slurmfun._format.status import JobStatus, Refusal
 from slurmfun._jobs.scheduler import RefusedError, UnavailableError
-from slurmfun._log import logger
 from slurmfun._site.link import Output
 from slurmfun._site.processes import NOT_FOUND
 
@@ -78,10 +77,9 @@ def read_sbatch(output: Output) -> tuple[str, str]:
     raise RefusedError(Refusal.FINAL if output.code == NOT_FOUND else Refusal.STRANGE, words)
 
 
-def warn_if_stuck(prefix: str, job: str, status: JobStatus, warned: set[str]) -> None:
-    if status.reason not in warned and not status.over and (words := outlook(status.reason)):
-        warned.add(status.reason)
-        logger.warning("%sjob %s %s: %s", prefix, job, words, status.reason)
+def stuck_warning(job: str, status: JobStatus) -> str | None:
+    words = None if status.over else outlook(status.reason)
+    return words and f"job {job} {words}: {status.reason}"
 
 
 @functools.lru_cache(maxsize=256)

@@ -214,13 +214,17 @@ class Slurm:
         ).code:
             raise RefusedError(Refusal.FINAL, error_line(output))
 
+    async def show(self, cluster: str, *what: str) -> str:
+        """What scontrol shows, or nothing where a site keeps that from its users."""
+        return (await self.commands.attempt("scontrol", *await self._cluster_flag(cluster), "show", *what)).out
+
     async def config(self, cluster: str, *, fresh: bool = False) -> dict[str, str]:
         read_at, config = self._configs.get(cluster, (0, {}))
         if fresh or not config or time.monotonic() > read_at + _CONFIG_LIFETIME:
-            output = await self.commands.attempt("scontrol", *await self._cluster_flag(cluster), "show", "config")
+            shown = await self.show(cluster, "config")
             # Some sites keep scontrol from their users. The defaults then err on the careful side.
             config = {"ClusterName": "", "MaxArraySize": "1001", "MinJobAge": "0", "SchedulerParameters": ""}
-            config |= {"SLURM_VERSION": "20.11"} | parsers.parse_config(output.out)
+            config |= {"SLURM_VERSION": "20.11"} | parsers.parse_config(shown)
             self._configs[cluster] = time.monotonic(), config
         return config
 

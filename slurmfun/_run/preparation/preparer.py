@@ -20,9 +20,11 @@ from slurmfun._site.link import despite_outages
 class Preparer:
     """Each run has one. It prepares for one request at a time, while the run's supervisor goes on."""
 
-    def __init__(self, site: Site, inform: Callable[[str], None], wake: Callable[[], None]) -> None:
-        self.doing = ""  # For the display, which may read it from any thread.
-        self._site, self._inform, self._wake = site, inform, wake
+    def __init__(
+        self, site: Site, inform: Callable[[str], None], wake: Callable[[], None], show: Callable[[str], None]
+    ) -> None:
+        """`show` is given the words for what is being waited for."""
+        self._site, self._inform, self._wake, self._show = site, inform, wake, show
         self._in_place: set[str] = set()  # The names of environments, and the keys of files.
         self._task: asyncio.Task[None] | None = None
 
@@ -32,36 +34,35 @@ class Preparer:
                 if environment.packages and environment.name() not in self._in_place:
                     await self._build(run, environment, needed)
             if listings := [each for key, each in needed.files.items() if key not in self._in_place]:
-                self.doing, tell = "for files", self._teller("files")
+                tell = self._teller("files")
                 await despite_outages(lambda: file_upload.upload(run, listings, tell))
                 self._in_place.update(needed.files)
         except OSError as error:
             raise SubmitError(f"cannot prepare the run in {run.layout.workdir}: {error}") from None
         finally:
-            self.doing = ""
+            self._show("")
 
     async def _build(self, run: RunDirectory, environment: Environment, needed: Prerequisites) -> None:
         from slurmfun._run.preparation import environments
 
-        self.doing, tell = "for the environment", self._teller("the environment")
+        tell = self._teller("the environment")
         await despite_outages(
             lambda: environments.provide(self._site, run, environment, needed.packages, tell, self._inform)
         )
         self._in_place.add(environment.name())
 
     def _teller(self, what: str) -> Callable[[str], None]:
-        def tell(step: str) -> None:
-            self.doing = f"for {what} ({step})"
-
-        return tell
+        self._show(f"for {what}")
+        return lambda step: self._show(f"for {what} ({step})")
 
     def is_ready(self, replica: Replica, request: RunRequest) -> bool:
         """Whether the request can be served, or has failed. If not, the supervisor is woken when that changes."""
         if self._task is None:
             wanted = [each for each in self._environments(replica.state, request) if each.packages]
-            if self._in_place.issuperset([*map(Environment.name, wanted), *request.prerequisites.files]):
+            is_in_place = self._in_place.issuperset([*map(Environment.name, wanted), *request.prerequisites.files])
+            if is_in_place and not request.link:
                 return True
-            self._task = asyncio.create_task(self.prepare(replica.directory, wanted, request.prerequisites))
+            self._task = asyncio.create_task(self._prepare_for(request, replica.directory, wanted))
             self._task.add_done_callback(lambda _: self._wake())
         if not self._task.done():
             return False
@@ -71,6 +72,11 @@ class Preparer:
         except SlurmfunError as error:
             request.error = error
         return True
+
+    async def _prepare_for(self, request: RunRequest, run: RunDirectory, environments: list[Environment]) -> None:
+        await self.prepare(run, environments, request.prerequisites)
+        if request.link:  # An earlier stage may be in a long build of its own.
+            request.links, request.link = await request.link(run.root), None
 
     def _environments(self, state: RunState, request: RunRequest) -> list[Environment]:
         if isinstance(request, AddCalls):

@@ -13,7 +13,7 @@ from slurmfun._options import with_env
 from slurmfun._provision import bundle
 from slurmfun._run.directory import RunDirectory
 from slurmfun._site import files
-from slurmfun._site.link import despite_outages
+from slurmfun._site.link import Link, despite_outages
 
 _SETUP_SECONDS = 300
 
@@ -21,25 +21,27 @@ _SETUP_SECONDS = 300
 async def add_files(
     site: Site, directory: RunDirectory, settings: Settings, contents: Files, offsets: dict[str, int] | None = None
 ) -> None:
-    link, packages, function = site.link, directory.layout.packages, settings.program.function
+    function = settings.program.function
 
     async def upload() -> None:
         has_package, _ = await _together(
-            link.call(files.prepare, directory.root, packages, function.package),
+            directory.link.call(files.prepare, directory.root, directory.layout.packages, function.package),
             check_python(site, settings.environment, function.python_version),
         )
         if not has_package and function.package != bundle.name():
             raise SubmitError(
-                f"{packages}/{function.package}, which this run's jobs import, is gone; "
+                f"{directory.layout.packages}/{function.package}, which this run's jobs import, is gone; "
                 "resubmit with fn= to store the function again"
             )
-        writes = [directory.write(contents, offsets)]
-        if not has_package:
-            data = await asyncio.to_thread(bundle.build)
-            writes.append(link.call(files.replace, packages, f"{packages}/{function.package}", data))
-        await _together(*writes)
+        writes = [] if has_package else [add_bundle(directory.link, directory.layout.packages)]
+        await _together(directory.write(contents, offsets), *writes)
 
     await despite_outages(upload)
+
+
+async def add_bundle(link: Link, folder: str) -> None:
+    data = await asyncio.to_thread(bundle.build)
+    await link.call(files.replace, folder, f"{folder}/{bundle.name()}", data)
 
 
 async def _together(*steps: Awaitable[object]) -> list[object]:

@@ -7,24 +7,23 @@ from pathlib import Path, PurePosixPath
 
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger, printable
+from slurmfun._run.open_run import OpenRun
 from slurmfun._site import files, store
 from slurmfun._site.link import Link
-from slurmfun._workspace.reference import RunRef
 
 _PIECE_BYTES = 1 << 20
 _PIECES_AT_ONCE = 8
 _FILES_AT_ONCE = 4
 
 
-async def download(ref: RunRef, index: int, to: Path | None) -> Path:
-    await ref.until(lambda _: True)
-    storage = ref.supervisor.storage
+async def download(run: OpenRun, index: int, to: Path | None) -> Path:
+    storage = run.storage
     directory, source = storage.directory, storage.directory.layout.call_dir(index)
     if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
     target = to or Path(storage.local.layout.call_dir(index))
     await asyncio.to_thread(target.mkdir, parents=True, exist_ok=True)
-    if not ref.supervisor.site.host and target.resolve() == Path(source).resolve():
+    if not run.site.host and target.resolve() == Path(source).resolve():
         return target
     tree, turns = await directory.link.call(store.list_tree, source), asyncio.Semaphore(_FILES_AT_ONCE)
 

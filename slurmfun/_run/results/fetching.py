@@ -20,18 +20,17 @@ from slurmfun._errors import SlurmfunError, WaitTimeoutError
 from slurmfun._format import archive, arguments, journal, nfs
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
+from slurmfun._run.open_run import OpenRun
 from slurmfun._run.results.storage import Storage
-from slurmfun._run.supervisor import Supervisor
 from slurmfun._site import files
 from slurmfun._site.link import despite_outages
-from slurmfun._workspace.reference import RunRef
 
 _FETCH_BYTES = 2 * archive.LARGEST_FILE_BYTES
 _FETCH_OUTCOMES = 500
 _OWN_ERRORS = 1000  # Up to so many calls in a row each get an error of their own.
 _RETRY_SECONDS = 0.5
 
-_missing_since: weakref.WeakKeyDictionary[Supervisor, dict[Location, float]] = weakref.WeakKeyDictionary()
+_missing_since: weakref.WeakKeyDictionary[OpenRun, dict[Location, float]] = weakref.WeakKeyDictionary()
 
 
 class Fetched(NamedTuple):
@@ -57,20 +56,20 @@ def deadline_in(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + timeout
 
 
-async def outcomes(ref: RunRef, calls: range, deadline: float | None = None, rank: int = 0) -> list[Fetched]:
+async def outcomes(run: OpenRun, calls: range, deadline: float | None = None, rank: int = 0) -> list[Fetched]:
     """As many of these calls as have ended in a row, and fit in a few megabytes."""
-    fetched = await _intact_outcomes(ref, calls, deadline, rank)
+    fetched = await _intact_outcomes(run, calls, deadline, rank)
     failed = [item.calls.start for item in fetched if not isinstance(item.outcome, Returned) and len(item.calls) == 1]
-    names = await ref.supervisor.names.fetch(failed)
+    names = await run.names.fetch(failed)
     return [item._replace(name=names.get(item.calls.start, "")) for item in fetched] if names else fetched
 
 
-async def _intact_outcomes(ref: RunRef, calls: range, deadline: float | None, rank: int) -> list[Fetched]:
-    supervisor, attempt = ref.supervisor, 0
-    while wanted := _choose(ref, calls, rank):
+async def _intact_outcomes(run: OpenRun, calls: range, deadline: float | None, rank: int) -> list[Fetched]:
+    attempt = 0
+    while wanted := _choose(run, calls, rank):
         # The second attempt copies a damaged file into the mirror again, and later ones go to the original.
-        fetched = await despite_outages(lambda: _read(supervisor.storage, wanted, original=attempt > 1))  # noqa: B023
-        damaged, since = [item for item in fetched if item.missing()], _missing_since.setdefault(supervisor, {})
+        fetched = await despite_outages(lambda: _read(run.storage, wanted, original=attempt > 1))  # noqa: B023
+        damaged, since = [item for item in fetched if item.missing()], _missing_since.setdefault(run, {})
         if since and any(item.location in since and all(item.payloads) for item in fetched):
             since.clear()  # What kept this one away has passed, so any other that is missing gets a new wait.
         if not damaged:
@@ -82,24 +81,24 @@ async def _intact_outcomes(ref: RunRef, calls: range, deadline: float | None, ra
         if position:
             return fetched[:position]
         if attempt == 0:
-            await supervisor.storage.forget({location.path for location in missing})
-        elif attempt > 1 and await _has_waited(ref, missing, deadline):
+            await run.storage.forget({location.path for location in missing})
+        elif attempt > 1 and await _has_waited(run, missing, deadline):
             if not isinstance(first.outcome, Returned):
                 return [first]  # The ledger has the exception's type and text.
             overdue = [item for item, at in zip(damaged, missing, strict=True) if since[at] <= since[missing[0]]]
-            await _report_lost(ref, overdue, rank)
+            await _report_lost(run, overdue, rank)
         attempt += 1
     return []
 
 
-def _choose(ref: RunRef, calls: range, rank: int) -> list[Fetched]:
+def _choose(run: OpenRun, calls: range, rank: int) -> list[Fetched]:
     chosen: list[Fetched] = []
-    size, is_packed = 0, bool(ref.snapshot.settings and ref.snapshot.settings[0].policy.workers)
-    for span, outcome in ref.snapshot.outcomes.spans(calls):
+    size, is_packed = 0, bool(run.snapshot.settings and run.snapshot.settings[0].policy.workers)
+    for span, outcome in run.snapshot.outcomes.spans(calls):
         if outcome is None or len(chosen) >= _FETCH_OUTCOMES:
             break
         if not outcome.locations and is_packed and len(span) > _OWN_ERRORS:
-            chosen += _alike(ref.snapshot, span, outcome)
+            chosen += _alike(run.snapshot, span, outcome)
             break
         if not outcome.locations:
             chosen += [Fetched(range(at, at + 1), outcome, None, span) for at in span[: _FETCH_OUTCOMES - len(chosen)]]
@@ -137,34 +136,34 @@ def _with_payloads(item: Fetched, data: bytes) -> Fetched:
     return item._replace(payloads=journal.payloads(data, numbers))
 
 
-async def _has_waited(ref: RunRef, missing: list[Location], deadline: float | None) -> bool:
+async def _has_waited(run: OpenRun, missing: list[Location], deadline: float | None) -> bool:
     """Whether the first of these has had `fs_timeout` to appear. If not, this pauses before the next attempt."""
-    directory, since, now = ref.supervisor.storage.directory, _missing_since[ref.supervisor], time.monotonic()
+    directory, since, now = run.storage.directory, _missing_since[run], time.monotonic()
     if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
     if missing[0] not in since:  # The wait begins for all that are missing, so that a thousand do not take turns.
-        sizes, outcomes = await directory.link.call(files.sizes_in_run, directory.root), ref.snapshot.outcomes
+        sizes, outcomes = await directory.link.call(files.sizes_in_run, directory.root), run.snapshot.outcomes
         locations = (each for _, end in outcomes.spans(range(outcomes.size)) if end for each in end.locations)
         missing = [*missing, *(each for each in locations if sizes.get(each.path, 0) < each.stop)]
     for location in missing:
         since.setdefault(location, now)
-    if now > since[missing[0]] + ref.snapshot.settings[-1].policy.fs_timeout:
+    if now > since[missing[0]] + run.snapshot.settings[-1].policy.fs_timeout:
         return True
     if deadline is not None and now > deadline:
-        raise WaitTimeoutError(f"a stored result of run {ref.snapshot.id} cannot be read yet; try again in a moment")
+        raise WaitTimeoutError(f"a stored result of run {run.snapshot.id} cannot be read yet; try again in a moment")
     await asyncio.sleep(_RETRY_SECONDS)
     return False
 
 
-async def report_those_lost(ref: RunRef, calls: Ranges) -> None:
+async def report_those_lost(run: OpenRun, calls: Ranges) -> None:
     """Fail those of these calls whose results the cluster no longer has. A job has already waited for them.
 
     A copy in the mirror does not count, because jobs cannot read it.
     """
-    storage, directory = ref.supervisor.storage, ref.supervisor.storage.directory
+    storage, directory = run.storage, run.storage.directory
     if not await directory.exists(directory.layout.manifest):
         return
-    stored = [(span, end) for span, end in ref.snapshot.outcomes.among(calls) if isinstance(end, Returned)]
+    stored = [(span, end) for span, end in run.snapshot.outcomes.among(calls) if isinstance(end, Returned)]
     places = list({end.locations[0] for _, end in stored})
     await directory.link.each(nfs.refresh, [(directory.root + path,) for path in {place.path for place in places}])
     checks = await directory.link.each(journal.is_intact_in, [(directory.root + path, *at) for path, *at in places])
@@ -174,35 +173,36 @@ async def report_those_lost(ref: RunRef, calls: Ranges) -> None:
     if shared := [item for item in suspect if len(item.covers) > 1]:  # Only some of their records may be damaged.
         damaged += filter(Fetched.missing, await _read(storage, shared, original=True))
     if damaged:
-        await _report_lost(ref, damaged, rank=0)
+        await _report_lost(run, damaged, rank=0)
 
 
-async def _report_lost(ref: RunRef, damaged: list[Fetched], rank: int) -> None:
+async def _report_lost(run: OpenRun, damaged: list[Fetched], rank: int) -> None:
+    requests = []
     for item in damaged:
         if isinstance(item.outcome, Returned) and item.location:
-            path = ref.supervisor.storage.directory.root + item.location.path
+            path = run.storage.directory.root + item.location.path
             if item.outcome.job is None:
                 message = f"a result was reused, but its copy {path} is missing or damaged"
             else:
-                job = ref.snapshot.jobs[item.outcome.job]
+                job = run.snapshot.jobs[item.outcome.job]
                 stored_by = job_on(job.id, job.status.nodes)
                 message = f"{stored_by} stored a result, but its journal {path} is missing or damaged"
             if rank:  # The call keeps its result, which is that of the first rank.
                 raise SlurmfunError(message)
-            ref.ask(ReportLost(Ranges.of(item.missing()), item.outcome, message))
-    await ref.until(lambda snapshot: True)
+            requests.append(ReportLost(Ranges.of(item.missing()), item.outcome, message))
+    await run.serve(*requests)
 
 
-async def argument_pickle(ref: RunRef, index: int) -> bytes:
-    return (await argument_pickles(ref, range(index, index + 1)))[0]
+async def argument_pickle(run: OpenRun, index: int) -> bytes:
+    return (await argument_pickles(run, range(index, index + 1)))[0]
 
 
-async def argument_pickles(ref: RunRef, calls: range, most_shared_bytes: float = math.inf) -> list[bytes]:
+async def argument_pickles(run: OpenRun, calls: range, most_shared_bytes: float = math.inf) -> list[bytes]:
     """Those that hold the arguments of these calls. Several calls may share one.
 
     There are none if the copies of what the calls have in common would take more than `most_shared_bytes`.
     """
-    storage, records = ref.supervisor.storage, list(map(arguments.parts_of, await _argument_records(ref, calls)))
+    storage, records = run.storage, list(map(arguments.parts_of, await _argument_records(run, calls)))
     gaps = [part for parts in records for part in parts if isinstance(part, range)]
     if sum(map(len, gaps)) > most_shared_bytes:
         return []
@@ -215,9 +215,9 @@ async def argument_pickles(ref: RunRef, calls: range, most_shared_bytes: float =
     return [b"".join(shared[part] if isinstance(part, range) else part for part in parts) for parts in records]
 
 
-async def _argument_records(ref: RunRef, calls: range) -> list[bytes]:
-    storage = ref.supervisor.storage
-    bounds = arguments.index_bounds(calls, ref.snapshot.manifest["calls_per_pickle"])
+async def _argument_records(run: OpenRun, calls: range) -> list[bytes]:
+    storage = run.storage
+    bounds = arguments.index_bounds(calls, run.snapshot.manifest["calls_per_pickle"])
     [index] = await storage.read_original([Location(RELATIVE.argument_index, *bounds)])
     offsets, position, pickles = arguments.parse_index(index or b""), 0, []
     while position < len(offsets) - 1:
@@ -232,8 +232,8 @@ async def _argument_records(ref: RunRef, calls: range) -> list[bytes]:
     return pickles
 
 
-async def stored_classes(ref: RunRef) -> list[tuple[bytes, str]]:
+async def stored_classes(run: OpenRun) -> list[tuple[bytes, str]]:
     """Each file of classes, with the version of Python that pickled it."""
-    directory, versions = ref.supervisor.storage.readable, ref.snapshot.class_files
+    directory, versions = run.storage.readable, run.snapshot.class_files
     contents = await directory.link.each(files.read, [(directory.root + path,) for path in versions])
     return [(data, version) for data, version in zip(contents, versions.values(), strict=True) if data]

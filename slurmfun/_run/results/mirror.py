@@ -133,11 +133,12 @@ class MirroredStorage(Storage):
             marker = {"root": self.directory.root, "entries": entries, "crc": await asyncio.to_thread(_checksum, root)}
             await asyncio.to_thread(files.replace, root, root + RELATIVE.mirrored, json.dumps(marker).encode())
 
-    async def remove(self) -> None:
-        await super().remove()
-        self._broken = True
-        async with self._copying:
-            await asyncio.to_thread(files.remove, self.local.root)
+    async def remove(self, known_stages: list[str]) -> bool:
+        if is_removed := await super().remove(known_stages):
+            self._broken = True
+            async with self._copying:
+                await asyncio.to_thread(files.remove, self.local.root)
+        return is_removed
 
     def _want(self, sizes: dict[str, int]) -> None:
         for path, size in sizes.items():

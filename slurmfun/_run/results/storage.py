@@ -56,8 +56,10 @@ class Storage:
         """These files did not have what was expected, so no copy or cached size of them must be trusted."""
         await self.directory.link.each(nfs.refresh, [(self.directory.root + path,) for path in paths])
 
-    async def remove(self) -> None:
-        await self.directory.link.call(files.remove, self.directory.root)
+    async def remove(self, known_stages: list[str]) -> bool:
+        """False if a later stage other than these has marked the run as needed."""
+        layout = self.directory.layout
+        return await self.directory.link.call(files.remove_unless_marked, layout.root, layout.needed_by, known_stages)
 
     # The supervisor calls these as it follows the run, so that a mirror can keep up.
 

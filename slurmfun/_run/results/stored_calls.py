@@ -6,25 +6,23 @@ import shutil
 import tempfile
 
 from slurmfun._core.run.outcomes import Location
-from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import SerializationError
 from slurmfun._format.layout import RELATIVE, Layout
 from slurmfun._format.settings import Settings
+from slurmfun._run.open_run import OpenRun
 from slurmfun._run.results import fetching
 from slurmfun._site import files
 from slurmfun._worker.here import StoredCall
-from slurmfun._workspace.reference import RunRef
 
 _PIECE_BYTES = 4 << 20
 
 
-async def fetch(ref: RunRef, index: int) -> StoredCall:
-    # A new run has yet to be stored. But to wait for an idle one would drive it, and might submit its calls.
-    snapshot = ref.snapshot if ref.supervisor.phase is Phase.IDLE else await ref.until(lambda snapshot: True)
+async def fetch(run: OpenRun, index: int) -> StoredCall:
+    snapshot = run.snapshot
     settings = settings_of(snapshot, index)
-    pickled = await fetching.argument_pickle(ref, index)
-    layout = await _download(ref, settings) if ref.supervisor.site.host else ref.supervisor.storage.directory.layout
+    pickled = await fetching.argument_pickle(run, index)
+    layout = await _download(run, settings) if run.site.host else run.storage.directory.layout
     if snapshot.manifest["format"] == 1:
         function = await asyncio.to_thread(files.read, layout.function(settings.program.function.folder), 0, 1 << 16)
         if b"slurmfun._api.parcels" in (function or b""):
@@ -42,11 +40,11 @@ def settings_of(snapshot: Snapshot, index: int) -> Settings:
     return snapshot.settings[batch.settings if batch else -1]
 
 
-async def _download(ref: RunRef, settings: Settings) -> Layout:
+async def _download(run: OpenRun, settings: Settings) -> Layout:
     """The copy is kept until the process ends, since a debugger reads the modules' source after the call."""
-    storage, (function, modules) = ref.supervisor.storage, settings.program
+    storage, (function, modules) = run.storage, settings.program
     wanted = {RELATIVE.call_functions, RELATIVE.function(function.folder)}
-    wanted |= {RELATIVE.classes(each.program.function.folder) for each in ref.snapshot.settings}
+    wanted |= {RELATIVE.classes(each.program.function.folder) for each in run.snapshot.settings}
     wanted |= {f"{RELATIVE.code(modules.folder or 0)}/{path}" for path in modules.sources}
     sizes = await storage.directory.link.call(files.sizes, storage.directory.root)
     atexit.register(shutil.rmtree, root := tempfile.mkdtemp(prefix="slurmfun-run-"), ignore_errors=True)

@@ -1,30 +1,27 @@
-"""An earlier run that has some of the calls of a new one. It is only read, and never driven or changed."""
-
-from __future__ import annotations
+"""An earlier run that has some of the calls of a new one. It is only inspected, and never driven or changed."""
 
 import contextlib
 import json
-from collections.abc import Callable
+import time
 from typing import Any
 
 from slurmfun._core.between import offers
 from slurmfun._core.between.offers import Match, Offer
 from slurmfun._core.run.outcomes import Returned
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import RunNotFoundError
 from slurmfun._format.events import Copy, Origin, Reused
-from slurmfun._format.layout import RELATIVE, CacheFile, Manifest
-from slurmfun._jobs.site import Site
-from slurmfun._run.arrays import Arrays
+from slurmfun._format.layout import RELATIVE, CacheFile
+from slurmfun._jobs.monitor import SLOWEST
 from slurmfun._run.directory import RunDirectory
-from slurmfun._run.lease import Lease
-from slurmfun._run.replica import Replica
-from slurmfun._run.reports import Reports
+from slurmfun._run.open_run import OpenRun
+from slurmfun._run.orders import Depth
 from slurmfun._site import cache, files
 
 _BYTES_AT_ONCE = 32 << 20
 _PIECES_AT_ONCE = 5000
 _JOINED_BYTES = 1 << 17  # Neighbouring results are read together, up to this size.
-_ASK_SLURM_WITHIN = 5
+_ASK_SLURM_AGAIN_AFTER = 5
 
 Stored = list[tuple[Match, Returned]]
 
@@ -39,66 +36,31 @@ async def read_cache_file(directory: RunDirectory) -> CacheFile:
 
 
 class EarlierRun:
-    def __init__(self, site: Site, replica: Replica, matches: list[Match], *, is_older: bool) -> None:
-        self.id = replica.state.manifest["id"]
+    def __init__(self, run: OpenRun, matches: list[Match]) -> None:
+        self.run = run
         self.offer = Offer([], matches)
-        self._site = site
-        self._replica = replica
-        self._is_older = is_older
-        self._arrays: Arrays | None = None
-        self._reports = Reports()
+        self._began = self._ask_slurm_at = time.monotonic()
 
-    @classmethod
-    async def open(cls, site: Site, root: str, own: Manifest, matches: list[Match]) -> EarlierRun:
-        directory = RunDirectory(site.link, root)
-        manifest = await directory.read_manifest()
-        if manifest["cache"] != own["cache"]:
-            raise RunNotFoundError(f"the run in {root} is not the one that the cache's index names")
-        is_older = (manifest["created"], manifest["id"]) < (own["created"], own["id"])
-        return cls(site, Replica(directory, manifest), matches, is_older=is_older)
-
-    async def update(self, on_news: Callable[[], None]) -> None:
+    async def update(self, new: Snapshot) -> None:
         """Find out which of the results that were coming are stored by now, and which will not come."""
-        replica, waiting = self._replica, self.offer.coming
-        is_driven = await Lease(replica.directory, replica.name).is_taken_by_another()
-        if self._arrays:
-            self._arrays.take_statuses()
-        while await replica.read():
-            pass
-        if not is_driven and replica.state.unconfirmed:
-            await replica.find_arrays()
-            await replica.read()
-        offer = self._offer_for(waiting, is_driven=is_driven)
-        if offer.coming and not is_driven:
-            # Local jobs end with their driver. Those on Slurm go on, and only Slurm can say when they have died.
-            if self._site.is_local or replica.state.manifest["scheduler"] == "local":
-                offer = offer._replace(coming=[])
-            else:
-                await self._judge_jobs(on_news)
-                offer = self._offer_for(waiting, is_driven=False)
+        run, waiting = self.run, self.offer.coming
+        await run.inspect()
+        if run.view.is_gone or run.snapshot.manifest["cache"] != new.manifest["cache"]:
+            raise RunNotFoundError(f"the run in {run.view.root} is not the one that the cache's index names")
+        offer = offers.offer(run.view, new, waiting)
+        # Jobs on Slurm go on without their driver, and then only Slurm can say when they have died.
+        if offer.coming and not run.view.is_driven and (now := time.monotonic()) >= self._ask_slurm_at:
+            self._ask_slurm_at = now + min(SLOWEST, _ASK_SLURM_AGAIN_AFTER + (now - self._began) / 10)
+            await run.inspect(Depth.SCHEDULER)
+            offer = offers.offer(run.view, new, waiting)
         self.offer = Offer(self.offer.stored + offer.stored, offer.coming)
 
-    def _offer_for(self, matches: list[Match], *, is_driven: bool) -> Offer:
-        state, snapshot = self._replica.state, self._replica.snapshot()
-        return offers.offer(state, snapshot, matches, is_driven=is_driven, is_older=self._is_older)
-
-    async def _judge_jobs(self, on_news: Callable[[], None]) -> None:
-        is_first_time = self._arrays is None
-        arrays = self._arrays = self._arrays or Arrays(self._site, self._replica, lambda error: None)
-        arrays.watch(on_news, 0.05 if is_first_time else _ASK_SLURM_WITHIN)
-        if is_first_time:
-            await arrays.hear_from_scheduler()
-            arrays.take_statuses()
-        await self._replica.judge()
-
-    def close(self) -> None:
+    def withdraw(self) -> None:
         self.offer = Offer([], [])
-        if self._arrays:
-            self._arrays.stop()
 
     async def copy_some(self, to: RunDirectory) -> Reused:
         """Take some stored results off the offer, and copy them. Those that are damaged are left out."""
-        source, link = self._replica.directory, to.link
+        source, link = self.run.storage.directory, to.link
         origin, stored = await self._take_some(to)
         pieces = [_piece(match, outcome) for match, outcome in stored]
         copied = await link.call(cache.copy_results, to.root, RELATIVE.reused, source.root, pieces)
@@ -110,16 +72,15 @@ class EarlierRun:
                 _append(copies, Copy(match.batch, match.start, seconds, *found))
         intact = [match for (match, _), found in zip(stored, copied, strict=True) if found]
         await link.call(cache.link_call_folders, to.layout.calls, source.layout.calls, [each[1:4] for each in intact])
-        await self._reports.read(source, self._replica.state)
         pairs = (pair for match in intact for pair in enumerate(match.calls_there, match.start))
-        reports = [(index, values) for index, there in pairs if (values := self._reports.of(there))]
+        reports = [(index, values) for index, there in pairs if (values := self.run.view.report_of(there))]
         return Reused(origin, copies, reports)
 
     async def _take_some(self, to: RunDirectory) -> tuple[Origin, Stored]:
         """They have one origin, and are few enough that a cancellation need not wait long for their copying."""
         taken: Stored = []
         rest: Stored = []
-        snapshot, first, size, read = self._replica.snapshot(), self.offer.stored[0], 0, set()
+        snapshot, first, size, read = self.run.snapshot, self.offer.stored[0], 0, set()
         maker = snapshot.maker_of(first[1])
         for match, outcome in self.offer.stored:
             has_room = size < _BYTES_AT_ONCE and len(taken) < _PIECES_AT_ONCE
@@ -133,7 +94,7 @@ class EarlierRun:
         return await self._origin_of(first[1], maker, to), taken
 
     async def _origin_of(self, outcome: Returned, maker: tuple[str, int], to: RunDirectory) -> Origin:
-        source, snapshot, origin = self._replica.directory, self._replica.snapshot(), outcome.origin
+        source, snapshot, origin = self.run.storage.directory, self.run.snapshot, outcome.origin
         if origin is None:
             version = snapshot.pickled_by(outcome)
             names = {key: name for each in snapshot.settings for key, name in each.program.function.classes.items()}

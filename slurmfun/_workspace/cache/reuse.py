@@ -6,187 +6,167 @@ Both are entries in the ledger, so any driver can take over. Whatever goes wrong
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from slurmfun._core.between import offers
 from slurmfun._core.between.offers import Match
-from slurmfun._core.run import decide
+from slurmfun._core.run.requests import Request, Store
 from slurmfun._errors import ConnectError, SlurmfunError
 from slurmfun._format.events import Held
 from slurmfun._format.layout import RELATIVE, CacheKey
 from slurmfun._format.ranges import Ranges
-from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
 from slurmfun._run.directory import RunDirectory
-from slurmfun._run.driver import Driver
-from slurmfun._run.replica import Replica
+from slurmfun._run.open_run import OpenRun
 from slurmfun._site import cache
 from slurmfun._workspace.cache.earlier_run import EarlierRun, read_cache_file
+from slurmfun._workspace.finder import Finder
+from slurmfun._workspace.watched_runs import WatchedRuns
 
 _CHANGES_NAMED = 3
 
 
 class Reuse:
-    def __init__(
-        self, site: Site, replica: Replica, driver: Driver, tell: Callable[[str], None], wake: Callable[[], None]
-    ) -> None:
-        self._site = site
-        self._replica = replica
-        self._driver = driver
-        self._tell = tell
-        self._wake = wake
+    def __init__(self, run: OpenRun, finder: Finder) -> None:
+        self._run = run
+        self._finder = finder
+        self._watched = WatchedRuns(run)
         self._earlier: list[EarlierRun] = []
-        self._steps: AsyncIterator[bool] | None = None
-        self._searched: set[int] = set()
+        self._index: list[tuple[str, str]] = []  # The other runs whose function has the same name, newest first.
+        self._searched: set[int] = set()  # The batches that the earlier runs have been matched with.
         self._has_told = False
 
-    async def step(self) -> bool:
-        """Do a bounded amount of the work. True if more can be done at once."""
-        if not self._held():
-            self.stop()
-            return False
-        if (batches := {id for id, _ in self._held()}) - self._searched:  # In a pipeline, more calls have become ready.
-            self.stop()
+    async def requests(self) -> AsyncIterator[Request]:
+        """This does a bounded amount of the work, and asks for another tick if there is more."""
+        batches = {batch.id for batch in self._run.snapshot.held_for(Held.CACHE)}
+        if not batches:
+            return
+        is_searched, self._searched = batches <= self._searched, set()  # After an error, the search starts again.
+        await (self._update() if is_searched else self._search())
+        earlier = self._earlier
+        yield self._releases(earlier)  # This comes first, so that new calls queue while old results are copied.
+        if source := next((each for each in earlier if each.offer.stored), None):
+            if copied := await self._copy_some(source):
+                yield copied
+            yield self._releases(earlier)
         self._searched = batches
-        self._steps = self._steps or self._work()
-        try:
-            return await anext(self._steps)
-        except BaseException:
-            self.stop()  # The next step starts again from what is in the ledger.
-            raise
+        if any(each.offer.stored for each in earlier) and self._run.snapshot.held:
+            self._run.follow()
+        elif not self._has_told and not self._run.snapshot.awaiting_inputs:
+            self._has_told = True
+            await self._tell_the_user(earlier)
 
     def stop(self) -> None:
-        for run in self._earlier:
-            run.close()
-        self._earlier, self._steps = [], None
+        self._watched.clear()
+        self._earlier, self._searched = [], set()
 
-    async def _work(self) -> AsyncIterator[bool]:
-        index = await self._read_index()
-        await self._search(index)
-        while True:
-            await self._release_the_rest()  # This comes first, so that new calls queue while old results are copied.
-            while run := next((run for run in self._earlier if run.offer.stored), None):
-                await self._copy_some(run)
-                if any(run.offer.stored for run in self._earlier):
-                    yield True
-            await self._release_the_rest()
-            if not self._has_told and not self._replica.state.calls.held(Held.INPUTS):
-                self._has_told = True
-                await self._tell_the_user(index)
-            yield False
-            for run in (run for run in self._earlier if run.offer.coming):
-                with _as_a_miss(run):
-                    await run.update(self._wake)
+    def _releases(self, earlier: list[EarlierRun]) -> Request:
+        return offers.releases(self._run.snapshot, (each.offer for each in earlier))
 
     @property
     def _key(self) -> CacheKey:
-        key = self._replica.state.manifest["cache"]
+        key = self._run.snapshot.manifest["cache"]
         assert key
         return key
 
-    def _held(self) -> list[tuple[int, Ranges]]:
-        return [(batch.id, batch.pending) for batch in self._replica.state.calls.held(Held.CACHE)]
+    @property
+    def _own(self) -> RunDirectory:
+        return self._run.storage.directory
 
-    def _directory_of(self, id: str) -> RunDirectory:
-        return RunDirectory(self._site.link, f"{os.path.dirname(self._replica.directory.root)}/{id}")
+    async def _update(self) -> None:
+        if not any(each.offer.stored for each in self._earlier):
+            for earlier in (each for each in self._earlier if each.offer.coming):
+                with _as_a_miss(earlier):
+                    await earlier.update(self._run.snapshot)
 
-    async def _read_index(self) -> list[tuple[str, str]]:
-        """The key and id of the other runs whose function has the same name, newest first."""
-        manifest, directory = self._replica.state.manifest, self._replica.directory
-        with _as_a_miss():
-            folder, workdir = directory.layout.cache_index(self._key["family"]), os.path.dirname(directory.root)
-            return [
-                each
-                for each in await directory.link.call(cache.read_index, folder, workdir)
-                if each[1] != manifest["id"]
-            ]
-        return []
-
-    async def _search(self, index: list[tuple[str, str]]) -> None:
+    async def _search(self) -> None:
         """Go through the runs with the same key, until each call has a stored result or there are no more."""
-        own, found = self._replica.directory, Ranges()
-        roots = [self._directory_of(id).root for key, id in index if key == self._key["key"]]
+        link, layout, found = self._own.link, self._own.layout, Ranges()
+        self.stop()
+        self._index = []
         with _as_a_miss():
-            paths = [root + RELATIVE.fingerprints for root in roots]
-            paths = [paths[position] for position in await own.link.call(cache.rank, own.layout.fingerprints, paths)]
+            index = await link.call(cache.read_index, layout.cache_index(self._key["family"]), layout.workdir)
+            self._index = [(key, id) for key, id in index if id != self._run.view.id]
+            paths = [layout.of_run(id) + RELATIVE.fingerprints for key, id in self._index if key == self._key["key"]]
+            paths = [paths[position] for position in await link.call(cache.rank, layout.fingerprints, paths)]
             while paths and (wanted := self._held_apart_from(found)):
-                position, matches = await own.link.call(cache.first_match, own.layout.fingerprints, paths, wanted)
+                position, matches = await link.call(cache.first_match, layout.fingerprints, paths, wanted)
                 if matches:
                     found |= await self._add_run(os.path.dirname(paths[position]), matches)
                 del paths[: position + 1]
 
     def _held_apart_from(self, found: Ranges) -> list[tuple[int, int, int]]:
-        return [(batch, span.start, span.stop) for batch, calls in self._held() for span in (calls - found).spans()]
+        batches = self._run.snapshot.held_for(Held.CACHE)
+        return [(batch.id, span.start, span.stop) for batch in batches for span in (batch.pending - found).spans()]
 
     async def _add_run(self, root: str, rows: list[list[int]]) -> Ranges:
         """Keep an earlier run if it has something to offer. Gives the calls whose results it has stored."""
-        state = self._replica.state
+        snapshot = self._run.snapshot
         matches = [
-            Match(batch, start, stop, there, state.batches[batch].request.lineage) for batch, start, stop, there in rows
+            Match(batch, start, stop, there, snapshot.batches[batch].lineage) for batch, start, stop, there in rows
         ]
         with _as_a_miss():
-            self._earlier.append(run := await EarlierRun.open(self._site, root, state.manifest, matches))
-            with _as_a_miss(run):
-                await run.update(self._wake)
-            if not any(run.offer):
-                self._earlier.pop().close()
-            return offers.calls_of(match for match, _ in run.offer.stored)
+            earlier = EarlierRun(await self._finder.open_at(root, self._run), matches)
+            await earlier.update(snapshot)
+            if any(earlier.offer):
+                self._earlier.append(earlier)
+            if earlier.offer.coming and earlier.run.view.following:
+                self._watched.add(earlier.run)
+            return offers.calls_of(match for match, _ in earlier.offer.stored)
         return Ranges()
 
-    async def _copy_some(self, run: EarlierRun) -> None:
-        outcomes = self._replica.state.calls.outcomes
-        run.offer.stored[:] = [
+    async def _copy_some(self, earlier: EarlierRun) -> Request | None:
+        outcomes = self._run.snapshot.outcomes
+        earlier.offer.stored[:] = [
             (match, outcome)
-            for match, outcome in run.offer.stored
+            for match, outcome in earlier.offer.stored
             if any(end is None for _, end in outcomes.spans(range(match.start, match.stop)))
         ]
-        with _as_a_miss(run):
-            if run.offer.stored and (event := await run.copy_some(self._replica.directory)).copies:
-                while not await self._driver.commit([event]):
-                    pass
+        with _as_a_miss(earlier):
+            if earlier.offer.stored and (event := await earlier.copy_some(self._own)).copies:
+                return Store(event)
+        return None
 
-    async def _release_the_rest(self) -> None:
-        promised = Ranges()
-        for run in self._earlier:
-            promised |= offers.calls_of([*run.offer.coming, *(match for match, _ in run.offer.stored)])
-        while (events := decide.releases(self._replica.state, promised)) and not await self._driver.commit(events):
-            pass
-
-    async def _tell_the_user(self, index: list[tuple[str, str]]) -> None:
+    async def _tell_the_user(self, earlier: list[EarlierRun]) -> None:
         """A change that makes everything run again is a warning, since it may not have been meant."""
-        snapshot = self._replica.snapshot()
+        snapshot, inform = self._run.snapshot, self._run.notices.inform
         reused = sum(len(calls) for calls, _ in snapshot.reused)
         parts = [f"reused {reused:,} of {plural(snapshot.size, 'result')}"] if reused else []
         if snapshot.held:
-            runs = [run.id for run in self._earlier if run.offer.coming]
+            runs = [each.run.view.id for each in earlier if each.offer.coming]
             where = f"run {runs[0]}" if len(runs) == 1 else "other runs"
             parts.append(f"waiting for {plural(snapshot.held, 'call')} under way in {where}")
-        words = "; ".join(parts) or f"nothing reused: {await self._reason(index)}"
-        if words.endswith(" changed"):
-            logger.warning("run %s: %s", snapshot.id, words)
+        if parts:
+            inform("; ".join(parts))
+        elif not self._index:
+            inform(f"nothing reused: there is no earlier run of {snapshot.manifest['function']} with cache=")
+        elif changes := await self._changes():
+            logger.warning("run %s: nothing reused: %s", snapshot.id, _have_changed(changes))
         else:
-            self._tell(words)
+            inform("nothing reused: no earlier run has a result for these arguments")
 
-    async def _reason(self, index: list[tuple[str, str]]) -> str:
-        manifest = self._replica.state.manifest
-        if not index:
-            return f"there is no earlier run of {manifest['function']} with cache="
-        same = [id for key, id in index if key == self._key["key"]]
-        earlier = (await read_cache_file(self._directory_of(same[0] if same else index[0][1])))["facts"]
-        now = (await read_cache_file(self._replica.directory))["facts"]
-        changed = [name for name in now if earlier.get(name, now[name]) != now[name]]
-        if not same:
-            changed = changed or [name for name in now | earlier if (name in now) != (name in earlier)]
-        if not (names := changed if earlier else []):
-            return "no earlier run has a result for these arguments" if same else "the function has changed"
-        if "cache=" in names:  # Then the other facts cannot be compared.
-            return "cache= has changed"
-        named = names[:_CHANGES_NAMED] + ([f"{len(names) - _CHANGES_NAMED:,} more"] if names[_CHANGES_NAMED:] else [])
-        return f"{', '.join(named[:-1])} and {named[-1]} have changed" if named[1:] else f"{named[0]} has changed"
+    async def _changes(self) -> list[str]:
+        """The names of the things that differ from what the most likely earlier run had."""
+        same = [id for key, id in self._index if key == self._key["key"]]
+        other = RunDirectory(self._own.link, self._own.layout.of_run(same[0] if same else self._index[0][1]))
+        earlier, now = (await read_cache_file(other))["facts"], (await read_cache_file(self._own))["facts"]
+        names = [name for name in now if earlier.get(name, now[name]) != now[name]]
+        if not same and not names:
+            added_or_removed = [name for name in now | earlier if (name in now) != (name in earlier)]
+            names = added_or_removed if earlier and added_or_removed else ["the function"]
+        return ["cache="] if "cache=" in names else names  # Then the other facts cannot be compared.
+
+
+def _have_changed(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"{names[0]} has changed"
+    if len(names) > _CHANGES_NAMED:
+        names = [*names[:_CHANGES_NAMED], f"{len(names) - _CHANGES_NAMED:,} more"]
+    return f"{', '.join(names[:-1])} and {names[-1]} have changed"
 
 
 @contextlib.contextmanager
-def _as_a_miss(run: EarlierRun | None = None) -> Iterator[None]:
+def _as_a_miss(earlier: EarlierRun | None = None) -> Iterator[None]:
     """A link that has dropped is no reason to run anything again, so that error is passed on."""
     try:
         yield
@@ -194,5 +174,5 @@ def _as_a_miss(run: EarlierRun | None = None) -> Iterator[None]:
         raise
     except (SlurmfunError, OSError) as error:
         logger.debug("the cache passes over an earlier run: %s", error)
-        if run:
-            run.close()
+        if earlier:
+            earlier.withdraw()

@@ -14,6 +14,7 @@ from slurmfun._format.layout import RELATIVE
 from slurmfun._format.status import JobStatus
 from slurmfun._jobs.scheduler import Listing, first_cluster
 from slurmfun._jobs.site import Site
+from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._options import Resources
 from slurmfun._site import files
 
@@ -74,19 +75,25 @@ async def move_run(site: Site, root: str, folder: str) -> Chain | None:
 
 
 async def end(site: Site, chain: Chain) -> None:
-    if jobs := [chain.job] if chain.job else await _unrecorded_jobs(site, chain):
-        await site.cancel(chain.cluster, jobs)
+    await cancel_job(site, chain)
     await site.link.call(files.remove, chain.folder)
 
 
-async def _unrecorded_jobs(site: Site, chain: Chain) -> list[str]:
-    """A driver may have been killed just after its sbatch. A job that already runs is spared, as it may be this one."""
-    queue = await site.keep_trying(lambda: site.scheduler.queue(chain.cluster, []))
-    return [id for id, status in _jobs_of(chain, queue).items() if status.state == "PENDING"]
+async def cancel_job(site: Site, chain: Chain) -> None:
+    """A driver may have been killed before it could record its job. But one that runs may be this very process."""
+    jobs = await jobs_in_queue(site, chain)
+    if ids := [id for id, status in jobs.items() if status.state == "PENDING" or (id == chain.job and not status.over)]:
+        await site.cancel(chain.cluster, ids)
+
+
+async def jobs_in_queue(site: Site, chain: Chain) -> dict[str, JobStatus]:
+    """Ids can repeat, so a job is the chain's only if the queue shows the chain's folder in its script or its log."""
+    return _jobs_of(chain, await site.keep_trying(lambda: site.scheduler.queue(chain.cluster)))
 
 
 def _jobs_of(chain: Chain, queue: dict[str, Listing]) -> dict[str, JobStatus]:
-    listings = [listing for listing in queue.values() if listing.script.startswith(chain.script)]
+    name = f"/{os.path.basename(chain.folder)}/"
+    listings = [listing for listing in queue.values() if name in listing.script or name in listing.log_pattern]
     return {id: status for listing in listings for id, status in listing.jobs.items()}
 
 
@@ -103,6 +110,10 @@ async def prospect(site: Site, root: str) -> Prospect | None:
     if not folder or (chain := await read(site, folder)) is None:
         return None
     queue = {} if chain.problem else await site.monitor.next_queue(chain.cluster)
-    if queue is None or any(not status.over for status in _jobs_of(chain, queue).values()):
+    if queue is None:
         return Prospect(folder, job=chain.job)
+    for id, status in _jobs_of(chain, queue).items():
+        if not status.over:
+            warning = stuck_warning(id, status)
+            return Prospect(folder, problem=f"its follow-up {warning}") if warning else Prospect(folder, job=chain.job)
     return Prospect(folder, problem=chain.problem or f"its follow-up job {chain.job}".strip() + " has been lost")

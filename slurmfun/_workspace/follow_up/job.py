@@ -1,28 +1,31 @@
 """What a follow-up job runs: it drives the unattended runs of its chain until there is nothing more to do for now.
 
-It has only the standard library and slurmfun's package, and never loads anything of the user's.
+It has only the standard library and slurmfun's bundle, and never loads anything of the user's.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import shutil
 import sys
 import time
 
+from slurmfun._core.between import follow_ups
 from slurmfun._core.between.follow_ups import MOST_ROUNDS_WITHOUT_PROGRESS
 from slurmfun._errors import SlurmfunError
-from slurmfun._jobs.site import Site, site_here
+from slurmfun._jobs.site import site_here
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._log import logger
 from slurmfun._loop import block
-from slurmfun._worker.script import ENVIRONMENT_DESCRIPTOR
-from slurmfun._workspace import shutdown
-from slurmfun._workspace.catalog import Catalog
-from slurmfun._workspace.follow_up import chains, keeper
+from slurmfun._run.directory import RunDirectory
+from slurmfun._run.open_run import OpenRun
+from slurmfun._workspace import shutdown, workspace
+from slurmfun._workspace.coordinator import Coordinator
+from slurmfun._workspace.follow_up import chains, variables
 from slurmfun._workspace.follow_up.chains import Chain
-from slurmfun._workspace.follow_up.keeper import FollowUp
+from slurmfun._workspace.follow_up.keeper import Keeper
+from slurmfun._workspace.follow_up.variables import Carried
+from slurmfun._workspace.workspace import Workspace
 
 _QUIET_SECONDS, _QUIET_SECONDS_WITHOUT_JOBS = 5, 45
 _SHARE_OF_TIME_LIMIT = 0.75
@@ -31,23 +34,20 @@ _LONGEST_STAY = 600
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    id = os.environ["SLURM_JOB_ID"]
-    _restore_environment(id)
+    own = dict(os.environ)
+    # A site that passes no variables on to its jobs has dropped these, and would drop those of the runs too.
+    carried = Carried.unpack(own[variables.NAME]) if variables.NAME in own else Carried(own, {})
     site = site_here(local=False)
-    block(_carry_on(Catalog(site, "", site.capture_environment()), sys.argv[1], id))
+    site.capture_environment()
+    block(carry_on(workspace.current(), workspace.current().coordinator(site), sys.argv[1], own, carried))
 
 
-def _restore_environment(id: str) -> None:
-    """The `setup` and `env` that started this Python belong to one run, and must not reach the jobs of the others."""
-    with contextlib.suppress(OSError), open(ENVIRONMENT_DESCRIPTOR, "rb") as pipe:
-        before = dict(os.fsdecode(entry).partition("=")[::2] for entry in pipe.read().split(b"\0") if entry)
-        if before.get("SLURM_JOB_ID") == id and shutil.which("sbatch", path=before.get("PATH")):
-            os.environ.clear()
-            os.environ.update(before)
-
-
-async def _carry_on(catalog: Catalog, folder: str, id: str) -> None:
-    site, chain = catalog.site, await chains.read(catalog.site, folder)
+async def carry_on(
+    process: Workspace, coordinator: Coordinator, folder: str, own: dict[str, str], carried: Carried
+) -> None:
+    """`own` are the variables that this job has."""
+    site, id = coordinator.site, own["SLURM_JOB_ID"]
+    chain = await chains.read(site, folder)
     if chain is None or chain.job not in ("", id):
         return logger.info("this job is no longer needed")
     # The round is counted first, so that a job which dies cannot be followed by such jobs without end.
@@ -59,44 +59,72 @@ async def _carry_on(catalog: Catalog, folder: str, id: str) -> None:
     await chains.write(site, chain)
     if chain.problem:
         return logger.error("%s", chain.problem)
-    ours = FollowUp(site, chain, is_follow_up_job=True)
-    await _attach(catalog, ours)
-    await _drive(site, ours)
-    if ours.wants_room:
-        await _come_back(site, chain, id)
-    return await shutdown.leave(site, interrupted=False)
+    site.is_on_a_node = True
+    keeper = coordinator.keeper = Keeper(site, process, chain, is_follow_up_job=True)
+    runs = await _open(process, coordinator, chain, carried, own)
+    await _attach(coordinator, keeper, runs)
+    await _drive(coordinator, keeper)
+    if site.denial:
+        await keeper.give_up(f"follow-up job {id} may not submit jobs from its node: {site.denial}")
+        return await shutdown.stop_driving(coordinator)
+    if keeper.wants_room:
+        await _come_back(coordinator, chain, id)
+    return await shutdown.leave(coordinator, interrupted=False)
 
 
-async def _attach(catalog: Catalog, ours: FollowUp) -> None:
-    site, chain, runs = catalog.site, ours.chain, []
-    for root, folder in zip(chain.runs, await chains.folders_of(site, chain.runs), strict=True):
+async def _open(
+    process: Workspace, coordinator: Coordinator, chain: Chain, carried: Carried, own: dict[str, str]
+) -> dict[str, OpenRun]:
+    """The chain's runs, and any earlier stage that has variables of its own."""
+    site, runs = coordinator.site, {}
+    folders = await chains.folders_of(site, chain.runs)
+    chain.runs = [root for root, folder in zip(chain.runs, folders, strict=True) if folder == chain.folder]
+    for root in dict.fromkeys([*chain.runs, *carried.others]):
+        its = {first: _with_slurm(each, own) for first, each in carried.for_run(root).items()}
         try:
-            runs += [await catalog.open_at(root)] if folder == chain.folder else []
+            manifest = await RunDirectory(site.link, root).read_manifest()
+            runs[root] = process.register(process.new_run(site, os.path.dirname(root), root, manifest, its))
         except SlurmfunError as error:
             logger.warning("%s", error)
+    return runs
+
+
+def _with_slurm(its: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+    """A node, or a container, may have Slurm's commands and settings in other places than the login node has."""
+    if shutil.which("sbatch", path=its.get("PATH")):
+        return its
+    folder = os.path.dirname(shutil.which("sbatch") or "")
+    settings = {name: own[name] for name in ("SLURM_CONF",) if name in own}
+    return its | settings | {"PATH": os.pathsep.join(filter(None, [its.get("PATH"), folder]))}
+
+
+async def _attach(coordinator: Coordinator, keeper: Keeper, opened: dict[str, OpenRun]) -> None:
+    runs = [opened[root] for root in keeper.chain.runs if root in opened]
     if not runs:
-        await chains.end(site, chain)
+        await chains.end(coordinator.site, keeper.chain)
     for run in runs:
         run.follow()
-        await run.changes.until(lambda: run.snapshot.settings or not run.following)  # noqa: B023
-    await asyncio.gather(*(ours.cover(run) for run in runs if run.snapshot.settings and not run.snapshot.done))
+    for run in runs:
+        await run.until(lambda view: view.entries or not view.following)
+    await asyncio.gather(*(keeper.cover(run) for run in runs if run.view.entries and not run.snapshot.done))
 
 
-async def _drive(site: Site, ours: FollowUp) -> None:
-    limit = int(ours.chain.resources.get("time", 0))
+async def _drive(coordinator: Coordinator, keeper: Keeper) -> None:
+    limit = int(keeper.chain.resources.get("time", 0))
     deadline = time.monotonic() + min(_LONGEST_STAY, _SHARE_OF_TIME_LIMIT * limit or _LONGEST_STAY)
-    progress, changed_at = shutdown.progress(site), time.monotonic()
-    while keeper.of(site) is ours and ours.runs and (now := time.monotonic()) < deadline:
-        if shutdown.progress(site) != progress:
-            progress, changed_at = shutdown.progress(site), now
-        quiet = _QUIET_SECONDS if ours.awaited_jobs() else _QUIET_SECONDS_WITHOUT_JOBS
-        if now > changed_at + quiet and not ours.wants_room and not ours.has_work_now():
+    progress, changed_at = -1, time.monotonic()
+    while keeper.runs and not coordinator.site.denial and (now := time.monotonic()) < deadline:
+        if (latest := follow_ups.progress(run.view for run in coordinator.runs)) != progress:
+            progress, changed_at = latest, now
+        quiet = _QUIET_SECONDS if keeper.awaited_jobs() else _QUIET_SECONDS_WITHOUT_JOBS
+        if now > changed_at + quiet and not keeper.wants_room and not keeper.has_work_now():
             break
         await asyncio.sleep(0.2)
 
 
-async def _come_back(site: Site, chain: Chain, id: str) -> None:
+async def _come_back(coordinator: Coordinator, chain: Chain, id: str) -> None:
     """The queue has no room for a successor, so this job asks to be run again. If Slurm agrees, it ends here."""
+    site = coordinator.site
     assert isinstance(site.scheduler, Slurm)
     chain.job = id
     await chains.write(site, chain)

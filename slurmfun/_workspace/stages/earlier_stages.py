@@ -1,62 +1,60 @@
 """Resubmitting a stage of a pipeline together with the inputs that it lacks, and reviving what depends on them."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from slurmfun._core.between import needs
 from slurmfun._core.run.outcomes import Raised, Returned
-from slurmfun._core.run.phases import FINAL, Phase
+from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._errors import OptionError
+from slurmfun._errors import OptionError, RunNotFoundError
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block, soon
 from slurmfun._options import Layer
 from slurmfun._program.inputs import Input
-from slurmfun._run import inspection
+from slurmfun._run.open_run import OpenRun, inspect
 from slurmfun._run.results import fetching
-from slurmfun._run.supervisor import Supervisor, supervisors
 from slurmfun._site.link import despite_outages
 from slurmfun._workspace import resubmission
+from slurmfun._workspace.finder import Finder
 from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.stages import later_stages
+from slurmfun._workspace.stages.links import ref_of
 
 
-async def open_inputs(supervisor: Supervisor) -> dict[str, Supervisor]:
+async def open_inputs(finder: Finder, stage: OpenRun) -> dict[str, OpenRun]:
     """The runs that this one needs and that still exist, by the names that its calls use."""
-    await supervisor.changes.until(lambda: supervisor.phase is not Phase.CREATING)
-    runs = {name: run for name, run in (await supervisor.inputs.open()).items() if run and run.phase not in FINAL}
+    await stage.until(lambda view: view.phase is not Phase.CREATING)
+    runs = {}
+    for name, root in stage.view.input_roots.items():
+        with contextlib.suppress(RunNotFoundError):
+            runs[name] = await finder.open_at(root, stage)
     unread = [run for run in runs.values() if not run.snapshot.final]
-    readable = await inspection.inspect(unread, skip_damaged=True)
-    return {name: run for name, run in runs.items() if run not in unread or run in readable}
+    damaged = set(unread) - set(await inspect(unread, skip_damaged=True))
+    return {name: run for name, run in runs.items() if run not in damaged}
 
 
 def resubmit(
     ref: RunRef, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
 ) -> object:
     """Nothing is asked for until all of it has been checked. Gives what must stay alive for results to load."""
-    request, sender = resubmission.prepare(ref, calls, fn, code, layer)
-    stage, own = ref.supervisor, _without_result(ref.snapshot, calls)
-    held = (
-        {input: cast(RunRef, handle._reference()).supervisor for input, handle in sender.function_inputs.items()}
-        if sender
-        else None
-    )
-    lacking = block(_lacking_inputs(stage, own, held)) if own and (ref.snapshot.needs or held) else {}
-    earlier = sorted(lacking.items(), key=lambda item: item[0].snapshot.manifest["created"])
-    requests = [(run, resubmission.prepare(RunRef(run), its_calls, None, code, {})[0]) for run, its_calls in earlier]
-    for run, its_request in requests:
-        its_request.is_automatic, its_request.changes_something = True, False
+    stage, workspace = ref.run, ref.workspace
+    request, sender = resubmission.prepare(stage, calls, fn, code, layer)
+    own = _without_result(stage.snapshot, calls)
+    held = {input: ref_of(handle).run for input, handle in sender.function_inputs.items()} if sender else None
+    lacking = block(_lacking_inputs(workspace, stage, own, held)) if own and (stage.snapshot.needs or held) else {}
+    earlier = sorted(lacking, key=lambda run: run.snapshot.manifest["created"])
+    requests = [resubmission.prepare(run, lacking[run], None, code, {})[0] for run in earlier]
+    for run, its_request in zip(earlier, requests, strict=True):
         run.ask(its_request)
     ref.ask(request)
-    known = [each for each in supervisors() if each.snapshot.needs]
-    if own and ref.snapshot.manifest["format"] > 1:
-        later_stages.revive(resubmitted := lacking | {stage: own}, known)
-        soon(_revive_others, stage, resubmitted, known)
+    if own and stage.snapshot.manifest["format"] > 1:
+        resubmitted, known = lacking | {stage: own}, [each for each in workspace.runs() if each.snapshot.needs]
+        later_stages.revive(resubmitted, known)
+        others = despite_outages(lambda: later_stages.revive_others(workspace, resubmitted, known, request.variables))
+        soon(stage.site.background_tasks.start, others)
     return sender and sender.table
-
-
-def _revive_others(run: Supervisor, resubmitted: dict[Supervisor, Ranges], known: list[Supervisor]) -> None:
-    run.site.background_tasks.start(despite_outages(lambda: later_stages.revive_others(resubmitted, known)))
 
 
 def _without_result(snapshot: Snapshot, calls: Ranges | None) -> Ranges:
@@ -68,15 +66,15 @@ def _without_result(snapshot: Snapshot, calls: Ranges | None) -> Ranges:
 
 
 async def _lacking_inputs(
-    stage: Supervisor, calls: Ranges, held: dict[Input, Supervisor] | None
-) -> dict[Supervisor, Ranges]:
+    finder: Finder, stage: OpenRun, calls: Ranges, held: dict[Input, OpenRun] | None
+) -> dict[OpenRun, Ranges]:
     """The calls of all earlier stages that these calls depend on, and that have failed or are being cancelled.
 
     If the calls get a new function, `held` are the inputs that it holds, and their runs.
     """
-    lacking: dict[Supervisor, Ranges] = {}
-    unmet: dict[Supervisor, Ranges] = {}  # All that they depend on and that has no result.
-    waiting = await _inputs_of(stage, calls, has_new_function=held is not None)
+    lacking: dict[OpenRun, Ranges] = {}
+    unmet: dict[OpenRun, Ranges] = {}  # All that they depend on and that has no result.
+    waiting = await _inputs_of(finder, stage, calls, has_new_function=held is not None)
     for input, run in (held or {}).items():
         waiting.append((run, Ranges([0, run.snapshot.size]) if input.call is None else Ranges.of([input.call])))
     for run, needed in waiting:
@@ -88,23 +86,23 @@ async def _lacking_inputs(
                 "Give the function only calls that do not depend on those which you resubmit."
             )
         unmet[run] |= new
-        if run is not stage and (missing := new if run.requests else new & run.snapshot.failed):
+        if run is not stage and (missing := new if run.view.requests else new & run.snapshot.failed):
             lacking.setdefault(run, Ranges()).update(missing)
-        waiting += await _inputs_of(run, new)
+        waiting += await _inputs_of(finder, run, new)
     return lacking
 
 
 async def _inputs_of(
-    stage: Supervisor, calls: Ranges, *, has_new_function: bool = False
-) -> list[tuple[Supervisor, Ranges]]:
+    finder: Finder, stage: OpenRun, calls: Ranges, *, has_new_function: bool = False
+) -> list[tuple[OpenRun, Ranges]]:
     """The calls that these calls need. If a job could not read one of those, the lost ones are failed first."""
-    runs, snapshot = await open_inputs(stage), stage.snapshot
+    runs, snapshot = await open_inputs(finder, stage), stage.snapshot
     folders = (None,) if has_new_function else (None, snapshot.settings[-1].program.function.folder)
     current = [need for need in snapshot.needs if need.function in folders]
     sizes = {name: run.snapshot.size for name, run in runs.items()}
     passing = (need for need in current if not need.orders_only)
     for name, needed in needs.needed(passing, _with_unreadable_input(snapshot, calls), sizes).items():
-        await fetching.report_those_lost(RunRef(runs[name]), needed)
+        await fetching.report_those_lost(runs[name], needed)
     return [(runs[name], needed) for name, needed in needs.needed(current, calls, sizes).items()]
 
 

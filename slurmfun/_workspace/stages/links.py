@@ -11,10 +11,10 @@ from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE
 from slurmfun._jobs.external import ExternalJob, JobSource
 from slurmfun._jobs.site import Site
-from slurmfun._program.inputs import STAR, Handle, Input, fill_columns
+from slurmfun._program.inputs import STAR, Handle, Input, fill_columns, target_of
 from slurmfun._program.sending import Sender
 from slurmfun._program.values import Arguments
-from slurmfun._run.supervisor import Supervisor
+from slurmfun._run.open_run import OpenRun
 from slurmfun._site import files
 from slurmfun._site.link import despite_outages
 from slurmfun._workspace.reference import RunRef
@@ -37,7 +37,7 @@ class Links:
         return bool(self._needs or self._jobs)
 
     def add_column(self, position: str, run: Handle, calls: int) -> None:
-        self.columns[position] = name = self._add(run._as_input(), run)
+        self.columns[position] = name = self._add(target_of(run).input, run)
         self._needs.append(Need(0, calls, name, 0, 1))
 
     def with_handles(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -76,14 +76,14 @@ class Links:
                 self._check_site(each.site, "a job in after=")
                 self._jobs.append(each)
             else:
-                input = each._as_input()
+                input = target_of(each).input
                 self._needs.append(Need(calls.start, calls.stop, self._add(input, each), input.call, orders_only=True))
 
     def _add(self, input: Input, handle: Handle) -> str:
         if input.run not in self.handles:
-            ref = _ref_of(handle)
-            ref.supervisor.check_process()
-            self._check_site(ref.supervisor.site, f"run {input.run}")
+            ref = ref_of(handle)
+            ref.run.check_process()
+            self._check_site(ref.run.site, f"run {input.run}")
             _check_exists(ref)
             self.handles[input.run] = handle
         return input.run
@@ -98,29 +98,32 @@ class Links:
     def needs(self) -> list[events.Event]:
         return [events.Needs(self._needs)] if self else []
 
-    def protect_for(self, stage: Supervisor) -> None:
+    def protect_for(self, stage: OpenRun) -> None:
         """This keeps the runs from being deleted by this process until the stage has left its marks in them."""
         for handle in self.handles.values():
-            _ref_of(handle).supervisor.later_stages.add(stage)
+            ref_of(handle).run.later_stages.add(stage)
 
-    async def link_to(self, root: str) -> events.Linked:
-        """Wait until the runs are stored and the jobs have their ids, and mark the runs as needed by that at `root`."""
-        places = {}
-        for name, handle in self.handles.items():
-            ref = _ref_of(handle)
-            while ref.supervisor.phase in (Phase.CREATING, Phase.REPLACED):
-                await ref.supervisor.changes.next()
-            _check_exists(ref)
-            other = ref.supervisor.storage.directory.root
-            places[name] = os.path.basename(other) if os.path.dirname(other) == os.path.dirname(root) else other
-            await self._mark(other, root)
+    async def until_stored(self) -> None:
+        """Wait until the runs are stored and the jobs have their ids."""
+        for handle in self.handles.values():
+            await ref_of(handle).run.until(lambda view: view.phase is not Phase.CREATING)
         for job in self._jobs:
             if isinstance(job, ExternalJob):
                 await job.until_submitted()
+
+    async def link_to(self, root: str) -> events.Linked:
+        """Mark the runs, which are stored, as needed by that at `root`."""
+        places = {}
+        for name, handle in self.handles.items():
+            _check_exists(ref := ref_of(handle))
+            other = ref.view.root
+            places[name] = os.path.basename(other) if os.path.dirname(other) == os.path.dirname(root) else other
+            await self._mark(other, root)
         return events.Linked(places, [(job.id, job.cluster) for job in self._jobs])
 
     async def events_for(self, root: str) -> list[events.Event]:
         """For calls that are added to the run at `root`, or resubmitted."""
+        await self.until_stored()
         return [*self.needs(), await self.link_to(root)]
 
     async def _mark(self, other: str, root: str) -> None:
@@ -131,8 +134,8 @@ class Links:
             raise _deleted(os.path.basename(other)) from None
 
 
-def _ref_of(handle: Handle) -> RunRef:
-    return cast(RunRef, handle._reference())
+def ref_of(handle: Handle) -> RunRef:
+    return cast(RunRef, target_of(handle).run)
 
 
 def _grown(need: Need, index: int, call: int | None) -> Need | None:
@@ -144,8 +147,8 @@ def _grown(need: Need, index: int, call: int | None) -> Need | None:
 
 def _check_exists(ref: RunRef) -> None:
     if ref.never_stored:
-        raise SubmitError(f"run {ref.snapshot.id}, which this stage needs, was not started: {ref.supervisor.error}")
-    if ref.supervisor.phase in (Phase.DELETING, Phase.DELETED):
+        raise SubmitError(f"run {ref.snapshot.id}, which this stage needs, was not started: {ref.view.error}")
+    if ref.view.phase in (Phase.DELETING, Phase.DELETED):
         raise _deleted(ref.snapshot.id)
 
 

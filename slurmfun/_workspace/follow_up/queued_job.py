@@ -1,0 +1,96 @@
+"""The follow-up job of one chain, as the process that keeps it in the queue knows it."""
+
+import os
+import time
+from collections.abc import Callable
+
+from slurmfun._core.between.follow_ups import Launch, Start
+from slurmfun._format.status import SbatchReply
+from slurmfun._jobs.external import ExternalJob
+from slurmfun._jobs.scheduler import JobRequest, RefusedError
+from slurmfun._jobs.site import Site
+from slurmfun._jobs.slurm.scheduler import Slurm
+from slurmfun._options import merge
+from slurmfun._provision import bundle
+from slurmfun._run.directory import RunDirectory
+from slurmfun._run.preparation import upload
+from slurmfun._site import files
+from slurmfun._worker import script
+from slurmfun._workspace.follow_up import chains
+from slurmfun._workspace.follow_up.chains import Chain
+from slurmfun._workspace.follow_up.variables import Carried
+
+
+class QueuedJob:
+    """Its id is in the chain. Ids can repeat, so the job is changed only if the queue shows it to be the chain's."""
+
+    def __init__(self, site: Site, chain: Chain, on_news: Callable[[], None]) -> None:
+        self.launch: Launch | None = None
+        self.carried: Carried | None = None
+        self.start: Start | None = None
+        self.moved_at = 0.0
+        self._site = site
+        self._chain = chain
+        self._on_news = on_news
+        self._job: ExternalJob | None = None
+
+    @property
+    def id(self) -> str:
+        return self._job.id if self._job else ""
+
+    @property
+    def ending(self) -> str:
+        """Slurm's word for how it has ended, if it has."""
+        return self._job.representative()[1].state if self._job and self._job.ended() else ""
+
+    async def submit(self, launch: Launch, run: RunDirectory, carried: Carried, start: Start) -> SbatchReply:
+        """`run` is one whose jobs start Python in this way."""
+        site, chain = self._site, self._chain
+        chain.resources = launch.resources
+        await chains.write(site, chain, await self._script(launch, run))
+        resources = merge(launch.resources, {"begin": f"now+{start.delay}", "dependency": start.dependency or None})
+        request = JobRequest(chain.script, resources, chain.folder, carried.for_sbatch(), logs=chain.folder)
+        reply = await site.submit(request)
+        if reply.array:
+            self.watch(reply.array, submitted=time.time())
+            self.launch, self.carried, self.start, self.moved_at = launch, carried, start, time.monotonic()
+            chain.problem = ""
+            await chains.write(site, chain)
+        elif start.dependency and "ependency" in reply.words:  # Slurm has forgotten one of those jobs.
+            return await self.submit(launch, run, carried, start._replace(dependency=""))
+        return reply
+
+    async def _script(self, launch: Launch, run: RunDirectory) -> str:
+        """It names nothing in the run, which may be deleted first. And it runs this release, whatever the run's is."""
+        link, layout, environment = run.link, run.layout, launch.environment
+        if not await link.call(files.prepare, self._chain.folder, layout.packages, bundle.name()):
+            await upload.add_bundle(link, layout.packages)
+        built = await link.call(files.read, layout.uses(environment.name())) if environment.packages else None
+        python = script.Python(environment, launch.python_version, f"{layout.packages}/{bundle.name()}")
+        directory = await self._site.full_path(environment.cwd)
+        return script.render_follow_up(python, os.fsdecode(built or b"").rstrip("\n"), self._chain.folder, directory)
+
+    def watch(self, id: str, *, submitted: float | None) -> None:
+        self._chain.job, self.start = id, None
+        self._job = ExternalJob(self._site, self._chain.cluster, None)
+        self._job.identify(id, submitted=submitted)
+        self._job.listeners.add(self._on_news)
+
+    def forget(self) -> None:
+        self._job, self._chain.job = None, ""
+
+    async def move(self, start: Start) -> bool:
+        """Change when the job starts. False if the site does not let its users do that."""
+        slurm = self._site.scheduler
+        assert isinstance(slurm, Slurm)
+        try:
+            await slurm.reschedule(self._chain.cluster, self.id, start.delay, start.dependency)
+        except RefusedError:
+            return False
+        self.start, self.moved_at = start, time.monotonic()
+        return True
+
+    async def cancel(self) -> None:
+        if self.id:
+            await chains.cancel_job(self._site, self._chain)
+            self.forget()
