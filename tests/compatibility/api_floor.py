@@ -1,4 +1,4 @@
-"""Whether a module still offers what a line of public_api.txt promises.
+"""Whether a module still offers what a line of public_api.txt or public_api_0.2.0.txt promises.
 
 A line is one of `name (parameters)`, `name async (parameters)`, `Class.attribute`, `Error < bases` and
 `Enum = members`. A name with parameters is a function, a method, or a class of plain fields.

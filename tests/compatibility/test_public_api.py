@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -13,22 +15,65 @@ from support import ROOT
 
 import slurmfun
 
-RELEASED = Path(__file__).with_name("public_api.txt")
+HERE = Path(__file__).parent
+
+# Commit 484044d gave the first list. Commit 1faad8b gave the others, with format-2/lab/list_api.py and
+# command_floor.py.
+DIGESTS = {
+    "public_api.txt": "a205776ab8fe4565a785af32e28f5e87a14265e911ba5347bfb20e69dd02d2b5",
+    "public_api_0.2.0.txt": "6c00a0e539f8973ac6579dbae8e00c642e1f36e6554a3f30baf6de002a01b1db",
+    "commands_0.2.0.txt": "1ba67a34ff7538c2860a771fe34bde91bc19b922fa9073e0ff210e46261e4ef7",
+}
 
 
-def test_the_list_of_released_names_is_as_it_was_released():
+def released(name):
+    return (HERE / name).read_text().splitlines()
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_the_list_of_released_names_is_as_it_was_released(name):
     """It is a floor, so it is never edited: not even to add a name."""
-    digest = hashlib.sha256(RELEASED.read_text().encode()).hexdigest()
-    assert digest == "a205776ab8fe4565a785af32e28f5e87a14265e911ba5347bfb20e69dd02d2b5"
+    assert hashlib.sha256((HERE / name).read_text().encode()).hexdigest() == DIGESTS[name]
 
 
-def test_every_released_name_and_signature_still_works():
+def offered():
+    """The names of `slurmfun`, and the three classes that the manual describes although they are not among those."""
+    from slurmfun.joblib import SlurmfunBackend
+
+    with slurmfun.Cluster.local().executor() as executor:
+        future = executor.submit(abs, threading.Lock())  # It cannot be pickled, so it starts no job.
+    names = {name: getattr(slurmfun, name) for name in slurmfun.__all__}
+    names |= {"Executor": type(executor), "Future": type(future), "SlurmfunBackend": SlurmfunBackend}
+    return types.SimpleNamespace(__all__=list(names), **names)
+
+
+@pytest.mark.parametrize(("name", "count"), [("public_api.txt", 267), ("public_api_0.2.0.txt", 306)])
+def test_every_released_name_and_signature_still_works(name, count):
     """Names and optional parameters may be added. Nothing may go, move, or change its default."""
-    found = {line: breaches(line, slurmfun) for line in RELEASED.read_text().splitlines()}
-    assert len(found) == 267
+    today = offered()
+    found = {line: breaches(line, today) for line in released(name)}
+    assert len(found) == count
     assert {line: complaints for line, complaints in found.items() if complaints} == {}
     with pytest.raises(AttributeError):
         slurmfun.mapp  # noqa: B018
+
+
+def test_every_released_command_still_takes_its_flags_and_arguments():
+    today = subprocess.check_output([sys.executable, HERE / "command_floor.py"], text=True).splitlines()
+    assert [line for line in released("commands_0.2.0.txt") if line not in today] == []
+
+
+def test_the_hydra_launcher_still_has_every_released_field(scripts):
+    """The release had a field for each option but `cache`, and three more that say where the jobs go."""
+    code = """
+        import hydra
+        with hydra.initialize(version_base=None):
+            print(*hydra.compose(overrides=["hydra/launcher=slurmfun"], return_hydra_config=True).hydra.launcher)
+    """
+    options = {
+        line.removeprefix("Options.") for line in released("public_api_0.2.0.txt") if line.startswith("Options.")
+    }
+    assert {*options, "host", "ssh", "local"} - {"cache", *scripts.run(code).stdout.split()} == set()
 
 
 def test_importing_loads_nothing_until_it_is_used(scripts):
