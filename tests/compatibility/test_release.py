@@ -1,22 +1,21 @@
-"""Runs that the released slurmfun starts on the real Slurm, and that today's code takes over.
+"""Runs that a released slurmfun starts on the real Slurm, and that today's code takes over.
 
-The release comes from the git history. Its copy gains one empty module, so that a script or a job can tell which of the
-two it has imported, and so that their archives differ even while their sources are the same.
+A job runs the slurmfun that sent its function. So the two work on one run together, and each reads the other's files.
 """
 
-import shutil
-import subprocess
 import textwrap
+import time
 
 import pytest
+from releases import FORMAT_1, FORMAT_2, source_of
 from support import ROOT, eventually, on_login_node
 
 from slurmfun import State
 
-RELEASE = "484044d3b8c046bdd01d9e51b44298d249c3f3b6"
-
 pytestmark = on_login_node
 both_modes = pytest.mark.parametrize("workers", [None, 2])
+both_releases = pytest.mark.parametrize("commit", [FORMAT_1, FORMAT_2], ids=["format-1", "format-2"])
+second_release = pytest.mark.parametrize("commit", [FORMAT_2], ids=["format-2"])
 
 DEFINITIONS = """
 import dataclasses, enum, importlib.util, typing
@@ -62,19 +61,15 @@ def flatten(given, *, by=1):
 """
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A directory that holds the released package. A checkout may lack the history, so CI too only skips."""
-    git = ["git", "-C", ROOT]
-    if not shutil.which("git"):
-        pytest.skip("the release is taken from the git history, and git is not installed")
-    if (found := subprocess.run([*git, "cat-file", "-t", RELEASE], capture_output=True, text=True)).returncode:
-        pytest.skip(f"the released commit {RELEASE:.7} is missing, as in a shallow clone or an export: {found.stderr}")
-    directory = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output([*git, "archive", RELEASE, "slurmfun"])
-    subprocess.run(["tar", "-x", "-f", "-", "-C", directory], input=archive, check=True)
-    (directory / "slurmfun/release_marker.py").touch()
-    return directory
+@pytest.fixture
+def commit():
+    """A test that is about the other release, or about both, has this as a parameter."""
+    return FORMAT_1
+
+
+@pytest.fixture
+def release(commit, tmp_path_factory):
+    return source_of(commit, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture
@@ -187,3 +182,169 @@ def test_an_executors_run_is_resubmitted(released, today, workers):
     """)
     assert resubmitted == "Spoilt('-1 is negative') True 2\n"
     assert released("print(cluster.attach('pool').result() == [grown(-1, by=10), 7])") == "True\n"
+
+
+# While the release's jobs are still in the queue
+
+WAITING = """
+        stage = work.Stage({path!r})
+        def job(x):
+            stage.enter(x)
+            if x < 0 and slurmfun.current().attempt == 1:
+                raise ValueError(x)
+            return stage.wait(x) if x > 0 else x, imported()
+        def mended(x):
+            return f"mended {{x}}", imported()
+        def describe(result):
+            return *result, imported()
+"""
+
+
+@pytest.fixture
+def waiting(stage):
+    """The start of a script. Its `job` fails once for a negative number, and waits at the stage for a positive one."""
+    return WAITING.format(path=str(stage.path))
+
+
+def follow_ups(place, states="PD,R,CG"):
+    rows = place.slurm("squeue", "--noheader", f"--states={states}", "--name=slurmfun-follow-up", "--format=%i %o")
+    return [row.split()[0] for row in rows.splitlines() if f" {place.workdir}/" in row]
+
+
+def wait_for_the_chains_to_end(place):
+    """Nothing else drives the runs meanwhile. The job is spared its delay, which is there to let a driver return."""
+
+    def have_ended():
+        for job in follow_ups(place, "PD"):
+            place.slurm("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
+        time.sleep(0.5)
+        return not follow_ups(place)
+
+    eventually(have_ended, 200)
+    assert list(place.workdir.glob(".follow-ups/*")) == []
+
+
+@both_releases
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_run_is_resubmitted_while_its_old_jobs_are_in_the_queue(released, today, waiting, place, stage, workers):
+    """The one worker is in call 2 and has call 3 ahead. With a job for each call, those two jobs have not started."""
+    options = "workers=1, chunksize=1" if workers else "per_call=lambda x: {'hold': True} if x > 0 else {}"
+    released(f"""{waiting}
+        run = cluster.map(job, [-1, -2, 3, 4], name="mapped", {options})
+        run.calls[0].exception(), run.calls[1].exception()
+        run.detach()
+    """)
+    [root] = place.workdir.glob("mapped-*")
+    eventually(lambda: stage.runs(3) or not workers)
+    today(f"""{waiting}
+        run = cluster.attach("mapped")
+        run.calls[3].cancel()
+        run.calls[3].exception()
+        run.resubmit([0]).resubmit([1, 3], fn=mended, hold=False)
+        for index in (0, 1, 3):
+            run.calls[index].result()
+        run.detach()
+    """)
+    [old] = eventually(lambda: len(jobs := place.slurm.queued(root.name)) == 1 and jobs)
+    stage.open()
+    if not workers:
+        place.slurm("scontrol", "release", old)
+
+    expected = [(-1, "release"), ("mended -2", "today"), (3, "release"), ("mended 4", "today")]
+    run = place.cluster.attach("mapped")
+    assert (run.result(), [job.id for job in run.calls[2].attempts]) == (expected, [old])
+    eventually(lambda: not place.slurm.queued(run))
+    assert [stage.runs(x) for x in (-1, -2, 3, 4)] == [2, 1, 1, 0]
+    assert released("print(cluster.attach('mapped').result())") == f"{expected}\n"
+
+
+UNATTENDED = """
+        cluster = cluster.options(unattended=True)
+        first = cluster.map(job, {numbers}, name="first")
+        last = cluster.map(describe, first, name="last")
+"""
+
+
+@second_release
+def test_an_unattended_pipeline_is_taken_over_and_its_old_chain_is_ended(released, waiting, place, stage):
+    released(waiting + UNATTENDED.format(numbers=[1]))
+    [old], [folder] = follow_ups(place), place.workdir.glob(".follow-ups/*")
+
+    last = place.cluster.attach("last")
+    eventually(lambda: not folder.exists() and len(follow_ups(place)) == 1)
+    assert follow_ups(place, "CANCELLED") == [old]
+    stage.open()
+    assert (last.result(), stage.runs(1)) == ([(1, "release", "release")], 1)
+    eventually(lambda: not follow_ups(place) and not list(place.workdir.glob(".follow-ups/*")))
+    assert follow_ups(place, "COMPLETED") == []
+
+
+@second_release
+def test_the_old_follow_up_job_passes_on_the_results_of_a_resubmission(released, today, waiting, place, stage):
+    """Today's code touches only the first stage, so the last stays with the release's chain and the release's jobs."""
+    released(f"""{waiting}
+        cluster = cluster.options(unattended=True)
+        first = cluster.map(lambda x: 1 / stage.wait(x), [0], name="first")
+        cluster.map(describe, first, name="last")
+    """)
+    [old] = follow_ups(place)
+    place.slurm("scontrol", "hold", old)
+    stage.open()
+    today(f"""{waiting}
+        first = cluster.attach("first").wait()
+        assert type(first.calls[0].exception()) is ZeroDivisionError
+        first.resubmit(fn=lambda x: (sample(x), imported())).result()
+    """)
+    eventually(lambda: follow_ups(place) == [old])
+    place.slurm("scontrol", "release", old)
+
+    wait_for_the_chains_to_end(place)
+    first, last = place.cluster.runs()
+    assert (first.state, last.state, old in follow_ups(place, "COMPLETED")) == (State.finished, State.finished, True)
+    [(value, *carriers)] = last.result()
+    assert (repr(value.span), carriers) == ("Span(low=0, high=0)", ["today", "release"])
+
+
+@second_release
+def test_the_releases_follow_up_code_carries_on_what_todays_code_has_left(released, today, waiting, place, stage):
+    """A chain runs the slurmfun of its first run. Here that reads today's chain, and submits today's function."""
+    released(waiting + UNATTENDED.format(numbers=[-1, 2]) + "        last.calls[0].exception()")
+    [package], [old] = place.workdir.glob(".packages/*.zip"), place.workdir.glob(".follow-ups/*")
+    today(f"""{waiting}
+        first = cluster.attach("first")
+        while (first.path / "follow-up").read_text() == {str(old)!r}:
+            time.sleep(0.05)
+        cluster.attach("last").resubmit(fn=mended).submitted()
+    """)
+    [script] = place.workdir.glob(".follow-ups/*/follow-up.sh")
+    assert (script.parent != old, str(package) in script.read_text()) == (True, True)
+    stage.open()
+
+    wait_for_the_chains_to_end(place)
+    first, last = place.cluster.runs()
+    assert (first.state, last.state) == (State.finished, State.finished)
+    assert last.result() == [("mended (-1, 'release')", "today"), (2, "release", "release")]
+    assert (stage.runs(-1), stage.runs(2)) == (2, 1)
+
+
+@second_release
+def test_a_service_that_is_upgraded_gets_what_its_old_worker_was_doing(released, today, waiting, place, stage):
+    service = f"""{waiting}
+        executor = cluster.executor(name="service", if_exists="attach", workers=1, idle="4m")
+    """.rstrip()
+    ticket = released(f"""{service}
+        call = executor.submit(job, 1).call
+        while not stage.runs(1):
+            time.sleep(0.05)
+        print(call.run.id)
+        os._exit(0)
+    """).strip()
+    assert len(place.slurm.queued(ticket)) == 1
+    said = today(f"""{service}
+        with executor:
+            print(executor.submit(job, 0).result())
+            stage.open()
+            print(cluster.attach({ticket!r}).calls[0].result())
+    """)
+    assert (said, stage.runs(1)) == ("(0, 'today')\n(1, 'release')\n", 1)
+    eventually(lambda: not place.slurm.queued(ticket), 60)  # The old worker is told to leave, long before `idle`.
