@@ -16,6 +16,7 @@ The archive in .packages is not kept, and git keeps no empty directories.
 """
 
 import dataclasses
+import gc
 import io
 import itertools
 import json
@@ -31,7 +32,6 @@ import pytest
 
 import slurmfun
 from slurmfun import State
-from slurmfun._program import values
 
 RUNS = Path(__file__).with_name("format-2") / "runs"
 
@@ -50,7 +50,7 @@ def attach(tmp_path):
     (folded / "ledger").mkdir()  # Folding left it empty.
     yield slurmfun.Cluster.local(workdir=stored).attach
     sys.modules.pop("lab", None)  # It may have been imported from the copy.
-    values.by_key.clear()  # Each test is to meet the stored classes as a new process does.
+    gc.collect()  # This frees the stored classes, so that each test meets them as a new process does.
 
 
 @pytest.fixture
