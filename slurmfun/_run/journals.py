@@ -49,7 +49,7 @@ class JournalReader:
         stopped = [journal for journal in journals if _has_stopped(journal) and journal not in self._refreshed]
         await directory.link.each(nfs.refresh, [(directory.root + journal.path,) for journal in stopped])
         self._refreshed.update(stopped)
-        lost = state.lost.copy()
+        lost = state.endings.lost.copy()
         while lost:
             lost = await self._scan(directory, lost, verify=True)
         behind = {journal: journal.offset for journal in journals}

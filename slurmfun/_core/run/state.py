@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from slurmfun._core.run import actions, observations, records
 from slurmfun._core.run.bad_nodes import BadNodes
 from slurmfun._core.run.calls import Calls
+from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
-from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
-from slurmfun._core.run.retries import covers_exception
+from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.submit_limit import SubmitLimit
 from slurmfun._format import events, inbox
@@ -70,16 +70,15 @@ class RunState:
         self.to_write: set[Batch] = set()
         self.inboxes_to_write: set[Pool] = set()
         self.unrecorded: dict[Journal, list[Record]] = {}  # What has been read, but is not in the ledger yet.
-        self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self.write_error: tuple[float, str] | None = None  # Since when the run directory cannot be written, and why.
 
+        self.endings = Endings(self.calls, self.jobs, self.batches, self.to_write)
         self._has_changed = True
         self._read_in_order = self.records_results
-        self._ever_lost: dict[Journal, int] = {}
 
     @property
     def has_changed(self) -> bool:
-        """Since the last snapshot."""
+        """Whether anything has happened since the last snapshot."""
         return self._has_changed or bool(self.jobs.changed)
 
     @property
@@ -160,9 +159,7 @@ class RunState:
                 case events.Requested():
                     self._add_batch(event)
                 case events.Opened(batch, calls, slices):
-                    self.calls.open(self.batches[batch], calls, slices)
-                    self.to_write.add(opened := self.batches[batch])
-                    self.inboxes_to_write.update([opened.pool] if opened.pool.inbox else [])
+                    self._open_batch(self.batches[batch], calls, slices)
                 case events.Submitted():
                     self._add_submission(event)
                 case events.Accepted():
@@ -199,15 +196,18 @@ class RunState:
                 case events.Confirmed(job, name):
                     self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
-                    self._requeue(self.jobs[job])
+                    self.jobs.requeue(self.jobs[job])
+                    self.endings.take_back_failure(self.jobs[job])
                 case events.Failed(batch, calls, failure):
                     self._fail(self.batches[batch], calls, failure)
                 case events.Recorded(job, name, recorded):
                     self._take_recorded(self.jobs[job].submission, name, recorded)
-                case events.Lost(calls, failure):
-                    self._lose(calls, failure)
-                case events.Reused():
-                    self._reuse(event)
+                case events.Lost():
+                    self.endings.lose(event)
+                case events.Reused(origin, _, reports):
+                    self.endings.take_copies(event)
+                    self.reused_reports += reports
+                    self.class_files = self.class_files | dict.fromkeys(origin.class_files, origin.python_version)
                 case events.Needs(needs):
                     self.needs += tuple(needs)
                     self.input_runs = {need.run: need.run for need in needs} | self.input_runs
@@ -229,10 +229,10 @@ class RunState:
                     self.unrecorded.setdefault(journal, []).extend(new)
             case observations.JournalsRead():
                 self._read_in_order = True
-                self.lost.clear()
+                self.endings.lost.clear()
                 self.jobs.review(now)
             case observations.Reopened() if not self.calls.outcomes.all_returned:
-                self.lost |= self._ever_lost
+                self.endings.look_again_for_lost_results()
                 self.jobs.to_judge.update(job for job in self.jobs.values() if job.ended)
             case observations.LogRead(job, tail):
                 job.log_read, job.log_tail = True, tail
@@ -285,6 +285,12 @@ class RunState:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
 
+    def _open_batch(self, batch: Batch, calls: Ranges, slices: list[int]) -> None:
+        self.calls.open(batch, calls, slices)
+        self.to_write.add(batch)
+        if batch.pool.inbox:
+            self.inboxes_to_write.add(batch.pool)
+
     def _open_pool(self, pool: Pool) -> None:
         """New calls get a try of their own, even if earlier workers could not start or were cancelled from outside."""
         pool.irreplaceable, pool.last_failure = 0, None
@@ -329,18 +335,7 @@ class RunState:
         if self.first_submitted is None and submission.pool.generation == self.generation:
             self.first_submitted = request.time
         if batch := submission.batch:  # Some of its calls may have been cancelled while sbatch ran.
-            self._dismiss_jobs_of(batch, request.calls & batch.skips)
-
-    def _requeue(self, job: Job) -> None:
-        """Bringing a job back takes back the failure of its call."""
-        self.jobs.requeue(job)
-        outcome = None if job.call is None or job.dismissed else self.calls.outcomes[job.call]
-        if isinstance(outcome, Aborted) and outcome.job == job.number and job.call is not None:
-            self.calls.put(self.batches[outcome.batch], Ranges.of([job.call]))
-
-    def _dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
-        numbers = (number for index in calls for number in self.calls.attempts.get(index, ()))
-        self.jobs.dismiss(number for number in numbers if self.jobs[number].submission.batch is batch)
+            self.endings.dismiss_jobs_of(batch, request.calls & batch.skips)
 
     # Journals
 
@@ -368,48 +363,25 @@ class RunState:
                 if not records.follow(journal, record, note, self.batches):
                     break
                 new.append(record)
-                self.jobs.reporting += [journal] if record.kind == REPORTING else []
+                if record.kind == REPORTING:
+                    self.jobs.reporting.append(journal)
                 self._journals_closed += journal.closed
-                self.node_without_sbatch = journal.node if "lacks_sbatch" in note else self.node_without_sbatch
-            elif not (journal in self.lost and record.kind == VALUE):
+                if "lacks_sbatch" in note:
+                    self.node_without_sbatch = journal.node
+            elif not (journal in self.endings.lost and record.kind == VALUE):
                 continue
             match records.outcome_of(journal, record, note):
                 case Returned() as returned:
-                    self._return(returned)
+                    self.endings.take_result(returned)
                 case Raised() as raised:
                     self._raise(record.first, raised, note["types"])
         return new
 
     # Outcomes
 
-    def _return(self, returned: Returned) -> None:
-        for span in self.calls.without_result(Ranges([returned.calls.start, returned.calls.stop])):
-            self.calls.end(span, returned)
-            calls = Ranges([span.start, span.stop])
-            # A result that comes late may find its call in a later batch, on the way to being run again.
-            if late := calls - self.calls.take(self.batches[returned.batch], calls):
-                for other in list(self.calls.active.values()):
-                    self._skip(other, self.calls.take(other, late))
-
-    def _reuse(self, event: events.Reused) -> None:
-        for copy in event.copies:
-            calls = range(copy.first, copy.first + len(copy.seconds) // 4)
-            locations = tuple(map(Location._make, copy.locations))
-            self._return(Returned(copy.batch, None, calls, copy.seconds, locations, event.origin, copy.first_number))
-        self.reused_reports += event.reports
-        self.class_files = self.class_files | dict.fromkeys(event.origin.class_files, event.origin.python_version)
-
     def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
-        batch, earlier = self.batches[raised.batch], self.calls.outcomes[index]
-        self.calls.note_attempt(index, self.jobs[raised.job])
-        # The exception says more than the death of its job, which may have been seen first.
-        explains = isinstance(earlier, Aborted) and (earlier.job, earlier.batch) == (raised.job, raised.batch)
-        if index in batch.pending and covers_exception(batch, types):
-            self.calls.mark_for_retry(batch, index)
-        elif index in batch.pending or explains:
-            self.calls.take(batch, Ranges.of([index]))
-            self.calls.end(range(index, index + 1), raised)
-            self._note_failure(batch, index)
+        if self.endings.take_exception(index, raised, types):
+            self._note_failure(self.batches[raised.batch], index)
 
     def _confirm(self, journal: Journal) -> None:
         assert journal.interruption
@@ -421,39 +393,11 @@ class RunState:
         self._raise(index, raised, types)
 
     def _fail(self, batch: Batch, calls: Ranges, failure: Failure) -> None:
-        journal = None if failure.job is None else self.jobs[failure.job].interrupted()
-        interruption = journal.interruption if journal else None
-        raised = interruption.raised if interruption and calls == Ranges.of([interruption.call]) else None
-        calls, aborted = self.calls.take(batch, calls), Aborted(batch.id, failure, raised)
-        for span in calls.spans():
-            self.calls.end(span, aborted)
-        if failure.cause in (Cause.CANCELLED, Cause.REFUSED):
-            self._skip(batch, calls)
+        calls = self.endings.fail(batch, calls, failure)
         if failure.cause is Cause.REFUSED and not batch.request.reason and batch.pool.generation == self.generation:
             self.refusal = failure
         if calls and failure.cause is not Cause.CANCELLED:
             self._note_failure(batch, calls.edges[0])
-
-    def _lose(self, calls: Ranges, failure: Failure) -> None:
-        for span, outcome in self.calls.outcomes.among(calls):
-            if isinstance(outcome, Returned):
-                self.calls.end(span, Aborted(outcome.batch, failure))
-            if isinstance(outcome, Returned) and outcome.job is not None:
-                batch, job = self.batches[outcome.batch], self.jobs[outcome.job]
-                self.calls.note_attempt(span.start, job)
-                if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
-                    batch.raised_or_skipped.add(span.start, span.stop)
-                for journal in job.journals:
-                    if journal.path == outcome.locations[0].path:
-                        start = min(outcome.locations[0].start, self._ever_lost.get(journal, journal.offset))
-                        self.lost[journal] = self._ever_lost[journal] = start
-
-    def _skip(self, batch: Batch, calls: Ranges) -> None:
-        """Tell the batch's workers to leave these calls out, and stop the jobs that have no other call."""
-        if calls and batch.opened:
-            batch.skips |= calls
-            self.to_write.add(batch)
-            self._dismiss_jobs_of(batch, calls & batch.sent)
 
     def _note_failure(self, batch: Batch, index: int) -> None:
         # While a run of format 1 is being opened, failures from before its last resubmission look like new ones.

@@ -1,0 +1,106 @@
+"""What a result, an exception or a failure does to its calls, to their batches and to the jobs that were to run them.
+
+These may be seen in any order, and every process must arrive at the same outcomes. So a result wins over every other
+outcome, and an exception wins over the death of the job that it was raised in.
+"""
+
+from slurmfun._core.run.calls import Calls
+from slurmfun._core.run.jobs import Jobs
+from slurmfun._core.run.model import Batch, Job, Journal
+from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
+from slurmfun._core.run.retries import covers_exception
+from slurmfun._format import events
+from slurmfun._format.events import Cause, Failure
+from slurmfun._format.ranges import Ranges
+
+
+class Endings:
+    """The part of a run's state that ends calls. It shares these collections with `RunState`."""
+
+    def __init__(self, calls: Calls, jobs: Jobs, batches: list[Batch], to_write: set[Batch]) -> None:
+        self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
+        self._ever_lost: dict[Journal, int] = {}
+        self._calls = calls
+        self._jobs = jobs
+        self._batches = batches
+        self._to_write = to_write
+
+    def take_result(self, returned: Returned) -> None:
+        for span in self._calls.without_result(Ranges([returned.calls.start, returned.calls.stop])):
+            self._calls.end(span, returned)
+            calls = Ranges([span.start, span.stop])
+            # A result that comes late may find its call in a later batch, on the way to being run again.
+            if late := calls - self._calls.take(self._batches[returned.batch], calls):
+                for other in list(self._calls.active.values()):
+                    self._skip(other, self._calls.take(other, late))
+
+    def take_copies(self, event: events.Reused) -> None:
+        for copy in event.copies:
+            calls = range(copy.first, copy.first + len(copy.seconds) // 4)
+            places = tuple(map(Location._make, copy.locations))
+            self.take_result(Returned(copy.batch, None, calls, copy.seconds, places, event.origin, copy.first_number))
+
+    def take_exception(self, index: int, raised: Raised, types: list[str]) -> bool:
+        """True if the call has ended with it."""
+        batch, earlier = self._batches[raised.batch], self._calls.outcomes[index]
+        self._calls.note_attempt(index, self._jobs[raised.job])
+        if index in batch.pending and covers_exception(batch, types):
+            self._calls.mark_for_retry(batch, index)
+            return False
+        explains_death = isinstance(earlier, Aborted) and (earlier.job, earlier.batch) == (raised.job, raised.batch)
+        if index not in batch.pending and not explains_death:
+            return False
+        self._calls.take(batch, Ranges.of([index]))
+        self._calls.end(range(index, index + 1), raised)
+        return True
+
+    def fail(self, batch: Batch, calls: Ranges, failure: Failure) -> Ranges:
+        """End those of these calls that are still in the batch, and give them."""
+        journal = None if failure.job is None else self._jobs[failure.job].interrupted()
+        interruption = journal.interruption if journal else None
+        raised = interruption.raised if interruption and calls == Ranges.of([interruption.call]) else None
+        aborted = Aborted(batch.id, failure, raised)
+        ended = self._calls.take(batch, calls)
+        for span in ended.spans():
+            self._calls.end(span, aborted)
+        if failure.cause in (Cause.CANCELLED, Cause.REFUSED):
+            self._skip(batch, ended)
+        return ended
+
+    def take_back_failure(self, job: Job) -> None:
+        """Slurm has requeued this job, so the call that failed in it is under way again."""
+        if job.call is None or job.dismissed:
+            return
+        outcome = self._calls.outcomes[job.call]
+        if isinstance(outcome, Aborted) and outcome.job == job.number:
+            self._calls.put(self._batches[outcome.batch], Ranges.of([job.call]))
+
+    def lose(self, event: events.Lost) -> None:
+        for span, outcome in self._calls.outcomes.among(event.calls):
+            if isinstance(outcome, Returned):
+                self._calls.end(span, Aborted(outcome.batch, event.failure))
+                if outcome.job is not None:
+                    self._note_loss(span, outcome, self._jobs[outcome.job])
+
+    def look_again_for_lost_results(self) -> None:
+        self.lost |= self._ever_lost
+
+    def dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
+        numbers = (number for index in calls for number in self._calls.attempts.get(index, ()))
+        self._jobs.dismiss(number for number in numbers if self._jobs[number].submission.batch is batch)
+
+    def _note_loss(self, calls: range, lost: Returned, job: Job) -> None:
+        self._calls.note_attempt(calls.start, job)
+        if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
+            self._batches[lost.batch].raised_or_skipped.add(calls.start, calls.stop)
+        for journal in job.journals:
+            if journal.path == lost.locations[0].path:
+                start = min(lost.locations[0].start, self._ever_lost.get(journal, journal.offset))
+                self.lost[journal] = self._ever_lost[journal] = start
+
+    def _skip(self, batch: Batch, calls: Ranges) -> None:
+        """Tell the batch's workers to leave these calls out, and stop the jobs that have no other call."""
+        if calls and batch.opened:
+            batch.skips |= calls
+            self._to_write.add(batch)
+            self.dismiss_jobs_of(batch, calls & batch.sent)
