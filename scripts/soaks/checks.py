@@ -7,7 +7,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from _private_cluster import PrivateCluster, wait_until
 
@@ -34,22 +33,13 @@ def calls(directory: Path, count: int, runs: int, harmed_jobs: set[str], hidden_
             yield f"call {index} has a wrong result"
         elif (index, token) not in stored and job not in harmed_jobs:
             yield f"call {index} has a result that was never stored"
-        lost = [each for each in executions if each["job"] in harmed_jobs and (index, each["token"]) not in stored]
-        lost = lost if (directory / f"lost-{index}").exists() else []
         # An execution that was killed before its record was written may be followed by another.
         for earlier, later in itertools.pairwise(executions):
             was_blind = earlier["job"] == later["job"] and later["job"] in hidden_jobs
-            if (index, earlier["token"]) in stored and not was_blind and not _is_spare(earlier, lost):
+            if (index, earlier["token"]) in stored and not was_blind:
                 yield f"call {index} was computed again after its result was stored"
         if not all(execution["alone"] for execution in executions):
             yield f"call {index} ran in two jobs at once"
-
-
-def _is_spare(execution: dict[str, Any], lost: list[dict[str, Any]]) -> bool:
-    """A requeued job repeats a call whose record it finds damaged. If the driver had read that record before the
-    damage, it remains the call's result. So that result is reported as lost, and the user's resubmission is due.
-    """
-    return any(each["job"] == execution["job"] and each["time"] < execution["time"] for each in lost)
 
 
 def no_job_left(cluster: PrivateCluster, directory: Path, patience: float) -> Iterator[str]:

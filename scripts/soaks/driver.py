@@ -42,9 +42,6 @@ def drive(directory: Path, *, leaves: bool) -> None:
                     raise AssertionError("no fault explains how a call ended") from error
                 if "missing or damaged" in str(error):
                     (directory / "lost").touch()
-            for index, result in enumerate(results):
-                if isinstance(result, slurmfun.CrashError) and "stored a result, but" in str(result):
-                    (directory / f"lost-{index}").touch()
             run.resubmit()
         (directory / "results.json").write_text(json.dumps(results))
 

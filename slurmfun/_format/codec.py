@@ -130,7 +130,7 @@ _FORMAT_2 = _FORMAT_1 | {
     "PassedOn": _event(events.PassedOn, "jobs"),
     "Adopted": _event(events.Adopted, "submission script busy"),
     "Recorded": _event(events.Recorded, "job journal records", records=_RECORDS),
-    "Lost": _event(events.Lost, "calls fault:failure"),
+    "Lost": _event(events.Lost, "calls fault:failure path"),
 }
 _FORMATS = {1: _FORMAT_1, 2: _FORMAT_2}
 _CHECKSUM = b'{"crc": "%08x", '

@@ -248,6 +248,7 @@ class Lost(Event):
 
     calls: Ranges
     failure: Failure
+    path: str = ""  # The file that should have them. An entry without one means whichever file that is.
 
 
 @dataclass

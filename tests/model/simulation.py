@@ -13,7 +13,8 @@ from unittest.mock import patch
 from slurmfun._core.run import decide
 from slurmfun._core.run.dispatch import Context
 from slurmfun._core.run.observations import JobSeen, SbatchReplied
-from slurmfun._core.run.requests import RunRequest
+from slurmfun._core.run.outcomes import Returned
+from slurmfun._core.run.requests import ReportLost, RunRequest
 from slurmfun._format import archive, claims, events, journal, nfs
 from slurmfun._format.layout import EXIT_INTERRUPTED, EXIT_RAISED
 from slurmfun._format.ranges import Ranges
@@ -98,6 +99,7 @@ class Process:
         self.replica = Replica(world.directory, world.manifest, lambda: world.clock)
         self.driver = Driver(self.replica, self, lambda events: None)
         self.sbatch, self.scancel, self.is_dead = "accepted", True, False
+        self.waiting = set()  # The submissions whose sbatch has not answered.
 
     @property
     def state(self):
@@ -129,6 +131,20 @@ class Process:
             pass
         now(self.driver.record_results())
 
+    def unreadable_results(self):
+        unreadable = []
+        for index in range(self.state.calls.outcomes.size):
+            if isinstance(outcome := self.state.calls.outcomes[index], Returned):
+                path, start, stop = outcome.locations[0]
+                payloads = journal.payloads(files.read(self.world.root + path, start, stop) or b"", outcome.calls)
+                if payloads[index - outcome.calls.start] is None:
+                    unreadable.append((index, outcome))
+        return unreadable
+
+    def fetch_results(self):
+        for index, outcome in self.unreadable_results():
+            self.serve(ReportLost(Ranges.of([index]), outcome, "lost"))
+
     def fold(self):
         """However few files the run has."""
         with patch("slurmfun._run.folding._FEWEST_FILES", 0), patch("slurmfun._site.folding._FEWEST_MEMBERS", 1):
@@ -141,23 +157,27 @@ class Process:
         return [] if self.is_dead else decide.decide(state, context)
 
     async def context(self):
-        return Context(self.world.clock, 0, self.world.array_limit)
+        return Context(self.world.clock, self.world.cluster_time, self.world.array_limit)
 
     async def submit(self, submission, bad_nodes):
         world, outcome = self.world, self.sbatch
         await world.directory.write_submission(world.manifest, submission, "/")
         self.sbatch = "full" if outcome == "full" else "accepted"
+        outcome = world.verdict_on(submission) or outcome
         if outcome in ("accepted", "reply lost", "driver dies"):
             world.arrays += 1
             for task in submission.request.tasks:
                 world.jobs[f"{world.arrays}_{task}"] = Job(f"{world.arrays}_{task}", submission.id)
         self.is_dead = outcome == "driver dies"
-        refusal = {"full": Refusal.FULL, "refused": Refusal.FINAL}.get(outcome, Refusal.LOST)
-        if not self.is_dead:
+        refusal = {"full": Refusal.FULL, "closed": Refusal.CLOSED, "refused": Refusal.FINAL}.get(outcome, Refusal.LOST)
+        if outcome == "waits":
+            self.waiting.add(submission.id)
+        elif not self.is_dead:
             self.settle(submission, f"{world.arrays};" if outcome == "accepted" else claims.DRIVER, refusal)
 
     def recover(self, submission):
-        self.settle(submission, claims.DRIVER, None)
+        if submission.id not in self.waiting:
+            self.settle(submission, claims.DRIVER, None)
 
     def settle(self, submission, name, refusal):
         os.makedirs(f"{self.world.root}/submissions", exist_ok=True)
@@ -178,7 +198,7 @@ class Process:
 
 
 class World:
-    def __init__(self, root, calls, policy, array_limit=None, *, format=2, grows=False, needs=()):
+    def __init__(self, root, calls, policy, array_limit=None, *, format=2, grows=False, needs=(), per_call=None):
         self.root, self.array_limit, self.disk = root, array_limit, Disk(self)
         self.directory = RunDirectory(self.disk, root)
         self.layout = self.directory.layout
@@ -195,11 +215,15 @@ class World:
         self.jobs, self.executions, self.clock, self.arrays = {}, Counter(), 0, 0
         self.stored = {}  # For each call whose value is on the disk, its journal.
         self.ever_stored = set()
+        self.cluster_time = 0
         self.next_journal_is_late = False
+        self.verdict_on = lambda submission: None  # What sbatch says, if that depends on what it is asked for.
         entry = [events.Configured(settings_with(policy)), events.Added(calls)]
         entry += [events.Needs(needs)] if needs else []
         held = events.Held.INPUTS if needs else None
-        entry += [events.Requested(Ranges([0, calls]), 0, RESOURCES, held=held), *[events.Closed()] * (not grows)]
+        for its_calls, resources in (per_call or {range(calls): {}}).items():
+            entry.append(events.Requested(Ranges.of(its_calls), 0, RESOURCES | resources, held=held))
+        entry += [] if grows else [events.Closed()]
         [(path, data)] = Process(self).replica.start_new_run(entry).items()
         files.create(root, root + path, data)
         if format > 1:
@@ -251,6 +275,17 @@ class World:
         if os.path.exists(path := self.journal_of(job)):
             os.unlink(path)
             self.stored = {index: holder for index, holder in self.stored.items() if holder != path}
+
+    def damage_last_value(self, job):
+        """True if the job's latest journal has a value, and has not been folded."""
+        records, _ = journal.scan(path, 0) if os.path.exists(path := self.journal_of(job)) else ([], False)
+        values = [record for record in map(events.Record._make, records) if record.kind == journal.VALUE]
+        if values:
+            with open(path, "r+b") as file:
+                file.seek(values[-1].stop - 4)
+                file.write(b"harm")
+            self.stored.pop(values[-1].first + len(values[-1].seconds) // 4 - 1, None)
+        return bool(values)
 
     def _work(self, job):
         array, restart, code, path = job.id.partition("_")[0], job.status.restarts, 0, self.journal_of(job)

@@ -14,10 +14,9 @@ from simulation import RESOURCES, World
 
 from slurmfun import Retry
 from slurmfun._core.run.outcomes import Raised, Returned
-from slurmfun._core.run.requests import AddCalls, Cancel, Close, ReportLost, Resubmit
+from slurmfun._core.run.requests import AddCalls, Cancel, Close, Resubmit
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
-from slurmfun._site import files
 
 CALLS, MOST_CALLS = 5, 12
 DEATHS = ["FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "CANCELLED"]
@@ -190,6 +189,28 @@ class RunMachine(RuleBasedStateMachine):
                 self.lost_journals.add(job)
                 self.world.lose_journal(job)
 
+    @precondition(lambda self: not self.world.disk.late and not self.world.disk.cached)
+    @rule(number=which_job, hears=st.booleans())
+    def value_is_damaged_once_it_has_been_read_and_its_job_is_requeued(self, number, hears):
+        world = self.world
+        for job in self.pick(number):
+            world.next_journal_is_late = False
+            world.advance(job)
+            if (call := job.call) is None or job in self.lost_journals:
+                return
+            world.advance(job)
+            self.driver_ticks(0, True, "accepted", False, 0)
+            if world.damage_last_value(job):
+                self.lost_journals.add(job)
+                self.requeued = True
+                world.requeue(job)
+                while not job.status.over:
+                    world.advance(job)
+                self.driver_ticks(0, hears, "accepted", False, 0)
+                self.user_fetches_results(0)
+                self.driver_ticks(0, False, "accepted", False, 0)
+                assert (call in results(self.drivers[0])) == (call in world.stored)
+
     # The user
 
     @rule(driver=which_driver, calls=st.none() | st.sets(st.integers(0, CALLS - 1), max_size=2))
@@ -242,11 +263,7 @@ class RunMachine(RuleBasedStateMachine):
 
     @rule(driver=which_driver)
     def user_fetches_results(self, driver):
-        process = self.drivers[driver]
-        for index in results(process):
-            outcome = process.state.calls.outcomes[index]
-            if isinstance(outcome, Returned) and not files.exists(self.root + outcome.locations[0].path):
-                process.serve(ReportLost(Ranges.of([index]), outcome, "lost"))
+        self.drivers[driver].fetch_results()
 
     # What must hold
 

@@ -2,6 +2,9 @@
 
 These may be seen in any order, and every process must arrive at the same outcomes. So a result wins over every other
 outcome, and an exception wins over the death of the job that it was raised in.
+
+A requeued job runs a call again if it cannot read the record from its earlier start. A driver may have read that record
+before it was damaged, so the second result is kept as a spare. It takes the place of the first if that is found lost.
 """
 
 from slurmfun._core.run.calls import Calls
@@ -20,19 +23,14 @@ class Endings:
     def __init__(self, calls: Calls, jobs: Jobs, batches: list[Batch], to_write: set[Batch]) -> None:
         self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self._ever_lost: dict[Journal, int] = {}
+        self._spares: list[tuple[Returned, Ranges]] = []  # Each is with the calls that had a result already.
         self._calls = calls
         self._jobs = jobs
         self._batches = batches
         self._to_write = to_write
 
     def take_result(self, returned: Returned) -> None:
-        for span in self._calls.without_result(Ranges([returned.calls.start, returned.calls.stop])):
-            self._calls.end(span, returned)
-            calls = Ranges([span.start, span.stop])
-            # A result that comes late may find its call in a later batch, on the way to being run again.
-            if late := calls - self._calls.take(self._batches[returned.batch], calls):
-                for other in list(self._calls.active.values()):
-                    self._skip(other, self._calls.take(other, late))
+        self._give_result(returned, Ranges([returned.calls.start, returned.calls.stop]))
 
     def take_copies(self, event: events.Reused) -> None:
         for copy in event.copies:
@@ -76,11 +74,16 @@ class Endings:
             self._calls.put(self._batches[outcome.batch], Ranges.of([job.call]))
 
     def lose(self, event: events.Lost) -> None:
+        """Processes may differ in which of a call's results they have as its spare, so the event names the file."""
         for span, outcome in self._calls.outcomes.among(event.calls):
-            if isinstance(outcome, Returned):
+            if isinstance(outcome, Returned) and event.path in ("", outcome.locations[0].path):
                 self._calls.end(span, Aborted(outcome.batch, event.failure))
                 if outcome.job is not None:
                     self._note_loss(span, outcome, self._jobs[outcome.job])
+        spares, self._spares = self._spares, []
+        for spare, calls in spares:
+            is_lost = spare.locations[0].path == event.path
+            self._give_result(spare, calls - event.calls if is_lost else calls)
 
     def look_again_for_lost_results(self) -> None:
         self.lost |= self._ever_lost
@@ -88,6 +91,21 @@ class Endings:
     def dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
         numbers = (number for index in calls for number in self._calls.attempts.get(index, ()))
         self._jobs.dismiss(number for number in numbers if self._jobs[number].submission.batch is batch)
+
+    def _give_result(self, returned: Returned, calls: Ranges) -> None:
+        for span, earlier in self._calls.outcomes.among(calls):
+            if not isinstance(earlier, Returned):
+                self._end_with_result(span, returned)
+            elif earlier.locations[0].path != returned.locations[0].path:
+                self._spares.append((returned, Ranges([span.start, span.stop])))
+
+    def _end_with_result(self, span: range, returned: Returned) -> None:
+        self._calls.end(span, returned)
+        calls = Ranges([span.start, span.stop])
+        # A result that comes late may find its call in a later batch, on the way to being run again.
+        if late := calls - self._calls.take(self._batches[returned.batch], calls):
+            for other in list(self._calls.active.values()):
+                self._skip(other, self._calls.take(other, late))
 
     def _note_loss(self, calls: range, lost: Returned, job: Job) -> None:
         self._calls.note_attempt(calls.start, job)

@@ -212,11 +212,11 @@ class ReportLost(Request):
     message: str
 
     def events(self, state: RunState) -> list[Event]:
-        lost = Ranges()
+        lost, path = Ranges(), self.outcome.locations[0].path
         for span, outcome in state.calls.outcomes.among(self.calls):
-            if isinstance(outcome, Returned) and outcome.locations[0].path == self.outcome.locations[0].path:
+            if isinstance(outcome, Returned) and outcome.locations[0].path == path:
                 lost.add(span.start, span.stop)
-        return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job))] if lost else []
+        return [events.Lost(lost, Failure(Cause.CRASH, self.message, self.outcome.job), path)] if lost else []
 
 
 def next_request(requests: list[Request]) -> tuple[Request, int]:

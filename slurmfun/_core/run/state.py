@@ -98,12 +98,10 @@ class RunState:
 
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
-        knows_all = self.records_results and self.calls.outcomes.all_returned
-        return (
-            set()
-            if knows_all
-            else {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
-        )
+        if self.records_results and self.calls.outcomes.all_returned:
+            return set()
+        ended = {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
+        return ended | {journal.job for journal in self.endings.lost}  # A later start may have stored a result again.
 
     def snapshot(self) -> Snapshot:
         self._has_changed = False
