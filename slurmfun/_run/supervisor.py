@@ -435,7 +435,7 @@ class Supervisor:
             self.arrays.watch(self._wake, 0 if self.site.is_local else within)
         if state.done and not state.jobs.live:
             self.arrays.hurry_accounting()
-        awaits_its_end = state.done or state.submit_limit.known or state.policy.max_running
+        awaits_its_end = state.done or state.has_submit_limit or state.policy.max_running
         if some_job_has_left and (awaits_its_end or any(job.interrupted for job in self.snapshot.live_jobs)):
             self.site.monitor.ask_within(within)
         elif state.open_pools and state.calls.ready:  # A worker that has left holds its place until its job is over.

@@ -28,6 +28,7 @@ from slurmfun._core.run.job_per_call import JobPerCall
 from slurmfun._core.run.model import Batch, Job, Pool, Submission
 from slurmfun._core.run.shared_workers import SharedWorkers
 from slurmfun._core.run.state import RunState
+from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Failure, Held
 from slurmfun._format.ranges import Ranges
@@ -228,23 +229,40 @@ class _Round:
             self.dispatch(pool).dismiss_jobs()
 
     def submit(self) -> None:
-        """There is one submission at a time, because its reply may change what the next should be."""
-        state, limit = self.state, self.context.array_limit
-        if state.unconfirmed or not (self.context.can_write and self.context.may_submit):
+        """Each queue has one submission at a time, because its reply may change what the next should be."""
+        state = self.state
+        if not (self.context.can_write and self.context.may_submit):
             return
-        room = state.submit_limit.room(len(state.jobs.live), self.context.now)
-        room = room if limit is None else min(room, limit or 1)
-        free = sys.maxsize
-        if cap := state.policy.max_running:
-            free = cap - sum(
-                min(each.throttle or each.live, each.live) for each in state.jobs.live_submissions.values()
-            )
-            free += sum(job.passed_on for job in state.jobs.live.values()) if state.manifest["executor"] else 0
-        for pool in self._pools_in_turn() if room > 0 and free > 0 else ():
-            self.dispatch(pool).submit(room, free)
+        if (free := self._free_to_run()) <= 0:
+            return
+        room = {each.pool.queue: 0 for each in state.unconfirmed.values()}
+        for pool in self._pools_in_turn():
+            if pool.queue not in room:
+                room[pool.queue] = self._room_in(pool.queue)
+            if room[pool.queue] > 0:
+                self.dispatch(pool).submit(room[pool.queue], free)
             if self.plan.events:
                 return
-        for submission in state.jobs.live_submissions.values() if cap else ():
+        if state.policy.max_running and not state.unconfirmed:
+            self._raise_throttles(free)
+
+    def _room_in(self, queue: Queue) -> int:
+        """How many jobs the next array for this queue may have."""
+        room = self.state.submit_limits[queue].room(self.state.jobs.count_in(queue), self.context.now)
+        array_limit = self.context.array_limit
+        return room if array_limit is None else min(room, array_limit or 1)
+
+    def _free_to_run(self) -> int:
+        """How much of `max_running` no array has been given."""
+        state = self.state
+        if not state.policy.max_running:
+            return sys.maxsize
+        given = sum(each.most_running() for each in (state.jobs.live_submissions | state.unconfirmed).values())
+        passed_on = sum(job.passed_on for job in state.jobs.live.values()) if state.manifest["executor"] else 0
+        return state.policy.max_running - given + passed_on
+
+    def _raise_throttles(self, free: int) -> None:
+        for submission in self.state.jobs.live_submissions.values():
             if submission.throttle and (more := min(free, submission.live - submission.throttle)) > 0:
                 self.plan.events.append(events.Throttled(submission.id, submission.throttle + more))
                 free -= more

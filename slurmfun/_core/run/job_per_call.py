@@ -18,7 +18,8 @@ class JobPerCall(Dispatch):
         if self.state.policy.max_running is not None:
             # Each array gets its share of the cap now, so that all of them go on without a driver.
             total = sum(len(other.ready) for other in self.state.calls.ready.values() if not other.slices)
-            throttle = min(len(calls), free if self.state.submit_limit.known else max(1, free * len(calls) // total))
+            is_limited = self.state.submit_limits[self.pool.queue].known
+            throttle = min(len(calls), free if is_limited else max(1, free * len(calls) // total))
         self.add_submission(batch.id, calls, self._task_numbers(calls), throttle)
 
     def _task_numbers(self, calls: Ranges) -> Ranges:

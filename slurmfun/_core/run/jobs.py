@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.model import Batch, Job, Journal, Submission
 from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import claims
 from slurmfun._format.events import Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
@@ -29,6 +30,10 @@ class Jobs(dict[int, Job]):
         self._snapshots.update((job.number, JobSnapshot.of(job)) for job in self.changed)
         self.changed.clear()
         return self._snapshots.copy()
+
+    def count_in(self, queue: Queue) -> int:
+        """How many live jobs the run has in this queue."""
+        return sum(each.live for each in self.live_submissions.values() if each.pool.queue == queue)
 
     def note_change(self, job: Job) -> None:
         self.changed[job] = None

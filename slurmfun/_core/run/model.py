@@ -6,9 +6,11 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from slurmfun._core.run.outcomes import Location, Raised
+from slurmfun._core.run.submit_limit import Queue, queue_of
 from slurmfun._format.events import Cause, Failure, Requested, Submitted
 from slurmfun._format.inbox import Message
 from slurmfun._format.layout import RELATIVE
@@ -43,6 +45,10 @@ class Pool:
     @property
     def policy(self) -> Policy:
         return self.settings.policy
+
+    @cached_property
+    def queue(self) -> Queue:
+        return queue_of(self.resources)
 
     def expects_more(self) -> bool:
         """Whether it is open, or has calls that are waiting for their inputs or for the cache."""
@@ -110,6 +116,11 @@ class Submission:
     jobs: dict[str, Job] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
+
+    def most_running(self) -> int:
+        """How many of its jobs may run at once. While sbatch has not answered, all that were asked for count."""
+        jobs = self.live if self.array else len(self.request.tasks)
+        return min(self.throttle or jobs, jobs)
 
     def batches(self) -> list[Batch]:
         return [self.batch] if self.batch else self.pool.busy()

@@ -54,6 +54,8 @@ class SharedWorkers(Dispatch):
         in_run = sum(
             not job.passed_on for each in pools if each.generation == pool.generation for job in each.live.values()
         )
+        asked_for = (each for each in self.state.unconfirmed.values() if each.pool.generation == pool.generation)
+        in_run += sum(len(each.request.tasks) for each in asked_for)
         own = [job for job in pool.live.values() if not job.dismissed and not _has_gone(job)]
         idle = sum(job.status.over or not job.is_busy() for job in own)
         unclaimed = (s for batch in pool.busy() for s in batch.slices_with(batch.pending) if s not in batch.begun)

@@ -6,6 +6,7 @@ is active and not on the run's history.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 
 from slurmfun._core.run import actions, observations, records
@@ -16,7 +17,7 @@ from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
 from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._core.run.submit_limit import SubmitLimit
+from slurmfun._core.run.submit_limit import Queue, SubmitLimit
 from slurmfun._format import events, inbox
 from slurmfun._format.events import Cause, Event, Failure, Held, Record
 from slurmfun._format.inputs import Need
@@ -63,7 +64,7 @@ class RunState:
         self.first_failure: int | None = None  # Only calls with `stop_on_error` count.
         self.first_submitted: float | None = None
         self.refusal: Failure | None = None
-        self.submit_limit = SubmitLimit()
+        self.submit_limits: dict[Queue, SubmitLimit] = defaultdict(SubmitLimit)
 
         # These need attention.
         self.unconfirmed: dict[int, Submission] = {}  # It is not known whether they have an array.
@@ -88,6 +89,11 @@ class RunState:
     @property
     def done(self) -> bool:
         return not self.calls.outcomes.pending
+
+    @property
+    def has_submit_limit(self) -> bool:
+        """Whether any of the run's queues has refused it jobs for lack of room."""
+        return any(limit.known for limit in self.submit_limits.values())
 
     def stops_on_error(self, batch: Batch) -> bool:
         return self.settings[self.settings_to_resubmit(batch)].policy.stop_on_error
@@ -144,7 +150,7 @@ class RunState:
                 case events.Configured(settings):
                     self.generation += 1
                     self.first_failure = self.first_submitted = self.refusal = None
-                    self.submit_limit = SubmitLimit()
+                    self.submit_limits.clear()
                     if self.settings and settings._replace(policy=self.policy) != self.settings[-1]:
                         self.bad_nodes = BadNodes()  # The old function or setup may have been what killed the jobs.
                     self._add_settings(settings)
@@ -312,12 +318,14 @@ class RunState:
 
     def _take_reply(self, submission: Submission, reply: SbatchReply, now: float) -> None:
         submission.reply = reply
-        queued, request = len(self.jobs.live), submission.request
+        limit = self.submit_limits[submission.pool.queue]
+        queued = self.jobs.count_in(submission.pool.queue)
+        total = queued + len(submission.request.tasks)
         has_other_workers = not submission.batch and bool(submission.pool.live)
         if reply.array:
-            self.submit_limit.accepted(queued + len(request.tasks))
+            limit.accepted(total)
         elif reply.refusal and (reply.refusal in (Refusal.FULL, Refusal.CLOSED) or has_other_workers):
-            self.submit_limit.refused(queued, queued + len(request.tasks), now)
+            limit.refused(queued, total, now)
 
     # Jobs
 

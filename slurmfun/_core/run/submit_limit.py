@@ -1,14 +1,25 @@
-"""Finding out, by being refused, how many jobs a run may have in the queue.
+"""Finding out, by being refused, how many jobs a run may have in each queue.
 
 Submit limits come from several places, are shared with the user's other jobs, and are often not
 readable. So the room is found by bisection, and now and then tried for again.
+
+A limit belongs to a cluster, an account, a QOS or a partition. Jobs that are alike in all four are in one *queue*.
+Two queues may share a limit, and then each counts the other's jobs among the user's other jobs.
 """
 
 import sys
 
+from slurmfun._options import Resources
+
+Queue = tuple[object, ...]
+
 _FIRST_WAIT = 2.0
 _LONGEST_WAIT_IDLE = 30.0
 _LONGEST_WAIT_BUSY = 300.0
+
+
+def queue_of(resources: Resources) -> Queue:
+    return tuple(resources.get(option) for option in ("clusters", "account", "qos", "partition"))
 
 
 class SubmitLimit:
@@ -23,7 +34,7 @@ class SubmitLimit:
         return self._too_many is not None
 
     def room(self, queued: int, now: float) -> int:
-        """How many jobs to ask for, on top of those that the run has queued."""
+        """How many jobs to ask for, on top of those that the run has in the queue."""
         if self._too_many is None:
             return sys.maxsize
         if now > self._refused_at + min(self._wait, _LONGEST_WAIT_BUSY if queued else _LONGEST_WAIT_IDLE):

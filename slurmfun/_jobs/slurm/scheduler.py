@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from slurmfun._core.run.submit_limit import Queue, queue_of
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import Refusal
 from slurmfun._jobs.scheduler import (
@@ -26,7 +27,6 @@ from slurmfun._worker.script import WARNING_SIGNAL
 
 _CONFIG_LIFETIME = 600
 _NOW_SECONDS = 5
-_LIMITED_BY = ("clusters", "account", "qos", "partition")
 _LONGEST_PAUSE = 15
 _PASSING_ERROR_SECONDS = 600  # An error that lasts longer is taken for a machine that is not set up for Slurm.
 
@@ -48,7 +48,7 @@ class Slurm:
         self.commands = Commands(link)
         self.array_limit: int | None = None
         self._link = link
-        self._submit_queues: dict[tuple[object, ...], _SubmitQueue] = {}
+        self._submit_queues: dict[Queue, _SubmitQueue] = {}
         self._failing_since: float | None = None
         self._had_jobs_at: dict[str, float] = {}
         self._configs: dict[str, tuple[float, dict[str, str]]] = {}
@@ -60,7 +60,7 @@ class Slurm:
             *_own_flags(request),
         ]
         argv += [request.script, *request.arguments]
-        line = self._submit_queues.setdefault(tuple(map(request.resources.get, _LIMITED_BY)), _SubmitQueue())
+        line = self._submit_queues.setdefault(queue_of(request.resources), _SubmitQueue())
         async with line.lock:
             await asyncio.sleep(line.opens_at - time.monotonic())
             try:

@@ -183,7 +183,7 @@ class FollowUp:
         )
 
     def _is_limited(self) -> bool:
-        return any(run.replica.state.submit_limit.known for run in self.runs.values())
+        return any(run.replica.state.has_submit_limit for run in self.runs.values())
 
     async def _keep(self) -> None:
         while self.runs:
