@@ -220,7 +220,7 @@ def cancel_job(job: Job) -> bool:
     site, cluster = job._source.site, job._source.cluster
     try:
         if is_live := is_in_queue(job):
-            block(asyncio.wait_for(site.cancel(cluster, [job.id]), _ANSWER_SECONDS))
+            block(asyncio.wait_for(site.cancel(cluster, [(job.id, job._source.owner)]), _ANSWER_SECONDS))
     except TimeoutError:
         raise ConnectError(_NO_ANSWER.format(f"job {job.id}")) from None
     except RefusedError as refusal:

@@ -15,6 +15,7 @@ from slurmfun._format import events
 from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
 from slurmfun._format.inputs import Need
 from slurmfun._format.layout import FORMAT, Manifest
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
 from slurmfun._format.status import JobStatus
@@ -83,6 +84,7 @@ _COPIES = Value(
     lambda copies: [[*each[:2], base64.b64encode(each.seconds).decode(), *each[3:]] for each in copies],
     lambda rows: [Copy._make([*row[:2], base64.b64decode(row[2]), *row[3:]]) for row in rows],
 )
+_OWNERS = Value(read=lambda rows: {id: Owner(tuple(paths), *rest) for id, (paths, *rest) in rows.items()})
 _ORIGIN = fields(Origin, "run python_version classes class_files generation")
 _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
@@ -118,7 +120,8 @@ _FORMAT_2 = _FORMAT_1 | {
     ),
     "Failed": _event(events.Failed, "batch calls fault:failure", fault=_FAILURE_2),
     "Needs": _event(events.Needs, "needs", needs=Value(read=lambda rows: list(map(Need._make, rows)))),
-    "Linked": _event(events.Linked, "runs jobs"),
+    "Linked": _event(events.Linked, "runs jobs owners", owners=_OWNERS),
+    "Accepted": _event(events.Accepted, "submission array cluster time"),
     "ClassesCopied": _event(events.ClassesCopied, "files"),
     "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
     "Added": _event(events.Added, "count settings same_pools", settings=_SETTINGS_2),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slurmfun._format.inputs import Need
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
@@ -146,6 +147,7 @@ class Accepted(Event):
     submission: int
     array: str
     cluster: str
+    time: float | None = None  # The array existed by then.
 
 
 @dataclass
@@ -273,6 +275,7 @@ class Linked(Event):
 
     runs: dict[str, str]  # By the name that the needs use, the run's id or, in another work directory, its path.
     jobs: list[tuple[str, str]]  # The id and cluster of each.
+    owners: dict[str, Owner] = field(default_factory=dict)  # For each of those ids, which job it means.
 
 
 @dataclass

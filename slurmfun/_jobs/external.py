@@ -12,6 +12,7 @@ from slurmfun._core.run import summary
 from slurmfun._core.run.outcomes import State
 from slurmfun._errors import WaitTimeoutError
 from slurmfun._format import logs
+from slurmfun._format.owners import Owner
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, merge_usage
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._jobs.scheduler import array_of
@@ -22,7 +23,7 @@ from slurmfun._loop import soon
 from slurmfun._site import files
 from slurmfun._site.link import Link
 
-_live_jobs: weakref.WeakValueDictionary[tuple[Site, str, str], ExternalJob] = weakref.WeakValueDictionary()
+_live_jobs: weakref.WeakValueDictionary[Hashable, ExternalJob] = weakref.WeakValueDictionary()
 _submitted: weakref.WeakValueDictionary[tuple[str | None, str], _Token] = weakref.WeakValueDictionary()
 
 
@@ -40,6 +41,11 @@ class JobSource(abc.ABC):
     @property
     @abc.abstractmethod
     def id(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def owner(self) -> Owner:
+        """What tells it from another job with the same id. It can be asked for once there is an id."""
 
     @abc.abstractmethod
     def statuses(self) -> dict[str, JobStatus]:
@@ -102,7 +108,7 @@ class JobSource(abc.ABC):
         return self.site.link, self.log_path(job or self.representative()[0])
 
     def _scancel(self) -> None:
-        self.site.background_tasks.start(self.site.cancel(self.cluster, [self.id]))
+        self.site.background_tasks.start(self.site.cancel(self.cluster, [(self.id, self.owner)]))
 
 
 class ExternalJob(JobSource):
@@ -120,19 +126,28 @@ class ExternalJob(JobSource):
         self._must_watch_again = False
 
     @classmethod
-    def with_id(cls, site: Site, cluster: str, id: str, interval: float | None) -> ExternalJob:
-        """The handles of a live job share one watch."""
-        if (job := _live_jobs.get((site, cluster, id))) is None or job.ended():
-            job = _live_jobs[site, cluster, id] = cls(site, cluster, interval)
+    def with_id(
+        cls, site: Site, cluster: str, id: str, interval: float | None, owner: Owner | None = None
+    ) -> ExternalJob:
+        """The handles of a live job share one watch. With no `owner`, the id means the job that has it now."""
+        if (job := _live_jobs.get((site, cluster, id, owner))) is None or job.ended():
+            job = _live_jobs[site, cluster, id, owner] = cls(site, cluster, interval)
             job.identity = _submitted.get((site.host, id)) or (site.host, id)
-            job.identify(id)
+            job.identify(id, owner=owner)
         return job
 
     @property
     def id(self) -> str:
         return self._id
 
-    def identify(self, id: str, *, submitted: float | None = None) -> None:
+    @property
+    def owner(self) -> Owner:
+        assert self._watch
+        return self._watch.owner
+
+    def identify(self, id: str, *, submitted: float | None = None, owner: Owner | None = None) -> None:
+        """`submitted` is when this process began to submit the job, if it did."""
+        owner = owner or Owner()
         self._id, self._ours = id, submitted is not None
         if isinstance(self.identity, _Token):
             _submitted[self.site.host, id] = self.identity
@@ -141,7 +156,7 @@ class ExternalJob(JobSource):
             self.cluster,
             {id: JobStatus()},
             self._changed,
-            submitted=submitted or 0,
+            owner.since(submitted) if submitted else owner,
             discover="_" not in id,
             interval=self._interval,
         )
@@ -149,10 +164,16 @@ class ExternalJob(JobSource):
 
     def _begin(self) -> None:
         assert self._watch
+        self._note_that_it_exists()
         self.site.monitor.add(self._watch, 1 if self._ours else 0.05)
         if self._cancel_wanted:
             self._scancel()
         self.site.changes.announce()
+
+    def _note_that_it_exists(self) -> None:
+        """A job that is submitted later is another one. The time on the cluster is known once the link is up."""
+        if self._watch and self.owner.latest is None and (host := self.site.link.host):
+            self._watch.owner = self.owner.until(host.now())
 
     def fail(self, error: BaseException) -> None:
         self.error = error
@@ -160,6 +181,7 @@ class ExternalJob(JobSource):
 
     def _changed(self) -> None:
         assert self._watch
+        self._note_that_it_exists()
         self._watch.changed.clear()
         self.error = self._watch.error
         if self.error or (self.ended() and self.accounted()):
@@ -183,11 +205,16 @@ class ExternalJob(JobSource):
         return expand_log_pattern(replace(self._watch.listing, jobs={job: self._watch.statuses[job]}), job)
 
     async def log(self, lines: int | None, job: str | None = None) -> str:
+        await self.until_looked_up()
+        assert self._watch
+        return await super().log(lines, job) if self._watch.listing.cwd else ""
+
+    async def until_looked_up(self) -> None:
+        """Wait until the job has an id, and Slurm has been asked about it once."""
         await self.until_submitted()
         assert self._watch
         if not self._watch.checked:
             await self.site.monitor.next_queue(self.cluster)
-        return await super().log(lines, job) if self._watch.listing.cwd else ""
 
     async def until_submitted(self) -> None:
         await self.site.changes.until(lambda: self._watch or self.error)

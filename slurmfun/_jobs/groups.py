@@ -14,6 +14,7 @@ from slurmfun._format import logs
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.status import JobStatus
 from slurmfun._jobs.external import JobSource
+from slurmfun._jobs.listings import OwnedJob
 from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.replies import warn_if_stuck
@@ -96,10 +97,10 @@ class Group:
         return first
 
     async def _cancel_the_rest(self) -> None:
-        to_cancel: dict[tuple[Site, str], list[str]] = {}
+        to_cancel: dict[tuple[Site, str], list[OwnedJob]] = {}
         for source in self._sources:
             if source.id and not source.ended():
-                to_cancel.setdefault((source.site, source.cluster), []).append(source.id)
+                to_cancel.setdefault((source.site, source.cluster), []).append((source.id, source.owner))
             elif not source.id:
                 source.cancel()
         for (site, cluster), ids in to_cancel.items():

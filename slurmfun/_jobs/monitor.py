@@ -9,6 +9,7 @@ import time
 
 from slurmfun._errors import ConnectError
 from slurmfun._format.status import JobStatus
+from slurmfun._jobs.listings import Listings
 from slurmfun._jobs.scheduler import AccountingOffError, Listing, Scheduler, UnavailableError, array_of
 from slurmfun._jobs.watch import Watch
 from slurmfun._log import Outage, logger
@@ -26,9 +27,10 @@ _Waiter = asyncio.Future[dict[str, Listing] | None]
 
 
 class Monitor:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, listings: Listings) -> None:
         self.outage = Outage("Slurm is not answering, so what is shown of the jobs is stale; they are not affected")
         self._scheduler = scheduler
+        self._listings = listings
         self._accounting_outage = Outage("Slurm's accounting is not answering; statistics may be incomplete")
         self._accounting = True
         self._watches: set[Watch] = set()
@@ -91,8 +93,8 @@ class Monitor:
     async def _tick(self, cluster: str, watches: list[Watch], waiters: list[_Waiter]) -> None:
         queue = None
         try:
-            others = [watch.array for watch in watches if watch.identity is None]
-            listed = await self._scheduler.queue(cluster, others)
+            others = [watch.array for watch in watches if not watch.owner.paths]
+            listed = await self._listings.ask(cluster, others)
             retention = await self._scheduler.forgets_after(cluster)
             self.outage.ended()
             for watch in watches:

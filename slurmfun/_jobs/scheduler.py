@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import JobStatus, Refusal
 
@@ -50,6 +51,19 @@ class Listing:
     cwd: str = ""
     user: str = ""
     jobs: dict[str, JobStatus] = field(default_factory=dict)
+    first_submitted: dict[str, float] = field(default_factory=dict)  # Only accounting has these times.
+
+    def belongs_to(self, owner: Owner) -> bool:
+        """Whether this listing from the queue shows the owner's job, and not another that has got its id."""
+        if owner.paths:
+            return any(path in self.script or path in self.log_pattern for path in owner.paths)
+        if times := self.submit_times():
+            return owner.may_date_from(min(times))
+        return owner.script in ("", self.script)
+
+    def submit_times(self) -> list[float]:
+        """Those of the tasks that have never been requeued, since a requeue gives a task a new one."""
+        return [status.submitted for status in self.jobs.values() if status.submitted and not status.restarts]
 
 
 @dataclass(frozen=True)
@@ -103,3 +117,10 @@ def first_cluster(resources: Resources) -> str:
 
 def array_of(job: str) -> str:
     return job.partition("_")[0]
+
+
+def listed_as(id: str, queue: Mapping[str, Listing]) -> str:
+    """The id under which the queue lists a job. An array task's $SLURM_JOB_ID is a plain number of its own."""
+    if array_of(id) in queue:
+        return id
+    return next((job for each in queue.values() for job, status in each.jobs.items() if status.raw_id == id), id)

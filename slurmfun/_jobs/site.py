@@ -6,10 +6,11 @@ import posixpath
 import re
 import shlex
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from slurmfun._format.status import Refusal, SbatchReply
+from slurmfun._jobs.listings import Listings, OwnedJob
 from slurmfun._jobs.local import Local
 from slurmfun._jobs.monitor import FASTEST, Monitor
 from slurmfun._jobs.scheduler import JobRequest, RefusedError, Scheduler, UnavailableError, first_cluster
@@ -35,7 +36,8 @@ class Site:
         self.link, self.host = link, host
         self.loop = background_loop()
         self.scheduler: Scheduler = Local(link, self._local_jobs_changed, max_jobs) if local else Slurm(link)
-        self.monitor = Monitor(self.scheduler)
+        self._listings = Listings(self.scheduler)
+        self.monitor = Monitor(self.scheduler, self._listings)
         self.background_tasks = Background(self._task_done)  # These must finish before the process exits.
         self.changes = Changes()
         self.checked_pythons: set[tuple[str, str, str]] = set()
@@ -86,11 +88,13 @@ class Site:
 
     async def submit(self, request: JobRequest) -> SbatchReply:
         try:
-            return SbatchReply(*await self.keep_trying(lambda: self.scheduler.submit(request)), just_now=True)
+            array, cluster = await self.keep_trying(lambda: self.scheduler.submit(request))
         except RefusedError as error:
             searches = {Refusal.LOST: _SEARCHES, Refusal.STRANGE: 1}.get(error.kind, 0)
             found = await self.find(request.script, request.resources, searches)
             return found or SbatchReply(refusal=error.kind, words=str(error))
+        self._listings.expect(cluster, array)
+        return SbatchReply(array, cluster, just_now=True)
 
     async def find(self, script: str, resources: Resources, searches: int = _SEARCHES) -> SbatchReply | None:
         """Look for a job by its script, more than once, as the controller may take a request after sbatch has gone."""
@@ -105,9 +109,27 @@ class Site:
                 await asyncio.sleep(_BETWEEN_SEARCHES)
         return None
 
-    async def cancel(self, cluster: str, jobs: list[str]) -> None:
-        await self.keep_trying(lambda: self.scheduler.cancel(cluster, jobs))
+    async def cancel(self, cluster: str, jobs: Sequence[OwnedJob]) -> None:
+        await self.change(cluster, jobs, lambda ids: self.scheduler.cancel(cluster, ids))
         self.monitor.ask_within(FASTEST)
+
+    async def change(
+        self, cluster: str, jobs: Sequence[OwnedJob], command: Callable[[list[str]], Awaitable[None]]
+    ) -> None:
+        """Run a command for those of these jobs that the queue shows to be their owners'.
+
+        Every command that cancels or changes a job goes through here. Each attempt looks at the queue again, since
+        a controller that was down may come back with no state.
+        """
+
+        async def attempt() -> list[OwnedJob]:
+            own, not_listed_yet = await self._listings.sort_out(cluster, jobs)
+            if own:
+                await command(own)
+            return not_listed_yet
+
+        while jobs := await self.keep_trying(attempt):
+            await asyncio.sleep(_BETWEEN_SEARCHES)
 
     def _local_jobs_changed(self) -> None:
         self.monitor.ask_within(_LOCAL_NOTICE_SECONDS)

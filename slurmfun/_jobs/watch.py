@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from slurmfun._format.layout import EXIT_RAISED
+from slurmfun._format.owners import Owner
 from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN, JobStatus
-from slurmfun._jobs.scheduler import Listing
+from slurmfun._jobs.scheduler import Listing, array_of, listed_as
 
 _GATHER_SECONDS = 300  # How long ended jobs may wait for a batch of accounting to fill.
 _LAG_SECONDS = 60  # How long a record may take to reach the database.
-_CLOCK_SKEW = 300
 
 
 @dataclass(eq=False)
@@ -21,8 +21,7 @@ class Watch:
     cluster: str
     statuses: dict[str, JobStatus]
     on_change: Callable[[], None]
-    identity: tuple[str, str] | None = None  # The name and script, which tell it from a job that reuses its id.
-    submitted: float = 0
+    owner: Owner
     discover: bool = False  # Take every task that turns up, and not only those in `statuses`.
     interval: float | None = None
     eager: bool = False  # Whether somebody is waiting for accounting.
@@ -36,16 +35,18 @@ class Watch:
 
     def take_queue(self, queue: dict[str, Listing], retention: float) -> None:
         """`retention` is how long the scheduler lists a job after its end."""
-        if self.discover and not self.checked and self.array not in queue:
-            self._resolve_raw_id(queue)
+        task = listed_as(self.array, queue) if self.discover and not self.checked else self.array
+        if task != self.array and queue[array_of(task)].belongs_to(self.owner):
+            self.array, self.statuses, self.discover = array_of(task), {task: JobStatus()}, False
         now, listed = time.time(), {}  # The monotonic clock stops while a laptop sleeps.
-        if (listing := queue.get(self.array)) and self._owns(listing):
-            self.listing, listed = listing, listing.jobs
+        if (listing := queue.get(self.array)) and listing.belongs_to(self.owner):
+            self._note_listing(listing)
+            listed = listing.jobs
         too_soon_to_forget = self.seen_at is not None and now < self.seen_at + retention
         if self.discover and listed and not self.checked:
-            self.submitted = min(status.submitted or 0 for status in listed.values())
+            submitted = min(status.submitted or 0 for status in listed.values())
             # The bare id stands for tasks that may have left the queue, until accounting has named them.
-            if self.array not in listed and now < self.submitted + retention - _LAG_SECONDS:
+            if self.array not in listed and now < submitted + retention - _LAG_SECONDS:
                 del self.statuses[self.array]
         for job in self.statuses.keys() | listed.keys() if self.discover else list(self.statuses):
             old, new = self.statuses.get(job), listed.get(job)
@@ -81,8 +82,7 @@ class Watch:
 
     def take_record(self, job: str, records: Listing, now: float) -> None:
         status = self.statuses[job]
-        # Ids wrap around, and until this job's row has landed, an older job's answers for it.
-        rows = {id: row for id, row in records.jobs.items() if (row.submitted or 0) >= self.submitted - _CLOCK_SKEW}
+        rows = self._own_rows(records)
         if rows and not self.listing.cwd:
             self.listing = records
         if self.discover and job == self.array and job not in rows and (rows or len(self.statuses) > 1):
@@ -117,15 +117,18 @@ class Watch:
             self.unaccounted.pop(job, None)
             self.asked.discard(job)
 
-    def _owns(self, listing: Listing) -> bool:
-        if self.identity is None or self.seen_at is not None:
-            return True
-        return listing.name == self.identity[0] or listing.script == self.identity[1]
+    def _note_listing(self, listing: Listing) -> None:
+        """The first listing says exactly when the job was submitted, which until then was known only roughly."""
+        if not self.owner.script and (times := listing.submit_times()):
+            self.owner = self.owner._replace(earliest=min(times), latest=max(times))
+        self.owner, self.listing = self.owner._replace(script=listing.script), listing
 
-    def _resolve_raw_id(self, queue: dict[str, Listing]) -> None:
-        """An array task's $SLURM_JOB_ID is a plain number, but it is listed under its array."""
-        for array, listing in queue.items():
-            for job, status in listing.jobs.items():
-                if status.raw_id == self.array:
-                    self.array, self.statuses, self.discover = array, {job: JobStatus()}, False
-                    return
+    def _own_rows(self, records: Listing) -> dict[str, JobStatus]:
+        """Accounting also answers for the jobs that had the same id before this one, or that have got it since."""
+        rows = {}
+        for job, row in records.jobs.items():
+            is_as_listed = job in self.statuses and row.submitted == self.statuses[job].submitted
+            is_too_old = (row.submitted or 0) < self.owner.earliest
+            if is_as_listed or (not is_too_old and self.owner.may_date_from(records.first_submitted.get(job, 0))):
+                rows[job] = row
+        return rows

@@ -19,6 +19,7 @@ from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
 from slurmfun._format import claims
 from slurmfun._format.status import SbatchReply
+from slurmfun._jobs.listings import OwnedJob
 from slurmfun._jobs.scheduler import JobRequest
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.watch import Watch
@@ -121,32 +122,34 @@ class Arrays:
 
     def throttle(self, submission: Submission) -> None:
         site, cluster, array, running = self._site, submission.cluster, submission.array, submission.throttle or 0
-        self.commands.start(site.keep_trying(lambda: site.scheduler.throttle(cluster, array, running)))
+        own = [(array, submission.owner)]
+        self.commands.start(site.change(cluster, own, lambda _: site.scheduler.throttle(cluster, array, running)))
 
     def cancel(self, jobs: list[Job], tasks: Background | None = None) -> None:
-        """This is one scancel, which names whole arrays where it can."""
-        ids: dict[str, list[str]] = {}
+        """This is one scancel for each cluster, which names whole arrays where it can."""
+        by_cluster: dict[str, list[OwnedJob]] = {}
         chosen = set(jobs)
         for submission in {job.submission: None for job in jobs}:
             alive = [job for job in submission.jobs.values() if not job.status.over]
-            its_ids = [job.id for job in alive if job.dismissed or job in chosen]
-            ids.setdefault(submission.cluster, []).extend([submission.array] if len(its_ids) == len(alive) else its_ids)
-        for cluster, its_ids in ids.items():
-            (self.commands if tasks is None else tasks).start(self._site.cancel(cluster, its_ids))
+            ids = [job.id for job in alive if job.dismissed or job in chosen]
+            # The array of adopted workers may have other tasks, which are still an earlier run's.
+            if len(ids) == len(alive) and not submission.adopted_script:
+                ids = [submission.array]
+            by_cluster.setdefault(submission.cluster, []).extend((id, submission.owner) for id in ids)
+        for cluster, owned in by_cluster.items():
+            (self.commands if tasks is None else tasks).start(self._site.cancel(cluster, owned))
 
     def watch(self, on_change: Callable[[], None], within: float) -> None:
         """Have the monitor follow every array that Slurm still knows, since even an ended job may be requeued."""
         state = self._current_state()
         for submission in state.submissions[self._checked :]:
             if submission.array and submission not in self._watches and not _is_history(submission):
-                name = submission.pool.resources.get("job_name", state.manifest["name"])
                 self._watches[submission] = watch = Watch(
                     submission.array,
                     submission.cluster,
                     {id: job.status for id, job in submission.jobs.items()},
                     on_change,
-                    identity=(str(name), self.script_of(submission)),
-                    submitted=submission.request.time,
+                    submission.owner,
                     interval=state.policy.poll_interval,
                     seen_at=time.time() if submission.reply and submission.reply.just_now else None,
                 )

@@ -32,11 +32,13 @@ class Exclusions:
 
     async def update(self, submission: Submission, resources: Resources, bad_nodes: tuple[str, ...]) -> None:
         """Do the same for the jobs of an array that have not started."""
-        site = self._site
+        site, cluster, array = self._site, submission.cluster, submission.array
         async with self._updating:
             if not self._is_users_choice(resources):
                 nodes = str((await self.add(await site.with_full_paths(resources), bad_nodes)).get("exclude", ""))
-                await site.keep_trying(lambda: site.scheduler.exclude(submission.cluster, submission.array, nodes))
+                await site.change(
+                    cluster, [(array, submission.owner)], lambda _: site.scheduler.exclude(cluster, array, nodes)
+                )
 
     def _is_users_choice(self, resources: Resources) -> bool:
         """An `exclude` with a slash is the path of a file, to which no name can be added."""

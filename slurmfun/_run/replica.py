@@ -141,7 +141,8 @@ class Replica:
         for id in list(self.state.unconfirmed):
             holder = await self.directory.link.call(claims.holder_of, self.directory.layout.submission_claim(id))
             if holder and holder != claims.DRIVER:
-                self.apply_without_writing([Accepted(id, *holder.split(";", 1))])
+                array, _, cluster = holder.partition(";")
+                self.apply_without_writing([Accepted(id, array, cluster)])
 
     async def judge(self) -> None:
         """Judge the jobs that are known to be over, and write nothing."""

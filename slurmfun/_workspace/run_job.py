@@ -4,6 +4,7 @@ from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import JobStatus, Usage
 from slurmfun._jobs.external import JobSource
@@ -25,6 +26,10 @@ class RunJob(JobSource):
     @property
     def id(self) -> str:
         return self._first_seen.id
+
+    @property
+    def owner(self) -> Owner:
+        return self._first_seen.owner
 
     def statuses(self) -> dict[str, JobStatus]:
         return {self.id: self._job.status}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import time
 
@@ -372,3 +373,31 @@ def test_cancel_reaches_slurm_whatever_has_become_of_the_run_directory(place, st
         (run.path / "ledger").symlink_to("ledger")
     run.cancel()
     eventually(lambda: not place.slurm.queued(run))
+
+
+def test_jobs_that_get_our_ids_after_the_controller_has_lost_its_state_are_left_alone(own_slurm, wrap, tmp_path):
+    slurm = own_slurm("MessageTimeout=2")
+    (script := tmp_path / "job.sh").write_text("#!/bin/sh\n")
+    held = slurmfun.options(job_name="same", hold=True, poll_interval=0.5)
+    cancelled, watched = (held.options(fs_timeout="1s").map(abs, [1]).submitted() for _ in range(2))
+    job = held.sbatch(script).submitted()
+    stage = slurmfun.map(abs, [1], after=job).submitted()
+    ours = [cancelled.jobs[0], watched.jobs[0], job]
+    eventually(lambda: {each.reason for each in ours} == {"JobHeldUser"})
+
+    wrap("scancel")
+    wrap("squeue", "exit 1")  # So the process learns of the loss only once the ids have been given out again.
+    slurm.daemon("stop", "slurmctld")
+    shutil.rmtree(slurm.directory / "state")
+    (slurm.directory / "state").mkdir()
+    slurm.daemon("start", "slurmctld")
+    sbatch = "sbatch", "--parsable", "--hold", "--job-name=same", "--output=/dev/null"
+    others = [slurm(*sbatch, "--array=0", script) + "_0" for _ in range(2)] + [slurm(*sbatch, script)]
+    assert others == [each.id for each in ours]
+    cancelled.cancel()
+    job.cancel()
+    wrap("squeue")
+
+    assert isinstance(watched.calls[0].exception(), slurmfun.JobError)
+    assert isinstance(stage.calls[0].exception(), slurmfun.DependencyError)
+    assert (wrap.calls("scancel"), slurm("squeue", "--noheader", "--format=%T").split()) == ([], ["PENDING"] * 3)

@@ -122,7 +122,8 @@ class _Round:
     def take_replies(self) -> None:
         for submission in self.state.unconfirmed.values():
             if (reply := submission.reply) and reply.array:
-                self.plan.events.append(events.Accepted(submission.id, reply.array, reply.cluster))
+                now = self.context.cluster_time
+                self.plan.events.append(events.Accepted(submission.id, reply.array, reply.cluster, now))
             elif reply:
                 self.plan.events.append(events.Withdrawn(submission.id))
                 if reply.refusal in (Refusal.FINAL, Refusal.STRANGE, Refusal.CLOSED):

@@ -41,7 +41,7 @@ class Jobs(dict[int, Job]):
     def add(self, job: Job) -> None:
         submission = job.submission
         self[job.number] = submission.jobs[job.id] = submission.pool.jobs[job.id] = job
-        self.live[job.number] = submission.pool.live[job.id] = job
+        self.live[job.number] = submission.pool.live[job.number] = job
         self.live_submissions[submission.id] = submission
         submission.live += 1
         self.note_change(job)
@@ -59,7 +59,7 @@ class Jobs(dict[int, Job]):
     def end(self, job: Job, event: Ended) -> None:
         submission, pool = job.submission, job.submission.pool
         if job.ended is None:
-            del self.live[job.number], pool.live[job.id]
+            del self.live[job.number], pool.live[job.number]
             submission.live -= 1
             if not submission.live:
                 del self.live_submissions[submission.id]

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from slurmfun._core.run.outcomes import Location, Raised
 from slurmfun._core.run.submit_limit import Queue, queue_of
+from slurmfun._format import owners
 from slurmfun._format.events import Cause, Failure, Requested, Submitted
 from slurmfun._format.inbox import Message
 from slurmfun._format.layout import RELATIVE
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy, Settings
 from slurmfun._format.status import JobStatus, SbatchReply, Usage
@@ -32,8 +34,8 @@ class Pool:
     generation: int  # How many resubmissions the run had had when these settings were stored.
     resources: Resources
     active: dict[int, Batch] = field(default_factory=dict)
-    jobs: dict[str, Job] = field(default_factory=dict)
-    live: dict[str, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
+    jobs: dict[str, Job] = field(default_factory=dict)  # If Slurm has given an id twice, this has the later job.
+    live: dict[int, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
     is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
     inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
     inbox_written: int = 0  # How many of the messages this process has written.
@@ -112,10 +114,18 @@ class Submission:
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
     array: str = ""
     cluster: str = ""
+    owner: Owner = field(default_factory=Owner)  # What tells its array from another that has the same id.
     adopted_script: str = ""  # If an earlier run has submitted its jobs, their batch script.
     jobs: dict[str, Job] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
+
+    def adopt(self, script: str, busy: list[str]) -> None:
+        """Note that its jobs have come from an earlier run, and which of them were still in a call there."""
+        self.adopted_script = script
+        self.owner = self.owner._replace(paths=owners.of_script(script).paths)
+        for id in busy:
+            self.jobs[id].was_busy = True
 
     def most_running(self) -> int:
         """How many of its jobs may run at once. While sbatch has not answered, all that were asked for count."""

@@ -17,6 +17,7 @@ from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Retu
 from slurmfun._format.events import Cause, Failure, Requested
 from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE, Manifest
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
@@ -39,6 +40,7 @@ class JobSnapshot(NamedTuple):
     cause: Cause | None
     dismissed: bool
     is_lent: bool  # Whether this run has submitted it, and has passed it on to a later one.
+    owner: Owner
     # The rest comes from its journals.
     started: bool = False
     closed: bool = False
@@ -57,7 +59,7 @@ class JobSnapshot(NamedTuple):
         submission, pool = job.submission, job.submission.pool
         about = job.number, job.id, submission.cluster, job.log, job.call, pool.resources, pool.generation
         is_lent = job.passed_on and not submission.adopted_script
-        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed, is_lent)
+        snapshot = cls(*about, submission.request.time, job.status, job.cause, job.dismissed, is_lent, submission.owner)
         if not job.journals:
             return snapshot
         latest, current = job.last_start(), job.current_call()

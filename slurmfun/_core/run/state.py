@@ -18,7 +18,7 @@ from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
 from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.submit_limit import Queue, SubmitLimit
-from slurmfun._format import events, inbox
+from slurmfun._format import events, inbox, owners
 from slurmfun._format.events import Cause, Event, Failure, Held, Record
 from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
@@ -50,6 +50,7 @@ class RunState:
         self.input_runs: dict[str, str] = {}
         self.input_jobs: list[tuple[str, str]] = []
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
+        self.input_owners: dict[str, owners.Owner] = {}  # Which job each id in `input_jobs` means, where that is known.
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
         self.generation = -1  # How many times the run has been resubmitted.
         self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
@@ -188,9 +189,7 @@ class RunState:
                         self.jobs[number].passed_on = True
                         self.jobs.note_change(self.jobs[number])
                 case events.Adopted(submission, script, busy):
-                    self.submissions[submission].adopted_script = script
-                    for id in busy:
-                        self.submissions[submission].jobs[id].was_busy = True
+                    self.submissions[submission].adopt(script, busy)
                 case events.Ended():
                     if self.jobs[event.job].ended is None:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
@@ -215,7 +214,8 @@ class RunState:
                 case events.Needs(needs):
                     self.needs += tuple(needs)
                     self.input_runs = {need.run: need.run for need in needs} | self.input_runs
-                case events.Linked(runs, input_jobs):
+                case events.Linked(runs, input_jobs, input_owners):
+                    self.input_owners |= input_owners
                     self.input_runs = self.input_runs | runs
                     self.input_jobs = list(dict.fromkeys([*self.input_jobs, *((id, on) for id, on in input_jobs)]))
                 case events.ClassesCopied(files):
@@ -333,6 +333,8 @@ class RunState:
         submission = self.unconfirmed.pop(event.submission)
         request, calls = submission.request, iter(submission.request.calls)
         submission.array, submission.cluster = event.array, event.cluster
+        owner = owners.of_submission(self.manifest["id"], submission.id).since(request.time)
+        submission.owner = owner.until(event.time) if event.time else owner
         for number, task in enumerate(request.tasks, submission.first_job):
             id = f"{event.array}_{task}" if request.as_array else event.array
             self.jobs.add(job := Job(number, id, submission, next(calls, None)))

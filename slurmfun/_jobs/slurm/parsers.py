@@ -98,10 +98,13 @@ def parse_account(text: str) -> dict[str, Listing]:
                 steps.setdefault(job, []).append(status)
             else:
                 about = Listing(name=fields[width - 2], cwd=fields[-1])
-                jobs = listings.setdefault(array, about).jobs
+                listing = listings.setdefault(array, about)
+                jobs = listing.jobs
                 # A row before this one is of an earlier start, or else of an older job that had the same id.
                 is_requeued = job in jobs and jobs[job].state in _ENDS_OF_A_START
                 earlier[job] = _with_start(earlier[job], jobs[job], steps[job]) if is_requeued else {}
+                if not is_requeued:
+                    listing.first_submitted[job] = status.submitted or 0
                 jobs[job], steps[job] = status, []
     for job, its_steps in steps.items():
         jobs = listings.get(array_of(job), Listing()).jobs

@@ -10,6 +10,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from slurmfun._format import owners
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.status import JobStatus
 from slurmfun._jobs.scheduler import Listing, first_cluster
@@ -75,7 +76,7 @@ async def move_run(site: Site, root: str, folder: str) -> Chain | None:
 
 async def end(site: Site, chain: Chain) -> None:
     if jobs := [chain.job] if chain.job else await _unrecorded_jobs(site, chain):
-        await site.cancel(chain.cluster, jobs)
+        await site.cancel(chain.cluster, [(id, owners.of_folder(chain.folder)) for id in jobs])
     await site.link.call(files.remove, chain.folder)
 
 

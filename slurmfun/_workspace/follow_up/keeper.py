@@ -18,6 +18,7 @@ from slurmfun._core.between import follow_ups
 from slurmfun._core.between.follow_ups import MOST_ROUNDS_WITHOUT_PROGRESS, Start
 from slurmfun._core.run.outcomes import State
 from slurmfun._errors import ConnectError
+from slurmfun._format import owners
 from slurmfun._format.status import JobStatus, Refusal
 from slurmfun._jobs.external import ExternalJob
 from slurmfun._jobs.scheduler import JobRequest, RefusedError, UnavailableError, array_of
@@ -292,7 +293,7 @@ class FollowUp:
     def _watch(self, id: str, *, submitted: float | None) -> None:
         self.chain.job, self._start = id, None
         self._job = ExternalJob(self._site, self.chain.cluster, None)
-        self._job.identify(id, submitted=submitted)
+        self._job.identify(id, submitted=submitted, owner=owners.of_folder(self.chain.folder))
         self._job.listeners.add(self._woken.set)
 
     async def _move(self, start: Start) -> None:
@@ -311,7 +312,7 @@ class FollowUp:
     async def _cancel(self) -> None:
         if id := self.job_id:
             self._job, self.chain.job = None, ""
-            await self._site.cancel(self.chain.cluster, [id])
+            await self._site.cancel(self.chain.cluster, [(id, owners.of_folder(self.chain.folder))])
 
     async def _give_up(self, problem: str) -> None:
         await self._cancel()

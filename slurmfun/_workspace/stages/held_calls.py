@@ -118,8 +118,10 @@ class Inputs:
         return Source(id, run.snapshot if run.snapshot.settings else None, is_current and not self._has_requests(id))
 
     def _verdict_on_jobs(self) -> bool | Failure:
-        awaited = self._replica.state.input_jobs
-        self._jobs = self._jobs or [ExternalJob.with_id(self._site, cluster, id, None) for id, cluster in awaited]
+        awaited, owners = self._replica.state.input_jobs, self._replica.state.input_owners
+        self._jobs = self._jobs or [
+            ExternalJob.with_id(self._site, cluster, id, None, owners.get(id)) for id, cluster in awaited
+        ]
         for job in self._jobs:
             job.listeners.add(self._wake)
             try:

@@ -116,8 +116,9 @@ class Links:
             await self._mark(other, root)
         for job in self._jobs:
             if isinstance(job, ExternalJob):
-                await job.until_submitted()
-        return events.Linked(places, [(job.id, job.cluster) for job in self._jobs])
+                await job.until_looked_up()
+        owners = {job.id: job.owner for job in self._jobs}
+        return events.Linked(places, [(job.id, job.cluster) for job in self._jobs], owners)
 
     async def events_for(self, root: str) -> list[events.Event]:
         """For calls that are added to the run at `root`, or resubmitted."""
