@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from slurmfun import _errors as errors
 from slurmfun._api.job import Job
+from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import job_on
 from slurmfun._core.run.outcomes import Aborted, Raised, Returned
 from slurmfun._format import arguments, journal
@@ -30,17 +31,6 @@ from slurmfun._workspace.run_job import RunJob
 
 if TYPE_CHECKING:
     from slurmfun._api.stages import InputRuns
-
-_ERRORS: dict[Cause, type[errors.JobError]] = {
-    Cause.OUT_OF_MEMORY: errors.OutOfMemoryError,
-    Cause.TIME_LIMIT: errors.TimeLimitError,
-    Cause.NODE_FAILURE: errors.NodeFailureError,
-    Cause.PREEMPTED: errors.PreemptedError,
-    Cause.CRASH: errors.CrashError,
-    Cause.SETUP: errors.SetupError,
-    Cause.CANCELLED_OUTSIDE: errors.JobCancelledError,
-    Cause.CANCELLED: errors.JobCancelledError,
-}
 
 
 @dataclass
@@ -66,9 +56,8 @@ class Loaded:
 
 
 def error_for(failure: Failure, job: Job | None) -> errors.SlurmfunError:
-    if failure.cause is Cause.REFUSED:
-        return errors.SubmitError(printable(failure.message))
-    return _ERRORS[failure.cause](printable(failure.message), job, failure.log_tail)
+    error, message = CAUSES[failure.cause].error, printable(failure.message)
+    return error(message, job, failure.log_tail) if issubclass(error, errors.JobError) else error(message)
 
 
 class Results:
@@ -209,9 +198,9 @@ class Results:
         last = carriers[-1] if carriers else None
         if failure.cause is Cause.CANCELLED and last and last.status.nodes:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
-        is_own_doing = failure.cause in (Cause.CRASH, Cause.SETUP)
+        can_be_debugged = CAUSES[failure.cause].can_be_debugged
         error = error_for(failure, last and Job(RunJob(supervisor, last)))
-        error.add_note(self._note(item, outcome.job, failure.log_tail, can_be_debugged=is_own_doing))
+        error.add_note(self._note(item, outcome.job, failure.log_tail, can_be_debugged=can_be_debugged))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error

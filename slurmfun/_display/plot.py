@@ -9,18 +9,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.outcomes import State
 from slurmfun._display.usage import JobRow
 from slurmfun._display.wording import COLOURS
 from slurmfun._format.events import Cause
 
 _WAITING = "#d5d8dc"
-_CAUSES: dict[str, str] = {
-    Cause.OUT_OF_MEMORY: "#7b1fa2",
-    Cause.TIME_LIMIT: "#e8710a",
-    Cause.NODE_FAILURE: "#6d4c41",
-    Cause.PREEMPTED: "#00838f",
-}
 _TIME_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
 _ROWS_WITH_GAPS = 100
 
@@ -79,7 +74,9 @@ def _draw_timeline(axes: Axes, jobs: list[JobRow]) -> None:
 
 
 def _ending(job: JobRow) -> tuple[str, str]:
-    return (job.cause, _CAUSES[job.cause]) if job.cause in _CAUSES else (job.state, COLOURS[State(job.state)])
+    if job.cause and (colour := CAUSES[Cause(job.cause)].colour):
+        return job.cause, colour
+    return job.state, COLOURS[State(job.state)]
 
 
 def _draw_memory(axes: Axes, jobs: list[JobRow]) -> None:

@@ -9,13 +9,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.model import Job, Submission
-from slurmfun._format.events import Cause, Ended
+from slurmfun._format.events import Ended
 
 _DIFFERENT_CALLS, _SAME_CALL = 3, 2
 _MOST_NODES = 16
 _SECOND_CHANCE_AFTER = 3600  # This is only for a node that has worked before, whose deaths may have been chance.
-_MAY_BE_THE_NODE = {Cause.CRASH, Cause.NODE_FAILURE, Cause.SETUP}
 
 
 @dataclass
@@ -37,7 +37,7 @@ class BadNodes:
         if job.has_run_a_call():
             self._have_worked.add(node)
             self._deaths.pop(node, None)
-        if event.failure and event.failure.cause in _MAY_BE_THE_NODE:
+        if event.failure and CAUSES[event.failure.cause].may_be_the_node:
             call = event.blamed if job.call is None else job.call
             deaths = self._deaths.setdefault(node, _Deaths())
             if call is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.model import Batch, Job, Journal, Submission
 from slurmfun._core.run.snapshot import JobSnapshot
@@ -121,7 +122,7 @@ def counts_as_death(job: Job, failure: Failure | None) -> bool:
     """Whether a worker was spent on a single call, in a way that may be the function's doing."""
     if failure is None:
         return job.interrupted() is not None and not job.has_run_a_call()
-    return failure.cause not in (Cause.PREEMPTED, Cause.NODE_FAILURE) and not job.has_run_a_call()
+    return not CAUSES[failure.cause].is_chance and not job.has_run_a_call()
 
 
 def _needs_judging(job: Job) -> bool:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from slurmfun._format.events import Cause, Failure, Origin
+from slurmfun._core.causes import CAUSES
+from slurmfun._errors import JobCancelledError
+from slurmfun._format.events import Failure, Origin
 from slurmfun._format.ranges import Ranges
 
 
@@ -90,7 +92,7 @@ class Aborted:
 
     @property
     def state(self) -> State:
-        return State.cancelled if self.failure.cause in (Cause.CANCELLED, Cause.CANCELLED_OUTSIDE) else State.failed
+        return State.cancelled if CAUSES[self.failure.cause].error is JobCancelledError else State.failed
 
 
 Outcome = Returned | Raised | Aborted
@@ -130,10 +132,10 @@ class Outcomes:
         left, right = bisect_left(self._starts, calls.start), bisect_right(self._starts, calls.stop)
         before, after = self._outcomes[left - 1], self._outcomes[right - 1]
         # A stretch that has the same outcome as its neighbour becomes one with it.
-        edges = [(calls.start, outcome)] * (left == 0 or before is not outcome) + [(calls.stop, after)] * (
-            after is not outcome
-        )
-        self._starts[left:right], self._outcomes[left:right] = [edge[0] for edge in edges], [edge[1] for edge in edges]
+        edges = {calls.start: outcome} if left == 0 or before is not outcome else {}
+        if after is not outcome:
+            edges[calls.stop] = after
+        self._starts[left:right], self._outcomes[left:right] = edges.keys(), edges.values()
 
     def copy(self) -> Outcomes:
         return replace(self, counts=self.counts.copy(), _starts=self._starts.copy(), _outcomes=self._outcomes.copy())

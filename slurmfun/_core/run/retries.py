@@ -2,12 +2,11 @@
 
 import math
 
+from slurmfun._core.causes import CAUSES, Again
 from slurmfun._core.run.model import Batch
 from slurmfun._format.events import Cause
 from slurmfun._format.status import JobStatus
 from slurmfun._options import Resources, RetryPolicy
-
-_MAY_NOT_RECUR = {Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.CRASH}
 
 
 def covers_exception(batch: Batch, types: list[str]) -> bool:
@@ -18,19 +17,20 @@ def covers_exception(batch: Batch, types: list[str]) -> bool:
 def resources_for_retry(batch: Batch, cause: Cause, given: JobStatus) -> Resources | None:
     """What to ask for next time, or None if the failure is final."""
     policy, resources = _policy(batch), batch.pool.resources
-    if policy is None:
+    again = CAUSES[cause].again
+    if policy is None or again is Again.NEVER:
         return None
-    if cause is Cause.OUT_OF_MEMORY:
+    if again is Again.WITH_MORE_MEMORY:
         option = next((name for name in ("mem_per_cpu", "mem_per_gpu") if name in resources), "mem")
         now, cap = int(resources.get(option, given.mem or 0)), policy["max_mem"]
         if cap and option != "mem" and given.mem:
             cap = cap * now // given.mem  # The cap is on the job's memory, whichever way it is asked for.
         return _grow(resources, option, now, policy["mem"], cap)
-    if cause is Cause.TIME_LIMIT:
+    if again is Again.WITH_MORE_TIME:
         # Slurm rounds a limit up to minutes, and growth within the same minute would be none.
         now = max(int(resources.get("time", 0)), given.time_limit or 0)
         return _grow(resources, "time", now, policy["time"], policy["max_time"])
-    return resources if cause in _MAY_NOT_RECUR else None
+    return resources
 
 
 def _policy(batch: Batch) -> RetryPolicy | None:
