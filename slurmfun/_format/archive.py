@@ -67,7 +67,7 @@ def paths(root: str) -> list[str]:
     """A run's archives, oldest first."""
     try:
         matches = filter(None, map(_ARCHIVE_NAME.fullmatch, os.listdir(root + FOLDER)))
-    except (FileNotFoundError, NotADirectoryError):  # A mirror has none, and nor has a run of format 1.
+    except (FileNotFoundError, NotADirectoryError):  # A mirror has none, and nor has a run that is never folded.
         return []
     return [f"{root}{FOLDER}/{match[0]}" for match in sorted(matches, key=lambda match: int(match[1]))]
 

@@ -1,8 +1,7 @@
-"""Turning events into ledger entries and back, for each version of the format.
+"""Turning events into ledger entries and back.
 
-The tables below are the format. They spell out every stored name, so that renaming something in the code cannot
-change what is stored. A run keeps the format that it was created in, because a driver of an earlier release may
-still be following it.
+The table below is the format. It spells out every stored name, so that renaming something in the code cannot change
+what is stored. `upgrades.py` reads the entries of older formats.
 """
 
 import base64
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
 from slurmfun._format.inputs import Need
-from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
@@ -31,7 +29,7 @@ class Value(NamedTuple):
 def fields(cls: Callable[..., Any], names: str, **special: Value) -> Value:
     """An object that is stored as these names. A name is `stored:attribute` where the two differ.
 
-    A name that an entry lacks gets its default, so an optional one can be added to the newest format.
+    A name that an entry lacks gets its default, so an optional one can be added without a new format.
     """
     pairs = [(name.partition(":")[0], name.rpartition(":")[2]) for name in names.split()]
     table = [(stored, attribute, special.get(stored, Value())) for stored, attribute in pairs]
@@ -53,28 +51,17 @@ def flat(cls: Callable[..., Any], **parts: Value) -> Value:
     )
 
 
-def _settings(function: str, environment: str, policy: str) -> Value:
-    modules = fields(Modules, "code:folder sources path shared_disk")
-    return flat(
-        Settings,
-        program=flat(Program, function=fields(Function, function), modules=modules),
-        environment=fields(Environment, environment),
-        policy=fields(Policy, policy),
-    )
-
-
 def _event(cls: type[Event], names: str, **special: Value) -> tuple[type[Event], Value]:
     return cls, fields(cls, names, **{"calls": _RANGES, "fault": _FAILURE} | special)
 
 
 _RANGES = Value(lambda ranges: ranges.edges, Ranges)
-_COUNT = Value(len, lambda count: Ranges([0, count]))
-_FAILURE = fields(Failure, "cause message job log_tail because", cause=Value(str, Cause))
 _NEED = Value(read=lambda row: row and Need._make(row))
-_FAILURE_2 = fields(Failure, "cause message job log_tail because need", cause=Value(str, Cause), need=_NEED)
-_STATUS = (
+_FAILURE = fields(Failure, "cause message job log_tail because need", cause=Value(str, Cause), need=_NEED)
+_STATUS = fields(
+    JobStatus,
     "state reason nodes raw_id restarts submitted started ended exit_code signal time_limit mem cpus "
-    "step_out_of_memory usage accounted forgotten_for"
+    "step_out_of_memory usage accounted forgotten_for gpus preempted",
 )
 _RECORDS = Value(
     lambda records: [[*each[:5], base64.b64encode(each.seconds).decode(), each.note.decode()] for each in records],
@@ -86,83 +73,81 @@ _COPIES = Value(
 )
 _OWNERS = Value(read=lambda rows: {id: Owner(tuple(paths), *rest) for id, (paths, *rest) in rows.items()})
 _ORIGIN = fields(Origin, "run python_version classes class_files generation")
-_FUNCTION = "function:folder classes package python_version"
-_ENVIRONMENT = "python cwd setup env ship"
-_POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
-_SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
-_SETTINGS_2 = _settings(
-    f"{_FUNCTION} named_by_calls", f"{_ENVIRONMENT} packages", f"{_POLICY} cache mirror unattended idle"
+_PROGRAM = flat(
+    Program,
+    function=fields(Function, "function:folder classes package python_version named_by_calls"),
+    modules=fields(Modules, "code:folder sources path shared_disk"),
 )
-_REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
-_SUBMITTED = "lane:pool batch calls tasks throttle as_array time"
-_ENDED = "job status fault:failure blamed lost:irreplaceable"
+_ENVIRONMENT = fields(Environment, "python cwd setup env ship packages")
+_POLICY = fields(
+    Policy,
+    "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval "
+    "cache mirror unattended idle",
+)
+_SETTINGS = flat(Settings, program=_PROGRAM, environment=_ENVIRONMENT, policy=_POLICY)
 
-_FORMAT_1: dict[str, tuple[type[Event], Value]] = {
-    "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_1)),
-    "Requested": _event(events.Requested, _REQUESTED),
+_EVENTS: dict[str, tuple[type[Event], Value]] = {
+    "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS)),
+    "Added": _event(events.Added, "count settings same_pools", settings=_SETTINGS),
+    "Closed": _event(events.Closed, ""),
+    "Requested": _event(
+        events.Requested,
+        "calls edition:settings resources attempt retries continues after reason new_lane:new_pool "
+        "held inputs is_automatic lineage",
+        held=Value(read=lambda held: held and Held(held)),
+    ),
     "Opened": _event(events.Opened, "batch calls slices"),
-    "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_COUNT),
-    "Accepted": _event(events.Accepted, "submission array cluster"),
+    "Submitted": _event(events.Submitted, "lane:pool batch calls tasks throttle as_array time", tasks=_RANGES),
+    "Accepted": _event(events.Accepted, "submission array cluster time"),
     "Withdrawn": _event(events.Withdrawn, "submission"),
     "Throttled": _event(events.Throttled, "submission throttle"),
     "Dismissed": _event(events.Dismissed, "jobs"),
-    "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, _STATUS)),
-    "Revived": _event(events.Requeued, "job"),
-    "Failed": _event(events.Failed, "batch calls fault:failure"),
-}
-_FORMAT_2 = _FORMAT_1 | {
-    "Edition": (events.Configured, flat(events.Configured, settings=_SETTINGS_2)),
-    "Submitted": _event(events.Submitted, _SUBMITTED, tasks=_RANGES),
-    "Requested": _event(
-        events.Requested,
-        f"{_REQUESTED} held inputs is_automatic lineage",
-        held=Value(read=lambda held: held and Held(held)),
-    ),
-    "Failed": _event(events.Failed, "batch calls fault:failure", fault=_FAILURE_2),
-    "Needs": _event(events.Needs, "needs", needs=Value(read=lambda rows: list(map(Need._make, rows)))),
-    "Linked": _event(events.Linked, "runs jobs owners", owners=_OWNERS),
-    "Accepted": _event(events.Accepted, "submission array cluster time"),
-    "ClassesCopied": _event(events.ClassesCopied, "files"),
-    "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
-    "Added": _event(events.Added, "count settings same_pools", settings=_SETTINGS_2),
-    "Ended": _event(events.Ended, _ENDED, status=fields(JobStatus, f"{_STATUS} gpus preempted")),
-    "Confirmed": _event(events.Confirmed, "job journal"),
-    "Closed": _event(events.Closed, ""),
     "Retired": _event(events.Retired, "jobs"),
     "LaneClosed": _event(events.PoolClosed, "lane:pool"),
     "PassedOn": _event(events.PassedOn, "jobs"),
     "Adopted": _event(events.Adopted, "submission script busy"),
+    "Ended": _event(events.Ended, "job status fault:failure blamed lost:irreplaceable", status=_STATUS),
+    "Confirmed": _event(events.Confirmed, "job journal"),
+    "Revived": _event(events.Requeued, "job"),
+    "Failed": _event(events.Failed, "batch calls fault:failure"),
     "Recorded": _event(events.Recorded, "job journal records", records=_RECORDS),
     "Lost": _event(events.Lost, "calls fault:failure path"),
+    "Reused": _event(events.Reused, "origin copies reports", origin=_ORIGIN, copies=_COPIES),
+    "Needs": _event(events.Needs, "needs", needs=Value(read=lambda rows: list(map(Need._make, rows)))),
+    "Linked": _event(events.Linked, "runs jobs owners", owners=_OWNERS),
+    "ClassesCopied": _event(events.ClassesCopied, "files"),
 }
-_FORMATS = {1: _FORMAT_1, 2: _FORMAT_2}
+_NAMES = {cls: name for name, (cls, _) in _EVENTS.items()}
 _CHECKSUM = b'{"crc": "%08x", '
 
 
-def encode(manifest: Manifest, number: int, entry: Iterable[Event], driver: str) -> bytes:
-    """The driver's name makes its entry differ from another driver's identical decision.
-
-    Format 1 has no place for where results lie, so those events are left out, and its journals are always read.
-    """
-    table = {cls: (name, how) for name, (cls, how) in _FORMATS[manifest["format"]].items()}
-    known = [(*table[type(event)], event) for event in entry if type(event) in table or manifest["format"] == FORMAT]
+def encode(number: int, entry: Iterable[Event], driver: str) -> bytes:
+    """One entry of the ledger. The driver's name makes it differ from another driver's identical decision."""
     # Each event is encoded by itself, so that other threads can run in between.
-    stored = b", ".join([json.dumps({"event": name, **how.write(event)}).encode() for name, how, event in known])
+    stored = b", ".join([json.dumps(_write_event(event)).encode() for event in entry])
     rest = b'"number": %d, "driver": "%s", "events": [%s]}' % (number, driver.encode(), stored)
     return _CHECKSUM % zlib.crc32(rest) + rest
 
 
-def decode(manifest: Manifest, number: int, data: bytes) -> list[Event]:
-    """Raises ValueError, KeyError or TypeError if the entry is damaged."""
-    entry, table = json.loads(data), _FORMATS[manifest["format"]]
-    decoded: list[Event] = [table[stored["event"]][1].read(stored) for stored in entry["events"]]
-    if manifest["format"] == 1:
-        # Such a run has all of its calls from the start, and its manifest counts them.
-        return (
-            [*decoded[:1], events.Added(manifest["calls"]), events.Closed(), *decoded[1:]] if number == 0 else decoded
-        )
+def decode(number: int, data: bytes) -> list[Event]:
+    """The events of one entry. Raises ValueError, KeyError or TypeError if it is damaged."""
+    entry = json.loads(data)
+    verify(number, data, entry)
+    return [read_event(stored) for stored in entry["events"]]
+
+
+def verify(number: int, data: bytes, entry: dict[str, Any]) -> None:
     if not data.startswith(_CHECKSUM % zlib.crc32(memoryview(data)[len(_CHECKSUM % 0) :])):
         raise ValueError("its checksum is wrong")
     if entry["number"] != number:
         raise ValueError(f"it is a copy of entry {entry['number']}")
-    return decoded
+
+
+def read_event(stored: dict[str, Any]) -> Event:
+    event: Event = _EVENTS[stored["event"]][1].read(stored)
+    return event
+
+
+def _write_event(event: Event) -> dict[str, Any]:
+    name = _NAMES[type(event)]
+    return {"event": name, **_EVENTS[name][1].write(event)}

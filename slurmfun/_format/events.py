@@ -140,6 +140,7 @@ class Submitted(Event):
     throttle: int | None
     as_array: bool
     time: float
+    is_recorded: bool = True  # Whether its jobs' records go into the ledger. Only `upgrades.py` ever says no.
 
 
 @dataclass

@@ -72,9 +72,9 @@ class Assignment(TypedDict):
     ranked: bool
     max_continues: int | None  # None unless the run has `checkpoint=`.
     fs_timeout: float
-    detects_interruptions: bool  # Format 1 has no event with which a driver could confirm an interrupted exception.
+    detects_interruptions: bool  # It is always true, and only the workers of release 0.2.0 look at it.
     guesses_from_text: bool  # Whether the text of an exception is enough to take it for interrupted.
-    takes_reports: bool  # A driver of format 1 does not know the record that announces them.
+    takes_reports: bool  # So is this.
     cpus: int | None
     is_local: bool
     has_dependency: bool

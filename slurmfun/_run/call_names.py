@@ -20,7 +20,7 @@ _MOST_KNOWN = 1000
 
 
 class CallNames:
-    """A call has no name if its run is an executor's or of format 1, or if the descriptions cannot be read."""
+    """A call has no name if its run has no descriptions, as an executor's has not, or if they cannot be read."""
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.known: dict[int, str] = {}  # Any thread may read these. They are for displays, which must not wait.

@@ -6,7 +6,7 @@ import re
 
 from slurmfun._core.run.model import Batch, Pool, Submission
 from slurmfun._errors import RunNotFoundError, SlurmfunError
-from slurmfun._format import inbox
+from slurmfun._format import inbox, upgrades
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest
 from slurmfun._format.settings import idle_seconds
 from slurmfun._site import files
@@ -14,7 +14,6 @@ from slurmfun._site.link import Link
 from slurmfun._worker import script
 
 _CHUNK_BYTES = 4 << 20
-_NOT_IN_FORMAT_1 = {"executor": False, "function": "", "parameters": [], "inputs": [], "cache": None, "columns": {}}
 
 
 class RunDirectory:
@@ -44,7 +43,7 @@ class RunDirectory:
         if data is None:
             raise RunNotFoundError(f"there is no run in {self.root}")
         try:
-            manifest: Manifest = _NOT_IN_FORMAT_1 | json.loads(data)
+            manifest = upgrades.read_manifest(data)
             is_newer = manifest["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
             raise SlurmfunError(f"{self.layout.manifest} is damaged, or is not slurmfun's") from None
@@ -135,10 +134,10 @@ class RunDirectory:
             ranked=policy.launch == "srun",
             max_continues=policy.max_continues if policy.checkpoint else None,
             fs_timeout=policy.fs_timeout,
-            detects_interruptions=manifest["format"] > 1,
+            detects_interruptions=True,
             # A wrong guess costs a shared worker its job, so after one, the workers that follow need better evidence.
             guesses_from_text=request.batch is not None or not (pool.false_alarms or manifest["scheduler"] == "local"),
-            takes_reports=manifest["format"] > 1,
+            takes_reports=True,
             cpus=int(pool.resources.get("cpus_per_task", 0)) or None,
             has_dependency="dependency" in pool.resources,
             is_local=manifest["scheduler"] == "local",
@@ -151,11 +150,12 @@ class RunDirectory:
             adopted=list(submission.jobs),
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
+        # A job makes its own folder of journals if it can, which shows that it has started.
+        journals = RELATIVE.journals(id) if upgrades.may_have_old_workers(manifest) else RELATIVE.all_journals
         contents: Files = {
             RELATIVE.assignment(id): json.dumps(assignment).encode(),
             RELATIVE.script(id): text.encode(errors="surrogateescape"),
-            # A job makes its own folder, which shows that it has started. One of an earlier release does not.
-            f"{RELATIVE.all_journals if manifest['format'] > 1 else RELATIVE.journals(id)}/": b"",
+            f"{journals}/": b"",
             f"{RELATIVE.logs(id)}/": b"",
         }
         await self.write(contents)

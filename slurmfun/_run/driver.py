@@ -55,7 +55,8 @@ class Driver:
             self._write_error = error
             self._replica.apply_without_writing([] if submits else events)
         else:
-            self._ours.update([len(self._replica.state.submissions) - 1] * submits)
+            if submits:
+                self._ours.add(self._replica.state.submissions[-1].id)
         self._on_entry(events)
         return True
 

@@ -7,7 +7,7 @@ import contextlib
 
 from slurmfun._core.run.model import Job
 from slurmfun._core.run.state import RunState
-from slurmfun._format import claims
+from slurmfun._format import claims, upgrades
 from slurmfun._format.layout import RELATIVE
 from slurmfun._run.replica import Replica
 from slurmfun._site import folding
@@ -54,7 +54,9 @@ class Folding:
 
     def _is_wanted(self) -> bool:
         state = self._replica.state
-        if not (state.done and state.closed and state.manifest["format"] > 1) or self._folded_at == _moment(state):
+        if not (state.done and state.closed) or self._folded_at == _moment(state):
+            return False
+        if upgrades.may_have_old_workers(state.manifest):
             return False
         slices = sum(len(batch.slices) for batch in state.batches)
         return self._replica.entries + slices + _FILES_PER_JOB * len(state.jobs) >= _FEWEST_FILES

@@ -18,7 +18,7 @@ from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import SlurmfunError
-from slurmfun._format import claims, codec, logs
+from slurmfun._format import claims, codec, logs, upgrades
 from slurmfun._format.events import Accepted, Cause, Event, Failed, Recorded
 from slurmfun._format.layout import RELATIVE, Files, Manifest
 from slurmfun._run.directory import RunDirectory
@@ -57,7 +57,7 @@ class Replica:
         self.state.apply(entry)
         self.state.apply(openings := decide.openings(self.state))
         number, self.entries = self.entries, self.entries + 1
-        return {RELATIVE.entry(number): codec.encode(self.state.manifest, number, [*entry, *openings], "")}
+        return {RELATIVE.entry(number): codec.encode(number, [*entry, *openings], "")}
 
     async def read(self, *, verify: bool = True, source: RunDirectory | None = None) -> bool:
         """Take in what is new in the run directory, or in a copy of it. True if there is more to read."""
@@ -77,7 +77,7 @@ class Replica:
     async def _read_ledger(self, source: RunDirectory) -> None:
         for data in await source.read_entries(self.entries):
             try:
-                self.state.apply(codec.decode(self.state.manifest, self.entries, data))
+                self.state.apply(upgrades.read_entry(self.state.manifest, self.entries, data))
             except (ValueError, LookupError, TypeError):
                 path = source.layout.entry(self.entries)
                 raise SlurmfunError(f"the run's ledger is damaged at {path}") from None
@@ -123,7 +123,7 @@ class Replica:
 
     async def _write(self, entry: Sequence[Event]) -> bool:
         directory, number, state = self.directory, self.entries, self.state
-        data = codec.encode(state.manifest, number, entry, self.name)
+        data = codec.encode(number, entry, self.name)
         try:
             created = await directory.link.call(files.create, directory.root, directory.layout.entry(number), data)
         except FileNotFoundError:

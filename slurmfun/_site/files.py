@@ -37,7 +37,7 @@ def prepare(draft: str, packages: str, package: str) -> bool:
     make_draft(draft)
     make_private(packages)
     data = read(f"{packages}/{package}") or b""
-    # A package ends in a comment with its checksum. One of format 1 ends in an empty directory record instead.
+    # A package ends in a comment with its checksum. The oldest ones end in an empty directory record instead.
     if data[-8:] != b"%08x" % zlib.crc32(data[:-8]) and data[-22:-18] != b"PK\5\6":
         return False
     os.utime(f"{packages}/{package}")  # Otherwise a purge of old files could take it from under a new run.

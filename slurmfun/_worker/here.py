@@ -18,6 +18,7 @@ from types import CoroutineType
 from typing import Any
 
 from slurmfun._errors import SerializationError
+from slurmfun._format import upgrades
 from slurmfun._format.layout import Layout, Manifest
 from slurmfun._format.settings import Settings
 from slurmfun._modules import history, library_options, module_files, modules, ownership
@@ -152,7 +153,7 @@ def _run_stored(call: StoredCall) -> Any:
 
 
 def _load(call: StoredCall, program: StoredProgram, folder: int | None) -> Any:
-    if folder is not None and _is_of_format_1(call.layout.function(folder)):
+    if folder is not None and upgrades.is_old_function(call.manifest, call.layout.function(folder)):
         program.start_format_1()
     elif initializer := program.start():
         _finish(initializer())
@@ -160,15 +161,6 @@ def _load(call: StoredCall, program: StoredProgram, folder: int | None) -> Any:
     args = program.load_arguments(call.arguments, is_executor=call.manifest["executor"])
     args = args[call.index % sharing] if (sharing := call.manifest["calls_per_pickle"]) > 1 else args
     return inputs.values_for(args, columns) if (columns := call.manifest["columns"]) else args
-
-
-def _is_of_format_1(path: str) -> bool:
-    """A run of format 1 can have a newer function, from a resubmission. That starts with a dict, the script's state."""
-    import pickletools
-
-    with open(path, "rb") as file:
-        operations = (operation.name for operation, _, _ in pickletools.genops(file))
-        return next(name for name in operations if name not in ("PROTO", "FRAME")) != "EMPTY_DICT"
 
 
 def _give_live_class(error: BaseException) -> None:

@@ -9,6 +9,7 @@ from slurmfun._core.run.phases import FINAL
 from slurmfun._core.run.requests import Cancel, Request, Resubmit
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import OptionError
+from slurmfun._format import upgrades
 from slurmfun._format.events import Requested
 from slurmfun._format.layout import Files
 from slurmfun._format.ranges import Ranges
@@ -122,13 +123,8 @@ def prepare(
             snapshot.id,
             plural(finished, "call"),
         )
-    if snapshot.manifest["format"] == 1 and (
-        links or requirements or layer.get("unattended") or layer.get("mirror") is False
-    ):
-        raise OptionError(
-            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
-            "or mirror="
-        )
+    if links or requirements or layer.get("unattended") or layer.get("mirror") is False:
+        upgrades.refuse_newer_options(snapshot.manifest)
     link, environment = links.events_for if links else None, site.capture_environment()
     request = Resubmit(calls, resources, change=change, files=files, link=link, environment=environment)
     request.prerequisites = Prerequisites(requirements, sender.files_to_upload() if sender else {})

@@ -113,7 +113,7 @@ def test_a_finished_run_is_read(released, today, cluster, workers):
         assert (call.arguments(), call.arguments().kwargs) == ((sample(3),), {"by": 10})
         print(mapped.state, type(call.result()[0].span) is Span, call.job.wait().state, repr(call.job.log()))
     """
-    assert today(read) == released(read) == "finished True finished 'growing 3\\n'\n"
+    assert released(read) == today(read) == "finished True finished 'growing 3\\n'\n"
     [(value, _)] = cluster.attach("submitted").result()  # This process has none of the script's classes.
     assert repr(value) == "Sample(number=3, colour=<Colour.BLUE: 2>, span=Span(low=0, high=13))"
 
@@ -138,7 +138,7 @@ def test_held_jobs_are_adopted_from_a_driver_that_has_died(released, today, plac
     assert sum(row["calls_run"] for row in run.stats().rows()) == 3
 
     read = "print(cluster.attach('held').result() == [grown(n) for n in range(3)])"
-    assert today(read) == released(read) == "True\n"
+    assert today(read) == "True\n"
 
 
 @both_modes
@@ -160,7 +160,7 @@ def test_a_failed_run_is_resubmitted_with_the_old_code_and_with_the_new(released
         for run in (mapped, kept, corrected):
             run.stats()
     """)
-    read_back = released("""
+    read_back = today("""
         mapped, kept, corrected = map(cluster.attach, ["mapped", "kept", "corrected"])
         *old, new = mapped.result()
         assert old + kept.result() == [grown(1), grown(-2), grown(-4, by=10)]
@@ -186,4 +186,20 @@ def test_an_executors_run_is_resubmitted(released, today, workers):
         run.stats()
     """)
     assert resubmitted == "Spoilt('-1 is negative') True 2\n"
-    assert released("print(cluster.attach('pool').result() == [grown(-1, by=10), 7])") == "True\n"
+    assert today("print(cluster.attach('pool').result() == [grown(-1, by=10), 7])") == "True\n"
+
+
+def test_the_release_refuses_a_run_that_has_newer_entries_and_harms_nothing(released, today, place):
+    released("cluster.map(grow, [sample(1), sample(-2)], name='mapped').wait()")
+    [job] = today("print(cluster.attach('mapped').resubmit(hold=True).submitted().jobs[-1].id)").split()
+    [ledger] = place.workdir.glob("mapped-*/ledger")
+    entries = sorted(ledger.iterdir())
+    refusal = released("""
+        try:
+            cluster.attach("mapped").result()
+        except slurmfun.SlurmfunError as error:
+            print(error)
+    """)
+    assert ("ledger" in refusal, sorted(ledger.iterdir())) == (True, entries)
+    place.slurm("scontrol", "release", job)
+    assert today("print(cluster.attach('mapped').result() == [grown(1), grown(-2)])") == "True\n"

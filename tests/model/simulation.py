@@ -82,6 +82,30 @@ class Disk:
         return self.world.clock < self.late.get(path, -1)
 
 
+def in_format_1(data):
+    """An entry as the first release would have stored it. It keeps what it says about a newer driver's jobs."""
+    stored = [event for event in json.loads(data)["events"] if event["event"] not in ("Added", "Closed")]
+    for event in stored:
+        if event["event"] == "Submitted":
+            event["tasks"] = event["tasks"][1]
+    return json.dumps({"driver": json.loads(data)["driver"], "events": stored}).encode()
+
+
+class OldReplica(Replica):
+    """That of a driver which writes format 1."""
+
+    def __init__(self, world):
+        super().__init__(RunDirectory(self, world.root), world.manifest, lambda: world.clock)
+        self.each, self.disk = world.disk.each, world.disk
+
+    async def call(self, function, *args):
+        return self.disk.run(function, *args[:-1], in_format_1(args[-1]) if function is files.create else args[-1])
+
+    async def append(self, entry):
+        old = [replace(each, is_recorded=False) if isinstance(each, events.Submitted) else each for each in entry]
+        return await super().append(old)
+
+
 @dataclass(eq=False)
 class Job:
     id: str
@@ -94,9 +118,9 @@ class Job:
 class Process:
     """A process that follows the run. It stands in for its own `Arrays`, and always believes that it has the lease."""
 
-    def __init__(self, world):
+    def __init__(self, world, is_old=False):
         self.world = world
-        self.replica = Replica(world.directory, world.manifest, lambda: world.clock)
+        self.replica = OldReplica(world) if is_old else Replica(world.directory, world.manifest, lambda: world.clock)
         self.driver = Driver(self.replica, self, lambda events: None)
         self.sbatch, self.scancel, self.is_dead = "accepted", True, False
         self.waiting = set()  # The submissions whose sbatch has not answered.
@@ -225,12 +249,12 @@ class World:
             entry.append(events.Requested(Ranges.of(its_calls), 0, RESOURCES | resources, held=held))
         entry += [] if grows else [events.Closed()]
         [(path, data)] = Process(self).replica.start_new_run(entry).items()
-        files.create(root, root + path, data)
+        files.create(root, root + path, data if format > 1 else in_format_1(data))
         if format > 1:
             os.mkdir(self.layout.archives)
 
-    def new_process(self):
-        now((process := Process(self)).replica.read())
+    def new_process(self, is_old=False):
+        now((process := Process(self, is_old)).replica.read())
         return process
 
     def advance(self, job, raises=False):

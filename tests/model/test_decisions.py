@@ -45,7 +45,7 @@ class RunMachine(RuleBasedStateMachine):
     def begin(self, policy, array_limit, **kind):
         self.root = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
         self.world = World(self.root, CALLS, policy, array_limit, **kind)
-        self.drivers = [self.world.new_process(), self.world.new_process()]
+        self.drivers = [self.world.new_process(is_old=kind.get("format") == 1), self.world.new_process()]
         self.drivers[0].tick()
         self.size, self.is_open = CALLS, "grows" in kind
         self.seen = {}  # For each process, the calls that it has seen to have a result, and its last snapshot.

@@ -25,7 +25,7 @@ class JobPerCall(Dispatch):
     def _task_numbers(self, calls: Ranges) -> Ranges:
         """`aftercorr` pairs tasks by their numbers, so there each task must have the number of its call."""
         limit = self.context.array_limit
-        can_choose = self.state.manifest["format"] > 1 and (limit is None or calls.edges[-1] <= limit)
+        can_choose = limit is None or calls.edges[-1] <= limit
         paired = "aftercorr" in str(self.pool.resources.get("dependency"))
         return Ranges(calls.edges if paired and can_choose else [0, len(calls)])
 

@@ -108,9 +108,9 @@ class Jobs(dict[int, Job]):
         starts = {journal.restart for journal in job.journals}
         if any(restart not in starts or first not in batch.begun for restart, batch, first in job.claims):
             return True
-        if self._manifest["format"] > 1 or not job.ended:
+        if job.submission.request.is_recorded or not job.ended:
             return False
-        # In format 1 the ledger says that a job has ended, but only its journal says what it has stored.
+        # The ledger says that the job has ended, but only its journal says what it has stored.
         if job.call is not None or not pool.active:
             return job.pending_in() is not None
         if job.cause is None:

@@ -34,7 +34,6 @@ START_CONDITIONS = ("dependency", "begin", "hold")
 class RunState:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.records_results = manifest["format"] > 1  # In format 1, only the journals say which calls have returned.
         self.closed = False
         self.calls = Calls()
         self.settings: list[Settings] = []
@@ -76,7 +75,6 @@ class RunState:
 
         self.endings = Endings(self.calls, self.jobs, self.batches, self.to_write)
         self._has_changed = True
-        self._read_in_order = self.records_results
 
     @property
     def has_changed(self) -> bool:
@@ -105,7 +103,7 @@ class RunState:
 
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
-        if self.records_results and self.calls.outcomes.all_returned:
+        if self.calls.outcomes.all_returned:
             return set()
         ended = {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
         return ended | {journal.job for journal in self.endings.lost}  # A later start may have stored a result again.
@@ -229,10 +227,10 @@ class RunState:
             case observations.JournalFound(submission, name):
                 self._add_journal(submission, name)
             case observations.RecordsRead(journal, read):
-                if (new := self._take_records(journal, read)) and self.records_results:
+                new = self._take_records(journal, read)
+                if new and journal.job.submission.request.is_recorded:
                     self.unrecorded.setdefault(journal, []).extend(new)
             case observations.JournalsRead():
-                self._read_in_order = True
                 self.endings.lost.clear()
                 self.jobs.review(now)
             case observations.Reopened() if not self.calls.outcomes.all_returned:
@@ -388,8 +386,11 @@ class RunState:
     # Outcomes
 
     def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
-        if self.endings.take_exception(index, raised, types):
-            self._note_failure(self.batches[raised.batch], index)
+        batch, submission = self.batches[raised.batch], self.jobs[raised.job].submission
+        # If the ledger never has an exception, nothing says whether it came before the last resubmission.
+        is_new = submission.request.is_recorded or batch.pool.generation == self.generation
+        if self.endings.take_exception(index, raised, types) and is_new:
+            self._note_failure(batch, index)
 
     def _confirm(self, journal: Journal) -> None:
         assert journal.interruption
@@ -408,7 +409,5 @@ class RunState:
             self._note_failure(batch, calls.edges[0])
 
     def _note_failure(self, batch: Batch, index: int) -> None:
-        # While a run of format 1 is being opened, failures from before its last resubmission look like new ones.
-        is_new = self._read_in_order or batch.pool.generation == self.generation
-        if self.first_failure is None and is_new and self.stops_on_error(batch):
+        if self.first_failure is None and self.stops_on_error(batch):
             self.first_failure = index

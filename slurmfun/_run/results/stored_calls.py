@@ -8,7 +8,6 @@ import tempfile
 from slurmfun._core.run.outcomes import Location
 from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._errors import SerializationError
 from slurmfun._format.layout import RELATIVE, Layout
 from slurmfun._format.settings import Settings
 from slurmfun._run.results import fetching
@@ -25,12 +24,6 @@ async def fetch(ref: RunRef, index: int) -> StoredCall:
     settings = settings_of(snapshot, index)
     pickled = await fetching.argument_pickle(ref, index)
     layout = await _download(ref, settings) if ref.supervisor.site.host else ref.supervisor.storage.directory.layout
-    if snapshot.manifest["format"] == 1:
-        function = await asyncio.to_thread(files.read, layout.function(settings.program.function.folder), 0, 1 << 16)
-        if b"slurmfun._api.parcels" in (function or b""):
-            raise SerializationError(
-                f"run {snapshot.id} was made by the executor of an earlier release, and only a job can load its calls"
-            )
     return StoredCall(snapshot.manifest, settings, index, layout, pickled)
 
 

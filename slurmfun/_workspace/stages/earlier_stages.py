@@ -49,7 +49,7 @@ def resubmit(
         run.ask(its_request)
     ref.ask(request)
     known = [each for each in supervisors() if each.snapshot.needs]
-    if own and ref.snapshot.manifest["format"] > 1:
+    if own:
         later_stages.revive(resubmitted := lacking | {stage: own}, known)
         soon(_revive_others, stage, resubmitted, known)
     return sender and sender.table
