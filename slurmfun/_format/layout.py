@@ -72,9 +72,9 @@ class Assignment(TypedDict):
     ranked: bool
     max_continues: int | None  # None unless the run has `checkpoint=`.
     fs_timeout: float
-    detects_interruptions: bool  # It is always true, and only the workers of release 0.2.0 look at it.
+    detects_interruptions: bool  # Only the driver of an earlier release ever says no to this.
     guesses_from_text: bool  # Whether the text of an exception is enough to take it for interrupted.
-    takes_reports: bool  # So is this.
+    takes_reports: bool  # The same goes for this.
     cpus: int | None
     is_local: bool
     has_dependency: bool

@@ -95,7 +95,7 @@ class Worker:
         self._reporter = Reporter(
             layout.reports(claims.start_name(job, restart)), lambda: recorder.note_during_call(journal.REPORTING)
         )
-        reporter = self._reporter if self._rank == 0 else None
+        reporter = self._reporter if self._rank == 0 and assignment["takes_reports"] else None
         self._context = context.active = Context(layout, job, self._rank, self._size, self._signals, reporter)
         self._claimer = Claimer(layout, submission, assignment, job, restart)
         lacks: dict[str, Any] = (
@@ -307,6 +307,8 @@ class Worker:
         self._exit_code = EXIT_INTERRUPTED if sign else EXIT_RAISED
 
     def _sign_of_interruption(self, error: BaseException, own_output: int) -> str | None:
+        if not self._assignment["detects_interruptions"]:
+            return None
         sign = self._interruptions.sign(error, logs.tail(self._log, _LINES_SEARCHED, own_output) or "")
         is_terminated = self._signals and context.TERMINATED in self._signals.seen(fresh=True)
         return sign or ("the job has been told to stop" if is_terminated else None)
