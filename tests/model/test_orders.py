@@ -1,11 +1,14 @@
 """Single orders of events that must end in a certain way, and that a random search would seldom come upon."""
 
+import invariants
 import pytest
 from simulation import RESOURCES, World
 
+from slurmfun._core.run.observations import JobSeen
 from slurmfun._core.run.outcomes import Returned
 from slurmfun._core.run.requests import AddCalls
 from slurmfun._format.settings import Policy
+from slurmfun._format.status import UNKNOWN, JobStatus
 
 
 def finish(world, jobs=None):
@@ -108,3 +111,22 @@ def test_an_sbatch_that_waits_for_its_turn_at_a_full_queue_holds_back_no_other(t
     driver.tick()
     assert len(driver.waiting) == 1
     assert sum(each.throttle or each.live for each in driver.state.jobs.live_submissions.values()) == expected
+
+
+def test_a_new_worker_may_get_the_id_of_one_that_the_controller_has_lost(tmp_path):
+    world = World(str(tmp_path), 1, Policy(workers=2, chunksize=1), grows=True)
+    driver = world.new_process()
+    driver.tick()
+    world.jobs, world.arrays = {}, 0
+    driver.serve(AddCalls(range(1, 2), RESOURCES, change=lambda settings: settings))
+    driver.tick()
+    lost, new = driver.state.jobs.values()
+    assert (lost.id, lost.submission.owner != new.submission.owner) == (new.id, True)
+
+    driver.replica.observe(JobSeen(lost, JobStatus(UNKNOWN, accounted=True, forgotten_for=1000)))
+    finish(world)
+    driver.replica.observe(JobSeen(new, world.jobs[new.id].status))
+    world.clock += 400
+    driver.tick()
+    invariants.check(driver)
+    assert (driver.state.calls.outcomes.all_returned, driver.state.jobs.live) == (True, {})

@@ -69,6 +69,21 @@ class CancelJobs(NamedTuple):
 Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | ExcludeNodes | Throttle | CancelJobs
 
 
+def note_done(action: Action, now: float) -> None:
+    """Mark the jobs or the submission of an action that has been carried out, so that it is not asked for again."""
+    match action:
+        case Throttle(submission):
+            submission.throttle_sent = submission.throttle
+        case ExcludeNodes(submission, nodes) | Submit(submission, nodes):
+            submission.excluded, submission.excluded_at = nodes, now
+        case CancelJobs(jobs):
+            for job in jobs:
+                job.cancelled_at = now
+        case FenceSlices(dead=dead, because_of=because_of):
+            for job in because_of:
+                job.fenced_through = dead[job.id]
+
+
 @dataclass
 class Plan:
     """Collects what one decision comes to."""

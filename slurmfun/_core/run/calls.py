@@ -29,6 +29,12 @@ class Calls:
     def held(self, reason: Held) -> list[Batch]:
         return [batch for batch in self.waiting.values() if batch.request.held is reason]
 
+    def awaiting_inputs(self) -> Ranges:
+        calls = Ranges()
+        for batch in self.held(Held.INPUTS):
+            calls |= batch.pending
+        return calls
+
     def without_result(self, calls: Ranges) -> list[range]:
         return [span for span, outcome in self.outcomes.among(calls) if not isinstance(outcome, Returned)]
 

@@ -7,8 +7,8 @@ from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.model import Batch, Job, Journal, Submission
 from slurmfun._core.run.snapshot import JobSnapshot
 from slurmfun._core.run.submit_limit import Queue
-from slurmfun._format import claims
-from slurmfun._format.events import Cause, Ended, Failure
+from slurmfun._format import claims, owners
+from slurmfun._format.events import Accepted, Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
 
@@ -39,7 +39,16 @@ class Jobs(dict[int, Job]):
     def note_change(self, job: Job) -> None:
         self.changed[job] = None
 
-    def add(self, job: Job) -> None:
+    def add_array(self, submission: Submission, event: Accepted) -> None:
+        request, calls = submission.request, iter(submission.request.calls)
+        submission.array, submission.cluster = event.array, event.cluster
+        owner = owners.of_submission(self._manifest["id"], submission.id).since(request.time)
+        submission.owner = owner.until(event.time) if event.time else owner
+        for number, task in enumerate(request.tasks, submission.first_job):
+            id = f"{event.array}_{task}" if request.as_array else event.array
+            self._add(Job(number, id, submission, next(calls, None)))
+
+    def _add(self, job: Job) -> None:
         submission = job.submission
         self[job.number] = submission.jobs[job.id] = submission.pool.jobs[job.id] = job
         self.live[job.number] = submission.pool.live[job.number] = job
@@ -78,7 +87,7 @@ class Jobs(dict[int, Job]):
         if job.status == job.ended:  # This process has not seen the requeue for itself.
             job.status = JobStatus(restarts=job.status.restarts + 1)
         job.ended = job.cause = None
-        self.add(job)
+        self._add(job)
         if job.dismissed:
             self.to_cancel.add(job)
 
@@ -87,6 +96,11 @@ class Jobs(dict[int, Job]):
             job.dismissed = True
             self.to_cancel.add(job)
             self.note_change(job)
+
+    def pass_on(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self[number].passed_on = True
+            self.note_change(self[number])
 
     def note_fenced(self, batch: Batch, first: int, holder: str) -> None:
         """Whatever a job wrote before it was fenced must be read before its calls go out again."""

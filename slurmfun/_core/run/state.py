@@ -123,7 +123,7 @@ class RunState:
             batches=tuple(self._requests),
             active=tuple(self.calls.active),
             held=sum(len(batch.pending) for batch in self.calls.held(Held.CACHE)),
-            awaiting_inputs=self._awaiting_inputs(),
+            awaiting_inputs=self.calls.awaiting_inputs(),
             needs=self.needs,
             input_runs=self.input_runs,
             input_jobs=self.input_jobs,
@@ -134,12 +134,6 @@ class RunState:
             first_submitted=self.first_submitted,
             refusal=self.refusal,
         )
-
-    def _awaiting_inputs(self) -> Ranges:
-        calls = Ranges()
-        for batch in self.calls.held(Held.INPUTS):
-            calls |= batch.pending
-        return calls
 
     def apply(self, entry: Iterable[Event]) -> None:
         """Take in the events of one entry of the ledger."""
@@ -183,9 +177,7 @@ class RunState:
                     self.open_pools.remove(self.pools[pool])
                     self._tell_workers(self.pools[pool], inbox.END)
                 case events.PassedOn(jobs):
-                    for number in jobs:
-                        self.jobs[number].passed_on = True
-                        self.jobs.note_change(self.jobs[number])
+                    self.jobs.pass_on(jobs)
                 case events.Adopted(submission, script, busy):
                     self.submissions[submission].adopt(script, busy)
                 case events.Ended():
@@ -251,16 +243,8 @@ class RunState:
                 self.inboxes_to_write.difference_update(pools)
                 for pool in pools:
                     pool.inbox_written = len(pool.inbox or ())
-            case observations.Done(actions.Throttle(submission)):
-                submission.throttle_sent = submission.throttle
-            case observations.Done(actions.ExcludeNodes(submission, nodes) | actions.Submit(submission, nodes)):
-                submission.excluded, submission.excluded_at = nodes, now
-            case observations.Done(actions.CancelJobs(jobs)):
-                for job in jobs:
-                    job.cancelled_at = now
-            case observations.Done(actions.FenceSlices(dead=dead, because_of=jobs)):
-                for job in jobs:
-                    job.fenced_through = dead[job.id]
+            case observations.Done(action):
+                actions.note_done(action, now)
 
     # Batches and submissions
 
@@ -325,17 +309,11 @@ class RunState:
         elif reply.refusal and (reply.refusal in (Refusal.FULL, Refusal.CLOSED) or has_other_workers):
             limit.refused(queued, total, now)
 
-    # Jobs
-
     def _add_jobs(self, event: events.Accepted) -> None:
         submission = self.unconfirmed.pop(event.submission)
-        request, calls = submission.request, iter(submission.request.calls)
-        submission.array, submission.cluster = event.array, event.cluster
-        owner = owners.of_submission(self.manifest["id"], submission.id).since(request.time)
-        submission.owner = owner.until(event.time) if event.time else owner
-        for number, task in enumerate(request.tasks, submission.first_job):
-            id = f"{event.array}_{task}" if request.as_array else event.array
-            self.jobs.add(job := Job(number, id, submission, next(calls, None)))
+        request = submission.request
+        self.jobs.add_array(submission, event)
+        for job in submission.jobs.values():
             if job.call is not None:
                 self.calls.note_attempt(job.call, job)
         if self.first_submitted is None and submission.pool.generation == self.generation:
