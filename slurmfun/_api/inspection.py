@@ -234,7 +234,7 @@ def cancel_job(job: Job) -> bool:
     site, cluster = source_of(job).site, source_of(job).cluster
     try:
         if is_live := is_in_queue(job):
-            block(asyncio.wait_for(site.cancel(cluster, [job.id]), _ANSWER_SECONDS))
+            block(asyncio.wait_for(site.cancel(cluster, [(job.id, source_of(job).owner)]), _ANSWER_SECONDS))
     except TimeoutError:
         raise ConnectError(_NO_ANSWER.format(f"job {job.id}")) from None
     except RefusedError as refusal:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slurmfun._format.inputs import Need
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
@@ -139,6 +140,7 @@ class Submitted(Event):
     throttle: int | None
     as_array: bool
     time: float
+    is_recorded: bool = True  # Whether its jobs' records go into the ledger. Only `upgrades.py` ever says no.
 
 
 @dataclass
@@ -146,6 +148,7 @@ class Accepted(Event):
     submission: int
     array: str
     cluster: str
+    time: float | None = None  # The array existed by then.
 
 
 @dataclass
@@ -248,6 +251,7 @@ class Lost(Event):
 
     calls: Ranges
     failure: Failure
+    path: str = ""  # The file that should have them. An entry without one means whichever file that is.
 
 
 @dataclass
@@ -272,6 +276,7 @@ class Linked(Event):
 
     runs: dict[str, str]  # By the name that the needs use, the run's id or, in another work directory, its path.
     jobs: list[tuple[str, str]]  # The id and cluster of each.
+    owners: dict[str, Owner] = field(default_factory=dict)  # For each of those ids, which job it means.
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Reader:
         """Post what the replica has. False if that is nothing new."""
         replica, view = self._replica, self._board.view
         snapshot, reports = replica.snapshot(), self._reports.latest()
-        is_limited = replica.state.submit_limit.known
+        is_limited = replica.state.has_submit_limit
         if is_new := snapshot is not view.snapshot or replica.entries != view.entries:
             unsent = decide.count_unsent(replica.state)
             self._board.post(snapshot=snapshot, entries=replica.entries, unsent=unsent, reports=reports)

@@ -6,6 +6,7 @@ from typing import cast
 from slurmfun._core.between import deletion
 from slurmfun._core.run.phases import Phase
 from slurmfun._errors import ConnectError, SlurmfunError
+from slurmfun._format import owners
 from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._log import logger
 from slurmfun._loop import soon
@@ -95,7 +96,7 @@ async def check_damaged(catalog: Catalog, root: str) -> tuple[OpenRun, list[str]
     queue = {} if site.is_local else await site.monitor.next_queue()
     if queue is None:
         raise ConnectError(f"Slurm is not answering, so run {run.view.id} may have jobs, and it was not deleted")
-    own = (array for array, listing in queue.items() if f"/{run.view.id}/" in listing.script + listing.log_pattern)
+    own = (array for array, listing in queue.items() if listing.belongs_to(owners.of_folder(root)))
     if arrays := [array for array in own if not all(status.over for status in queue[array].jobs.values())]:
         raise SlurmfunError(
             f"run {run.view.id} is damaged, but it still has jobs, so it was not deleted; "

@@ -10,6 +10,7 @@ from slurmfun._core.run.requests import Resubmit
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.view import RunView
 from slurmfun._errors import OptionError
+from slurmfun._format import upgrades
 from slurmfun._format.events import Requested
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.ranges import Ranges
@@ -123,13 +124,8 @@ def prepare(
             snapshot.id,
             plural(finished, "call"),
         )
-    if snapshot.manifest["format"] == 1 and (
-        links or requirements or layer.get("unattended") or layer.get("mirror") is False
-    ):
-        raise OptionError(
-            f"run {snapshot.id} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
-            "or mirror="
-        )
+    if links or requirements or layer.get("unattended") or layer.get("mirror") is False:
+        upgrades.refuse_newer_options(snapshot.manifest)
     links.protect_for(run)
     request = Resubmit(
         calls,

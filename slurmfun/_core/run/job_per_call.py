@@ -18,13 +18,14 @@ class JobPerCall(Dispatch):
         if self.state.policy.max_running is not None:
             # Each array gets its share of the cap now, so that all of them go on without a driver.
             total = sum(len(other.ready) for other in self.state.calls.ready.values() if not other.slices)
-            throttle = min(len(calls), free if self.state.submit_limit.known else max(1, free * len(calls) // total))
+            is_limited = self.state.submit_limits[self.pool.queue].known
+            throttle = min(len(calls), free if is_limited else max(1, free * len(calls) // total))
         self.add_submission(batch.id, calls, self._task_numbers(calls), throttle)
 
     def _task_numbers(self, calls: Ranges) -> Ranges:
         """`aftercorr` pairs tasks by their numbers, so there each task must have the number of its call."""
         limit = self.context.array_limit
-        can_choose = self.state.manifest["format"] > 1 and (limit is None or calls.edges[-1] <= limit)
+        can_choose = limit is None or calls.edges[-1] <= limit
         paired = "aftercorr" in str(self.pool.resources.get("dependency"))
         return Ranges(calls.edges if paired and can_choose else [0, len(calls)])
 

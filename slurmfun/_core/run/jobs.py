@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.model import Batch, Job, Journal, Submission
 from slurmfun._core.run.snapshot import JobSnapshot
-from slurmfun._format import claims
-from slurmfun._format.events import Cause, Ended, Failure
+from slurmfun._core.run.submit_limit import Queue
+from slurmfun._format import claims, owners
+from slurmfun._format.events import Accepted, Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
 
@@ -30,13 +32,26 @@ class Jobs(dict[int, Job]):
         self.changed.clear()
         return self._snapshots.copy()
 
+    def count_in(self, queue: Queue) -> int:
+        """How many live jobs the run has in this queue."""
+        return sum(each.live for each in self.live_submissions.values() if each.pool.queue == queue)
+
     def note_change(self, job: Job) -> None:
         self.changed[job] = None
 
-    def add(self, job: Job) -> None:
+    def add_array(self, submission: Submission, event: Accepted) -> None:
+        request, calls = submission.request, iter(submission.request.calls)
+        submission.array, submission.cluster = event.array, event.cluster
+        owner = owners.of_submission(self._manifest["id"], submission.id).since(request.time)
+        submission.owner = owner.until(event.time) if event.time else owner
+        for number, task in enumerate(request.tasks, submission.first_job):
+            id = f"{event.array}_{task}" if request.as_array else event.array
+            self._add(Job(number, id, submission, next(calls, None)))
+
+    def _add(self, job: Job) -> None:
         submission = job.submission
         self[job.number] = submission.jobs[job.id] = submission.pool.jobs[job.id] = job
-        self.live[job.number] = submission.pool.live[job.id] = job
+        self.live[job.number] = submission.pool.live[job.number] = job
         self.live_submissions[submission.id] = submission
         submission.live += 1
         self.note_change(job)
@@ -54,7 +69,7 @@ class Jobs(dict[int, Job]):
     def end(self, job: Job, event: Ended) -> None:
         submission, pool = job.submission, job.submission.pool
         if job.ended is None:
-            del self.live[job.number], pool.live[job.id]
+            del self.live[job.number], pool.live[job.number]
             submission.live -= 1
             if not submission.live:
                 del self.live_submissions[submission.id]
@@ -72,7 +87,7 @@ class Jobs(dict[int, Job]):
         if job.status == job.ended:  # This process has not seen the requeue for itself.
             job.status = JobStatus(restarts=job.status.restarts + 1)
         job.ended = job.cause = None
-        self.add(job)
+        self._add(job)
         if job.dismissed:
             self.to_cancel.add(job)
 
@@ -81,6 +96,11 @@ class Jobs(dict[int, Job]):
             job.dismissed = True
             self.to_cancel.add(job)
             self.note_change(job)
+
+    def pass_on(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self[number].passed_on = True
+            self.note_change(self[number])
 
     def note_fenced(self, batch: Batch, first: int, holder: str) -> None:
         """Whatever a job wrote before it was fenced must be read before its calls go out again."""
@@ -102,9 +122,9 @@ class Jobs(dict[int, Job]):
         starts = {journal.restart for journal in job.journals}
         if any(restart not in starts or first not in batch.begun for restart, batch, first in job.claims):
             return True
-        if self._manifest["format"] > 1 or not job.ended:
+        if job.submission.request.is_recorded or not job.ended:
             return False
-        # In format 1 the ledger says that a job has ended, but only its journal says what it has stored.
+        # The ledger says that the job has ended, but only its journal says what it has stored.
         if job.call is not None or not pool.active:
             return job.pending_in() is not None
         if job.cause is None:
@@ -116,7 +136,7 @@ def counts_as_death(job: Job, failure: Failure | None) -> bool:
     """Whether a worker was spent on a single call, in a way that may be the function's doing."""
     if failure is None:
         return job.interrupted() is not None and not job.has_run_a_call()
-    return failure.cause not in (Cause.PREEMPTED, Cause.NODE_FAILURE) and not job.has_run_a_call()
+    return not CAUSES[failure.cause].is_chance and not job.has_run_a_call()
 
 
 def _needs_judging(job: Job) -> bool:

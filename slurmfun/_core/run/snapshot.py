@@ -17,6 +17,7 @@ from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Retu
 from slurmfun._format.events import Cause, Failure, Held, Requested
 from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE, Manifest
+from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
@@ -63,6 +64,7 @@ class JobSnapshot(NamedTuple):
     cause: Cause | None
     dismissed: bool
     cancelled: bool  # Whether this process has sent an scancel for it.
+    owner: Owner
     pool: int
     submission: int
     batch: int | None  # None for a worker.
@@ -98,6 +100,7 @@ class JobSnapshot(NamedTuple):
             cause=job.cause,
             dismissed=job.dismissed,
             cancelled=job.cancelled_at is not None,
+            owner=submission.owner,
             pool=pool.id,
             submission=submission.id,
             batch=submission.request.batch,
@@ -168,6 +171,7 @@ class Snapshot:
     needs: tuple[Need, ...]
     input_runs: Mapping[str, str]
     input_jobs: Sequence[tuple[str, str]]
+    input_owners: Mapping[str, Owner]
     copied_classes: Mapping[str, str]
     generations: tuple[int, ...]  # For each of the settings.
     node_without_sbatch: str

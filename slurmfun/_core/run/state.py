@@ -6,18 +6,19 @@ is active and not on the run's history.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 
 from slurmfun._core.run import actions, observations, records
 from slurmfun._core.run.bad_nodes import BadNodes
 from slurmfun._core.run.calls import Calls
+from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
-from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
-from slurmfun._core.run.retries import covers_exception
+from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
-from slurmfun._core.run.submit_limit import SubmitLimit
-from slurmfun._format import events, inbox
+from slurmfun._core.run.submit_limit import Queue, SubmitLimit
+from slurmfun._format import events, inbox, owners
 from slurmfun._format.events import Cause, Event, Failure, Record
 from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
@@ -33,7 +34,6 @@ START_CONDITIONS = ("dependency", "begin", "hold")
 class RunState:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.records_results = manifest["format"] > 1  # In format 1, only the journals say which calls have returned.
         self.closed = False
         self.calls = Calls()
         self.settings: list[Settings] = []
@@ -49,6 +49,7 @@ class RunState:
         self.input_runs: dict[str, str] = {}
         self.input_jobs: list[tuple[str, str]] = []
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
+        self.input_owners: dict[str, owners.Owner] = {}  # Which job each id in `input_jobs` means, where that is known.
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
         self.generation = -1  # How many times the run has been resubmitted.
         self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
@@ -63,23 +64,21 @@ class RunState:
         self.first_failure: int | None = None  # Only calls with `stop_on_error` count.
         self.first_submitted: float | None = None
         self.refusal: Failure | None = None
-        self.submit_limit = SubmitLimit()
+        self.submit_limits: dict[Queue, SubmitLimit] = defaultdict(SubmitLimit)
 
         # These need attention.
         self.unconfirmed: dict[int, Submission] = {}  # It is not known whether they have an array.
         self.to_write: set[Batch] = set()
         self.inboxes_to_write: set[Pool] = set()
         self.unrecorded: dict[Journal, list[Record]] = {}  # What has been read, but is not in the ledger yet.
-        self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self.write_error: tuple[float, str] | None = None  # Since when the run directory cannot be written, and why.
 
+        self.endings = Endings(self.calls, self.jobs, self.batches, self.to_write)
         self._has_changed = True
-        self._read_in_order = self.records_results
-        self._ever_lost: dict[Journal, int] = {}
 
     @property
     def has_changed(self) -> bool:
-        """Since the last snapshot."""
+        """Whether anything has happened since the last snapshot."""
         return self._has_changed or bool(self.jobs.changed)
 
     @property
@@ -90,6 +89,11 @@ class RunState:
     def done(self) -> bool:
         return not self.calls.outcomes.pending
 
+    @property
+    def has_submit_limit(self) -> bool:
+        """Whether any of the run's queues has refused it jobs for lack of room."""
+        return any(limit.known for limit in self.submit_limits.values())
+
     def stops_on_error(self, batch: Batch) -> bool:
         return self.settings[self.settings_to_resubmit(batch)].policy.stop_on_error
 
@@ -99,12 +103,10 @@ class RunState:
 
     def ended_jobs_to_read(self) -> set[Job]:
         """The jobs whose journals may still have news, although the ledger has their end."""
-        knows_all = self.records_results and self.calls.outcomes.all_returned
-        return (
-            set()
-            if knows_all
-            else {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
-        )
+        if self.calls.outcomes.all_returned:
+            return set()
+        ended = {job for job in self.jobs.to_judge if job.ended and (job.status.restarts or not job.closed())}
+        return ended | {journal.job for journal in self.endings.lost}  # A later start may have stored a result again.
 
     def snapshot(self) -> Snapshot:
         self._has_changed = False
@@ -125,6 +127,7 @@ class RunState:
             needs=self.needs,
             input_runs=self.input_runs,
             input_jobs=self.input_jobs,
+            input_owners=self.input_owners,
             copied_classes=self.class_files,
             generations=tuple(self._generation_of),
             node_without_sbatch=self.node_without_sbatch,
@@ -141,7 +144,7 @@ class RunState:
                 case events.Configured(settings):
                     self.generation += 1
                     self.first_failure = self.first_submitted = self.refusal = None
-                    self.submit_limit = SubmitLimit()
+                    self.submit_limits.clear()
                     if self.settings and settings._replace(policy=self.policy) != self.settings[-1]:
                         self.bad_nodes = BadNodes()  # The old function or setup may have been what killed the jobs.
                     self._add_settings(settings)
@@ -154,9 +157,7 @@ class RunState:
                 case events.Requested():
                     self._add_batch(event)
                 case events.Opened(batch, calls, slices):
-                    self.calls.open(self.batches[batch], calls, slices)
-                    self.to_write.add(opened := self.batches[batch])
-                    self.inboxes_to_write.update([opened.pool] if opened.pool.inbox else [])
+                    self._open_batch(self.batches[batch], calls, slices)
                 case events.Submitted():
                     self._add_submission(event)
                 case events.Accepted():
@@ -177,13 +178,9 @@ class RunState:
                     self.open_pools.remove(self.pools[pool])
                     self._tell_workers(self.pools[pool], inbox.END)
                 case events.PassedOn(jobs):
-                    for number in jobs:
-                        self.jobs[number].passed_on = True
-                        self.jobs.note_change(self.jobs[number])
+                    self.jobs.pass_on(jobs)
                 case events.Adopted(submission, script, busy):
-                    self.submissions[submission].adopted_script = script
-                    for id in busy:
-                        self.submissions[submission].jobs[id].was_busy = True
+                    self.submissions[submission].adopt(script, busy)
                 case events.Ended():
                     if self.jobs[event.job].ended is None:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
@@ -193,19 +190,23 @@ class RunState:
                 case events.Confirmed(job, name):
                     self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
-                    self._requeue(self.jobs[job])
+                    self.jobs.requeue(self.jobs[job])
+                    self.endings.take_back_failure(self.jobs[job])
                 case events.Failed(batch, calls, failure):
                     self._fail(self.batches[batch], calls, failure)
                 case events.Recorded(job, name, recorded):
                     self._take_recorded(self.jobs[job].submission, name, recorded)
-                case events.Lost(calls, failure):
-                    self._lose(calls, failure)
-                case events.Reused():
-                    self._reuse(event)
+                case events.Lost():
+                    self.endings.lose(event)
+                case events.Reused(origin, _, reports):
+                    self.endings.take_copies(event)
+                    self.reused_reports += reports
+                    self.class_files = self.class_files | dict.fromkeys(origin.class_files, origin.python_version)
                 case events.Needs(needs):
                     self.needs += tuple(needs)
                     self.input_runs = {need.run: need.run for need in needs} | self.input_runs
-                case events.Linked(runs, input_jobs):
+                case events.Linked(runs, input_jobs, input_owners):
+                    self.input_owners |= input_owners
                     self.input_runs = self.input_runs | runs
                     self.input_jobs = list(dict.fromkeys([*self.input_jobs, *((id, on) for id, on in input_jobs)]))
                 case events.ClassesCopied(files):
@@ -219,14 +220,14 @@ class RunState:
             case observations.JournalFound(submission, name):
                 self._add_journal(submission, name)
             case observations.RecordsRead(journal, read):
-                if (new := self._take_records(journal, read)) and self.records_results:
+                new = self._take_records(journal, read)
+                if new and journal.job.submission.request.is_recorded:
                     self.unrecorded.setdefault(journal, []).extend(new)
             case observations.JournalsRead():
-                self._read_in_order = True
-                self.lost.clear()
+                self.endings.lost.clear()
                 self.jobs.review(now)
             case observations.Reopened() if not self.calls.outcomes.all_returned:
-                self.lost |= self._ever_lost
+                self.endings.look_again_for_lost_results()
                 self.jobs.to_judge.update(job for job in self.jobs.values() if job.ended)
             case observations.LogRead(job, tail):
                 job.log_read, job.log_tail = True, tail
@@ -243,17 +244,10 @@ class RunState:
                 self.inboxes_to_write.difference_update(pools)
                 for pool in pools:
                     pool.inbox_written = len(pool.inbox or ())
-            case observations.Done(actions.Throttle(submission)):
-                submission.throttle_sent = submission.throttle
-            case observations.Done(actions.ExcludeNodes(submission, nodes) | actions.Submit(submission, nodes)):
-                submission.excluded, submission.excluded_at = nodes, now
-            case observations.Done(actions.CancelJobs(jobs)):
-                for job in jobs:
-                    job.cancelled_at = now
+            case observations.Done(action):
+                actions.note_done(action, now)
+                for job in action.jobs if isinstance(action, actions.CancelJobs) else ():
                     self.jobs.note_change(job)
-            case observations.Done(actions.FenceSlices(dead=dead, because_of=jobs)):
-                for job in jobs:
-                    job.fenced_through = dead[job.id]
 
     # Batches and submissions
 
@@ -283,6 +277,12 @@ class RunState:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
 
+    def _open_batch(self, batch: Batch, calls: Ranges, slices: list[int]) -> None:
+        self.calls.open(batch, calls, slices)
+        self.to_write.add(batch)
+        if batch.pool.inbox:
+            self.inboxes_to_write.add(batch.pool)
+
     def _open_pool(self, pool: Pool) -> None:
         """New calls get a try of their own, even if earlier workers could not start or were cancelled from outside."""
         pool.irreplaceable, pool.last_failure = 0, None
@@ -306,39 +306,26 @@ class RunState:
 
     def _take_reply(self, submission: Submission, reply: SbatchReply, now: float) -> None:
         submission.reply = reply
-        queued, request = len(self.jobs.live), submission.request
+        limit = self.submit_limits[submission.pool.queue]
+        queued = self.jobs.count_in(submission.pool.queue)
+        total = queued + len(submission.request.tasks)
         has_other_workers = not submission.batch and bool(submission.pool.live)
         if reply.array:
-            self.submit_limit.accepted(queued + len(request.tasks))
+            limit.accepted(total)
         elif reply.refusal and (reply.refusal in (Refusal.FULL, Refusal.CLOSED) or has_other_workers):
-            self.submit_limit.refused(queued, queued + len(request.tasks), now)
-
-    # Jobs
+            limit.refused(queued, total, now)
 
     def _add_jobs(self, event: events.Accepted) -> None:
         submission = self.unconfirmed.pop(event.submission)
-        request, calls = submission.request, iter(submission.request.calls)
-        submission.array, submission.cluster = event.array, event.cluster
-        for number, task in enumerate(request.tasks, submission.first_job):
-            id = f"{event.array}_{task}" if request.as_array else event.array
-            self.jobs.add(job := Job(number, id, submission, next(calls, None)))
+        request = submission.request
+        self.jobs.add_array(submission, event)
+        for job in submission.jobs.values():
             if job.call is not None:
                 self.calls.note_attempt(job.call, job)
         if self.first_submitted is None and submission.pool.generation == self.generation:
             self.first_submitted = request.time
         if batch := submission.batch:  # Some of its calls may have been cancelled while sbatch ran.
-            self._dismiss_jobs_of(batch, request.calls & batch.skips)
-
-    def _requeue(self, job: Job) -> None:
-        """Bringing a job back takes back the failure of its call."""
-        self.jobs.requeue(job)
-        outcome = None if job.call is None or job.dismissed else self.calls.outcomes[job.call]
-        if isinstance(outcome, Aborted) and outcome.job == job.number and job.call is not None:
-            self.calls.put(self.batches[outcome.batch], Ranges.of([job.call]))
-
-    def _dismiss_jobs_of(self, batch: Batch, calls: Ranges) -> None:
-        numbers = (number for index in calls for number in self.calls.attempts.get(index, ()))
-        self.jobs.dismiss(number for number in numbers if self.jobs[number].submission.batch is batch)
+            self.endings.dismiss_jobs_of(batch, request.calls & batch.skips)
 
     # Journals
 
@@ -366,47 +353,27 @@ class RunState:
                 if not records.follow(journal, record, note, self.batches):
                     break
                 new.append(record)
-                self.jobs.reporting += [journal] if record.kind == REPORTING else []
+                if record.kind == REPORTING:
+                    self.jobs.reporting.append(journal)
                 self._journals_closed += journal.closed
-                self.node_without_sbatch = journal.node if "lacks_sbatch" in note else self.node_without_sbatch
-            elif not (journal in self.lost and record.kind == VALUE):
+                if "lacks_sbatch" in note:
+                    self.node_without_sbatch = journal.node
+            elif not (journal in self.endings.lost and record.kind == VALUE):
                 continue
             match records.outcome_of(journal, record, note):
                 case Returned() as returned:
-                    self._return(returned)
+                    self.endings.take_result(returned)
                 case Raised() as raised:
                     self._raise(record.first, raised, note["types"])
         return new
 
     # Outcomes
 
-    def _return(self, returned: Returned) -> None:
-        for span in self.calls.without_result(Ranges([returned.calls.start, returned.calls.stop])):
-            self.calls.end(span, returned)
-            calls = Ranges([span.start, span.stop])
-            # A result that comes late may find its call in a later batch, on the way to being run again.
-            if late := calls - self.calls.take(self.batches[returned.batch], calls):
-                for other in list(self.calls.active.values()):
-                    self._skip(other, self.calls.take(other, late))
-
-    def _reuse(self, event: events.Reused) -> None:
-        for copy in event.copies:
-            calls = range(copy.first, copy.first + len(copy.seconds) // 4)
-            locations = tuple(map(Location._make, copy.locations))
-            self._return(Returned(copy.batch, None, calls, copy.seconds, locations, event.origin, copy.first_number))
-        self.reused_reports += event.reports
-        self.class_files = self.class_files | dict.fromkeys(event.origin.class_files, event.origin.python_version)
-
     def _raise(self, index: int, raised: Raised, types: list[str]) -> None:
-        batch, earlier = self.batches[raised.batch], self.calls.outcomes[index]
-        self.calls.note_attempt(index, self.jobs[raised.job])
-        # The exception says more than the death of its job, which may have been seen first.
-        explains = isinstance(earlier, Aborted) and (earlier.job, earlier.batch) == (raised.job, raised.batch)
-        if index in batch.pending and covers_exception(batch, types):
-            self.calls.mark_for_retry(batch, index)
-        elif index in batch.pending or explains:
-            self.calls.take(batch, Ranges.of([index]))
-            self.calls.end(range(index, index + 1), raised)
+        batch, submission = self.batches[raised.batch], self.jobs[raised.job].submission
+        # If the ledger never has an exception, nothing says whether it came before the last resubmission.
+        is_new = submission.request.is_recorded or batch.pool.generation == self.generation
+        if self.endings.take_exception(index, raised, types) and is_new:
             self._note_failure(batch, index)
 
     def _confirm(self, journal: Journal) -> None:
@@ -419,44 +386,12 @@ class RunState:
         self._raise(index, raised, types)
 
     def _fail(self, batch: Batch, calls: Ranges, failure: Failure) -> None:
-        journal = None if failure.job is None else self.jobs[failure.job].interrupted()
-        interruption = journal.interruption if journal else None
-        raised = interruption.raised if interruption and calls == Ranges.of([interruption.call]) else None
-        named, calls, aborted = calls, self.calls.take(batch, calls), Aborted(batch.id, failure, raised)
-        if failure.cause is Cause.CANCELLED:
-            self.calls.stay_failed |= named - calls
-        for span in calls.spans():
-            self.calls.end(span, aborted)
-        if failure.cause in (Cause.CANCELLED, Cause.REFUSED):
-            self._skip(batch, calls)
+        calls = self.endings.fail(batch, calls, failure)
         if failure.cause is Cause.REFUSED and not batch.request.reason and batch.pool.generation == self.generation:
             self.refusal = failure
         if calls and failure.cause is not Cause.CANCELLED:
             self._note_failure(batch, calls.edges[0])
 
-    def _lose(self, calls: Ranges, failure: Failure) -> None:
-        for span, outcome in self.calls.outcomes.among(calls):
-            if isinstance(outcome, Returned):
-                self.calls.end(span, Aborted(outcome.batch, failure))
-            if isinstance(outcome, Returned) and outcome.job is not None:
-                batch, job = self.batches[outcome.batch], self.jobs[outcome.job]
-                self.calls.note_attempt(span.start, job)
-                if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
-                    batch.raised_or_skipped.add(span.start, span.stop)
-                for journal in job.journals:
-                    if journal.path == outcome.locations[0].path:
-                        start = min(outcome.locations[0].start, self._ever_lost.get(journal, journal.offset))
-                        self.lost[journal] = self._ever_lost[journal] = start
-
-    def _skip(self, batch: Batch, calls: Ranges) -> None:
-        """Tell the batch's workers to leave these calls out, and stop the jobs that have no other call."""
-        if calls and batch.opened:
-            batch.skips |= calls
-            self.to_write.add(batch)
-            self._dismiss_jobs_of(batch, calls & batch.sent)
-
     def _note_failure(self, batch: Batch, index: int) -> None:
-        # While a run of format 1 is being opened, failures from before its last resubmission look like new ones.
-        is_new = self._read_in_order or batch.pool.generation == self.generation
-        if self.first_failure is None and is_new and self.stops_on_error(batch):
+        if self.first_failure is None and self.stops_on_error(batch):
             self.first_failure = index

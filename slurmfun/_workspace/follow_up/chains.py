@@ -10,7 +10,9 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from slurmfun._format import owners
 from slurmfun._format.layout import RELATIVE
+from slurmfun._format.owners import Owner
 from slurmfun._format.status import JobStatus
 from slurmfun._jobs.scheduler import Listing, first_cluster
 from slurmfun._jobs.site import Site
@@ -32,6 +34,10 @@ class Chain:
     @property
     def script(self) -> str:
         return f"{self.folder}/follow-up.sh"
+
+    @property
+    def owner(self) -> Owner:
+        return owners.of_folder(self.folder)
 
     @property
     def cluster(self) -> str:
@@ -81,19 +87,15 @@ async def end(site: Site, chain: Chain) -> None:
 
 async def cancel_job(site: Site, chain: Chain) -> None:
     """A driver may have been killed before it could record its job. But one that runs may be this very process."""
-    jobs = await jobs_in_queue(site, chain)
-    if ids := [id for id, status in jobs.items() if status.state == "PENDING" or (id == chain.job and not status.over)]:
-        await site.cancel(chain.cluster, ids)
-
-
-async def jobs_in_queue(site: Site, chain: Chain) -> dict[str, JobStatus]:
-    """Ids can repeat, so a job is the chain's only if the queue shows the chain's folder in its script or its log."""
-    return _jobs_of(chain, await site.keep_trying(lambda: site.scheduler.queue(chain.cluster)))
+    ids = [chain.job]
+    if not chain.job:
+        queue = await site.keep_trying(lambda: site.scheduler.queue(chain.cluster))
+        ids = [id for id, status in _jobs_of(chain, queue).items() if status.state == "PENDING"]
+    await site.cancel(chain.cluster, [(id, chain.owner) for id in ids])
 
 
 def _jobs_of(chain: Chain, queue: dict[str, Listing]) -> dict[str, JobStatus]:
-    name = f"/{os.path.basename(chain.folder)}/"
-    listings = [listing for listing in queue.values() if name in listing.script or name in listing.log_pattern]
+    listings = [listing for listing in queue.values() if listing.belongs_to(chain.owner)]
     return {id: status for listing in listings for id, status in listing.jobs.items()}
 
 

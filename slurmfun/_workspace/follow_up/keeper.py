@@ -147,7 +147,7 @@ class Keeper:
     async def _round(self) -> None:
         await self._update_runs()
         if self.runs and self._job.ending:
-            await self._note_loss(f"has ended as {self._job.ending}")
+            await self._note_loss()
         # If a run's supervisor has stopped on an error, the job is let through.
         if not self.runs or self._losses >= _MOST_LOSSES or not all(run.view.following for run in self.runs.values()):
             return
@@ -176,18 +176,17 @@ class Keeper:
             if folder != chain.folder:  # It has ended, or another process has taken it over.
                 self.forget(root)
 
-    async def _note_loss(self, fate: str) -> None:
+    async def _note_loss(self) -> None:
         """The job may also have run, as it does while a laptop sleeps, and then we go on with its successor."""
         id, stored = self.job_id, await chains.read(self._site, self.chain.folder)
         if stored and stored.job not in ("", id):
             return self._job.watch(stored.job, submitted=None)
+        ending = f"follow-up job {id} has ended as {self._job.ending}"
         self._job.forget()
         self._losses += 1
         if self._losses >= _MOST_LOSSES:
-            return await self.give_up(
-                f"follow-up job {id} {fate}, and after {self._losses} such losses no more are queued"
-            )
-        return logger.warning("follow-up job %s %s, so another takes its place", id, fate)
+            return await self.give_up(f"{ending}, and after {self._losses} such losses no more are queued")
+        return logger.warning("%s, so another takes its place", ending)
 
     def _is_in_the_way(self, has_no_room: bool) -> bool:
         """Whether the job has held a place in the queue for a while, with none left for the work itself."""
@@ -207,19 +206,15 @@ class Keeper:
         starter = next(run for view, run in own.items() if follow_ups.launch_for(view) == launch)
         login = (await self._site.link.connect()).environment
         carried = Carried.of(views, login, job.carried and job.carried.usual)
-        will_do = (
-            job.launch == launch and job.carried and job.carried.will_do_for(carried, [each.root for each in views])
-        )
-        if job.id and will_do and start == job.start and time.monotonic() < job.moved_at + _POSTPONE_EVERY:
-            return None
-        if job.id:
-            status = (await chains.jobs_in_queue(self._site, self.chain)).get(job.id)
-            if status is None or status.over:
-                await self._note_loss(f"has ended as {status.state}" if status else "has left the queue")
-                return await self._queue(start) if self._losses < _MOST_LOSSES else None
-            if status.state != "PENDING" or (will_do and await job.move(start)):
-                return None
-            await job.cancel()
+        roots = [each.root for each in views]
+        if job.id and not (job.launch == launch and job.carried and job.carried.will_do_for(carried, roots)):
+            await job.withdraw()
+        elif job.id and (start != job.start or time.monotonic() > job.moved_at + _POSTPONE_EVERY):
+            await job.move(start)
+        return None if job.id else await self._submit(launch, starter, carried, start)
+
+    async def _submit(self, launch: Launch, starter: OpenRun, carried: Carried, start: Start) -> None:
+        job = self._job
         is_untried = job.launch is None or job.launch.resources != launch.resources
         reply = await job.submit(launch, starter.storage.directory, carried, start)
         self.wants_room = reply.refusal is Refusal.FULL and not self._has_made_way

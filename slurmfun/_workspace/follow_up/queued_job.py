@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from slurmfun._core.between.follow_ups import Launch, Start
+from slurmfun._core.run.outcomes import State
 from slurmfun._format.status import SbatchReply
 from slurmfun._jobs.external import ExternalJob
 from slurmfun._jobs.scheduler import JobRequest, RefusedError
@@ -22,8 +23,6 @@ from slurmfun._workspace.follow_up.variables import Carried
 
 
 class QueuedJob:
-    """Its id is in the chain. Ids can repeat, so the job is changed only if the queue shows it to be the chain's."""
-
     def __init__(self, site: Site, chain: Chain, on_news: Callable[[], None]) -> None:
         self.launch: Launch | None = None
         self.carried: Carried | None = None
@@ -73,22 +72,31 @@ class QueuedJob:
     def watch(self, id: str, *, submitted: float | None) -> None:
         self._chain.job, self.start = id, None
         self._job = ExternalJob(self._site, self._chain.cluster, None)
-        self._job.identify(id, submitted=submitted)
+        self._job.identify(id, submitted=submitted, owner=self._chain.owner)
         self._job.listeners.add(self._on_news)
 
     def forget(self) -> None:
         self._job, self._chain.job = None, ""
 
-    async def move(self, start: Start) -> bool:
-        """Change when the job starts. False if the site does not let its users do that."""
-        slurm = self._site.scheduler
+    async def move(self, start: Start) -> None:
+        """Change when the job starts. Where a site does not let its users do that, it is cancelled instead."""
+        site, chain, slurm = self._site, self._chain, self._site.scheduler
         assert isinstance(slurm, Slurm)
         try:
-            await slurm.reschedule(self._chain.cluster, self.id, start.delay, start.dependency)
+            await site.change(
+                chain.cluster,
+                [(self.id, chain.owner)],
+                lambda ids: slurm.reschedule(chain.cluster, ids[0], start.delay, start.dependency),
+            )
+            self.start, self.moved_at = start, time.monotonic()
         except RefusedError:
-            return False
-        self.start, self.moved_at = start, time.monotonic()
-        return True
+            await self.withdraw()
+
+    async def withdraw(self) -> None:
+        """Cancel the job, unless it has started."""
+        await self._site.monitor.next_queue(self._chain.cluster)
+        if self._job and self._job.state() is State.queued:
+            await self.cancel()
 
     async def cancel(self) -> None:
         if self.id:

@@ -49,7 +49,7 @@ def resubmit(
     for run, its_request in zip(earlier, requests, strict=True):
         run.ask(its_request)
     ref.ask(request)
-    if own and stage.snapshot.manifest["format"] > 1:
+    if own:
         resubmitted, known = lacking | {stage: own}, [each for each in workspace.runs() if each.snapshot.needs]
         later_stages.revive(resubmitted, known)
         others = despite_outages(lambda: later_stages.revive_others(workspace, resubmitted, known, request.variables))

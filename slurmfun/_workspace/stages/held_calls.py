@@ -112,8 +112,11 @@ class HeldCalls:
 
     def _after(self) -> After | Failure:
         """How the jobs of `after=` stand."""
-        site, awaited = self._stage.site, self._stage.snapshot.input_jobs
-        self._jobs = self._jobs or [ExternalJob.with_id(site, cluster, id, None) for id, cluster in awaited]
+        site, snapshot = self._stage.site, self._stage.snapshot
+        self._jobs = self._jobs or [
+            ExternalJob.with_id(site, cluster, id, None, snapshot.input_owners.get(id))
+            for id, cluster in snapshot.input_jobs
+        ]
         for job in self._jobs:
             job.listeners.add(self._wake)
             try:

@@ -104,12 +104,12 @@ class Links:
             ref_of(handle).run.later_stages.add(stage)
 
     async def until_stored(self) -> None:
-        """Wait until the runs are stored and the jobs have their ids."""
+        """Wait until the runs are stored and Slurm has been asked about the jobs."""
         for handle in self.handles.values():
             await ref_of(handle).run.until(lambda view: view.phase is not Phase.CREATING)
         for job in self._jobs:
             if isinstance(job, ExternalJob):
-                await job.until_submitted()
+                await job.until_looked_up()
 
     async def link_to(self, root: str) -> events.Linked:
         """Mark the runs, which are stored, as needed by that at `root`."""
@@ -119,7 +119,8 @@ class Links:
             other = ref.view.root
             places[name] = os.path.basename(other) if os.path.dirname(other) == os.path.dirname(root) else other
             await self._mark(other, root)
-        return events.Linked(places, [(job.id, job.cluster) for job in self._jobs])
+        owners = {job.id: job.owner for job in self._jobs}
+        return events.Linked(places, [(job.id, job.cluster) for job in self._jobs], owners)
 
     async def events_for(self, root: str) -> list[events.Event]:
         """For calls that are added to the run at `root`, or resubmitted."""
