@@ -1,0 +1,24 @@
+import pytest
+from world import Stage, World
+
+
+@pytest.fixture(autouse=True)
+def world(home):
+    with World() as world:
+        yield world
+    print(*world.history[-100:], sep="\n")  # pytest shows this if the test has failed.
+
+
+@pytest.fixture
+def cluster(world):
+    return world.cluster
+
+
+@pytest.fixture
+def slurm(world):
+    return world.slurm
+
+
+@pytest.fixture
+def stage(world):
+    return Stage()
