@@ -1,5 +1,5 @@
 import pytest
-from world import Stage, World
+from world import Command, Stage, World
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +22,8 @@ def slurm(world):
 @pytest.fixture
 def stage(world):
     return Stage()
+
+
+@pytest.fixture
+def cli(world):
+    return Command(world)

@@ -22,16 +22,18 @@ Processes `with world.script() as script:` runs a block in a new process, which 
           `script.said` is what it has logged. `with world.new_process() as other:` leaves it alive, and `process.py`
           has `leave`, `kill`, `kill_at_request`, `freeze`, `cut_link` and `start`. `cluster` serves any process, but a
           handle only the one that made it. `world.process` is the test's own, and only it logs to `caplog`.
+Command   `cli("status", run.id)`, `cli.json` and `cli.error` run the `slurmfun` command in a new process.
 The disk  It is real, in `world.workdir`. A function in `world.before_disk` sees each request, and may raise OSError.
           `slurm.journal_delay`, or that of one job, makes journals late.
 
 These need `tests/slurm`: what a batch script does, such as `setup=`, `packages=` and srun; the modules that travel and
-the classes of another script, since all processes share one interpreter; signals, fork and the command line; local
+the classes of another script, since all processes share one interpreter; signals, fork and terminals; local
 jobs; estimates and measurements; and SSH itself, although `world.new_cluster("host")` does use a mirror.
 """
 
 from world.calls import Stage, end_job, hog, this_job
 from world.clock import NeverEnds
+from world.command import Command
 from world.whole import World, eventually
 
-__all__ = ["NeverEnds", "Stage", "World", "end_job", "eventually", "hog", "this_job"]
+__all__ = ["Command", "NeverEnds", "Stage", "World", "end_job", "eventually", "hog", "this_job"]

@@ -7,6 +7,12 @@ from world import threads
 from world.clock import Killed, Signal
 
 stages = {}  # The state of each stage of the world that is open. It must not travel with a function.
+functions = {}  # Those that `call_by_name` calls.
+
+
+def call_by_name(name, *arguments):
+    """Through this, a call reaches a function of the test's that is not pickled, and shares the test's objects."""
+    return functions[name](*arguments)
 
 
 def this_job():

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import slurmfun
 from slurmfun import _loop
-from slurmfun._api.executor import cluster_executor
+from slurmfun._api.executor import cluster_executor, executor_run
 from slurmfun._jobs import site
 from slurmfun._modules import import_hook, ownership
 from slurmfun._provision import bundle
@@ -25,6 +25,8 @@ from slurmfun._workspace import shutdown
 from slurmfun._workspace.follow_up import job as follow_up_job
 from world import threads
 from world.link import Connection
+
+GROUPS_IN_A_RUN = executor_run, "_GROUPS_IF_NOT_KEPT"
 
 _PACKAGES = ("_api", "_jobs", "_run", "_workspace", "_worker")
 _EMPTY_BUNDLE = b"00000000"  # It has only the checksum with which a bundle ends.

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import traceback
 
 from slurmfun._site.channel import UnreachableError
 from world import internals
@@ -21,6 +22,7 @@ class Process:
         self.is_interrupted = False
         self.frozen_until = 0
         self.records = []  # What slurmfun has logged in it.
+        self.has_handlers = False  # Whether those records also go to the logger's handlers, such as `caplog`.
         self.connections = []
         self.requests = self.requests_under_way = 0
         self.on_end = lambda code, signal: None
@@ -79,8 +81,12 @@ class Process:
         """End in good order, as at the end of a script, or after Ctrl-C."""
         self.is_interrupted = interrupted
         with self:
-            if self.is_alive:
-                internals.run_exit_handlers()
+            self.exit()
+
+    def exit(self):
+        """The same, for one of its own threads."""
+        if self.is_alive:
+            internals.run_exit_handlers()
         self.end(code=0)
 
     def kill(self):
@@ -130,6 +136,13 @@ class Process:
     def note_accident(self, error):
         if self.is_alive:
             self._world.accidents.append(error)
+
+    def describe_threads(self):
+        """A line for each, with the last few functions that it is in."""
+        for strand in self._strands if self.is_alive else ():
+            frames = traceback.extract_stack(strand.greenlet.gr_frame) if strand.greenlet.gr_frame else []
+            names = [f"{each.name}:{each.lineno}" for each in frames if os.path.dirname(__file__) not in each.filename]
+            yield f"A thread of {self} is in {' > '.join(names[-5:])}."
 
     def __repr__(self):
         return f"<process {self.pid - FIRST_PID} on {self.host}>"

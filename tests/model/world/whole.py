@@ -49,12 +49,13 @@ class World:
         real = internals.Globals(None, None)
         for part in (system, internals, worker):
             for owner, name, value in part.replacements(self):
-                self._undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
-                setattr(owner, name, value)
+                self._replace(owner, name, value)
         calls.stages.clear()
+        calls.functions.clear()
         _logger.addFilter(self._sort_record)
         self._undo.callback(_logger.removeFilter, self._sort_record)
         self.process = self.clock.process = self.clock.test.process = Process(self, "login", self._environment)
+        self.process.has_handlers = True
         self.process.globals.take_place_of(real)
         self._undo.callback(real.take_place_of, self.process.globals)
         self.login_node = self.new_process()  # Slurm's commands run in this.
@@ -72,6 +73,14 @@ class World:
                     process.job.log.close()
         if self.accidents:
             raise AssertionError("an exception has ended a thread, a task or a callback") from self.accidents[0]
+
+    def _replace(self, owner, name, value):
+        self._undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    def fill_executors_runs_after(self, groups):
+        """An executor moves on to a new run, and hands its workers over, after so many groups of calls."""
+        self._replace(*internals.GROUPS_IN_A_RUN, groups)
 
     def new_cluster(self, host=None, **options):
         """Any process can use it. With a `host`, it acts as over SSH, and has its mirror in the home directory."""
@@ -126,17 +135,18 @@ class World:
         self.attempts.append(attempt)
 
     def describe(self):
-        return "\n".join([f"The queue has {self.slurm.live()}. This happened last:", *self.history[-_LINES_SHOWN:]])
+        lines = [line for process in self.processes for line in process.describe_threads()]
+        lines += [f"The queue has {self.slurm.live()}.", "This happened last:", *self.history[-_LINES_SHOWN:]]
+        return "\n".join(lines)
 
     def _sort_record(self, record):
-        """Only what the test's own process logs goes on to `caplog`."""
         process = self.clock.process
         if process.is_alive:
             process.records.append(record)
             self.note(f"{process} says: {record.getMessage()}")
             if process.job and process.job.log:
                 process.job.log.write(f"{record.getMessage()}\n")
-        return process.is_alive and process is self.process
+        return process.is_alive and process.has_handlers
 
 
 def _restore(owner, name, value):
