@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import inspect
 import math
 import os
 import pkgutil
 import queue
 import sys
 import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -29,6 +31,7 @@ from world.link import Connection
 GROUPS_IN_A_RUN = executor_run, "_GROUPS_IF_NOT_KEPT"
 
 _PACKAGES = ("_api", "_jobs", "_run", "_workspace", "_worker")
+_REAL_MONOTONIC = time.monotonic
 _EMPTY_BUNDLE = b"00000000"  # It has only the checksum with which a bundle ends.
 
 
@@ -49,6 +52,14 @@ def _modules():
             importlib.import_module(found.name)
     prefixes = tuple(f"slurmfun.{name}" for name in (*_PACKAGES, "_loop"))
     return [module for name, module in sys.modules.items() if name.startswith(prefixes)]
+
+
+@functools.cache
+def _methods_that_hold_the_clock():
+    """Those that have the real `time.monotonic` as a default, with their defaults."""
+    classes = [each for module in _modules() for each in vars(module).values() if isinstance(each, type)]
+    methods = {each: each.__defaults__ for cls in classes for each in vars(cls).values() if inspect.isfunction(each)}
+    return {method: given for method, given in methods.items() if any(each is _REAL_MONOTONIC for each in given or ())}
 
 
 def places_of(value):
@@ -144,6 +155,10 @@ def replacements(world):
 
     return [
         *_constant_replacements(),
+        *(
+            (method, "__defaults__", tuple(time.monotonic if each is _REAL_MONOTONIC else each for each in defaults))
+            for method, defaults in _methods_that_hold_the_clock().items()
+        ),
         (Link, "_open", connect),
         (shutdown, "ended_by_ctrl_c", lambda: clock.process.is_interrupted),
         (files, "write", write_at_virtual_time),

@@ -1,10 +1,12 @@
 """What the standard library says about time, chance and processes, while a world is open."""
 
 import concurrent.futures._base
+import functools
 import logging
 import os
 import random
 import shutil
+import sys
 import time
 
 import tenacity.wait
@@ -20,6 +22,14 @@ def replacements(world):
     """For each thing to replace: its owner, its name, and what takes its place."""
     clock, chance = world.clock, random.Random(f"system {world.seed}")
     gmtime, which = time.gmtime, shutil.which
+
+    @functools.cache
+    def chance_of(file):
+        return random.Random(f"{os.path.basename(file)} {world.seed}")
+
+    def random_bytes(count):
+        """Each file has its own series, so that what one caches from an earlier world changes nothing for the rest."""
+        return chance_of(sys._getframe(1).f_code.co_filename).randbytes(count)
 
     def kill(pid, number):
         assert pid >= FIRST_PID, "nothing in the model may signal a real process"
@@ -45,7 +55,7 @@ def replacements(world):
         (time, "time", clock.time),
         (time, "sleep", clock.sleep),
         (time, "gmtime", lambda seconds=None: gmtime(clock.time() if seconds is None else seconds)),
-        (os, "urandom", chance.randbytes),
+        (os, "urandom", random_bytes),
         (tenacity.wait, "random", chance),
         (os, "getpid", lambda: clock.process.pid),
         (os, "kill", kill),

@@ -75,7 +75,7 @@ class World:
             raise AssertionError("an exception has ended a thread, a task or a callback") from self.accidents[0]
 
     def _replace(self, owner, name, value):
-        self._undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
+        self._undo.callback(_restore, owner, name, getattr(owner, name, _ABSENT))
         setattr(owner, name, value)
 
     def fill_executors_runs_after(self, groups):

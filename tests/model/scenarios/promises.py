@@ -1,0 +1,87 @@
+"""What must hold in every scenario. It is judged from outside: by the calls that run, the queue and the public API."""
+
+import os
+from dataclasses import dataclass, field
+
+import slurmfun
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, details):
+        super().__init__(f"{promise}: {details}")
+        self.promise = promise
+
+
+@dataclass(eq=False)
+class KnownRun:
+    """What the users know of a run."""
+
+    id: str
+    values: list
+    input: "KnownRun | None"
+    is_unattended: bool
+    resubmissions: int = 0  # How many have begun that may reach this run.
+    unstored_resubmissions: int = 0  # Those of them that have not been seen to take effect.
+    will_finish_alone: bool = False
+    cancelled_calls: set = field(default_factory=set)  # They have no result, and must stay so.
+    lost_input: bool = False  # Whether its input has been deleted while it existed, and it was not resubmitted since.
+
+    def earlier(self):
+        return [self.input, *self.input.earlier()] if self.input else []
+
+
+class Promises:
+    def __init__(self, world):
+        self.runs = {}
+        self.broken = []
+        self._world = world
+        world.on_attempt = self._check_attempt
+        world.before_disk.append(self._note_deletion)
+
+    def check(self, holds, promise, details):
+        if not holds:
+            self._world.note(f"BROKEN: {promise}: {details}")
+            self.broken.append(Broken(promise, details))
+
+    def is_stored(self, known):
+        return os.path.isdir(f"{self._world.workdir}/{known.id}")
+
+    def _check_attempt(self, attempt):
+        call = f"call {attempt.index} of {attempt.run}"
+        for other in self._world.attempts:
+            if (other.run, other.index) == (attempt.run, attempt.index):
+                self.check(other.ended, "no call runs twice at once", f"{call}, in {other.job} and {attempt.job}")
+                self.check(not other.stored, "no call runs again once it has a result", f"{call}, from {other.job}")
+        if known := self.runs.get(attempt.run):
+            self.check(attempt.index not in known.cancelled_calls, "a cancelled stage stays so", f"{call} has begun")
+
+    def _note_deletion(self, process, request, arguments):
+        if request == "remove" and (deleted := self.runs.get(os.path.basename(arguments[0]))):
+            self._world.note(f"{process} removes {deleted.id}")
+            for known in self.runs.values():
+                if known.input is deleted and self.is_stored(known) and not known.unstored_resubmissions:
+                    known.lost_input = True
+
+    def check_outcomes(self, known, outcomes):
+        for index, (outcome, value) in enumerate(zip(outcomes, known.values, strict=True)):
+            call = f"call {index} of {known.id}"
+            if not isinstance(outcome, BaseException):
+                self.check(outcome == value, "every value is right", f"{call} gave {outcome}, not {value}")
+            elif known.lost_input:
+                missed = f"run {known.input.id}, which has been deleted" in str(outcome)
+                self.check(not missed, "no input is deleted under a stage that has not ended", f"{call}: {outcome}")
+            else:
+                is_expected = isinstance(outcome, slurmfun.SlurmfunError | ArithmeticError)
+                self.check(is_expected, "every error is the call's or slurmfun's own", f"{call} gave {outcome!r}")
+
+    def check_finished_alone(self, cluster):
+        """No process has been driving. Listing the runs does not drive them."""
+        awaited = {known.id for known in self.runs.values() if known.will_finish_alone}
+        for run in cluster.runs() if awaited else ():
+            self.check(run.id not in awaited or run.done(), "unattended runs finish with no driver", repr(run))
+
+    def check_cluster(self):
+        slurm = self._world.slurm
+        self.check(not slurm.trespasses, "no foreign job is cancelled or changed", slurm.trespasses)
+        left = [job for job in slurm.live() if not job.array.is_foreign]
+        self.check(not left, "nothing is left in the queue", left)
