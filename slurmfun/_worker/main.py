@@ -28,7 +28,7 @@ from slurmfun._worker.interruptions import Interruptions
 from slurmfun._worker.program import StoredProgram
 from slurmfun._worker.recorder import Recorder, give_up, say
 from slurmfun._worker.reporter import Reporter
-from slurmfun._worker.slices import Claimer, Slice
+from slurmfun._worker.slices import CHECK_SKIPS_EVERY, Claimer, Slice
 
 if TYPE_CHECKING:
     import asyncio
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from slurmfun._program.packing import Packer
     from slurmfun._worker.giving_back import SliceTimer
 
-_CHECK_SKIPS_EVERY = 1.0
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
 _SIGNAL_SPREADS_SECONDS = 0.5
 _LINGER_SECONDS = 120
@@ -212,7 +211,9 @@ class Worker:
         running, clock, record = self._context, time.monotonic, self._recorder.value
         program, loader, dumps, numbers = self._program, self._program.loader, pickle.dumps, values.NUMBERS
         self._start = process.StartingPoint()
-        skips, check_skips_at, now, timer = None, 0.0, clock(), self._timer
+        self._interruptions.forget_oom_kills()
+        skips, now, timer = work.skips or None, clock(), self._timer
+        check_skips_at = now + CHECK_SKIPS_EVERY
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
             if timer and span.start == work.calls.edges[0]:
@@ -222,7 +223,7 @@ class Worker:
                 if timer and not timer.may_start(index):
                     return
                 if now >= check_skips_at:
-                    skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
+                    skips, check_skips_at = self._claimer.skips(work.batch) or None, now + CHECK_SKIPS_EVERY
                     self._interruptions.forget_oom_kills()
                 if skips is not None and index in skips:
                     self._recorder.note(journal.SKIPPED, index)

@@ -1,7 +1,5 @@
 """Finding and claiming the next piece of work."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -10,22 +8,27 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import islice
+from typing import NamedTuple
 
 from slurmfun._format import archive, claims, inbox, journal, nfs
 from slurmfun._format.layout import Assignment, BatchFile, Layout
 from slurmfun._format.ranges import Ranges
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.65  # A look takes three system calls, so there are under five a second.
+# A look for cancelled calls takes one system call, and making NFS look properly takes two. That is one a second in all.
+CHECK_SKIPS_EVERY, _REFRESH_SKIPS_EVERY = 1.5, 6.0
 
 
-class Slice:
+class Slice(NamedTuple):
     """Calls that this worker has claimed."""
 
-    def __init__(
-        self, batch: int, first: int, calls: Ranges, attempt: int, continues: int, inputs: dict[str, str] | None
-    ) -> None:
-        self.batch, self.first, self.calls = batch, first, calls
-        self.attempt, self.continues, self.inputs = attempt, continues, inputs
+    batch: int
+    first: int
+    calls: Ranges
+    skips: Ranges  # The calls of the batch that were no longer wanted when the slice was claimed.
+    attempt: int
+    continues: int
+    inputs: dict[str, str] | None
 
 
 class Claimer:
@@ -41,6 +44,7 @@ class Claimer:
         self._recorded = Ranges()
         self._continues = 0
         self._interrupted: tuple[int, int] | None = None  # The batch and the slice of this job's previous start.
+        self._refresh_skips_at = time.monotonic() + _REFRESH_SKIPS_EVERY
 
     def __iter__(self) -> Iterator[Slice]:
         if self._restart:
@@ -50,9 +54,13 @@ class Claimer:
                 yield claimed
 
     def skips(self, batch: int) -> Ranges:
-        """The calls of a batch that are no longer wanted."""
+        """The calls of a batch that are no longer wanted. Their file exists only once there are some."""
+        path = self._layout.skips(self._pool, batch)
+        if time.monotonic() >= self._refresh_skips_at:
+            nfs.forget_missing(path)
+            self._refresh_skips_at = time.monotonic() + _REFRESH_SKIPS_EVERY
         try:
-            with open(self._layout.skips(self._pool, batch), "rb") as file:
+            with open(path, "rb") as file:
                 return Ranges(json.load(file))
         except OSError:  # The file may be missing, or just being replaced. The driver also uses scancel.
             return Ranges()
@@ -149,7 +157,8 @@ class Claimer:
         calls = Ranges(plan["calls"]).within(first, stop)
         if (batch, first) == self._interrupted:
             calls -= self._recorded
-        if not calls - self.skips(batch):
+        skips = self.skips(batch)
+        if not calls - skips:
             return None
         # Once claims have been folded, the slices that this job has finished look as free as any other.
         may_resume = self._assignment["batch"] is not None or (batch, first) == self._interrupted
@@ -161,9 +170,8 @@ class Claimer:
         )
         if earlier is None:
             return None
-        return Slice(
-            batch, first, calls, plan["attempt"] + len(earlier), plan["continues"] + self._continues, plan["inputs"]
-        )
+        attempt, continues = plan["attempt"] + len(earlier), plan["continues"] + self._continues
+        return Slice(batch, first, calls, skips, attempt, continues, plan["inputs"])
 
     def _read_earlier_starts(self) -> None:
         """After a requeue, learn which slice this job was in, and what of it is already stored."""
