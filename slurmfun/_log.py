@@ -30,9 +30,9 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def quote_log(path: str, tail: str) -> str:
+def quote_log(path: str, tail: str, kind: str = "log") -> str:
     lines = f", which ends:\n{textwrap.indent(tail.rstrip(), '  | ', lambda _: True)}" if tail.strip() else ""
-    return f"Its log is {path}{lines}"
+    return f"Its {kind} is {path}{lines}"
 
 
 class Outage:

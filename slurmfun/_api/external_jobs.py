@@ -14,7 +14,7 @@ from slurmfun._jobs.external import ExternalJob
 from slurmfun._jobs.groups import FailedJob
 from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, first_cluster
 from slurmfun._jobs.site import Site
-from slurmfun._log import printable, quote_log
+from slurmfun._log import printable
 from slurmfun._loop import soon
 from slurmfun._options import OWN_OPTIONS, Layer, Options, one_node_for_gpus, resources_of
 from slurmfun._site.retry import retry_on
@@ -83,7 +83,8 @@ def _slurm(site: Site, what: str) -> Site:
 def raise_failure(failed: FailedJob | None) -> None:
     if failed:
         error = error_for(failed.failure, Job(failed.source))
-        error.add_note(printable(quote_log(failed.log_path, failed.failure.log_tail)))
+        if failed.quoted_logs:
+            error.add_note(printable(failed.quoted_logs))
         raise error
 
 

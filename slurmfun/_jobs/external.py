@@ -48,6 +48,10 @@ class JobSource(abc.ABC):
     @abc.abstractmethod
     def log_path(self, job: str) -> str: ...
 
+    def error_path(self, job: str) -> str:
+        """Where the job's standard error goes. That is its log, unless a script has asked for a file of its own."""
+        return self.log_path(job)
+
     @abc.abstractmethod
     def follow(self, *, eager: bool) -> None:
         """Make sure that it is being watched, or raise why it cannot be."""
@@ -178,9 +182,13 @@ class ExternalJob(JobSource):
             return super().state()
         return State.unknown if self._watch else State.failed if self.error else State.queued
 
-    def log_path(self, job: str) -> str:
+    def log_path(self, job: str, *, errors: bool = False) -> str:
         assert self._watch
-        return expand_log_pattern(replace(self._watch.listing, jobs={job: self._watch.statuses[job]}), job)
+        listing = replace(self._watch.listing, jobs={job: self._watch.statuses[job]})
+        return expand_log_pattern(listing, job, errors=errors)
+
+    def error_path(self, job: str) -> str:
+        return self.log_path(job, errors=True)
 
     async def log(self, lines: int | None, job: str | None = None) -> str:
         await self.until_submitted()

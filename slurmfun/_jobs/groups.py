@@ -1,12 +1,13 @@
 """Waiting for several jobs at once, telling of their failures as they are seen."""
 
 import contextlib
+import posixpath
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurmfun._core.run import summary
-from slurmfun._core.run.diagnosis import diagnose, how_it_ended, job_on
+from slurmfun._core.run.diagnosis import CANNOT_OPEN_LOG, diagnose, how_it_ended, job_on
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.summary import Progress
 from slurmfun._errors import SubmitError
@@ -18,12 +19,13 @@ from slurmfun._jobs.monitor import ACCOUNTING_SECONDS
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.replies import warn_if_stuck
 from slurmfun._log import FAILURES_IN_FULL, logger, quote_log
+from slurmfun._site import files
 
 
 class FailedJob(NamedTuple):
     source: JobSource
     failure: Failure
-    log_path: str
+    quoted_logs: str  # The name and the end of each of its logs.
 
 
 class Group:
@@ -82,17 +84,10 @@ class Group:
                 continue
             self._told.add(job)
             if first is None or len(self._told) <= FAILURES_IN_FULL:
-                tail = ""
-                with contextlib.suppress(OSError):  # It may be another user's.
-                    tail = logs.without_overwritten(await source.log(logs.TAIL_LINES, job))
-                cause, words = diagnose(status, tail)
-                words = how_it_ended(status) if cause in (Cause.CRASH, Cause.SETUP) else words
-                failed = FailedJob(
-                    source, Failure(cause, f"{job_on(job, status.nodes)} {words}", log_tail=tail), source.log_path(job)
-                )
+                failed = await _explain(source, job, status)
                 first = first or failed
                 if len(self._told) <= FAILURES_IN_FULL:
-                    logger.error("%s\n%s", failed.failure.message, quote_log(failed.log_path, tail))
+                    logger.error("%s", f"{failed.failure.message}\n{failed.quoted_logs}".rstrip())
         return first
 
     async def _cancel_the_rest(self) -> None:
@@ -105,3 +100,35 @@ class Group:
         for (site, cluster), ids in to_cancel.items():
             site.background_tasks.start(site.cancel(cluster, ids))
         await self._site.changes.until(lambda: not self._site.background_tasks, 3)
+
+
+async def _explain(source: JobSource, job: str, status: JobStatus) -> FailedJob:
+    """Why a job has failed, from its status and from what it has written."""
+    who = job_on(job, status.nodes)
+    log, errors = source.log_path(job), source.error_path(job)
+    if status.signal == CANNOT_OPEN_LOG:
+        words = await _why_not_opened(source.site, [log, errors])
+        return FailedJob(source, Failure(Cause.SETUP, f"{who} did not start, because {words}"), "")
+    tail = error_tail = ""
+    with contextlib.suppress(OSError):  # It may be another user's.
+        tail = logs.without_overwritten(await source.log(logs.TAIL_LINES, job))
+    quoted = quote_log(log, tail)
+    if errors != log:
+        with contextlib.suppress(OSError):
+            error_tail = await source.site.link.call(logs.last_words, errors) or ""
+        quoted += "\n" + quote_log(errors, error_tail, "error file")
+    cause, words = diagnose(status, tail + error_tail)
+    if cause in (Cause.CRASH, Cause.SETUP):  # For these, `diagnose` would speak of a function.
+        words = how_it_ended(status)
+    return FailedJob(source, Failure(cause, f"{who} {words}", log_tail=tail + error_tail), quoted)
+
+
+async def _why_not_opened(site: Site, paths: list[str]) -> str:
+    """Slurm tells only that it could not open one of the job's files."""
+    for path in paths:
+        folder = posixpath.dirname(path)
+        with contextlib.suppress(OSError):
+            if not await site.link.call(files.exists, folder):
+                return f"Slurm could not create {path}: the folder {folder} does not exist. Make it first."
+    names = " or ".join(dict.fromkeys(paths))
+    return f"Slurm could not open {names}, or the file that --input names. Can the node write there, and read that?"

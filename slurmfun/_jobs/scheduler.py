@@ -47,6 +47,7 @@ class Listing:
     name: str = ""
     script: str = ""
     log_pattern: str = ""
+    error_pattern: str = ""  # Where standard error goes. Without --error, that is empty or is the log's pattern.
     cwd: str = ""
     user: str = ""
     jobs: dict[str, JobStatus] = field(default_factory=dict)

@@ -278,3 +278,14 @@ def test_estimates_and_preferences_on_a_busy_cluster(own_slurm, stage):
     assert "hollow" in slurmfun.estimate(partition="hollow").reason
     assert "reservation" in slurmfun.estimate(reservation="theirs").reason
     assert "n2 is not available in main" in slurmfun.estimate(nodelist="n2").reason
+
+
+@on_login_node
+def test_a_failure_quotes_the_error_file_or_names_the_missing_folder(cluster, script, tmp_path, caplog):
+    split = script("#SBATCH --output=job.out --error=%j.err\necho begun; echo corrupt >&2; exit 1")
+    jobs = [cluster.sbatch(split, chdir=tmp_path), cluster.sbatch(split, chdir=tmp_path, error="absent/job.err")]
+    _, nowhere = cluster.wait_for_jobs(jobs)
+    assert f"  | begun\nIts error file is {tmp_path}/{jobs[0].id}.err, which ends:\n  | corrupt" in caplog.text
+    if not (tmp_path / "absent").exists():  # From 23.02 on, Slurm makes it.
+        with pytest.raises(slurmfun.SetupError, match=f"the folder {tmp_path}/absent does not exist"):
+            cluster.wait_for_jobs([nowhere], stop_on_error=True)

@@ -96,13 +96,14 @@ def test_squeue_rows_old_and_new(code, exit_code, signal):
         "n[1-2]",
     ]
     row = parsers.SEPARATOR.join(
-        [*fields, "RaisedSignal:9(Killed)", "a|b\nc", "/x.sh", "%x-%4a.out", "/here", "me", ""]
+        [*fields, "RaisedSignal:9(Killed)", "a|b\nc", "/x.sh", "%x-%4a.out", "/%j.err", "/here", "me", ""]
     )
     [listing] = parsers.parse_queue(f"12 May|13\n{row}\n14 nodes down\n").values()
     status = listing.jobs["5_2"]
     assert (status.exit_code, status.signal, status.restarts, status.time_limit) == (exit_code, signal, 1, 86400)
     assert (status.mem, status.cpus, status.over, listing.script) == (768, 4, True, "/x.sh")
     assert parsers.expand_log_pattern(listing, "5_2") == "/here/a|b\nc-0002.out"
+    assert parsers.expand_log_pattern(listing, "5_2", errors=True) == "/8.err"
 
 
 @pytest.mark.parametrize("state", ["COMPLETING", "REQUEUED", "SPECIAL_EXIT", "EXPEDITING", "?", "NEW_IN_2030"])

@@ -27,7 +27,7 @@ _NOTICE_STATES = {
     " DUE TO NODE FAILURE": "NODE_FAIL",
 }
 _SAME_ON_MACOS = {1, 2, 3, 4, 5, 6, 8, 9, 11, 13, 14, 15, 24, 25}
-_CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
+CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
 
 
 def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, load_error: str = "") -> tuple[Cause, str]:
@@ -53,7 +53,7 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
     if load_error:
         return Cause.SETUP, load_error
     # Newer releases of Slurm create the log's directory, so a node that lacks the work directory has a log of its own.
-    if not began and (log_tail is None or status.signal == _CANNOT_OPEN_LOG):
+    if not began and (log_tail is None or status.signal == CANNOT_OPEN_LOG):
         facts = ", ".join(filter(None, [status.state, status.reason]))
         return (
             Cause.SETUP,

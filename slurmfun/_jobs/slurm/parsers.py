@@ -19,7 +19,7 @@ SEPARATOR = "|\x1f"  # With a control character, which no name or path has.
 
 QUEUE_FORMAT = (
     "ArrayJobID,ArrayTaskID,JobID,State,RestartCnt,exit_code,SubmitTime,StartTime,EndTime,PreemptTime,TimeLimit,"
-    "tres-alloc,NodeList,Reason,Name,Command,StdOut,WorkDir,UserName,"
+    "tres-alloc,NodeList,Reason,Name,Command,StdOut,StdErr,WorkDir,UserName,"
 ).replace(",", f":0{SEPARATOR},")[:-1]
 ACCOUNT_FORMAT = (
     "JobID,JobIDRaw,State,ExitCode,Submit,Start,End,ElapsedRaw,TotalCPU,MaxRSS,MaxVMSize,MaxDiskRead,"
@@ -52,11 +52,11 @@ def parse_queue(text: str) -> dict[str, Listing]:
 
 
 @functools.lru_cache(maxsize=2048)  # Most rows are the same from one tick to the next.
-def _parse_queue_row(row: str) -> tuple[JobStatus, tuple[str, str, str, str, str]]:
+def _parse_queue_row(row: str) -> tuple[JobStatus, list[str]]:
+    """The job's status, and the texts that its `Listing` begins with."""
     raw_id, state, restarts, code, submit, start, end, preempt, limit, tres, nodes, reason, *about = row.split(
         SEPARATOR
     )
-    name, script, log, cwd, user = about[-6:-1] if len(about) > 5 else [""] * 5
     ended = state in ENDED
     ran = bool(nodes) or state != "CANCELLED"
     exit_code, signal = _exit(code) if ended and ran else (None, None)
@@ -78,7 +78,7 @@ def _parse_queue_row(row: str) -> tuple[JobStatus, tuple[str, str, str, str, str
         gpus=gpus,
         preempted=ended and (_integer(preempt) or 0) >= (_integer(start) or math.inf),
     )
-    return status, (name, script, log, cwd, user)
+    return status, about[-7:-1] if len(about) > 6 else []
 
 
 def parse_account(text: str) -> dict[str, Listing]:
@@ -160,11 +160,12 @@ def parse_config(text: str) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= (.*)$", text, re.MULTILINE))
 
 
-def expand_log_pattern(listing: Listing, job: str) -> str:
-    """Where a job that slurmfun did not lay out writes its output."""
+def expand_log_pattern(listing: Listing, job: str, *, errors: bool = False) -> str:
+    """Where a job that slurmfun did not lay out writes its output or, with `errors`, its standard error."""
     status = listing.jobs[job]
     array, _, task = job.partition("_")
-    pattern = listing.log_pattern
+    has_own_file = errors and listing.error_pattern not in ("", "(null)", "N/A")
+    pattern = listing.error_pattern if has_own_file else listing.log_pattern
     # For an array, squeue may give the default name of a plain job.
     if pattern in ("", "(null)") or (task and re.search(r"/slurm-[\d_]+\.out$", pattern)):
         pattern = f"slurm-{job}.out"
