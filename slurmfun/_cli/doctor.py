@@ -65,7 +65,7 @@ def _test_job(inspector: Inspector, seconds: float) -> Iterator[Finding]:
         advice = "Give a longer --timeout, or a less busy --partition."
     except SubmitError as error:
         detail = str(error)
-        advice = "Give a --workdir that you can write to, and the --partition, --account or --qos that the site needs."
+        advice = "Give the --partition, --account or --qos that the site needs."
     except SlurmfunError as error:
         detail = str(error)
         advice = "Give a --workdir on a file system that the nodes share, and a --python or --setup that works there."

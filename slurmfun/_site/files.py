@@ -20,6 +20,9 @@ from slurmfun._format import archive
 LEASE_SECONDS = 90
 _STALE_LOCK_SECONDS = 10
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives the last if a file is removed while it is being read.
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK)
+
+_workdirs_with_links: set[str] = set()
 
 
 def make_private(path: str) -> None:
@@ -28,8 +31,27 @@ def make_private(path: str) -> None:
 
 
 def make_draft(draft: str) -> None:
-    os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
+    """Make the folder for a new run's files, in a work directory that has all that a run needs."""
+    workdir = os.path.dirname(draft)
+    os.makedirs(workdir, 0o700, exist_ok=True)
     make_private(draft)
+    if workdir not in _workdirs_with_links:
+        _check_links(draft)
+        _workdirs_with_links.add(workdir)
+
+
+def _check_links(folder: str) -> None:
+    """Raise if the file system lacks a kind of link. A ledger's entries are made with one, and claims are the other."""
+    with _draft(folder, f"{folder}/links", b"") as original:
+        for kind, make_link in (("hard", os.link), ("symbolic", os.symlink)):
+            try:
+                make_link(original, f"{original}-{kind}")
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                words = f"its file system has no {kind} links, which slurmfun needs; name another workdir"
+                raise OSError(errno.ENOTSUP, words) from None
+            os.unlink(f"{original}-{kind}")
 
 
 def prepare(draft: str, packages: str, package: str) -> bool:

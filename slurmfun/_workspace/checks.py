@@ -4,7 +4,7 @@ import contextlib
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +43,7 @@ def findings(catalog: Catalog, options: Layer, *, is_local: bool) -> Iterator[Fi
             yield block(check(site.scheduler))
     elif not is_local:
         yield Finding("Slurm", "failed", "there is no sbatch on PATH, so work would run on this machine", _FIND_SLURM)
+    yield block(_workdir(catalog))
     if "packages" not in options:
         yield block(_python(site, options))
     yield block(_packages(catalog, options))
@@ -105,6 +106,28 @@ async def _limits(slurm: Slurm) -> Finding:
     return Finding("limits", "ok", ", ".join(facts))
 
 
+@contextlib.asynccontextmanager
+async def _draft(catalog: Catalog) -> AsyncIterator[RunDirectory]:
+    """A folder like that of a new run, which is removed afterwards."""
+    link, workdir = catalog.site.link, await catalog.site.full_path(catalog.workdir)
+    draft = RunDirectory(link, f"{workdir}/.draft-{os.urandom(8).hex()}")
+    try:
+        await link.call(files.make_draft, draft.root)
+        yield draft
+    finally:
+        with contextlib.suppress(SlurmfunError, OSError):
+            await link.call(files.remove, draft.root)
+
+
+async def _workdir(catalog: Catalog) -> Finding:
+    try:
+        async with _draft(catalog):
+            return Finding("work directory", "ok", f"{catalog.workdir} can be written to, and can hold links")
+    except OSError as error:
+        advice = "Give a --workdir that you can write to, on a shared file system that has hard and symbolic links."
+        return Finding("work directory", "failed", f"cannot store runs in {catalog.workdir}: {error.strerror}", advice)
+
+
 async def _python(site: Site, options: Layer) -> Finding:
     version, environment = python_version(), settings.for_new_run(options, remote=bool(site.host))[0]
     try:
@@ -120,27 +143,18 @@ async def _python(site: Site, options: Layer) -> Finding:
 async def _packages(catalog: Catalog, options: Layer) -> Finding:
     """This builds the environment, which the test job then finds. Without `packages`, it builds an empty one."""
     site, is_wanted = catalog.site, "packages" in options
-    draft = RunDirectory(site.link, f"{await site.full_path(catalog.workdir)}/.draft-{os.urandom(8).hex()}")
     try:
         environment = settings.for_new_run(options, remote=bool(site.host))[0]
         _, environment, requirements = capture.store_code(
             (), (), {"packages": []} | options, environment, {}, 0, shared_disk=not site.host, same_python=False
         )
-        await site.link.call(files.make_draft, draft.root)
-        await Preparer(site, lambda _: None, lambda: None).prepare(draft, [environment], Prerequisites(requirements))
+        preparer = Preparer(site, lambda _: None, lambda: None)
+        async with _draft(catalog) as draft:
+            await preparer.prepare(draft, [environment], Prerequisites(requirements))
     except (SlurmfunError, OSError) as error:
-        advice = None if is_wanted else "That matters only for packages=. All else works."
-        return Finding(
-            "packages",
-            "failed" if is_wanted else "warning",
-            str(error),
-            advice or "Correct --packages, --python or --setup.",
-        )
-    finally:
-        with contextlib.suppress(SlurmfunError, OSError):
-            await site.link.call(files.remove, draft.root)
-    return Finding(
-        "packages",
-        "ok",
-        "the environment is built" if is_wanted else "an empty environment can be built; to try yours, give --packages",
-    )
+        if is_wanted:
+            return Finding("packages", "failed", str(error), "Correct --packages, --python or --setup.")
+        return Finding("packages", "warning", str(error), "That matters only for packages=. All else works.")
+    if is_wanted:
+        return Finding("packages", "ok", "the environment is built")
+    return Finding("packages", "ok", "an empty environment can be built; to try yours, give --packages")

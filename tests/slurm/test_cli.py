@@ -180,6 +180,7 @@ def test_doctor_passes_and_leaves_no_run(cli, place):
     assert list(findings) == [
         "connection",
         *slurm_checks,
+        "work directory",
         "Python",
         "packages",
         "test job",

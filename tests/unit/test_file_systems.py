@@ -1,13 +1,82 @@
 """The helper's file operations, on file systems that behave as network ones do."""
 
+import builtins
+import errno
 import os
 import time
 
 import pytest
 
-from slurmfun._format import claims
+from slurmfun._format import claims, nfs
+from slurmfun._format.layout import Layout
 from slurmfun._site import files
-from slurmfun._worker import interruptions
+from slurmfun._worker import interruptions, slices
+
+
+class ForgetfulDisk:
+    """Like NFS, it remembers that a path was not found until the folder above is opened. It also counts calls."""
+
+    def __init__(self, monkeypatch):
+        self.missing, self.calls = set(), 0
+        for module, name in ((builtins, "open"), (os, "open"), (os, "stat"), (os, "close")):
+            monkeypatch.setattr(module, name, self._remembering(getattr(module, name)))
+
+    def _remembering(self, real):
+        def call(path, *args, **kwargs):
+            self.calls += 1
+            if any(f"{path}/".startswith(f"{each}/") for each in self.missing):
+                raise FileNotFoundError(errno.ENOENT, "remembered", path)
+            try:
+                result = real(path, *args, **kwargs)
+            except FileNotFoundError:
+                self.missing.add(str(path))
+                raise
+            if real.__name__ == "open":
+                self.missing = {each for each in self.missing if os.path.dirname(each) != path}
+            return result
+
+        return call
+
+
+def test_a_worker_soon_sees_cancelled_calls_with_one_system_call_a_second(tmp_path, monkeypatch):
+    (pool := tmp_path / "lanes/0").mkdir(parents=True)
+    now = 0.0
+    with monkeypatch.context() as patches:
+        patches.setattr("time.monotonic", lambda: now)
+        claimer, disk = slices.Claimer(Layout(str(tmp_path)), 0, {"lane": 0}, "7_0", 0), ForgetfulDisk(patches)
+        while now < 60:
+            now += slices.CHECK_SKIPS_EVERY
+            assert not claimer.skips(3)
+        assert disk.calls <= 60
+        (pool / "3.skip").write_text("[2, 4]")
+        now += 6
+        assert list(claimer.skips(3)) == [2, 3]
+
+
+def test_a_refresh_reveals_a_file_that_was_not_found_even_in_a_new_folder(tmp_path, monkeypatch):
+    journal = f"{tmp_path}/journals/0"
+    with monkeypatch.context() as patches:
+        disk = ForgetfulDisk(patches)
+        (tmp_path / "journals").mkdir()
+        (tmp_path / "journals/0").write_text("")
+        for missing in (journal, f"{tmp_path}/journals"):
+            disk.missing.add(missing)
+            assert not os.path.exists(journal)
+            nfs.refresh(journal)
+            assert os.path.exists(journal)
+
+
+@pytest.mark.parametrize(("function", "kind"), [("link", "hard"), ("symlink", "symbolic")])
+def test_no_run_is_begun_where_a_kind_of_link_is_missing(tmp_path, monkeypatch, function, kind):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    with monkeypatch.context() as patches:
+        patches.setattr(os, function, refuse)
+        with pytest.raises(OSError, match=f"no {kind} links"):
+            files.prepare(f"{tmp_path}/.draft-1", f"{tmp_path}/.packages", "slurmfun.zip")
+    files.make_draft(f"{tmp_path}/.draft-1")
+    assert os.listdir(tmp_path / ".draft-1") == []
 
 
 def test_a_claim_that_is_read_as_empty_is_read_again(tmp_path, monkeypatch):
