@@ -115,7 +115,7 @@ async def _explain(source: JobSource, job: str, status: JobStatus) -> FailedJob:
     quoted = quote_log(log, tail)
     if errors != log:
         with contextlib.suppress(OSError):
-            error_tail = await source.site.link.call(logs.last_words, errors) or ""
+            error_tail = await source.site.link.call(logs.last_words, errors, 0) or ""
         quoted += "\n" + quote_log(errors, error_tail, "error file")
     cause, words = diagnose(status, tail + error_tail)
     if cause in (Cause.CRASH, Cause.SETUP):  # For these, `diagnose` would speak of a function.

@@ -42,7 +42,7 @@ def parse_queue(text: str) -> dict[str, Listing]:
     for array, task, rest in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         status, about = _parse_queue_row(rest)
         if array not in listings:
-            listings[array] = Listing(*about, jobs={})
+            listings[array] = replace(about, jobs={})
         if "..." in task:
             raise TasksCutShortError
         # Tasks that wait for the same reason share a row.
@@ -52,8 +52,8 @@ def parse_queue(text: str) -> dict[str, Listing]:
 
 
 @functools.lru_cache(maxsize=2048)  # Most rows are the same from one tick to the next.
-def _parse_queue_row(row: str) -> tuple[JobStatus, list[str]]:
-    """The job's status, and the texts that its `Listing` begins with."""
+def _parse_queue_row(row: str) -> tuple[JobStatus, Listing]:
+    """The job's status, and what all the tasks of its array have in common."""
     raw_id, state, restarts, code, submit, start, end, preempt, limit, tres, nodes, reason, *about = row.split(
         SEPARATOR
     )
@@ -78,7 +78,8 @@ def _parse_queue_row(row: str) -> tuple[JobStatus, list[str]]:
         gpus=gpus,
         preempted=ended and (_integer(preempt) or 0) >= (_integer(start) or math.inf),
     )
-    return status, about[-7:-1] if len(about) > 6 else []
+    name, script, log, errors, cwd, user = about[-7:-1] if len(about) > 6 else [""] * 6
+    return status, Listing(name, script, log, errors, cwd, user)
 
 
 def parse_account(text: str) -> dict[str, Listing]:
