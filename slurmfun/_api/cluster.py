@@ -20,7 +20,7 @@ from slurmfun._jobs.scheduler import Estimate
 from slurmfun._jobs.site import Ssh
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
-from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
+from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize, rules
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._submit import capture, sweeps
@@ -226,7 +226,7 @@ class Cluster:
     ) -> Job:
         """Submit an ordinary batch script with these arguments. Options win over its own #SBATCH lines."""
         layer = self._with(options)
-        external_jobs.check_for_script(normalize(options))
+        rules.check_for_script(normalize(options))
         return external_jobs.sbatch(self._destination.catalog(layer), os.fspath(script), args, job_id_file, layer)
 
     def job(self, id: str | int | Path) -> Job:

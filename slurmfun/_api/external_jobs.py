@@ -16,19 +16,13 @@ from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, fir
 from slurmfun._jobs.site import Site
 from slurmfun._log import printable
 from slurmfun._loop import soon
-from slurmfun._options import OWN_OPTIONS, Layer, Options, one_node_for_gpus, resources_of
+from slurmfun._options import Layer, Options, one_node_for_gpus, resources_of
 from slurmfun._site.retry import retry_on
 from slurmfun._workspace.catalog import Catalog
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
-_ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}
 _ESTIMATE_SECONDS = 30
 _LARGEST_ID = 2**31 - 1
-
-
-def check_for_script(given: Layer) -> None:
-    for name in OWN_OPTIONS & given.keys() - _ALSO_FOR_SCRIPTS:
-        raise OptionError(f"{name} is for functions, and has no meaning for a batch script")
 
 
 def sbatch(

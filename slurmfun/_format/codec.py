@@ -18,6 +18,7 @@ from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
 from slurmfun._format.status import JobStatus
+from slurmfun._options.rules import stored_in
 
 
 class Value(NamedTuple):
@@ -88,8 +89,9 @@ _FUNCTION = "function:folder classes package python_version"
 _ENVIRONMENT = "python cwd setup env ship"
 _POLICY = "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval"
 _SETTINGS_1 = _settings(_FUNCTION, _ENVIRONMENT, _POLICY)  # The release that wrote format 1 refuses any other name.
+# An option is stored under its own name, which is public and so never changes.
 _SETTINGS_2 = _settings(
-    f"{_FUNCTION} named_by_calls", f"{_ENVIRONMENT} packages", f"{_POLICY} cache mirror unattended idle"
+    f"{_FUNCTION} named_by_calls", " ".join(["cwd", *stored_in("Environment")]), " ".join(stored_in("Policy"))
 )
 _REQUESTED = "calls edition:settings resources attempt retries continues after reason new_lane:new_pool"
 _SUBMITTED = "lane:pool batch calls tasks throttle as_array time"

@@ -5,12 +5,13 @@ import functools
 from omegaconf import DictConfig, OmegaConf
 
 from slurmfun._options import Options
+from slurmfun._options.keywords import RULES
 
 # These say where the jobs go. `profile` is slurmfun's, and hides the sbatch option of that name.
 PLACE = ("profile", "host", "ssh", "local")
 
 # The options that the launcher does not take, each with the reason.
-LEFT_OUT = {"cache": "Hydra gives each task a new output directory, which a stored result would leave empty"}
+LEFT_OUT = {name: rules.not_for_hydra for name, rules in RULES.items() if rules.not_for_hydra}
 
 
 @functools.cache

@@ -79,7 +79,7 @@ class TaskResources:
     def of(self, config: DictConfig, overrides: str) -> Fields:
         own = fields_of(config)
         changed = {name for name in own.keys() | self._fields.keys() if own.get(name) != self._fields.get(name)}
-        shared = changed & {*PLACE, *OWN_OPTIONS, *LEFT_OUT}
+        shared = changed & {*PLACE, *OWN_OPTIONS}
         for name in sorted(shared - self._warned):
             logger.warning(
                 "hydra.launcher.%s differs between tasks, but only Slurm's options can. Every task gets %r.",

@@ -1,6 +1,7 @@
-"""Every keyword, listed once: its annotation gives type checkers the type, and us the converter."""
+"""Every keyword, listed once: its annotation gives type checkers the type, and us its converter and rules."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from os import PathLike
 from types import ModuleType
@@ -144,36 +145,108 @@ class _SbatchOptions(TypedDict, total=False):
     wckey: _Text
 
 
+@dataclass(frozen=True)
+class Rules:
+    """All that is to be known about one of slurmfun's own options, apart from its type. `rules.py` applies it."""
+
+    # The class in `_format/settings.py` that has a field of the option's name, if a run must remember the option.
+    stored_in: Literal["Policy", "Environment"] | None = None
+    needs: str = ""  # The option without which it has no meaning.
+    excludes: Mapping[str, str] = field(default_factory=dict)  # The options that it cannot go with, and why.
+    harmless: object = False  # With this value it needs and excludes nothing, and an executor takes it.
+    for_scripts: bool = False  # Whether `sbatch` takes it.
+    # Where one of these is given, the option is refused with that advice.
+    not_for_resubmit: str = ""
+    not_for_executor: str = ""
+    not_for_hydra: str = ""
+
+
+_START_A_NEW_RUN = "for another value, start a new run with map"
+_NEEDS_OWN_JOBS = "since it needs a job for each call; use max_running="
+_DOES_THAT_ITSELF = "since it sends its own signal and requeues the job"
+
+
 class _OwnOptions(TypedDict, total=False):
+    """Each has its type, the converter that checks its value, and its rules."""
+
     sbatch: str | Sequence[str] | None  # Has no converter: it is expanded into other options.
-    per_call: Annotated[_PerCall | None, values.per_call]
-    workers: _Count
-    chunksize: _Count
-    idle: Annotated[_Duration | None, units.parse_duration]
-    max_running: _Count
-    stop_on_error: _Boolean
-    retries: Annotated[int | Retry | None, values.retries]
-    launch: Annotated[Literal["srun", "once"] | None, values.one_of("srun", "once")]
-    checkpoint: Annotated[str | timedelta | None, values.checkpoint]
-    max_continues: _CountFromZero
-    if_exists: Annotated[Literal["error", "attach", "new"] | None, values.one_of("error", "attach", "new")]
-    name: Annotated[str | None, values.line]
-    workdir: Annotated[_Path | None, values.workdir]
-    keep: _Boolean
-    mirror: _Boolean
-    unattended: Annotated[bool | Mapping[str, Any] | None, values.unattended]
-    after: Annotated[Any, values.one_or_many]
-    cache: Annotated[bool | str | None, values.cache]
-    initializer: Annotated[Callable[..., object] | None, values.function]
-    initargs: Annotated[Sequence[Any] | None, values.arguments]
-    python: Annotated[_Path | Sequence[_Path] | None, values.command]
-    packages: Annotated[_Path | Sequence[_Path] | None, values.packages]
-    setup: Annotated[str | Sequence[str] | None, values.shell_lines]
-    env: Annotated[Mapping[str, _Path | int] | None, values.environment]
-    ship: Annotated[bool | _Shipped | Sequence[_Shipped] | None, values.shipment]
-    progress: _Boolean
-    poll_interval: Annotated[float | str | timedelta | None, values.interval]
-    fs_timeout: Annotated[_Duration | None, units.parse_duration]
+
+    # How calls are given to jobs.
+    per_call: Annotated[
+        _PerCall | None,
+        values.per_call,
+        Rules(
+            excludes={"workers": "since it needs a job for each call. Use one map for each set of resources."},
+            not_for_resubmit="resubmit each kind of call with its own options",
+            not_for_executor="make an executor for each kind of call",
+        ),
+    ]
+    workers: Annotated[_Count, Rules("Policy")]
+    chunksize: Annotated[_Count, Rules("Policy", needs="workers")]
+    idle: Annotated[_Duration | None, units.parse_duration, Rules("Policy", needs="workers")]
+    max_running: Annotated[_Count, Rules("Policy")]
+    launch: Annotated[
+        Literal["srun", "once"] | None,
+        values.one_of("srun", "once"),
+        Rules("Policy", excludes={"workers": _NEEDS_OWN_JOBS}, harmless="once"),
+    ]
+    after: Annotated[Any, values.one_or_many, Rules(not_for_resubmit=_START_A_NEW_RUN)]
+
+    # What happens when calls fail, or run out of time.
+    stop_on_error: Annotated[
+        _Boolean,
+        Rules(
+            "Policy",
+            not_for_executor="its futures are independent; call shutdown(cancel_futures=True) when one fails",
+        ),
+    ]
+    retries: Annotated[int | Retry | None, values.retries, Rules("Policy")]
+    checkpoint: Annotated[
+        str | timedelta | None,
+        values.checkpoint,
+        Rules(
+            "Policy",
+            excludes={"workers": _NEEDS_OWN_JOBS, "signal": _DOES_THAT_ITSELF, "no_requeue": _DOES_THAT_ITSELF},
+        ),
+    ]
+    max_continues: Annotated[_CountFromZero, Rules("Policy", needs="checkpoint")]
+
+    # How the run is kept and found.
+    name: Annotated[str | None, values.line, Rules(for_scripts=True, not_for_resubmit=_START_A_NEW_RUN)]
+    if_exists: Annotated[
+        Literal["error", "attach", "new"] | None,
+        values.one_of("error", "attach", "new"),
+        Rules(needs="name", harmless="new", not_for_resubmit=_START_A_NEW_RUN),
+    ]
+    workdir: Annotated[_Path | None, values.workdir, Rules(for_scripts=True, not_for_resubmit=_START_A_NEW_RUN)]
+    keep: Annotated[_Boolean, Rules(harmless=True, not_for_resubmit=_START_A_NEW_RUN)]
+    mirror: Annotated[_Boolean, Rules("Policy")]
+    cache: Annotated[
+        bool | str | None,
+        values.cache,
+        Rules(
+            "Policy",
+            excludes={"keep": "which deletes the results that later runs would reuse"},
+            not_for_resubmit=_START_A_NEW_RUN,
+            not_for_executor="use map, sweep or Cluster.submit, whose runs are kept",
+            not_for_hydra="Hydra gives each task a new output directory, which a stored result would leave empty",
+        ),
+    ]
+
+    # How a job starts.
+    python: Annotated[_Path | Sequence[_Path] | None, values.command, Rules("Environment")]
+    packages: Annotated[_Path | Sequence[_Path] | None, values.packages, Rules("Environment")]
+    setup: Annotated[str | Sequence[str] | None, values.shell_lines, Rules("Environment")]
+    env: Annotated[Mapping[str, _Path | int] | None, values.environment, Rules("Environment", for_scripts=True)]
+    ship: Annotated[bool | _Shipped | Sequence[_Shipped] | None, values.shipment, Rules("Environment")]
+    initializer: Annotated[Callable[..., object] | None, values.function, Rules()]
+    initargs: Annotated[Sequence[Any] | None, values.arguments, Rules(needs="initializer", harmless=[])]
+
+    # How the run is followed.
+    unattended: Annotated[bool | Mapping[str, Any] | None, values.unattended, Rules("Policy")]
+    progress: Annotated[_Boolean, Rules()]
+    poll_interval: Annotated[float | str | timedelta | None, values.interval, Rules("Policy", for_scripts=True)]
+    fs_timeout: Annotated[_Duration | None, units.parse_duration, Rules("Policy")]
 
 
 class Options(_SbatchOptions, _OwnOptions, total=False):
@@ -218,6 +291,9 @@ SBATCH_OPTIONS: frozenset[str] = _SbatchOptions.__optional_keys__
 OWN_OPTIONS: frozenset[str] = _OwnOptions.__optional_keys__
 CONVERTERS: dict[str, values.Converter] = {
     name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items() if name != "sbatch"
+}
+RULES: dict[str, Rules] = {
+    name: annotation.__metadata__[1] for name, annotation in _OwnOptions.__annotations__.items() if name != "sbatch"
 }
 
 ALIASES = {"cpus": "cpus_per_task", "cluster": "clusters", "tasks_per_node": "ntasks_per_node"}

@@ -135,8 +135,6 @@ def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> Serializa
 
 def initializer(options: Layer) -> FunctionType | None:
     if options.get("initializer") is None:
-        if options.get("initargs"):
-            raise OptionError("initargs has no meaning without initializer=")
         return None
     return initializer_of(options["initializer"], tuple(options.get("initargs") or ()))
 

@@ -1,4 +1,4 @@
-"""Which options go together, and how they become a run's stored settings."""
+"""How options become a run's stored settings, and the checks that depend on their values or on the place."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from slurmfun._errors import OptionError
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize, several_tasks
+from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize, rules, several_tasks
 
 T = TypeVar("T", Environment, Policy)
 
@@ -36,7 +36,7 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
     """Put these options in place of the stored ones. None gives an option its default."""
 
     def changed(stored: T, defaults: T) -> T:
-        names = vars(stored).keys() & layer.keys()
+        names = layer.keys() & rules.stored_in(type(stored).__name__)
         return dataclasses.replace(stored, **{n: getattr(defaults, n) if layer[n] is None else layer[n] for n in names})
 
     if layer.get("packages") is not None:  # What is stored for it is known only once the requirements have been read.
@@ -45,12 +45,11 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
         layer = layer | {"env": environment.env | layer["env"]}
     if isinstance(layer.get("unattended"), dict):
         layer = layer | {"unattended": _for_follow_up(layer["unattended"])}
-    if "workers" in layer and not layer["workers"]:
-        layer = {"chunksize": None, "idle": None} | layer
-    policy = changed(policy, Policy())
-    if layer.get("max_continues") is not None and not policy.checkpoint:
-        raise OptionError("max_continues has no meaning without checkpoint=")
-    return changed(environment, Environment(default_python(remote=remote), "")), policy
+    layer = rules.with_dependents_unset(layer)
+    in_force = vars(environment) | vars(policy) | layer
+    rules.check_needs(layer, in_force)
+    rules.check_exclusions(in_force)
+    return changed(environment, Environment(default_python(remote=remote), "")), changed(policy, Policy())
 
 
 def _for_follow_up(options: Mapping[str, Any]) -> Layer:
@@ -67,17 +66,11 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
     """Refuse what cannot work together, so that nothing is silently ignored."""
     for name in {"output", "error", "open_mode"} & resources.keys():
         raise OptionError(f"{name} cannot be given: logs go in the run directory, and call.job.log() reads them")
-    if policy.chunksize and not policy.workers:
-        raise OptionError("chunksize has no meaning without workers=")
-    if policy.idle is not None and not policy.workers:
-        raise OptionError("idle has no meaning without workers=")
+    rules.check_exclusions(vars(policy) | resources)
     if policy.chunksize and calls > policy.chunksize * MAX_SLICES:
         raise OptionError(
             f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} chunks; give a larger one, or leave it out"
         )
-    if policy.workers and (policy.checkpoint or policy.launch == "srun"):
-        option = "checkpoint" if policy.checkpoint else 'launch="srun"'
-        raise OptionError(f"{option} needs a job for each call, so it cannot go with workers=; use max_running=")
     wide = several_tasks(resources)
     if wide and not policy.launch:
         raise OptionError(
@@ -94,8 +87,6 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
 
 
 def _check_checkpoint(lead: int, resources: Resources) -> None:
-    for name in {"signal", "no_requeue"} & resources.keys():
-        raise OptionError(f"{name} cannot go with checkpoint, which sends its own signal and requeues the job")
     if 0 < (limit := int(resources.get("time", 0))) <= lead:
         raise OptionError(
             f"checkpoint={format_duration(lead)} would warn the call as it starts, since its time limit is "

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slurmfun._errors import ConnectError, SetupError, SlurmfunError
+from slurmfun._format.settings import Environment
 from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
-from slurmfun._options import Layer
+from slurmfun._options import Layer, rules
 from slurmfun._provision.bundle import python_version
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._run.directory import RunDirectory
@@ -128,8 +129,14 @@ async def _workdir(catalog: Catalog) -> Finding:
         return Finding("work directory", "failed", f"cannot store runs in {catalog.workdir}: {error.strerror}", advice)
 
 
+def _environment(site: Site, options: Layer) -> Environment:
+    """How a job would start Python. A profile's other options need not make sense until a map adds its own."""
+    relevant = {name: options[name] for name in rules.stored_in("Environment") if name in options}
+    return settings.for_new_run(relevant, remote=bool(site.host))[0]
+
+
 async def _python(site: Site, options: Layer) -> Finding:
-    version, environment = python_version(), settings.for_new_run(options, remote=bool(site.host))[0]
+    version, environment = python_version(), _environment(site, options)
     try:
         await upload.check_python(site, environment, version)
     except SetupError as error:
@@ -144,7 +151,7 @@ async def _packages(catalog: Catalog, options: Layer) -> Finding:
     """This builds the environment, which the test job then finds. Without `packages`, it builds an empty one."""
     site, is_wanted = catalog.site, "packages" in options
     try:
-        environment = settings.for_new_run(options, remote=bool(site.host))[0]
+        environment = _environment(site, options)
         _, environment, requirements = capture.store_code(
             (), (), {"packages": []} | options, environment, {}, 0, shared_disk=not site.host, same_python=False
         )

@@ -66,16 +66,8 @@ def start_map(
     site = catalog.site
     environment, policy = settings.for_new_run(options, remote=bool(site.host))
     resources, per_call = resources_of(options), options.get("per_call")
-    if per_call is not None and policy.workers:
-        raise OptionError(
-            "per_call needs a job for each call, so it cannot go with workers=. Use one map for each set of resources."
-        )
     if per_call is None:
         settings.check(policy, resources, 0, local=site.is_local)
-    if options.get("if_exists", "new") != "new" and "name" not in options:
-        raise OptionError("if_exists has no meaning without name=")
-    if policy.cache and not options.get("keep", True):
-        raise OptionError("cache cannot go with keep=False, which deletes the results that later runs would reuse")
     if_exists = options.get("if_exists", "error") if "name" in options else "new"
 
     if not site.host and not policy.cache:  # If every result is reused, Slurm is not needed at all.

@@ -15,14 +15,12 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._modules import modules
-from slurmfun._options import OWN_OPTIONS, Layer, merge
+from slurmfun._options import OWN_OPTIONS, Layer, merge, rules
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._submit import cache_keys, capture, settings
 from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.stages.links import Links
-
-_FIXED_AT_MAP = {"name", "workdir", "keep", "if_exists", "per_call", "cache", "after"}
 
 
 def prepare(
@@ -34,13 +32,7 @@ def prepare(
     site, snapshot = supervisor.site, supervisor.snapshot
     if supervisor.phase in FINAL and supervisor.error:
         raise supervisor.error
-    for name in _FIXED_AT_MAP & layer.keys():
-        advice = (
-            "resubmit each kind of call with its own options"
-            if name == "per_call"
-            else "for another value, start a new run with map"
-        )
-        raise OptionError(f"resubmit cannot change {name}; {advice}")
+    rules.check_for_resubmit(layer)
     if fn is None and {"initializer", "initargs"} & layer.keys():
         raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmfun._errors import OptionError
+from slurmfun._format.settings import Environment, Policy
 from slurmfun._options import (
     OWN_OPTIONS,
     Options,
@@ -21,8 +22,11 @@ from slurmfun._options import (
     parse_size,
     parse_slurm_time,
     resources_of,
+    rules,
     to_flags,
 )
+from slurmfun._options.keywords import RULES
+from slurmfun._submit import settings
 
 
 def layer(**options):
@@ -271,3 +275,16 @@ def test_a_wrong_retry_is_refused_at_once(fields, message):
 )
 def test_gpus_are_counted_however_they_are_asked_for(options, gpus):
     assert count_gpus(resources_of(layer(**options))) == gpus
+
+
+def test_the_rules_name_real_options_and_every_field_of_the_stored_settings():
+    named = {other for each in RULES.values() for other in (each.needs, *each.excludes) if other}
+    assert named <= Options.__annotations__.keys()
+    assert set(rules.stored_in("Policy")) == vars(Policy()).keys()
+    assert {"cwd", *rules.stored_in("Environment")} == vars(Environment("", "")).keys()
+
+
+def test_unsetting_an_option_unsets_those_that_need_it():
+    stored = Policy(workers=2, chunksize=5, idle=0, max_running=3)
+    _, policy = settings.override(Environment("", ""), stored, {"workers": None}, remote=False)
+    assert policy == Policy(max_running=3)

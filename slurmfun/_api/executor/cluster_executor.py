@@ -25,7 +25,7 @@ from slurmfun._api.executor.future import CallFuture
 from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._loop import INTERRUPT_SECONDS, background_loop, bridge
-from slurmfun._options import Layer
+from slurmfun._options import Layer, rules
 from slurmfun._program.definitions import short_name
 from slurmfun._program.executor_map import Constant, call_each
 from slurmfun._submit import capture
@@ -38,12 +38,6 @@ P = ParamSpec("P")
 
 _QUIET_SECONDS, _LONGEST_GATHERING = 0.25, 5.0
 
-_REFUSED = {
-    "per_call": "make an executor for each kind of call",
-    "stop_on_error": "its futures are independent; call shutdown(cancel_futures=True) when one fails",
-    "cache": "use map, sweep or Cluster.submit, whose runs are kept",
-}
-
 _busy: dict[threading.Thread, tuple["ClusterExecutor", threading.Event]] = {}  # The event is set when the thread ends.
 
 _executors: weakref.WeakSet["ClusterExecutor"] = weakref.WeakSet()
@@ -51,15 +45,9 @@ _executors: weakref.WeakSet["ClusterExecutor"] = weakref.WeakSet()
 
 class ClusterExecutor(Executor):
     def __init__(self, destination: Destination, options: Layer) -> None:
-        for name, advice in _REFUSED.items():
-            if options.get(name, False) is not False:
-                raise OptionError(f"an executor cannot have {name}: {advice}. {name}=None unsets a default.")
         if options.get("if_exists") == "error":
             raise OptionError('an executor cannot have if_exists="error", as it has many runs; give "attach" or None')
-        if options.get("if_exists") == "attach" and "name" not in options:
-            raise OptionError("if_exists has no meaning without name=")
-        if "idle" in options and "workers" not in options:
-            raise OptionError("idle has no meaning without workers=")
+        rules.check_for_executor(options)
         self._destination = destination
         self._options = {"keep": False, "progress": False} | options
         if {"workers", "max_running"} <= options.keys():  # For warm workers the two mean the same.
