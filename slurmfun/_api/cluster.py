@@ -13,7 +13,8 @@ from slurmfun._api.call import Call
 from slurmfun._api.destination import Destination
 from slurmfun._api.job import Job
 from slurmfun._api.run import Run
-from slurmfun._display.progress import GroupProgress, ShowProgress
+from slurmfun._display.progress import GroupProgress
+from slurmfun._display.screen import ShowProgress
 from slurmfun._errors import OptionError
 from slurmfun._jobs.groups import Group
 from slurmfun._jobs.scheduler import Estimate

@@ -19,7 +19,8 @@ from slurmfun._core.run import summary
 from slurmfun._core.run.outcomes import Aborted, State
 from slurmfun._core.run.requests import Cancel, Resubmit
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._display.progress import RunProgress, ShowProgress
+from slurmfun._display.progress import RunProgress
+from slurmfun._display.screen import ShowProgress
 from slurmfun._errors import OptionError, SubmitError
 from slurmfun._format.ranges import Ranges
 from slurmfun._log import printable

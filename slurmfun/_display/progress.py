@@ -1,12 +1,9 @@
-"""What the progress display says, and when there is one: while somebody waits, and can see it."""
+"""What the progress display says."""
 
 import abc
-import asyncio
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import Future
 
 from slurmfun._core.run import summary
 from slurmfun._core.run.outcomes import State
@@ -74,39 +71,3 @@ class GroupProgress(ProgressSource):
             return None
         stats = [summary.stats_of(status, status.usage) for _, _, status in self._group.tasks()]
         return stats, sum(job.elapsed.total_seconds() for job in stats if job.elapsed)
-
-
-def in_notebook() -> bool:
-    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
-
-
-class ShowProgress:
-    """Shows a source's progress for the length of a `with` or `async with` block."""
-
-    def __init__(self, source: ProgressSource | None) -> None:
-        visible = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-        self._source = source if source and (visible if source.mode is None else source.mode) else None
-
-    def __enter__(self) -> None:
-        if self._source:
-            from slurmfun._display import screen
-
-            screen.show(self._source)
-
-    def __exit__(self, *exception: object) -> None:
-        self._hide().result()
-
-    async def __aenter__(self) -> None:
-        self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        if self._source:
-            await asyncio.shield(asyncio.wrap_future(self._hide()))
-
-    def _hide(self) -> Future[None]:
-        """Done once the last frame is drawn, so that it cannot land among what the caller prints next."""
-        if self._source and not sys.is_finalizing():
-            return sys.modules["slurmfun._display.screen"].hide(self._source)  # type: ignore[no-any-return]
-        drawn: Future[None] = Future()
-        drawn.set_result(None)
-        return drawn

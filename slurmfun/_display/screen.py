@@ -1,13 +1,17 @@
-"""The display's thread. Drawing, and importing rich, never hold up an event loop."""
+"""Showing progress while somebody waits, and can see it.
 
+The display has a thread of its own, so that drawing, and importing rich, never hold up an event loop.
+"""
+
+import asyncio
 import os
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import Future
 from typing import Protocol
 
-from slurmfun._display import wording
-from slurmfun._display.progress import ProgressSource, in_notebook
+from slurmfun._display.progress import ProgressSource
 from slurmfun._log import logger
 
 _FRAME_SECONDS = 0.25
@@ -29,6 +33,8 @@ class _Screen:
         self.thread: threading.Thread | None = None
 
     def run(self, canvas: Canvas | None) -> None:
+        from slurmfun._display import wording  # Only a program that shows progress pays for importing it.
+
         while True:
             with self.changed:
                 sources, leaving, self.leaving = list(self.waiters), self.leaving, []
@@ -59,9 +65,9 @@ def _terminal() -> Canvas:
     return Terminal()
 
 
-def show(source: ProgressSource) -> None:
+def _show(source: ProgressSource) -> None:
     canvas = None
-    if in_notebook():
+    if _in_notebook():
         from slurmfun._display import notebook
 
         canvas = notebook.canvas
@@ -73,8 +79,12 @@ def show(source: ProgressSource) -> None:
             _screen.thread.start()
 
 
-def hide(source: ProgressSource) -> Future[None]:
+def _hide(source: ProgressSource | None) -> Future[None]:
+    """The future is done once the last frame is drawn, so that it cannot land among what the caller prints next."""
     drawn: Future[None] = Future()
+    if source is None or sys.is_finalizing():
+        drawn.set_result(None)
+        return drawn
     with _screen.changed:
         _screen.waiters -= Counter([source])
         # A collected generator may close on any thread, and the display's own cannot wait for itself.
@@ -84,3 +94,29 @@ def hide(source: ProgressSource) -> Future[None]:
             _screen.leaving.append((source, drawn))
             _screen.changed.notify()
     return drawn
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+class ShowProgress:
+    """Shows a source's progress for the length of a `with` or `async with` block."""
+
+    def __init__(self, source: ProgressSource | None) -> None:
+        visible = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+        self._source = source if source and (visible if source.mode is None else source.mode) else None
+
+    def __enter__(self) -> None:
+        if self._source:
+            _show(self._source)
+
+    def __exit__(self, *exception: object) -> None:
+        _hide(self._source).result()
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._source:
+            await asyncio.shield(asyncio.wrap_future(_hide(self._source)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from slurmfun._modules import places
 from slurmfun._modules.history import Changes
-from slurmfun._program import definitions, module_changes, rebuilding, reductions, unpicklable
+from slurmfun._program import change_log, definitions, rebuilding, reductions, unpicklable
 from slurmfun._program.definitions import Part, Step
 from slurmfun._program.loader import Loader
 from slurmfun._program.packing import Pass, ScriptPacker
@@ -77,7 +77,7 @@ class FunctionPacker(ScriptPacker):
             for entry, value in now.items()
             if entry not in earlier or not places.is_same(entry[1], value, earlier[entry])
         }
-        return module_changes.as_arguments(new)
+        return change_log.as_arguments(new)
 
     def reduce_cached(self, cached: Any) -> Any:
         return (

@@ -1,30 +1,36 @@
-"""Which of the script's changes to the user's modules travel, and making those changes in a job."""
+"""Which of the script's changes to the user's modules travel, and the steps by which a job makes them."""
 
 from __future__ import annotations
 
 import functools
 import io
+from collections.abc import Iterator
 from types import FunctionType, GeneratorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._modules import history, places
+from slurmfun._modules.bytecode import words_in
+from slurmfun._modules.ownership import script
 from slurmfun._modules.places import ABSENT, ALL_ITEMS, Place
+from slurmfun._modules.reach import Reach
+from slurmfun._program import reductions, unpicklable
+from slurmfun._program.definitions import LOADER, Step, is_definition
+from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.missing import Missing
+from slurmfun._program.packing import Pass, can_pickle
+from slurmfun._program.script_loader import ScriptLoader
 
 if TYPE_CHECKING:
     from slurmfun._modules.history import Changes
-    from slurmfun._modules.places import Key, Path
+    from slurmfun._modules.places import Key
 
 _BEAR_ON_NO_VALUE = {"concurrent", "multiprocessing", "threading", "queue", "logging", "tqdm"}
-_REGISTRY = ((places.ATTRIBUTE, "registry"), (places.ATTRIBUTE, "mapping"))
+_SHARED_BY_CHANCE = (str, bytes, tuple, Step)  # It means nothing if two pickles have the same one of these.
 
 
 def travelling(changes: Changes) -> Changes:
     """The values to send. One that cannot be pickled is left to the job, made an error to use, or refused."""
-    from slurmfun._program import unpicklable
-    from slurmfun._program.packing import can_pickle
-
     found = {}
     for (place, key), value in changes.items():
         if type(value) in places.ATOMS or value is ABSENT or can_pickle(value):
@@ -76,8 +82,6 @@ def _is_jobs_own(place: Place, key: Key, value: Any) -> bool:
 
 def _sets_itself(place: Place, name: str, *, was_empty: bool) -> bool:
     """Whether a function of the module sets this name without being given anything, or fills it when it is needed."""
-    from slurmfun._modules.bytecode import words_in
-
     record = history.records[place.path[0]]
     for code in (each.obj.__code__ for each in record.open if type(each.obj) is FunctionType):
         if f"{name}=" in words_in(code, is_certain=False):
@@ -91,47 +95,38 @@ def _sets_itself(place: Place, name: str, *, was_empty: bool) -> bool:
 
 @functools.cache  # An executor tells by identity that a change is still the same.
 def _missing(words: str) -> object:
-    from slurmfun._program.definitions import Step
-
     return Step(Missing, words)
 
 
-class ChangeLog:
-    """Changes the entries of modules, and can take that back."""
+def steps(changes: list[tuple[Any, ...]], reach: Reach, pickled: Pass) -> Iterator[Step]:
+    """The steps that make these changes, which go with the function that has been `pickled`.
 
-    def __init__(self) -> None:
-        self._replaced: list[tuple[object, Key, Any]] = []
-
-    def change(self, path: Path, key: Key, value: object = ABSENT) -> None:
-        self.write(history.find(path), key, value)
-
-    def write(self, obj: object, key: Key, value: object) -> None:
-        self._replaced.append((obj, key, places.read(obj, key)))
-        _write(obj, key, value)
-
-    def revert(self, changes: Changes) -> None:
-        """Give these entries the values that they had after their imports."""
-        for place, key in changes:
-            if (original := place.original(key)) is not places.UNKNOWN:
-                self.write(place.obj, key, original)
-
-    def suspend(self, other: ChangeLog) -> None:
-        """Take back what another log has done, until this one is undone."""
-        for change in reversed(other._replaced):
-            self.write(*change)
-
-    def undo(self) -> None:
-        while self._replaced:
-            _write(*self._replaced.pop())
+    A module that may or may not be imported is changed only once it is, as the job may lack its libraries.
+    """
+    by_module: dict[str, list[tuple[Any, ...]]] = {}
+    for change in changes:
+        by_module.setdefault(change[0][0], []).append(change)
+    for module, its_changes in by_module.items():
+        if module not in reach.named and (data := _pack_apart(its_changes, reach, pickled)):
+            yield Step(ScriptLoader.change_when_imported, LOADER, module, data)
+        else:
+            yield from (Step(ScriptLoader.change, LOADER, *each) for each in its_changes)
 
 
-def _write(obj: object, key: Key, value: object) -> None:
-    """A function under `functools.singledispatch` remembers what it has found in its registry."""
-    places.write(obj, key, value)
-    if (place := history.by_id.get(id(obj))) and place.path[-2:] == _REGISTRY:
-        getattr(history.find(place.path[:-2]), "_clear_cache", tuple)()
+def _pack_apart(changes: list[tuple[Any, ...]], reach: Reach, pickled: Pass) -> bytes | None:
+    """A pickle of their own, unless they share an object or a definition with the script."""
+    packer = FunctionPacker()
+    held = packer.pickle(changes).memo_copy().keys() & history.by_id.keys()
+    packer.paths = {key: history.by_id[key].path for key in held if goes_by_path(history.by_id[key], reach)}
+    own = packer.pickle(changes)
+    data = {id(each) for each in own.objects() if type(each) not in _SHARED_BY_CHANCE and not callable(each)}
+    has_scripts = any(isinstance(each, type) or each.__globals__ is script() for each in own.definitions.values())
+    return None if has_scripts or data & pickled.memo_copy().keys() else b"".join(packer.finish(own))
 
 
-def as_arguments(changes: Changes) -> list[tuple[Any, ...]]:
-    """For each change, the arguments of `ChangeLog.change`."""
-    return [(place.path, key, *([] if value is ABSENT else [value])) for (place, key), value in changes.items()]
+def goes_by_path(place: Place, reach: Reach) -> bool:
+    """Whether the job is to use the module's own object. Classes and functions that have a name go by that."""
+    obj = place.obj
+    if not reach.has(place) or id(obj) in reach.replaced or reductions.is_member(obj):
+        return False
+    return is_definition(obj) if isinstance(obj, type | FunctionType) else not isinstance(obj, tuple | ModuleType)

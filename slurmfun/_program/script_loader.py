@@ -21,9 +21,9 @@ from typing import Any, BinaryIO
 from slurmfun._errors import SerializationError
 from slurmfun._modules import history, places
 from slurmfun._program import setting_up, values
+from slurmfun._program.change_log import ChangeLog
 from slurmfun._program.loader import Loader, Namespace
 from slurmfun._program.missing import Missing
-from slurmfun._program.module_changes import ChangeLog
 
 NOT_REACHED = "the function does not reach it"
 SAME_NUMBERS = (

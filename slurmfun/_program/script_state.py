@@ -6,7 +6,7 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._modules import library_options
 from slurmfun._modules.ownership import is_users_script, script
-from slurmfun._program import module_changes, process_settings, versions
+from slurmfun._program import change_log, module_changes, process_settings, versions
 from slurmfun._program.other_names import OtherNames
 from slurmfun._program.packing import Packer
 from slurmfun._program.surroundings import Surroundings
@@ -67,7 +67,7 @@ def _conditions(surroundings: Surroundings, *, has_options: bool) -> dict[str, t
         changes = {entry: value for entry, value in moment.values.items() if reach.has(entry[0])} if moment else {}
         options = moment.options if moment else {}
         if has_options or surroundings.changes or options or changes:
-            arguments = module_changes.as_arguments(module_changes.travelling(changes))
+            arguments = change_log.as_arguments(module_changes.travelling(changes))
             found[moment] = _pack_options(options), b"".join(Packer().pack(arguments)) if arguments else b""
     return {name: found[moment] for name, moment in moments.items() if moment in found}
 

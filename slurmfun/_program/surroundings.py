@@ -7,25 +7,22 @@ turns up. Most functions reach nothing that needs a second time.
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Collection, Iterable
+from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._modules import history, module_files, ownership, reach, statements
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.history import Changes
-from slurmfun._modules.ownership import script
 from slurmfun._modules.places import Place
 from slurmfun._program import generators, library_setup, module_changes, other_names, reductions, variables, views
-from slurmfun._program.definitions import LOADER, Step, is_definition
+from slurmfun._program.definitions import LOADER, Step
 from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.packing import Packer, Pass
 from slurmfun._program.script import is_handle, looks_up_names, users_names
 from slurmfun._program.script_loader import ScriptLoader
 
 SEARCHED_BYTES = 256 << 10  # How much of a pickle is searched for the names of modules and variables.
-
-_SHARED_BY_CHANCE = (str, bytes, tuple, Step)  # It means nothing if two pickles have the same one of these.
 
 
 class Mentions:
@@ -78,37 +75,17 @@ class Surroundings:
             return False
         self._size = size
         self._find_changes(pickled)
-        paths = {id(each.obj): each.path for each in held if self._goes_by_path(each)}
+        paths = {id(each.obj): each.path for each in held if module_changes.goes_by_path(each, self.reach)}
         self._packer.paths |= paths
         actions = library_setup.actions(module_files.top_level(self.reach.names), definitions)
         self.extras = (
             *self._looked_up_data,
             *self._subclasses_asked_for(definitions),
             *(_viewed_from(pickled) if self.looks_up_names or self._meets_later_code else ()),
-            *self._steps_for_changes(pickled),
+            *module_changes.steps(self._packer.to_send(self.changes), self.reach, pickled),
             *(Step(ScriptLoader.repeat, LOADER, *each) for each in actions.items()),
         )
         return bool(paths or self.extras)
-
-    def _steps_for_changes(self, pickled: Pass) -> Iterator[Step]:
-        """A module that may or may not be imported is changed only once it is, as the job may lack its libraries."""
-        to_send: dict[str, list[tuple[Any, ...]]] = {}
-        for change in self._packer.to_send(self.changes):
-            to_send.setdefault(change[0][0], []).append(change)
-        for module, changes in to_send.items():
-            if module not in self.reach.named and (data := self._pack_apart(changes, pickled)):
-                yield Step(ScriptLoader.change_when_imported, LOADER, module, data)
-            else:
-                yield from (Step(ScriptLoader.change, LOADER, *each) for each in changes)
-
-    def _pack_apart(self, changes: list[tuple[Any, ...]], pickled: Pass) -> bytes | None:
-        """A pickle of their own, unless they share an object or a definition with the script."""
-        held = (packer := FunctionPacker()).pickle(changes).memo_copy().keys() & history.by_id.keys()
-        packer.paths = {key: history.by_id[key].path for key in held if self._goes_by_path(history.by_id[key])}
-        own = packer.pickle(changes)
-        data = {id(each) for each in own.objects() if type(each) not in _SHARED_BY_CHANCE and not callable(each)}
-        has_scripts = any(isinstance(each, type) or each.__globals__ is script() for each in own.definitions.values())
-        return None if has_scripts or data & pickled.memo_copy().keys() else b"".join(packer.finish(own))
 
     def _needs_its_module(self, place: Place, pickled: Pass) -> bool:
         """Plain data that the script has imported goes by value, as long as nothing else leads to its module."""
@@ -130,13 +107,6 @@ class Surroundings:
             self.reach.replaced -= own
         self.changes = module_changes.travelling(changes)
         self._packer.replaced = self.reach.replaced
-
-    def _goes_by_path(self, place: Place) -> bool:
-        """Whether the job is to use the module's own object. Classes and functions that have a name go by that."""
-        obj = place.obj
-        if not self.reach.has(place) or id(obj) in self.reach.replaced or reductions.is_member(obj):
-            return False
-        return is_definition(obj) if isinstance(obj, type | FunctionType) else not isinstance(obj, tuple | ModuleType)
 
     def _take_all_names(self) -> None:
         """Data goes with the function, and so shares what it shares at home, unless the job may lack its libraries."""

@@ -23,7 +23,7 @@ from slurmfun._format.settings import Settings
 from slurmfun._modules import history, library_options, module_files, modules, ownership
 from slurmfun._modules.reach import Reach
 from slurmfun._program import inputs, library_setup, module_changes, other_python, setting_up, values
-from slurmfun._program.module_changes import ChangeLog
+from slurmfun._program.change_log import ChangeLog
 from slurmfun._program.packing import Packer
 from slurmfun._worker import context, process, spawned
 from slurmfun._worker.program import StoredProgram

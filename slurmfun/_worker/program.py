@@ -17,7 +17,7 @@ from slurmfun._format import arguments
 from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
 from slurmfun._modules import history, import_hook
 from slurmfun._program import process_settings, values
-from slurmfun._program.module_changes import ChangeLog
+from slurmfun._program.change_log import ChangeLog
 from slurmfun._program.script_loader import ScriptLoader, load_apart
 
 
