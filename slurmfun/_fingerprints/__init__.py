@@ -24,9 +24,9 @@ from slurmfun._modules import modules, statements
 from slurmfun._modules.ownership import script
 from slurmfun._modules.uses import Uses
 from slurmfun._program import process_settings, values
-from slurmfun._program.definitions import closure_of, short_name
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File
+from slurmfun._program.pickling.definitions import closure_of, short_name
 
 _MOST_FACTS_EXPLAINED = 2000
 

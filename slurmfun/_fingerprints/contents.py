@@ -18,8 +18,8 @@ import cloudpickle
 
 from slurmfun._fingerprints.graph import Node
 from slurmfun._modules.checksums import storage_bytes
-from slurmfun._program import reductions, views
 from slurmfun._program.local_files import File, list_files
+from slurmfun._program.pickling import reductions, sharing
 from slurmfun._provision import file_digests
 
 _ITEMS_AT_ONCE = 1 << 16
@@ -40,8 +40,8 @@ def take_apart(obj: Any) -> Node | Importable:
         listing = list_files(str(obj.path))
         digests = file_digests.digests(listing)
         return Node("file", (listing.name, repr([(path, digests.get(path)) for path in listing.entries])))
-    if cls in views.WEAK_CONTAINERS:
-        return _node_of(obj, views.reduce_weak(obj))
+    if cls in sharing.WEAK_CONTAINERS:
+        return _node_of(obj, sharing.reduce_weak(obj))
     if reductions.is_member(obj):  # Pickle has only its name.
         attributes = {name: value for name, value in vars(obj).items() if not name.startswith("_")}
         return Node("member", (cls, obj._name_, obj._value_, attributes))

@@ -17,8 +17,10 @@ from slurmfun._fingerprints.sources import ModuleDigests, module_in
 from slurmfun._modules import library_options, module_files, ownership, places
 from slurmfun._modules.reach import Reach
 from slurmfun._modules.uses import Uses, of_code
-from slurmfun._program import definitions, library_setup, module_changes, reductions, script
+from slurmfun._program import script
 from slurmfun._program.loader import Loader
+from slurmfun._program.pickling import definitions, reductions
+from slurmfun._program.surroundings import library_setup, module_changes
 
 # These attributes of a class hold addresses or line numbers, or fill up as it is used. They follow from the others.
 _DERIVED = {

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
-from slurmfun._format.inputs import Need
 from slurmfun._format.layout import FORMAT, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
+from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import JobStatus
 from slurmfun._options.rules import stored_in
 

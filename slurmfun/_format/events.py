@@ -4,10 +4,10 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from slurmfun._format.inputs import Need
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
+from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import JobStatus
 from slurmfun._options import Resources
 

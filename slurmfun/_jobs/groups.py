@@ -109,18 +109,20 @@ async def _explain(source: JobSource, job: str, status: JobStatus) -> FailedJob:
     if status.signal == CANNOT_OPEN_LOG:
         words = await _why_not_opened(source.site, [log, errors])
         return FailedJob(source, Failure(Cause.SETUP, f"{who} did not start, because {words}"), "")
-    tail = error_tail = ""
+    tail = ""
     with contextlib.suppress(OSError):  # It may be another user's.
         tail = logs.without_overwritten(await source.log(logs.TAIL_LINES, job))
     quoted = quote_log(log, tail)
     if errors != log:
+        error_tail = None
         with contextlib.suppress(OSError):
-            error_tail = await source.site.link.call(logs.last_words, errors, 0) or ""
-        quoted += "\n" + quote_log(errors, error_tail, "error file")
-    cause, words = diagnose(status, tail + error_tail)
+            error_tail = await source.site.link.call(logs.last_words, errors)
+        quoted += "\n" + quote_log(errors, error_tail or "", "error file")
+        tail += error_tail or ""
+    cause, words = diagnose(status, tail)
     if cause in (Cause.CRASH, Cause.SETUP):  # For these, `diagnose` would speak of a function.
         words = how_it_ended(status)
-    return FailedJob(source, Failure(cause, f"{who} {words}", log_tail=tail + error_tail), quoted)
+    return FailedJob(source, Failure(cause, f"{who} {words}", log_tail=tail), quoted)
 
 
 async def _why_not_opened(site: Site, paths: list[str]) -> str:

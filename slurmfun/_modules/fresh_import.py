@@ -13,7 +13,7 @@ import sys
 import tempfile
 
 from slurmfun._modules import history, places, statements
-from slurmfun._modules.history import Record
+from slurmfun._modules.history import ModuleRecord
 from slurmfun._modules.places import Place
 
 _PROGRAM = (
@@ -24,7 +24,7 @@ _PROGRAM = (
 Description = dict[str, str]  # For the path of each entry, what it holds.
 
 
-def remove_doubt(records: list[Record]) -> None:
+def remove_doubt(records: list[ModuleRecord]) -> None:
     """Count as changed what the script assigns to, and what differs from a fresh import.
 
     What differs between two fresh imports as well is the module's own doing.
@@ -43,7 +43,7 @@ def remove_doubt(records: list[Record]) -> None:
                 _count_as_changed(record, place, changed)
 
 
-def _count_as_changed(record: Record, place: Place, changed: set[str]) -> None:
+def _count_as_changed(record: ModuleRecord, place: Place, changed: set[str]) -> None:
     keys = {_name_of(key): key for key in place.entries}
     for name in changed - keys.keys():  # The script has removed these.
         with contextlib.suppress(ValueError):

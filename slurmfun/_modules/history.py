@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from slurmfun._modules.library_options import Options
+    from slurmfun._modules.library_options import ValuesByLibrary
     from slurmfun._modules.places import Key, Path
 
 Changes = dict[tuple[Place, "Key"], "Any"]  # The values that entries have now.
@@ -39,14 +39,14 @@ _MOST_PLACES = 20_000  # Past this many in a module, containers and instances ar
 _MOST_MODULES = 100
 _CALLS_AND_STORES = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "BINARY_OP")
 
-records: dict[str, Record] = {}  # By the name of the module.
+records: dict[str, ModuleRecord] = {}  # By the name of the module.
 by_id: dict[int, Place] = {}
 variables_set_by_imports: set[str] = set()
 lock = _thread.RLock()
 
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-_imports: dict[int, list[_Import]] = {}  # Those that are under way, for each thread.
+_imports: dict[int, list[_RunningImport]] = {}  # Those that are under way, for each thread.
 _numbers = itertools.count()
 SCRIPTS_THREAD = _thread.get_ident()  # While another thread imports, the script goes on, and may change anything.
 
@@ -60,12 +60,12 @@ class Moment:
         self.values = {entry: places.shallow_copy(value) for entry, value in self.changes.items()}
         self.made = {id(value) for value in self.changes.values() if type(value) not in places.ATOMS}
         self.variables = dict(os.environ)
-        self.options: Options = {}
+        self.options: ValuesByLibrary = {}
         with contextlib.suppress(Exception):  # `map` will report it.
             self.options = _library_options().changed()
 
 
-class _Import:
+class _RunningImport:
     """An import that is under way. `earlier` are the changes that are not its effects, if it is to have any."""
 
     def __init__(self, name: str, moment: Moment, earlier: Changes | None) -> None:
@@ -73,10 +73,12 @@ class _Import:
         self.number = next(_numbers)
 
 
-class Record:
+class ModuleRecord:
     """The places of one module. Without `imported`, its import was not watched, and the script may have changed it."""
 
-    def __init__(self, module: ModuleType, imported: _Import | None = None, *, is_doubtful: bool = False) -> None:
+    def __init__(
+        self, module: ModuleType, imported: _RunningImport | None = None, *, is_doubtful: bool = False
+    ) -> None:
         forget(module.__name__)
         self.module, self.is_doubtful = module, is_doubtful
         self.moment = imported.moment if imported else None
@@ -162,7 +164,7 @@ def start(modules: list[ModuleType]) -> None:
     """Record the modules that were imported before slurmfun."""
     is_doubtful = bool(modules) and not _script_has_only_imported()
     for module in modules:
-        Record(module, is_doubtful=is_doubtful)
+        ModuleRecord(module, is_doubtful=is_doubtful)
     with contextlib.suppress(Exception):
         if modules:
             _library_options().note_effects({})
@@ -192,7 +194,7 @@ def begin_import(name: str) -> None:
     moment, earlier = under_way[0].moment if under_way else Moment(), None
     if _thread.get_ident() == SCRIPTS_THREAD and (not under_way or len(records) <= _MOST_MODULES):
         earlier = _all_changes() if under_way else moment.changes
-    under_way.append(_Import(name, moment, earlier))
+    under_way.append(_RunningImport(name, moment, earlier))
 
 
 def end_import(name: str) -> None:
@@ -204,7 +206,7 @@ def end_import(name: str) -> None:
         if ended.earlier is not None:
             _take_effects(name, ended.earlier)
         if module.__name__ == name:
-            Record(module, ended)
+            ModuleRecord(module, ended)
     if not under_way:
         with contextlib.suppress(Exception):
             _library_options().note_effects(ended.moment.options)
@@ -232,7 +234,7 @@ def forget(name: str) -> None:
             record.drop(lambda place: True)
 
 
-def changes_in(chosen: Iterable[Record]) -> Changes:
+def changes_in(chosen: Iterable[ModuleRecord]) -> Changes:
     """The changes that these modules have now, apart from those inside sealed places."""
     found: Changes = {}
     with lock:

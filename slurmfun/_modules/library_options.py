@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     Values = dict[str, Any]
-    Options = dict[str, Values]  # By the name of the library's module.
+    ValuesByLibrary = dict[str, Values]  # By the name of the library's module.
 
 
 class Library:
@@ -173,7 +173,7 @@ LIBRARIES = {
 }
 
 
-def read_all() -> Options:
+def read_all() -> ValuesByLibrary:
     """The options of the libraries that have been imported."""
     modules = {name: sys.modules.get(name) for name in LIBRARIES}
     return {
@@ -183,7 +183,7 @@ def read_all() -> Options:
     }
 
 
-def changed() -> Options:
+def changed() -> ValuesByLibrary:
     """The options that a job must be told of.
 
     Those that one of the user's modules has set on import are always among them, as the script may have set them back.
@@ -202,7 +202,7 @@ def changed() -> Options:
     return options
 
 
-def note_effects(before: Options) -> None:
+def note_effects(before: ValuesByLibrary) -> None:
     """One of the user's modules has been imported since `before`."""
     for name, values in changed().items():
         LIBRARIES[name].set_by_imports |= values.keys() - before.get(name, {}).keys()

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from types import CodeType, ModuleType
 
 from slurmfun._modules import fresh_import, history, import_hook, module_files, ownership, places, uses
-from slurmfun._modules.history import Changes, Record
+from slurmfun._modules.history import Changes, ModuleRecord
 from slurmfun._modules.places import Place
 
 ANY = "*"  # Code imports this if it works out the name of a module as it runs.
@@ -23,7 +23,7 @@ class Reach:
         self.named: set[str] = set()  # Those of them that are not reached only through ANY.
         self.sources: dict[str, bytes] = {}  # Those of the user's modules that this process has imported.
         self.replaced: set[int] = set()  # The ids of the sealed places that `changes` has found changed.
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, ModuleRecord] = {}
 
     def add(self, names: Iterable[str]) -> bool:
         """Take in these modules, and those that they lead to. This gives whether any was new."""
@@ -49,7 +49,7 @@ class Reach:
                     self._records[name] = record
                     waiting += record.changed_by
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[ModuleRecord]:
         """The records of the user's modules that are reached, in the order in which their imports began."""
         found = sorted(self._records.values(), key=lambda record: record.number)
         unsure = [record for record in found if not record.is_exact]
@@ -118,12 +118,12 @@ def _entries_with(place: Place, changed: set[int]) -> Changes:
     return {(place, key): places.read(place.obj, key) for key in keys}
 
 
-def _record_of(module: ModuleType) -> Record | None:
+def _record_of(module: ModuleType) -> ModuleRecord | None:
     """A module has none yet if it has been reloaded, or was imported in a way that could not be watched."""
     if import_hook.is_being_imported(module) or sys.modules.get(module.__name__) is not module:
         return None
     record = history.records.get(module.__name__)
-    return record if record and record.module is module else Record(module, is_doubtful=True)
+    return record if record and record.module is module else ModuleRecord(module, is_doubtful=True)
 
 
 @functools.lru_cache(maxsize=4096)

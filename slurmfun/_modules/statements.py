@@ -51,7 +51,7 @@ class Statements(NamedTuple):
                 yield each
 
 
-class _Import(NamedTuple):
+class _ImportStatement(NamedTuple):
     name: str  # What it binds.
     target: str  # The full name of that.
     imported: str
@@ -114,19 +114,19 @@ def _parse(source: str) -> tuple[ast.Module, list[ast.AST]] | None:
     return None
 
 
-def _imports_in(nodes: list[ast.AST]) -> Iterator[_Import]:
+def _imports_in(nodes: list[ast.AST]) -> Iterator[_ImportStatement]:
     for node in nodes:
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             if isinstance(node, ast.ImportFrom):
                 module = "." * node.level + (node.module or "")
                 for full in module_files.full_names(module, [alias.name], script().get("__package__") or "")[1:]:
-                    yield _Import(alias.asname or alias.name, full, full)
+                    yield _ImportStatement(alias.asname or alias.name, full, full)
             else:
                 top = alias.name.partition(".")[0]
-                yield _Import(alias.asname or top, alias.name if alias.asname else top, alias.name)
+                yield _ImportStatement(alias.asname or top, alias.name if alias.asname else top, alias.name)
 
 
-def _targets(imports: list[_Import]) -> dict[str, str]:
+def _targets(imports: list[_ImportStatement]) -> dict[str, str]:
     """The full name of what each imported name stands for."""
     found: dict[str, str] = {}
     for each in imports:

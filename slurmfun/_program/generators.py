@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from slurmfun._errors import SerializationError
 from slurmfun._modules import fresh_import, history, places
 from slurmfun._modules.reach import Reach
-from slurmfun._program import definitions, reductions
+from slurmfun._program.pickling import definitions, reductions
 from slurmfun._program.script_loader import SAME_NUMBERS
 from slurmfun._program.usage import PICKED, Found, Usage
 

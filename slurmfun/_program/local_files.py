@@ -72,7 +72,7 @@ class Entry(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, bool(status.st_mode & 0o100), status.st_ctime_ns, status.st_ino)
 
 
-class Listing(NamedTuple):
+class FileTree(NamedTuple):
     """A file or a folder at one moment."""
 
     origin: str
@@ -91,10 +91,10 @@ class Listing(NamedTuple):
         return _digest([(path, entry and entry[:2]) for path, entry in self.entries.items()])
 
 
-def list_files(origin: str) -> Listing:
+def list_files(origin: str) -> FileTree:
     """Links are followed. Any later change to one of the files will show in its entry."""
     try:
-        listing = Listing(origin, dict(_walk(origin, "", ())))
+        listing = FileTree(origin, dict(_walk(origin, "", ())))
     except OSError as error:
         raise OptionError(f"File({origin!r}) cannot be sent: {error.filename}: {error.strerror}") from None
     newest = max((entry.changed for entry in listing.entries.values() if entry), default=0)
@@ -131,7 +131,7 @@ class FileSet:
     marker = File
 
     def __init__(self, route: Route) -> None:
-        self.to_upload: dict[str, Listing] = {}  # By key.
+        self.to_upload: dict[str, FileTree] = {}  # By key.
         self.error: OptionError | None = None  # It is raised later, so that it does not pass for one of pickling.
         self._route = route
         self._marks: dict[str, tuple[str, str]] = {}

@@ -50,7 +50,7 @@ def apply(settings: dict[str, Any]) -> None:
         decimal.setcontext(decimal.Context(**keywords, traps=[getattr(decimal, name) for name in traps]))
 
 
-class Options:
+class OptionSetter:
     """Gives libraries the driver's options, each as soon as it is imported."""
 
     def __init__(self) -> None:
@@ -143,7 +143,7 @@ def _capture_logging() -> dict[str, Any] | None:
 
 def _capture_handler(logger: Any) -> tuple[int, bytes] | None:
     """The job's log takes the place of the logger's handlers, with the format of the one that lets most through."""
-    from slurmfun._program.packing import Packer
+    from slurmfun._program.pickling.packing import Packer
 
     handlers = [each for each in logger.handlers if type(each).__name__ != "NullHandler"]
     if not handlers:

@@ -1,4 +1,4 @@
-"""What the pickles of `reductions.py` and `views.py` call as they load. So these names are part of the format."""
+"""What the pickles that `pickling/` makes call as they load. So these names are part of the format."""
 
 import functools
 import gc

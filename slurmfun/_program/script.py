@@ -11,7 +11,7 @@ from slurmfun._errors import RELAUNCH_ADVICE, SlurmfunError
 from slurmfun._format.layout import SCRIPT_VARIABLE
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.ownership import is_users_script, script
-from slurmfun._program import lazy_annotations
+from slurmfun._program.pickling import lazy_annotations
 
 _LOOKUP_FUNCTIONS = {"globals", "eval", "exec"}
 _LOOKUP_ATTRIBUTES = {"__main__", "f_globals", "__globals__"}

@@ -10,17 +10,18 @@ from typing import Any
 from slurmfun._format.arguments import LARGE_PIECE
 from slurmfun._modules import history, ownership
 from slurmfun._modules.ownership import script
-from slurmfun._program import definitions, generators, rebuilding, reductions, unpicklable, values
-from slurmfun._program.definitions import LOADER, Part, Step
-from slurmfun._program.function_packing import FunctionPacker, Initialized
+from slurmfun._program import generators, rebuilding, values
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.loader import Loader
-from slurmfun._program.local_files import FileSet, Listing, Route
-from slurmfun._program.packing import Packer, Pass, checked
+from slurmfun._program.local_files import FileSet, FileTree, Route
+from slurmfun._program.pickling import definitions, reductions, unpicklable
+from slurmfun._program.pickling.definitions import LOADER, Part, Step
+from slurmfun._program.pickling.function_packing import FunctionPacker, Initialized
+from slurmfun._program.pickling.packing import Packer, Pass, checked
 from slurmfun._program.script import names_in_annotations, refuse_second_copy, users_names
 from slurmfun._program.script_loader import ScriptLoader
-from slurmfun._program.script_state import StatePickler
-from slurmfun._program.surroundings import Mentions, Surroundings
+from slurmfun._program.surroundings.reached import Mentions, Surroundings
+from slurmfun._program.surroundings.script_state import StatePickler
 
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
 _MOST_WATCHED = 20  # Each generator that a job watches adds about 40 µs to a call.
@@ -136,7 +137,7 @@ class Sender:
             self._arguments.keys.clear()
             self._argument_files = FileSet(self._route)
 
-    def files_to_upload(self) -> dict[str, Listing]:
+    def files_to_upload(self) -> dict[str, FileTree]:
         """This raises if a file that has been met cannot be sent."""
         if error := self._argument_files.error or self._function_files.error:
             raise error

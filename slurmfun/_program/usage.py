@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slurmfun._modules import ownership, places
 from slurmfun._modules.bytecode import words_in
-from slurmfun._program import definitions, reductions
+from slurmfun._program.pickling import definitions, reductions
 
 PICKED = "[...]"  # In a name, this stands for one of several items, of which each call may pick another.
 

@@ -25,7 +25,7 @@ _COMPILED = (
 _NOT_COMPILED = re.compile(
     r"slurmfun/(_format/(codec|events|settings|status)"
     r"|_modules/(fresh_import|module_files|module_watch|modules|reach|statements|uses)"
-    r"|_program/(function_packing|generators|library_setup|other_names|script_state|sending|surroundings|usage))\.py"
+    r"|_program/(generators|pickling/function_packing|sending|surroundings/\w+|usage))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 

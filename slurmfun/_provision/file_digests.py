@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from slurmfun._errors import SubmitError
-from slurmfun._program.local_files import Entry, Listing
+from slurmfun._program.local_files import Entry, FileTree
 
 
-def digests(listing: Listing, *, remember: bool = True) -> dict[str, str]:
+def digests(listing: FileTree, *, remember: bool = True) -> dict[str, str]:
     """For each file in the listing, by its path there."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slurmfun", "digests")
     memory, known = cache / hashlib.sha256(os.fsencode(listing.origin)).hexdigest()[:32], {}
@@ -31,20 +31,20 @@ def digests(listing: Listing, *, remember: bool = True) -> dict[str, str]:
     return {path: digest for path, (digest, *_) in found.items()}
 
 
-def read(listing: Listing, path: str, start: int, size: int) -> bytes:
+def read(listing: FileTree, path: str, start: int, size: int) -> bytes:
     """A piece of a file, which is sure to be as it was when the listing was made."""
     with _opened(listing, path) as file:
         file.seek(start)
         return file.read(size)
 
 
-def _read_digest(listing: Listing, path: str) -> str:
+def _read_digest(listing: FileTree, path: str) -> str:
     with _opened(listing, path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager
-def _opened(listing: Listing, path: str) -> Iterator[BufferedReader]:
+def _opened(listing: FileTree, path: str) -> Iterator[BufferedReader]:
     try:
         with open(listing.origin + path, "rb") as file:
             yield file

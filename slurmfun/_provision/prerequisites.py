@@ -7,13 +7,13 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from slurmfun._program.local_files import Listing
+    from slurmfun._program.local_files import FileTree
     from slurmfun._provision.requirements import Requirements
 
 
 class Prerequisites(NamedTuple):
     packages: Requirements | None = None  # None if there are none, or if the run has them already.
-    files: Mapping[str, Listing] = MappingProxyType({})  # By key.
+    files: Mapping[str, FileTree] = MappingProxyType({})  # By key.
 
 
 NOTHING = Prerequisites()

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from slurmfun._format import arguments
 
 
-class Piece(NamedTuple):
+class ArgumentPiece(NamedTuple):
     data: bytes | memoryview
     digest: bytes | None  # Only a large piece has one.
 
 
-def identify(data: bytes | memoryview) -> Piece:
-    return Piece(data, hashlib.sha256(data).digest() if len(data) >= arguments.LARGE_PIECE else None)
+def identify(data: bytes | memoryview) -> ArgumentPiece:
+    return ArgumentPiece(data, hashlib.sha256(data).digest() if len(data) >= arguments.LARGE_PIECE else None)
 
 
 class RecordWriter:
@@ -28,7 +28,7 @@ class RecordWriter:
         self._taken = 0
         self._stored_at: dict[bytes, int] = {}  # By digest.
 
-    def add(self, pieces: Iterable[Piece]) -> int:
+    def add(self, pieces: Iterable[ArgumentPiece]) -> int:
         """Add a call's record. This gives the size of the file after it."""
         own, gaps, size = [], [], 0
         for piece in pieces:

@@ -17,14 +17,15 @@ from slurmfun._format.settings import Environment, Function, Modules
 from slurmfun._log import logger
 from slurmfun._modules import modules
 from slurmfun._options import Layer, Options
-from slurmfun._program import lazy_annotations, unpicklable, values
-from slurmfun._program.function_packing import FunctionPacker
+from slurmfun._program import values
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import Route
-from slurmfun._program.packing import can_pickle, first_unpicklable
-from slurmfun._program.script_state import StatePickler
+from slurmfun._program.pickling import lazy_annotations, unpicklable
+from slurmfun._program.pickling.function_packing import FunctionPacker
+from slurmfun._program.pickling.packing import can_pickle, first_unpicklable
 from slurmfun._program.sending import Sender, initializer_of, runs_code
-from slurmfun._program.surroundings import SEARCHED_BYTES
+from slurmfun._program.surroundings.reached import SEARCHED_BYTES
+from slurmfun._program.surroundings.script_state import StatePickler
 from slurmfun._provision import bundle
 from slurmfun._submit.argument_records import RecordWriter
 from slurmfun._submit.describing import Describer

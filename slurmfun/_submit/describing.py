@@ -18,9 +18,10 @@ from typing import Any
 from slurmfun._format import descriptions
 from slurmfun._format.descriptions import CALLS_PER_BLOCK, Description
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._program import lazy_annotations, values
+from slurmfun._program import values
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import File
+from slurmfun._program.pickling import lazy_annotations
 
 MAX_TEXT = 200  # Characters, for one argument.
 

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 from slurmfun._errors import SerializationError
 from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._program import unpicklable, values
+from slurmfun._program import values
 from slurmfun._program.executor_map import Constant
-from slurmfun._program.function_packing import Initialized
 from slurmfun._program.inputs import Handle, Input
-from slurmfun._program.local_files import Listing, Route
-from slurmfun._program.packing import can_pickle, first_unpicklable
-from slurmfun._program.script_state import StatePickler
+from slurmfun._program.local_files import FileTree, Route
+from slurmfun._program.pickling import unpicklable
+from slurmfun._program.pickling.function_packing import Initialized
+from slurmfun._program.pickling.packing import can_pickle, first_unpicklable
 from slurmfun._program.sending import Sender
+from slurmfun._program.surroundings.script_state import StatePickler
 from slurmfun._program.values import Arguments, Table
-from slurmfun._submit.argument_records import Piece, RecordWriter, identify
+from slurmfun._submit.argument_records import ArgumentPiece, RecordWriter, identify
 
 
 class Pickled(NamedTuple):
@@ -31,7 +32,7 @@ class Pickled(NamedTuple):
     table: Table
     code: set[CodeType]
     inputs: dict[Input, Handle]
-    files: dict[str, Listing]
+    files: dict[str, FileTree]
     imported: set[str]
 
     def digest(self) -> str:
@@ -48,9 +49,9 @@ class Pickled(NamedTuple):
 class Payload(NamedTuple):
     start: Pickled  # This has the initializer.
     function: Pickled
-    arguments: list[Piece]
+    arguments: list[ArgumentPiece]
     inputs: dict[Input, Handle]  # All that the call needs.
-    files: dict[str, Listing]  # Those to upload for it.
+    files: dict[str, FileTree]  # Those to upload for it.
     imported: set[str]
 
 
@@ -64,7 +65,9 @@ class PayloadPickler:
         self._initialized: Initialized | None = None
         self._states = StatePickler()
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
-        self._pieces: dict[bytes, Piece] = {}  # The same goes for large pieces of arguments, which are here by digest.
+        self._pieces: dict[
+            bytes, ArgumentPiece
+        ] = {}  # The same goes for large pieces of arguments, which are here by digest.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
@@ -97,10 +100,10 @@ class PayloadPickler:
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
         return Payload(start, known[keys], arguments, inputs, start.files | sender.files_to_upload(), sender.imported)
 
-    def _copy(self, data: bytes | memoryview) -> Piece:
+    def _copy(self, data: bytes | memoryview) -> ArgumentPiece:
         if not (digest := identify(data).digest):
-            return Piece(bytes(data), None)
-        return self._pieces.get(digest) or self._pieces.setdefault(digest, Piece(bytes(data), digest))
+            return ArgumentPiece(bytes(data), None)
+        return self._pieces.get(digest) or self._pieces.setdefault(digest, ArgumentPiece(bytes(data), digest))
 
     def _pack_function(self, sender: Sender, calls: int | None = None) -> Pickled:
         state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states, calls))
@@ -155,7 +158,9 @@ class PayloadWriter:
             offset_of(start.function)
         for payload in payloads:
             offsets = offset_of(payload.function.state), offset_of(payload.function.function)
-            index += OFFSET.pack(self._records.add([Piece(FUNCTION_OFFSETS.pack(*offsets), None), *payload.arguments]))
+            index += OFFSET.pack(
+                self._records.add([ArgumentPiece(FUNCTION_OFFSETS.pack(*offsets), None), *payload.arguments])
+            )
         code: set[CodeType] = set()
         for pickled in used.values():
             self.table |= pickled.table

@@ -12,9 +12,9 @@ from typing import Any, cast
 
 from slurmfun._errors import OptionError
 from slurmfun._options import Options
-from slurmfun._program import lazy_annotations
-from slurmfun._program.definitions import short_name
 from slurmfun._program.inputs import Handle
+from slurmfun._program.pickling import lazy_annotations
+from slurmfun._program.pickling.definitions import short_name
 from slurmfun._program.values import Arguments
 from slurmfun._submit import capture
 

@@ -9,7 +9,7 @@ import time
 import traceback
 
 from slurmfun._format import logs
-from slurmfun._program.packing import Packer
+from slurmfun._program.pickling.packing import Packer
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._worker import hints
 from slurmfun._worker.recorder import say

@@ -22,9 +22,10 @@ from slurmfun._format.layout import Layout, Manifest
 from slurmfun._format.settings import Settings
 from slurmfun._modules import history, library_options, module_files, modules, ownership
 from slurmfun._modules.reach import Reach
-from slurmfun._program import inputs, library_setup, module_changes, other_python, setting_up, values
+from slurmfun._program import inputs, other_python, setting_up, values
 from slurmfun._program.change_log import ChangeLog
-from slurmfun._program.packing import Packer
+from slurmfun._program.pickling.packing import Packer
+from slurmfun._program.surroundings import library_setup, module_changes
 from slurmfun._worker import context, process, spawned
 from slurmfun._worker.program import StoredProgram
 
@@ -116,7 +117,7 @@ class _ProgramHere(StoredProgram):
                 setting_up.take_back(action())
 
 
-def _reset_options(wanted: library_options.Options) -> None:
+def _reset_options(wanted: library_options.ValuesByLibrary) -> None:
     now = library_options.changed()
     for name in now.keys() | wanted.keys():
         defaults = library_options.LIBRARIES[name].defaults(sys.modules[name])

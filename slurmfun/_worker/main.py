@@ -23,7 +23,7 @@ from slurmfun._program.inputs import values_for
 from slurmfun._program.script_loader import SAME_NUMBERS
 from slurmfun._worker import context, frozen, process, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
-from slurmfun._worker.inputs import InputReader
+from slurmfun._worker.input_reader import InputReader
 from slurmfun._worker.interruptions import Interruptions
 from slurmfun._worker.program import StoredProgram
 from slurmfun._worker.recorder import Recorder, give_up, say
@@ -33,7 +33,7 @@ from slurmfun._worker.slices import CHECK_SKIPS_EVERY, Claimer, Slice
 if TYPE_CHECKING:
     import asyncio
 
-    from slurmfun._program.packing import Packer
+    from slurmfun._program.pickling.packing import Packer
     from slurmfun._worker.giving_back import SliceTimer
 
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
@@ -157,7 +157,7 @@ class Worker:
 
     @functools.cached_property
     def _packer(self) -> Packer:
-        from slurmfun._program.packing import Packer
+        from slurmfun._program.pickling.packing import Packer
 
         return Packer(self._program.keys)
 

@@ -30,7 +30,7 @@ class StoredProgram:
         self.function: Any = None
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
-        self.options = process_settings.Options()
+        self.options = process_settings.OptionSetter()
         self._filters: tuple[object, list[Any]] = None, []  # As the state has them, and as `warnings` does.
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
         self._sizes = [0, 0]  # Those of the pickles at the offsets.

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 
 from slurmfun._errors import RELAUNCH_ADVICE
 from slurmfun._format.layout import INPUTS_VARIABLE, PROGRAM_VARIABLE, SCRIPT_VARIABLE, Layout
-from slurmfun._worker.inputs import InputReader
+from slurmfun._worker.input_reader import InputReader
 from slurmfun._worker.program import StoredProgram
 
 

@@ -24,7 +24,7 @@ from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger
 from slurmfun._loop import soon
 from slurmfun._options import Layer, Resources, resources_of
-from slurmfun._program.definitions import short_name
+from slurmfun._program.pickling.definitions import short_name
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import NOTHING, Prerequisites
 from slurmfun._run import inspection

@@ -255,7 +255,7 @@ def test_pickling_survives_a_collection_while_its_temporary_objects_die(scripts,
     )
     code = f"""
         import lab, pickle
-        from slurmfun._program.packing import Packer
+        from slurmfun._program.pickling.packing import Packer
         class InScript: pass
         print("30" in repr(pickle.loads(b"".join(Packer().pack({value})))))
     """

@@ -12,9 +12,9 @@ from slurmfun import Retry
 from slurmfun._core.between import follow_ups, needs
 from slurmfun._core.run.requests import Cancel, Resubmit, Revive
 from slurmfun._format.events import Cause
-from slurmfun._format.inputs import Need
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
+from slurmfun._format.stage_inputs import Need
 
 SHAPES = {
     "chain": [Need(0, CALLS, "a", 0, 1)],

@@ -26,8 +26,8 @@ from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import logger
 from slurmfun._loop import INTERRUPT_SECONDS, background_loop, bridge
 from slurmfun._options import Layer, rules
-from slurmfun._program.definitions import short_name
 from slurmfun._program.executor_map import Constant, call_each
+from slurmfun._program.pickling.definitions import short_name
 from slurmfun._submit import capture
 from slurmfun._submit.executor_payloads import PayloadPickler
 from slurmfun._workspace import shutdown

@@ -14,8 +14,8 @@ from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Failure, Held
-from slurmfun._format.inputs import Need, Stretch
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.stage_inputs import Need, Stretch
 
 
 class Source(NamedTuple):

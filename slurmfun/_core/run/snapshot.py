@@ -15,10 +15,10 @@ from slurmfun._core.run.diagnosis import job_on, ran_out_of_memory
 from slurmfun._core.run.model import Job
 from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
 from slurmfun._format.events import Cause, Failure, Requested
-from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE, Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Settings
+from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
 from slurmfun._log import plural
 from slurmfun._options import Resources

@@ -19,12 +19,12 @@ from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.submit_limit import SubmitLimit
 from slurmfun._format import events, inbox
 from slurmfun._format.events import Cause, Event, Failure, Held, Record
-from slurmfun._format.inputs import Need
 from slurmfun._format.journal import REPORTING, VALUE
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
 from slurmfun._format.settings import Policy, Settings
+from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import Refusal, SbatchReply
 
 START_CONDITIONS = ("dependency", "begin", "hold")

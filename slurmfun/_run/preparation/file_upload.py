@@ -11,7 +11,7 @@ from typing import NamedTuple
 from slurmfun._errors import SubmitError
 from slurmfun._format.layout import Layout
 from slurmfun._options import format_size
-from slurmfun._program.local_files import Listing
+from slurmfun._program.local_files import FileTree
 from slurmfun._provision import file_digests
 from slurmfun._run.directory import RunDirectory
 from slurmfun._site import files, store
@@ -29,12 +29,12 @@ _turns: weakref.WeakValueDictionary[tuple[Link, str], asyncio.Lock] = weakref.We
 
 
 class Content(NamedTuple):
-    listing: Listing
+    listing: FileTree
     path: str
     size: int
 
 
-async def upload(run: RunDirectory, listings: Sequence[Listing], tell: Tell, *, remember: bool = True) -> list[str]:
+async def upload(run: RunDirectory, listings: Sequence[FileTree], tell: Tell, *, remember: bool = True) -> list[str]:
     """Gives the path of each copy. Only content that the cluster lacks is sent."""
     copies = [f"{run.layout.copies}/{each.key()}" for each in listings]
     await run.note_use(os.urandom(8).hex(), copies)
@@ -46,7 +46,7 @@ async def upload(run: RunDirectory, listings: Sequence[Listing], tell: Tell, *, 
 
 
 async def _make_copies(
-    run: RunDirectory, listings: Sequence[Listing], copies: list[str], tell: Tell, remember: bool
+    run: RunDirectory, listings: Sequence[FileTree], copies: list[str], tell: Tell, remember: bool
 ) -> None:
     link, layout = run.link, run.layout
     tell("reading the files")
@@ -61,7 +61,7 @@ async def _make_copies(
     raise SubmitError(f"the files that were uploaded to {layout.contents} were damaged there, {_ATTEMPTS} times over")
 
 
-def _describe(listings: Sequence[Listing], remember: bool) -> tuple[list[dict[str, str | None]], dict[str, Content]]:
+def _describe(listings: Sequence[FileTree], remember: bool) -> tuple[list[dict[str, str | None]], dict[str, Content]]:
     """For each listing, the name of each path's content; and for each such name, a file that has that content."""
     trees, contents = [], {}
     for listing in listings:

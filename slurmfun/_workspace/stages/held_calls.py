@@ -17,9 +17,9 @@ from slurmfun._core.run.phases import FINAL, Phase
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._format.events import Cause, ClassesCopied, Event, Failure, Held
-from slurmfun._format.inputs import InputFile
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.stage_inputs import InputFile
 from slurmfun._jobs.external import ExternalJob
 from slurmfun._jobs.site import Site
 from slurmfun._run.driver import Driver

@@ -7,8 +7,8 @@ from typing import Any, cast
 from slurmfun._core.run.phases import Phase
 from slurmfun._errors import OptionError, RunNotFoundError, SubmitError
 from slurmfun._format import events
-from slurmfun._format.inputs import Need
 from slurmfun._format.layout import RELATIVE
+from slurmfun._format.stage_inputs import Need
 from slurmfun._jobs.external import ExternalJob, JobSource
 from slurmfun._jobs.site import Site
 from slurmfun._program.inputs import STAR, Handle, Input, fill_columns

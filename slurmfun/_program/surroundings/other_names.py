@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from slurmfun._modules import ownership, places
 from slurmfun._modules.ownership import script
-from slurmfun._program import definitions, reductions, variables
-from slurmfun._program.definitions import Part
-from slurmfun._program.packing import Pass, ScriptPacker
+from slurmfun._program import variables
+from slurmfun._program.pickling import definitions, reductions
+from slurmfun._program.pickling.definitions import Part
+from slurmfun._program.pickling.packing import Pass, ScriptPacker
 from slurmfun._program.script import names_in_annotations, users_names
 from slurmfun._program.script_loader import NOT_REACHED, ScriptLoader
 

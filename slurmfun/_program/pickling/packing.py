@@ -1,7 +1,7 @@
 """Pickling values. A job that returns only numbers never pays for importing this.
 
 cloudpickle does the plain work. Classes and functions that go by value are taken apart by `definitions.py`, and what
-cloudpickle would get wrong is in `reductions.py` and `views.py`. Most values are pickled in one pass. One that has a
+cloudpickle would get wrong is in `reductions.py` and `sharing.py`. Most values are pickled in one pass. One that has a
 class by value is first surveyed, so that its parts can be put in the right order.
 """
 
@@ -20,10 +20,11 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from slurmfun._modules.ownership import CACHED_FUNCTION
-from slurmfun._program import definitions, inputs, loader, rebuilding, reductions, script, values, views
-from slurmfun._program.definitions import LOADER, Part, Step
+from slurmfun._program import inputs, loader, rebuilding, script, values
 from slurmfun._program.loader import Loader
-from slurmfun._program.ordering import Contents, Survey
+from slurmfun._program.pickling import definitions, reductions, sharing
+from slurmfun._program.pickling.definitions import LOADER, Part, Step
+from slurmfun._program.pickling.ordering import Contents, Survey
 
 if TYPE_CHECKING:
     from slurmfun._program.local_files import FileSet
@@ -54,7 +55,7 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
     """One pass over a value. A function is followed by its parts, unless it is among those that were `surveyed`."""
 
     def __init__(
-        self, packer: Packer, surveyed: dict[int, Any] | None = None, links: views.Links | None = None
+        self, packer: Packer, surveyed: dict[int, Any] | None = None, links: sharing.Links | None = None
     ) -> None:
         self.pieces: list[Any] = []
         self.definitions: dict[int, Any] = {}  # Those that it has pickled by value.
@@ -69,11 +70,11 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if (cls := type(obj)) is Step or id(obj) in _PLUMBING:
             return NotImplemented
-        if views.is_view(cls):
+        if sharing.is_view(cls):
             self.views.append(obj)
-            if id(obj) in self._links or cls not in views.WEAK_CONTAINERS:
+            if id(obj) in self._links or cls not in sharing.WEAK_CONTAINERS:
                 return self._links.get(id(obj), NotImplemented)
-            return views.reduce_weak(obj)
+            return sharing.reduce_weak(obj)
         if (files := self._packer.files) and cls is files.marker:
             return files.reduce(obj)
         if (callable(obj) or cls is CellType) and (reference := self._packer.reference(obj)):
@@ -223,7 +224,7 @@ class Packer:
             latest = self._pickle_again(value, survey, {})
         if latest.views and self._may_need_links(latest.views):
             roots, always = [value, *latest.roots()], isinstance(self, ScriptPacker)
-            links = views.find_links(latest.views, latest.memo_copy(), self.is_there_already, roots, always=always)
+            links = sharing.find_links(latest.views, latest.memo_copy(), self.is_there_already, roots, always=always)
             latest = self._pickle_again(value, survey, links) if links else latest
         return latest
 
@@ -250,7 +251,7 @@ class Packer:
         survey.add(value)
         return survey
 
-    def _pickle_again(self, value: object, survey: Survey | None, links: views.Links) -> Pass:
+    def _pickle_again(self, value: object, survey: Survey | None, links: sharing.Links) -> Pass:
         latest: Pass = self.new_pass(Pass, survey and survey.definitions, links)
         if survey:
             script = vars(sys.modules["__main__"]).copy()

@@ -10,8 +10,9 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._modules import history, ownership, places
 from slurmfun._modules.ownership import script
-from slurmfun._program import definitions, rebuilding, reductions
-from slurmfun._program.packing import can_pickle
+from slurmfun._program import rebuilding
+from slurmfun._program.pickling import definitions, reductions
+from slurmfun._program.pickling.packing import can_pickle
 
 _LOCKS = {_thread.LockType: threading.Lock, type(threading.RLock()): threading.RLock}
 _CONTAINERS = (dict, list, tuple, set, frozenset)

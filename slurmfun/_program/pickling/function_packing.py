@@ -6,10 +6,11 @@ from typing import Any
 
 from slurmfun._modules import places
 from slurmfun._modules.history import Changes
-from slurmfun._program import change_log, definitions, rebuilding, reductions, unpicklable
-from slurmfun._program.definitions import Part, Step
+from slurmfun._program import change_log, rebuilding
 from slurmfun._program.loader import Loader
-from slurmfun._program.packing import Pass, ScriptPacker
+from slurmfun._program.pickling import definitions, reductions, unpicklable
+from slurmfun._program.pickling.definitions import Part, Step
+from slurmfun._program.pickling.packing import Pass, ScriptPacker
 
 
 class Initialized:

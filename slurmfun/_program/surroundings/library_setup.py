@@ -14,9 +14,10 @@ from typing import Any
 from slurmfun._modules import ownership, statements
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.ownership import script
-from slurmfun._program import library_objects, setting_up, variables
-from slurmfun._program.definitions import closure_of
-from slurmfun._program.packing import can_pickle
+from slurmfun._program import setting_up, variables
+from slurmfun._program.pickling import library_objects
+from slurmfun._program.pickling.definitions import closure_of
+from slurmfun._program.pickling.packing import can_pickle
 
 Actions = dict[str, Callable[[], object]]  # By a description.
 

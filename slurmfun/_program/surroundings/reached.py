@@ -15,12 +15,14 @@ from slurmfun._modules import history, module_files, ownership, reach, statement
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.history import Changes
 from slurmfun._modules.places import Place
-from slurmfun._program import generators, library_setup, module_changes, other_names, reductions, variables, views
-from slurmfun._program.definitions import LOADER, Step
-from slurmfun._program.function_packing import FunctionPacker
-from slurmfun._program.packing import Packer, Pass
+from slurmfun._program import generators, variables
+from slurmfun._program.pickling import reductions, sharing
+from slurmfun._program.pickling.definitions import LOADER, Step
+from slurmfun._program.pickling.function_packing import FunctionPacker
+from slurmfun._program.pickling.packing import Packer, Pass
 from slurmfun._program.script import is_handle, looks_up_names, users_names
 from slurmfun._program.script_loader import ScriptLoader
+from slurmfun._program.surroundings import library_setup, module_changes, other_names
 
 SEARCHED_BYTES = 256 << 10  # How much of a pickle is searched for the names of modules and variables.
 
@@ -169,5 +171,5 @@ def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> l
 
 def _viewed_from(pickled: Pass) -> list[object]:
     """The script's objects that its views show. Code that is loaded later may change them, so they must be linked."""
-    shown = {id(views.shown_by(each)) for each in pickled.views}
+    shown = {id(sharing.shown_by(each)) for each in pickled.views}
     return [each for each in users_names().values() if each is not None and id(each) in shown]

@@ -19,8 +19,9 @@ import cloudpickle
 
 from slurmfun._modules.bytecode import names_in
 from slurmfun._modules.places import HEAP_TYPE
-from slurmfun._program import lazy_annotations, library_objects, loader, values
+from slurmfun._program import loader, values
 from slurmfun._program.loader import Loader
+from slurmfun._program.pickling import lazy_annotations, library_objects
 
 _MADE_WITH_THE_SHELL = {"__dict__", "__weakref__", "__module__", "_abc_impl", "__annotate_func__"}
 

@@ -14,11 +14,11 @@ from slurmfun._modules.bytecode import words_in
 from slurmfun._modules.ownership import script
 from slurmfun._modules.places import ABSENT, ALL_ITEMS, Place
 from slurmfun._modules.reach import Reach
-from slurmfun._program import reductions, unpicklable
-from slurmfun._program.definitions import LOADER, Step, is_definition
-from slurmfun._program.function_packing import FunctionPacker
 from slurmfun._program.missing import Missing
-from slurmfun._program.packing import Pass, can_pickle
+from slurmfun._program.pickling import reductions, unpicklable
+from slurmfun._program.pickling.definitions import LOADER, Step, is_definition
+from slurmfun._program.pickling.function_packing import FunctionPacker
+from slurmfun._program.pickling.packing import Pass, can_pickle
 from slurmfun._program.script_loader import ScriptLoader
 
 if TYPE_CHECKING:

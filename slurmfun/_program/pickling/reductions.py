@@ -14,7 +14,8 @@ from typing import Any
 
 from slurmfun._modules import checksums, ownership, places
 from slurmfun._modules.ownership import CACHED_FUNCTION
-from slurmfun._program import definitions, lazy_annotations, library_objects, rebuilding, values, variables
+from slurmfun._program import rebuilding, values, variables
+from slurmfun._program.pickling import definitions, lazy_annotations, library_objects
 
 # A job has its own of each of these. They are found by class name. A copy of a global generator would give every job
 # the same numbers, however seeded, and a copy of the environment would put the driver's secrets on the disk.

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from slurmfun._errors import DependencyError
 from slurmfun._format import archive, journal, nfs
-from slurmfun._format.inputs import InputFile, Stretch
 from slurmfun._format.layout import INPUTS_VARIABLE, Layout
+from slurmfun._format.stage_inputs import InputFile, Stretch
 from slurmfun._program import inputs, other_python, values
 
 if TYPE_CHECKING:

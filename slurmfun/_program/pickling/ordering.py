@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from slurmfun._program.definitions import Part
 from slurmfun._program.loader import Loader
+from slurmfun._program.pickling.definitions import Part
 from slurmfun._program.script_loader import ScriptLoader
 
 _METHODS = (type, FunctionType, staticmethod, classmethod, property, functools.cached_property)

@@ -6,10 +6,11 @@ from typing import Any
 from slurmfun._errors import SerializationError
 from slurmfun._modules import library_options
 from slurmfun._modules.ownership import is_users_script, script
-from slurmfun._program import change_log, module_changes, process_settings, versions
-from slurmfun._program.other_names import OtherNames
-from slurmfun._program.packing import Packer
-from slurmfun._program.surroundings import Surroundings
+from slurmfun._program import change_log, process_settings, versions
+from slurmfun._program.pickling.packing import Packer
+from slurmfun._program.surroundings import module_changes
+from slurmfun._program.surroundings.other_names import OtherNames
+from slurmfun._program.surroundings.reached import Surroundings
 
 
 class StatePickler:
@@ -72,7 +73,7 @@ def _conditions(surroundings: Surroundings, *, has_options: bool) -> dict[str, t
     return {name: found[moment] for name, moment in moments.items() if moment in found}
 
 
-def _pack_options(options: "library_options.Options") -> dict[str, dict[str, bytes]]:
+def _pack_options(options: "library_options.ValuesByLibrary") -> dict[str, dict[str, bytes]]:
     """Each value has a pickle of its own, which a job loads only if it imports the library."""
     return {
         library: {name: _pack_option(library, name, each) for name, each in values.items()}
