@@ -47,7 +47,7 @@ def _write_numpy(numpy: Any, name: str, value: Any) -> None:
 
 
 def _read_pandas(pandas: Any) -> Values:
-    config, found = pandas._config.config, {}
+    config, found = pandas._config.config, {}  # noqa: SLF001
     for name in config._registered_options:  # `get_option` would search them all for each name.
         found[name] = config._global_config
         for part in name.split("."):
@@ -56,7 +56,7 @@ def _read_pandas(pandas: Any) -> Values:
 
 
 def _pandas_defaults(pandas: Any) -> Values:
-    return {name: option.defval for name, option in pandas._config.config._registered_options.items()}
+    return {name: option.defval for name, option in pandas._config.config._registered_options.items()}  # noqa: SLF001
 
 
 _TORCH = {"dtype": "float32", "device": "cpu", "matmul": "highest", "deterministic": (False, False), "gradients": True}
@@ -136,7 +136,7 @@ LIBRARIES = {
     "jax": Library(_read_jax, lambda _: _JAX, lambda jax, name, value: jax.config.update(f"jax_{name}", value)),
     "sklearn": Library(
         lambda sklearn: sklearn.get_config(),
-        lambda sklearn: sklearn._config._global_config,
+        lambda sklearn: sklearn._config._global_config,  # noqa: SLF001
         lambda sklearn, name, value: sklearn.set_config(**{name: value}),
     ),
     "matplotlib": Library(

@@ -10,12 +10,12 @@ to the same thing in every process that has imported the module.
 
 from __future__ import annotations
 
-import _thread
 import collections
 import contextlib
 import contextvars
 import gc
 import operator
+from _thread import _local as ThreadLocal  # This is `threading.local`, without importing `threading`.
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -42,7 +42,7 @@ ABSENT = object()
 UNKNOWN = object()  # As the value that an entry had after the import, this makes it count as changed.
 
 ATOMS = (str, int, float, bool, type(None), bytes, complex)  # This is no set, since a class may have no hash.
-PER_THREAD = (_thread._local, contextvars.ContextVar)  # What the submitting thread sees in these is what counts.
+PER_THREAD = (ThreadLocal, contextvars.ContextVar)  # What the submitting thread sees in these is what counts.
 _SEQUENCES = (list, set, collections.deque, tuple)
 _MOST_ITEMS = 1000  # A larger container is sealed, since a checksum is quicker than a place for each item.
 HEAP_TYPE = 1 << 9  # This bit of `__flags__` says that the class was made at run time.
@@ -130,7 +130,7 @@ def entries_of(obj: Any) -> Entries:
         attributes = {"mapping": gc.get_referents(obj)[0]}
     elif cls is contextvars.ContextVar:
         attributes = {"value": obj.get()} if obj in contextvars.copy_context() else {}
-    elif issubclass(cls, _thread._local):
+    elif issubclass(cls, ThreadLocal):
         attributes = vars(obj).copy()
     else:
         for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
@@ -185,9 +185,7 @@ def write(obj: Any, key: Key, value: Any) -> None:
         else:
             (base.update if base is set else base.extend)(obj, value)
         return None
-    setter: Any = (
-        base if kind == ITEM else next(each for each in (type, _thread._local, object) if isinstance(obj, each))
-    )
+    setter: Any = base if kind == ITEM else next(each for each in (type, ThreadLocal, object) if isinstance(obj, each))
     if value is not ABSENT:
         (setter.__setitem__ if kind == ITEM else setter.__setattr__)(obj, name, value)
     else:

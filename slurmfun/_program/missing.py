@@ -6,22 +6,8 @@ from slurmfun._errors import SerializationError
 
 _OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _USES = (
-    *(
-        "str",
-        "repr",
-        "format",
-        "bytes",
-        "fspath",
-        "bool",
-        "int",
-        "float",
-        "index",
-        "hash",
-        "neg",
-        "abs",
-        "enter",
-        "exit",
-    ),
+    *("str", "repr", "format", "bytes", "fspath", "bool", "int", "float", "index", "hash"),
+    *("neg", "abs", "enter", "exit"),
     *("eq", "ne", "lt", "le", "gt", "ge", "len", "iter", "contains", "getitem", "setitem", "delitem", "reduce_ex"),
     *_OPERATORS,
     *(f"r{name}" for name in _OPERATORS),
@@ -44,4 +30,4 @@ class Missing:
 
 
 for _use in _USES:
-    setattr(Missing, f"__{_use}__", Missing._refuse)
+    setattr(Missing, f"__{_use}__", Missing._refuse)  # noqa: SLF001 (A public name would not be refused.)

@@ -68,7 +68,7 @@ def attribute_dict(cls: Any) -> object:
 def fill_weak(container: Any, state: tuple[list[Any], list[Any]]) -> None:
     contents, kept = state
     container.update(contents)
-    container._slurmfun_kept = kept
+    container._slurmfun_kept = kept  # noqa: SLF001
 
 
 def array_view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any, is_writeable: bool) -> object:

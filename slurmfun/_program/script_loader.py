@@ -1,6 +1,6 @@
 """The user's script as a job has it: a `__main__` module, into which the function and its globals are loaded.
 
-A stored function is three pickles: the state of the script (see `script_state.py`), the function, and what is done
+A stored function is three pickles: the state of the script (see `surroundings/`), the function, and what is done
 afterwards. The last two share a memo. The script's other names are loaded only when something asks for them, since
 they may need libraries that the function does not.
 """
@@ -76,7 +76,7 @@ class ScriptLoader(Loader):
             namespace.clear()
             namespace.update(namespaces.get(module, {}))
         vars(self.module).update(self.state["attributes"])
-        self._unpickler = unpickler = self._new_unpickler(file)
+        self._unpickler = unpickler = self.new_unpickler(file)
         function: Callable[..., Any] = self.load(unpickler)
         with self.loading():
             self.initializer_key, table = unpickler.load()
@@ -109,7 +109,7 @@ class ScriptLoader(Loader):
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
         self._fills_gaps = True
         try:
-            self._add(self.load(self._new_unpickler(file)) | self.table)
+            self._add(self.load(self.new_unpickler(file)) | self.table)
         finally:
             self._fills_gaps = False
 
@@ -136,7 +136,7 @@ class ScriptLoader(Loader):
             self._in_progress.append(name)
             fills_gaps, self._fills_gaps = self._fills_gaps, False
             try:
-                namespace[name] = self.load(self._new_unpickler(io.BytesIO(self.state["names"][name])))
+                namespace[name] = self.load(self.new_unpickler(io.BytesIO(self.state["names"][name])))
                 self.has_other_names = True
             except Exception as error:
                 self.state["left_behind"][name] = f"loading it raised {type(error).__name__}: {error}"
@@ -169,7 +169,7 @@ class ScriptLoader(Loader):
         self.table |= table
         self.definitions |= table
 
-    def _new_unpickler(self, file: BinaryIO) -> pickle.Unpickler:
+    def new_unpickler(self, file: BinaryIO) -> pickle.Unpickler:
         unpickler = _Unpickler(file)
         unpickler.loader = self
         return unpickler
@@ -261,7 +261,7 @@ class ScriptLoader(Loader):
 def load_apart(data: bytes) -> Any:
     """Load a pickle with classes and globals of its own. An import may need it while the function is half loaded."""
     loader = ScriptLoader()
-    return loader.load(loader._new_unpickler(io.BytesIO(data)))
+    return loader.load(loader.new_unpickler(io.BytesIO(data)))
 
 
 def _why_missing(name: str, reason: str) -> str:

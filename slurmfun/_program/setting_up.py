@@ -42,7 +42,7 @@ def assign_variable(path: tuple[str, ...], variable: str) -> None:
 
 def register_tree(cls: type, how: str, *arguments: object) -> None:
     trees = importlib.import_module("jax._src.tree_util")
-    if cls not in trees._registry:
+    if cls not in trees._registry:  # noqa: SLF001
         getattr(trees, how)(cls, *arguments)
 
 

@@ -67,11 +67,12 @@ class Context:
         size: int,
         signals: StopSignals | None,
         writer: reporter.Reporter | None,
+        reported: dict[str, Any],
     ) -> None:
         self.index, self.attempt = -1, 0
         self.job_id, self.rank, self.size = job_id, rank, size
         self._layout, self._signals, self._reporter = layout, signals, writer
-        self._reported: dict[str, Any] = {}  # By the running call.
+        self._reported = reported  # What the running call has reported. The worker empties it when the call ends.
 
     @property
     def dir(self) -> Path:
@@ -105,11 +106,6 @@ class Context:
         self._reported.update(values)
         if is_first and self._reporter:
             self._reporter.begin(self.index, self.attempt, self._reported)
-
-    def _end_reports(self) -> None:
-        self._reported = {}
-        if self._reporter:
-            self._reporter.end()
 
     def __repr__(self) -> str:
         return f"<Context of call {self.index}, attempt {self.attempt}, in job {self.job_id}>"

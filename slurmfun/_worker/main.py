@@ -95,7 +95,9 @@ class Worker:
             layout.reports(claims.start_name(job, restart)), lambda: recorder.note_during_call(journal.REPORTING)
         )
         reporter = self._reporter if self._rank == 0 and assignment["takes_reports"] else None
-        self._context = context.active = Context(layout, job, self._rank, self._size, self._signals, reporter)
+        self._reported: dict[str, Any] = {}
+        self._context = Context(layout, job, self._rank, self._size, self._signals, reporter, self._reported)
+        context.active = self._context
         self._claimer = Claimer(layout, submission, assignment, job, restart)
         lacks: dict[str, Any] = (
             {"lacks_sbatch": True} if assignment["needs_sbatch"] and not process.has_sbatch() else {}
@@ -250,7 +252,7 @@ class Worker:
                     if self._exit_code == EXIT_INTERRUPTED:
                         return  # Slurm gives its verdict only when the job has ended.
                 else:
-                    if running._reported:
+                    if self._reported:
                         self._end_reports()
                     record(index, now - began, parts)
                     del parts
@@ -273,7 +275,8 @@ class Worker:
         return args
 
     def _end_reports(self) -> None:
-        self._context._end_reports()
+        self._reporter.end()
+        self._reported.clear()
         if self._assignment["batch"] is not None:  # A shared worker leaves this to a thread, as with its journal.
             self._reporter.sync()
 
@@ -288,7 +291,7 @@ class Worker:
 
         if self._recorder.in_forked_child:
             raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
-        if self._context._reported:
+        if self._reported:
             self._end_reports()
         own_output = self._recorder.log_offset
         if isinstance(error, Continue):

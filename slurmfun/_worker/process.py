@@ -36,7 +36,7 @@ class StartingPoint:
     """The directory and the variables with which a call starts, whatever an earlier call has done to them."""
 
     def __init__(self) -> None:
-        self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
         self._directory, self._variables = _directory(), self._live.copy()
         history.variables_set_by_imports.clear()
 

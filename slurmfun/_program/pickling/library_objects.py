@@ -18,9 +18,9 @@ def reduce(obj: Any) -> Any:
     cls = type(obj)
     if cls.__module__ == "omegaconf.nodes" and type(obj._val) is str and _HYDRAS_RESOLVER.search(obj._val):
         return _reduce_config_node(obj)
-    if cls.__module__ == "rich.console" and cls.__name__ == "Console" and obj._file in (None, sys.stdout, sys.stderr):
+    if cls.__module__ == "rich.console" and cls.__name__ == "Console" and obj._file in (None, sys.stdout, sys.stderr):  # noqa: SLF001
         return cls, (), {name: vars(obj)[name] for name in _CONSOLE_OPTIONS}  # The job's log is its terminal.
-    if cls.__module__ == "loguru._logger" and obj is sys.modules["loguru"].logger._core:
+    if cls.__module__ == "loguru._logger" and obj is sys.modules["loguru"].logger._core:  # noqa: SLF001
         return rebuilding.imported, ("loguru", "logger._core")
     return None
 
@@ -35,7 +35,8 @@ def _reduce_config_node(node: Any) -> Any:
 
     def resolve(match: re.Match[str]) -> Any:
         resolved = sys.modules["omegaconf"].AnyNode(match[0], parent=parent)._maybe_dereference_node()
-        return match[0] if resolved is None else resolved._value()  # One that fails here fails in the job too.
+        # One that fails here fails in the job too.
+        return match[0] if resolved is None else resolved._value()  # noqa: SLF001
 
     whole = _HYDRAS_RESOLVER.fullmatch(node._val)
     value = resolve(whole) if whole and type(node).__name__ == "AnyNode" else None
