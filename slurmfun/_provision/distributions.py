@@ -23,6 +23,7 @@ from slurmfun._program.script import users_names
 from slurmfun._provision.requirements import Requirements
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.
+# packaging's `Requirement` would refuse a line with --hash, and the loose versions that old packages have.
 _NAME_AND_EXTRAS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[(.*?)\])?")
 
 

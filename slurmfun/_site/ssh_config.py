@@ -1,6 +1,9 @@
 """Finds the lines of OpenSSH's configuration that apply to a host, by the rules of ssh_config(5).
 
 asyncssh can read these files too, but its rules differ from OpenSSH's, and it does not say which lines it left out.
+`ssh -G` has the right rules, but it does not say where a line came from, prints a list of paths without their quotes,
+and leaves most tokens to be filled in. It also ignores $HOME, and a service's container may have no `ssh` at all.
+
 Reading may run commands and look up names, so it must not happen on the event loop.
 """
 

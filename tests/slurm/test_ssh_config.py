@@ -148,6 +148,14 @@ def test_a_line_that_cannot_be_followed_is_named(laptop, line):
     assert laptop.place_of(line.split()[0], 3) in laptop.refusal()
 
 
+def test_a_command_that_wants_the_offered_key_and_a_revocation_list_are_named(laptop):
+    revoke = ["/usr/bin/ssh-keygen", "-q", "-k", "-f", laptop.directory / "revoked", laptop.values["key"] + ".pub"]
+    subprocess.run(revoke, check=True)
+    for line in ("KnownHostsCommand /bin/echo %t", "RevokedHostKeys {dir}/revoked"):
+        laptop.configure(KEY, KNOWN, line)
+        assert laptop.place_of(line.split()[0], 3) in laptop.refusal()
+
+
 def test_an_untestable_match_and_endless_loops_are_named(laptop):
     for lines in (["Match localnetwork 192.0.2.0/24", "User other"], ["Include config"], ["ProxyJump login"]):
         laptop.configure(KEY, KNOWN, *lines)
