@@ -199,7 +199,7 @@ def test_callbacks_and_unpickling_stay_off_our_own_loop(cluster, stage):
     [
         ({"partition": "nowhere"}, slurmfun.SubmitError),
         ({"workdir": "/dev/null/runs"}, slurmfun.SubmitError),
-        ({"chunksize": 2}, slurmfun.OptionError),
+        ({"nodes": 2}, slurmfun.OptionError),
     ],
 )
 def test_a_run_that_cannot_start_fails_every_future(cluster, options, error):

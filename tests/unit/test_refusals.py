@@ -90,6 +90,13 @@ def test_options_that_make_no_sense_are_refused(cluster, options):
 
 
 @locally
+@pytest.mark.parametrize("options", [{"chunksize": 2}, {"idle": "1m"}, {"if_exists": "attach"}, {"initargs": (1,)}])
+def test_an_executor_refuses_an_option_without_the_one_that_it_needs(cluster, options):
+    with pytest.raises(slurmfun.OptionError, match=f"{next(iter(options))} has no meaning without"):
+        cluster.executor(**options)
+
+
+@locally
 def test_a_data_folder_does_not_go_by_accident(cluster, tmp_path):
     (data := tmp_path / "data").mkdir()
     with open(data / "scan.nii", "wb") as file:
