@@ -9,7 +9,8 @@ from slurmfun._api.results import Results
 from slurmfun._core.run.outcomes import Aborted
 from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import Snapshot
-from slurmfun._display.progress import RunProgress, ShowProgress
+from slurmfun._display.progress import RunProgress
+from slurmfun._display.screen import ShowProgress
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._format.ranges import Ranges
 from slurmfun._loop import block

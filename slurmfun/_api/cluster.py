@@ -14,14 +14,15 @@ from slurmfun._api.after import named_by_after
 from slurmfun._api.destination import Destination
 from slurmfun._api.job import Job, source_of
 from slurmfun._api.run import Call, Run
-from slurmfun._display.progress import GroupProgress, ShowProgress
+from slurmfun._display.progress import GroupProgress
+from slurmfun._display.screen import ShowProgress
 from slurmfun._errors import OptionError
 from slurmfun._jobs.groups import Group
 from slurmfun._jobs.scheduler import Estimate
 from slurmfun._jobs.site import Ssh
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
-from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize
+from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize, rules
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._run.open_run import OpenRun
@@ -216,7 +217,7 @@ class Cluster:
     ) -> Job:
         """Submit an ordinary batch script with these arguments. Options win over its own #SBATCH lines."""
         layer = self._with(options)
-        external_jobs.check_for_script(normalize(options))
+        rules.check_for_script(normalize(options))
         return external_jobs.sbatch(self._destination.catalog(layer), os.fspath(script), args, job_id_file, layer)
 
     def job(self, id: str | int | Path) -> Job:

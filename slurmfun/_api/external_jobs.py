@@ -14,21 +14,15 @@ from slurmfun._jobs.external import ExternalJob
 from slurmfun._jobs.groups import FailedJob
 from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, first_cluster
 from slurmfun._jobs.site import Site
-from slurmfun._log import printable, quote_log
+from slurmfun._log import printable
 from slurmfun._loop import soon
-from slurmfun._options import OWN_OPTIONS, Layer, Options, one_node_for_gpus, resources_of
+from slurmfun._options import Layer, Options, one_node_for_gpus, resources_of
 from slurmfun._site.retry import retry_on
 from slurmfun._workspace.catalog import Catalog
 
 _JOB_ID = re.compile(r"(?:Submitted batch job )?0*([1-9]\d*(?:_\d+)?)(?:(?:;| on cluster )(\S+))?")
-_ALSO_FOR_SCRIPTS = {"name", "env", "workdir", "poll_interval"}
 _ESTIMATE_SECONDS = 30
 _LARGEST_ID = 2**31 - 1
-
-
-def check_for_script(given: Layer) -> None:
-    for name in OWN_OPTIONS & given.keys() - _ALSO_FOR_SCRIPTS:
-        raise OptionError(f"{name} is for functions, and has no meaning for a batch script")
 
 
 def sbatch(
@@ -83,7 +77,8 @@ def _slurm(site: Site, what: str) -> Site:
 def raise_failure(failed: FailedJob | None) -> None:
     if failed:
         error = error_for(failed.failure, Job(failed.source))
-        error.add_note(printable(quote_log(failed.log_path, failed.failure.log_tail)))
+        if failed.quoted_logs:
+            error.add_note(printable(failed.quoted_logs))
         raise error
 
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
-from slurmfun._format.inputs import Need
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
+from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import JobStatus
+from slurmfun._options.rules import stored_in
 
 
 class Value(NamedTuple):
@@ -78,12 +79,9 @@ _PROGRAM = flat(
     function=fields(Function, "function:folder classes package python_version named_by_calls digest"),
     modules=fields(Modules, "code:folder sources path shared_disk"),
 )
-_ENVIRONMENT = fields(Environment, "python cwd setup env ship packages")
-_POLICY = fields(
-    Policy,
-    "workers chunksize max_running stop_on_error retries launch checkpoint max_continues fs_timeout poll_interval "
-    "cache mirror unattended idle",
-)
+# An option is stored under its own name, which is public and so never changes.
+_ENVIRONMENT = fields(Environment, " ".join(["cwd", *stored_in("Environment")]))
+_POLICY = fields(Policy, " ".join(stored_in("Policy")))
 _SETTINGS = flat(Settings, program=_PROGRAM, environment=_ENVIRONMENT, policy=_POLICY)
 
 _EVENTS: dict[str, tuple[type[Event], Value]] = {

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     Values = dict[str, Any]
-    Options = dict[str, Values]  # By the name of the library's module.
+    ValuesByLibrary = dict[str, Values]  # By the name of the library's module.
 
 
 class Library:
@@ -47,7 +47,7 @@ def _write_numpy(numpy: Any, name: str, value: Any) -> None:
 
 
 def _read_pandas(pandas: Any) -> Values:
-    config, found = pandas._config.config, {}
+    config, found = pandas._config.config, {}  # noqa: SLF001
     for name in config._registered_options:  # `get_option` would search them all for each name.
         found[name] = config._global_config
         for part in name.split("."):
@@ -56,7 +56,7 @@ def _read_pandas(pandas: Any) -> Values:
 
 
 def _pandas_defaults(pandas: Any) -> Values:
-    return {name: option.defval for name, option in pandas._config.config._registered_options.items()}
+    return {name: option.defval for name, option in pandas._config.config._registered_options.items()}  # noqa: SLF001
 
 
 _TORCH = {"dtype": "float32", "device": "cpu", "matmul": "highest", "deterministic": (False, False), "gradients": True}
@@ -136,7 +136,7 @@ LIBRARIES = {
     "jax": Library(_read_jax, lambda _: _JAX, lambda jax, name, value: jax.config.update(f"jax_{name}", value)),
     "sklearn": Library(
         lambda sklearn: sklearn.get_config(),
-        lambda sklearn: sklearn._config._global_config,
+        lambda sklearn: sklearn._config._global_config,  # noqa: SLF001
         lambda sklearn, name, value: sklearn.set_config(**{name: value}),
     ),
     "matplotlib": Library(
@@ -173,7 +173,7 @@ LIBRARIES = {
 }
 
 
-def read_all() -> Options:
+def read_all() -> ValuesByLibrary:
     """The options of the libraries that have been imported."""
     modules = {name: sys.modules.get(name) for name in LIBRARIES}
     return {
@@ -183,7 +183,7 @@ def read_all() -> Options:
     }
 
 
-def changed() -> Options:
+def changed() -> ValuesByLibrary:
     """The options that a job must be told of.
 
     Those that one of the user's modules has set on import are always among them, as the script may have set them back.
@@ -202,7 +202,7 @@ def changed() -> Options:
     return options
 
 
-def note_effects(before: Options) -> None:
+def note_effects(before: ValuesByLibrary) -> None:
     """One of the user's modules has been imported since `before`."""
     for name, values in changed().items():
         LIBRARIES[name].set_by_imports |= values.keys() - before.get(name, {}).keys()

@@ -23,20 +23,19 @@ from slurmfun._program.inputs import values_for
 from slurmfun._program.script_loader import SAME_NUMBERS
 from slurmfun._worker import context, frozen, process, spawned, usage
 from slurmfun._worker.context import Context, Continue, StopSignals
-from slurmfun._worker.inputs import InputReader
+from slurmfun._worker.input_reader import InputReader
 from slurmfun._worker.interruptions import Interruptions
 from slurmfun._worker.program import StoredProgram
 from slurmfun._worker.recorder import Recorder, give_up, say
 from slurmfun._worker.reporter import Reporter
-from slurmfun._worker.slices import Claimer, Slice
+from slurmfun._worker.slices import CHECK_SKIPS_EVERY, Claimer, Slice
 
 if TYPE_CHECKING:
     import asyncio
 
-    from slurmfun._program.packing import Packer
+    from slurmfun._program.pickling.packing import Packer
     from slurmfun._worker.giving_back import SliceTimer
 
-_CHECK_SKIPS_EVERY = 1.0
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
 _SIGNAL_SPREADS_SECONDS = 0.5
 _LINGER_SECONDS = 120
@@ -96,7 +95,9 @@ class Worker:
             layout.reports(claims.start_name(job, restart)), lambda: recorder.note_during_call(journal.REPORTING)
         )
         reporter = self._reporter if self._rank == 0 and assignment["takes_reports"] else None
-        self._context = context.active = Context(layout, job, self._rank, self._size, self._signals, reporter)
+        self._reported: dict[str, Any] = {}
+        self._context = Context(layout, job, self._rank, self._size, self._signals, reporter, self._reported)
+        context.active = self._context
         self._claimer = Claimer(layout, submission, assignment, job, restart)
         lacks: dict[str, Any] = (
             {"lacks_sbatch": True} if assignment["needs_sbatch"] and not process.has_sbatch() else {}
@@ -158,7 +159,7 @@ class Worker:
 
     @functools.cached_property
     def _packer(self) -> Packer:
-        from slurmfun._program.packing import Packer
+        from slurmfun._program.pickling.packing import Packer
 
         return Packer(self._program.keys)
 
@@ -212,7 +213,9 @@ class Worker:
         running, clock, record = self._context, time.monotonic, self._recorder.value
         program, loader, dumps, numbers = self._program, self._program.loader, pickle.dumps, values.NUMBERS
         self._start = process.StartingPoint()
-        skips, check_skips_at, now, timer = None, 0.0, clock(), self._timer
+        self._interruptions.forget_oom_kills()
+        skips, now, timer = work.skips or None, clock(), self._timer
+        check_skips_at = now + CHECK_SKIPS_EVERY
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
             if timer and span.start == work.calls.edges[0]:
@@ -222,7 +225,7 @@ class Worker:
                 if timer and not timer.may_start(index):
                     return
                 if now >= check_skips_at:
-                    skips, check_skips_at = self._claimer.skips(work.batch) or None, now + _CHECK_SKIPS_EVERY
+                    skips, check_skips_at = self._claimer.skips(work.batch) or None, now + CHECK_SKIPS_EVERY
                     self._interruptions.forget_oom_kills()
                 if skips is not None and index in skips:
                     self._recorder.note(journal.SKIPPED, index)
@@ -249,7 +252,7 @@ class Worker:
                     if self._exit_code == EXIT_INTERRUPTED:
                         return  # Slurm gives its verdict only when the job has ended.
                 else:
-                    if running._reported:
+                    if self._reported:
                         self._end_reports()
                     record(index, now - began, parts)
                     del parts
@@ -272,7 +275,8 @@ class Worker:
         return args
 
     def _end_reports(self) -> None:
-        self._context._end_reports()
+        self._reporter.end()
+        self._reported.clear()
         if self._assignment["batch"] is not None:  # A shared worker leaves this to a thread, as with its journal.
             self._reporter.sync()
 
@@ -287,7 +291,7 @@ class Worker:
 
         if self._recorder.in_forked_child:
             raise error  # In a child that the call has forked, whose exit code its parent may be waiting for.
-        if self._context._reported:
+        if self._reported:
             self._end_reports()
         own_output = self._recorder.log_offset
         if isinstance(error, Continue):

@@ -302,8 +302,8 @@ def test_round_trips_do_not_grow_with_the_jobs(proxy, stage, monkeypatch):
     def requests_in_a_tick(jobs):
         run = proxy.cluster().map(stage.wait, range(jobs), hold=True, poll_interval=None).submitted()
         eventually(lambda: run.jobs[-1].reason == "JobHeldUser")
-        supervisor, counts, request = run._ref.supervisor, [], link._Connection.request
-        tick = supervisor._tick
+        follower, counts, request = run._ref.run._supervisor._follower, [], link._Connection.request
+        tick = follower._tick
 
         def count(*args):
             if counts:
@@ -312,9 +312,9 @@ def test_round_trips_do_not_grow_with_the_jobs(proxy, stage, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(link._Connection, "request", count)
-            patch.setattr(supervisor, "_tick", lambda **keywords: counts.append(0) or tick(**keywords))
+            patch.setattr(follower, "_tick", lambda **keywords: counts.append(0) or tick(**keywords))
             while len(counts) <= 6:
-                loop.block(supervisor.next_tick())
+                loop.block(run._ref.run.next_tick())
         run.cancel()
         run.delete()
         return min(counts[:5])

@@ -66,8 +66,14 @@ def test_bad_input_is_refused_before_anything_is_stored(place, start, error, wor
         ({"per_call": [{"ntasks": 2}]}, "several tasks"),
         ({"checkpoint": "2m", "time": "1m"}, "shorter lead"),
         ({"checkpoint": "2m", "per_call": [{"time": "2m"}]}, "shorter lead"),
-        ({"checkpoint": "2m", "requeue": False}, "cannot go with checkpoint"),
-        ({"checkpoint": "2m", "signal": "USR2@60"}, "cannot go with checkpoint"),
+        ({"checkpoint": "2m", "requeue": False}, "checkpoint cannot go with no_requeue"),
+        ({"checkpoint": "2m", "signal": "USR2@60"}, "checkpoint cannot go with signal"),
+        ({"checkpoint": "2m", "per_call": [{"signal": "USR2@60"}]}, "checkpoint cannot go with signal"),
+        ({"idle": 0}, "idle has no meaning without workers="),
+        ({"initargs": (1,)}, "initargs has no meaning without initializer="),
+        ({"launch": "srun", "workers": 2}, 'launch="srun" cannot go with workers=, since'),
+        ({"per_call": [{}], "workers": 2}, "per_call cannot go with workers=, since"),
+        ({"cache": True, "keep": False}, "cache cannot go with keep=False, which"),
         ({"dependency": "afterok:1"}, "needs Slurm"),
     ],
 )
@@ -80,6 +86,13 @@ def test_an_option_that_would_have_no_effect_is_refused(cluster, options, words)
 @pytest.mark.parametrize("options", [{"per_call": [{}]}, {"stop_on_error": True}, {"if_exists": "error"}])
 def test_options_that_make_no_sense_are_refused(cluster, options):
     with pytest.raises(slurmfun.OptionError, match=f"cannot have {next(iter(options))}"):
+        cluster.executor(**options)
+
+
+@locally
+@pytest.mark.parametrize("options", [{"chunksize": 2}, {"idle": "1m"}, {"if_exists": "attach"}, {"initargs": (1,)}])
+def test_an_executor_refuses_an_option_without_the_one_that_it_needs(cluster, options):
+    with pytest.raises(slurmfun.OptionError, match=f"{next(iter(options))} has no meaning without"):
         cluster.executor(**options)
 
 

@@ -11,8 +11,8 @@ from slurmfun._core.run.outcomes import Aborted, Outcome, Raised, Returned, Stat
 from slurmfun._core.run.requests import Fail, Move, Release
 from slurmfun._core.run.snapshot import BatchSnapshot, Snapshot
 from slurmfun._format.events import Cause, Failed, Failure, Held
-from slurmfun._format.inputs import Need, Stretch
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.stage_inputs import Need, Stretch
 
 
 class Source(NamedTuple):

@@ -11,7 +11,7 @@ import os
 import time
 
 from slurmfun._core.between import follow_ups
-from slurmfun._core.between.follow_ups import MOST_ROUNDS_WITHOUT_PROGRESS, Start
+from slurmfun._core.between.follow_ups import MOST_ROUNDS_WITHOUT_PROGRESS, Launch, Start
 from slurmfun._core.run.view import RunView
 from slurmfun._errors import ConnectError
 from slurmfun._format.status import JobStatus, Refusal

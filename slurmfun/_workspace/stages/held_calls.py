@@ -15,9 +15,9 @@ from slurmfun._core.run.requests import Request, Store
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
 from slurmfun._format.events import Cause, ClassesCopied, Failure
-from slurmfun._format.inputs import InputFile
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.stage_inputs import InputFile
 from slurmfun._jobs.external import ExternalJob
 from slurmfun._run.open_run import OpenRun
 from slurmfun._site import cache, files
