@@ -30,7 +30,7 @@ def is_done(snapshot: Snapshot) -> bool:
 
 def access_of(handle: Any) -> "RunAccess":
     """That of a Run or a Call."""
-    access: RunAccess = handle._access
+    access: RunAccess = handle._access  # noqa: SLF001 - This is the one way in.
     return access
 
 

@@ -348,7 +348,7 @@ class Cluster:
 
 def parts_of(cluster: Cluster) -> tuple[Destination, Layer]:
     """Where its work goes, and its default options."""
-    return cluster._destination, cluster._defaults
+    return cluster._destination, cluster._defaults  # noqa: SLF001 - This is the one way in.
 
 
 def _put_together(cluster: C, destination: Destination, defaults: Layer) -> C:

@@ -116,7 +116,7 @@ class Job:
 
 
 def source_of(job: Job) -> JobSource:
-    return job._source
+    return job._source  # noqa: SLF001 - This is the one way in.
 
 
 def _lines(tail: int | None) -> int | None:

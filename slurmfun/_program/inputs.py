@@ -54,7 +54,7 @@ class Handle:
 
 
 def target_of(handle: Handle) -> Target:
-    return handle._target()  # noqa: SLF001 - A handle shows its users only the names of the manual.
+    return handle._target()  # noqa: SLF001 - This is the one way in.
 
 
 resolver: ContextVar[Resolver] = ContextVar("resolver", default=Input)

@@ -49,10 +49,11 @@ def test_results_survive_a_ctrl_c_during_the_deletion(place, scripts, fetch):
         import asyncio, signal
         from slurmfun._run.results.storage import Storage
         remove = Storage.remove
-        async def remove_and_interrupt(self):
-            await remove(self)
+        async def remove_and_interrupt(self, known_stages):
+            await remove(self, known_stages)
             os.kill(os.getpid(), signal.SIGINT)
             await asyncio.sleep(1)
+            return True
         Storage.remove = remove_and_interrupt
         run = cluster.map(abs, [-7], keep=False)
         try:

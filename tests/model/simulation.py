@@ -230,6 +230,7 @@ class World:
             "format": format,
             "id": "x",
             "name": "x",
+            "created": 0,
             "calls": calls,
             "calls_per_pickle": 1,
             "cache": None,

@@ -11,6 +11,7 @@ from test_decisions import CALLS, RunMachine, results, which_driver, which_job
 from slurmfun import Retry
 from slurmfun._core.between import follow_ups, needs
 from slurmfun._core.run.requests import Cancel, Resubmit, Revive
+from slurmfun._core.run.view import RunView
 from slurmfun._format.events import Cause
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Policy
@@ -69,8 +70,8 @@ class StageMachine(RunMachine):
         failed, process = self.earlier.replica.snapshot().failed, self.drivers[driver]
         self.earlier.serve(Resubmit(None, {}, change=lambda settings: settings))
         self.earlier.tick()
-        process.serve(Revive(needs.dependents(self.shape, ["a"], failed)))
-        assert not self.failed_for_inputs(process)
+        process.serve(Revive(needs.dependents(self.shape, "a", failed)))
+        assert self.failed_for_inputs(process) <= set(process.state.calls.stay_failed)
 
     def failed_for_inputs(self, process):
         failures = process.state.calls.outcomes.failures()
@@ -90,8 +91,9 @@ class StageMachine(RunMachine):
             now(process.replica.read())
         snapshot, before = self.earlier.replica.snapshot(), self.failed_for_inputs(process)
         sources = {"a": needs.Source("a", snapshot)}
-        for verdict in needs.judge(process.state, sources):
-            entry = [*needs.failures(verdict), *needs.releases(verdict, sources, {"a": "/inputs"})]
+        for verdict in needs.judge(process.replica.snapshot(), sources):
+            requests = needs.failing(verdict), needs.releases(verdict, sources, {"a": "/inputs"})
+            entry = [event for request in requests for event in request.events(process.state)]
             if entry and not now(process.driver.commit(entry)):
                 return
         for index in self.failed_for_inputs(process) - before:
@@ -123,7 +125,8 @@ class StageMachine(RunMachine):
             alive = {f"9{id}": job for id, job in self.earlier_world.jobs.items() if not job.status.over}
             alive |= {id: job for id, job in world.jobs.items() if not job.status.over}
             statuses = {id: job.status for id, job in alive.items()}
-            start = follow_ups.after_driver_leaves(statuses, [], now=0, age=0, rounds=rounds)
+            view = RunView(world.root, snapshot, {})
+            start = follow_ups.after_driver_leaves([view], statuses, now=0, rounds=rounds)
             world.clock += start.delay
             if job := alive.get(start.dependency.rpartition("afterany:")[2]):
                 while job.id in world.jobs and world.jobs[job.id] is job and not job.status.over:
