@@ -128,7 +128,7 @@ class StageMachine(RunMachine):
             view = RunView(world.root, snapshot, {})
             start = follow_ups.after_driver_leaves([view], statuses, now=0, rounds=rounds)
             world.clock += start.delay
-            if job := alive.get(start.dependency.rpartition("afterany:")[2]):
+            if job := alive.get(start.dependency.rpartition("afterany:")[2].partition("?")[0]):
                 while job.id in world.jobs and world.jobs[job.id] is job and not job.status.over:
                     world.advance(job)
                 self.end_earlier_job(job)
