@@ -80,6 +80,7 @@ class Assignment(TypedDict):
     has_dependency: bool
     columns: dict[str, str]
     inputs: dict[str, str] | None  # Those of one of the batches, for the handles that the function holds.
+    stops_on_error: bool  # Whether an exception must stop the run, and no driver may be there to see to that.
     needs_sbatch: bool  # Whether the run is unattended, so that a node without sbatch should be reported.
     idle: float  # For how many seconds a worker waits for another batch, if one is expected.
     has_inbox: bool

@@ -78,3 +78,8 @@ class Settings(NamedTuple):
 def idle_seconds(idle: float | None, *, is_executor: bool) -> float:
     """How long a worker waits for more calls, given the option `idle`. Only executors and pipelines bring any."""
     return (60 if is_executor else 10) if idle is None else idle
+
+
+def jobs_stop_on_error(policy: Policy) -> bool:
+    """Whether the jobs themselves stop after an exception, as a follow-up job may wait in the queue behind them all."""
+    return policy.stop_on_error and bool(policy.unattended) and not (policy.retries and policy.retries["on"])

@@ -11,7 +11,7 @@ from slurmfun._core.run.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox, upgrades
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest, forwarding_beside
-from slurmfun._format.settings import idle_seconds
+from slurmfun._format.settings import idle_seconds, jobs_stop_on_error
 from slurmfun._site import files
 from slurmfun._site.link import Link
 from slurmfun._worker import script
@@ -168,6 +168,7 @@ class RunDirectory:
             is_local=manifest["scheduler"] == "local",
             columns=manifest["columns"],
             inputs=next((batch.request.inputs for batch in submission.batches()), None),
+            stops_on_error=jobs_stop_on_error(policy),
             needs_sbatch=bool(policy.unattended) and manifest["scheduler"] != "local",
             idle=idle_seconds(policy.idle, is_executor=manifest["executor"]),
             has_inbox=pool.inbox is not None,

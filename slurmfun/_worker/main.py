@@ -200,8 +200,13 @@ class Worker:
                 self._timer.end()
             if self._assignment["has_inbox"]:
                 self._recorder.sync_soon()
-            if self._exit_code == EXIT_INTERRUPTED:
+            if self._must_leave():
                 break
+
+    def _must_leave(self) -> bool:
+        """Slurm gives its verdict on an interrupted call only when the job has ended."""
+        has_stopped = self._exit_code == EXIT_RAISED and self._assignment.get("stops_on_error")
+        return self._exit_code == EXIT_INTERRUPTED or bool(has_stopped)
 
     def _run_slice(self, work: Slice) -> None:
         if self._assignment["executor"]:
@@ -249,8 +254,8 @@ class Worker:
                     now = clock()
                     loader.generators_drawn_from()  # The next call is not to blame for what this one has drawn.
                     self._record_exception(error, work, now - began)
-                    if self._exit_code == EXIT_INTERRUPTED:
-                        return  # Slurm gives its verdict only when the job has ended.
+                    if self._must_leave():
+                        return
                 else:
                     if self._reported:
                         self._end_reports()
@@ -309,6 +314,8 @@ class Worker:
         note = failures.describe(error) | ({"interrupted": True} if sign else {})
         self._recorder.note(journal.RAISED, self._context.index, seconds, rest, **note)
         self._exit_code = EXIT_INTERRUPTED if sign else EXIT_RAISED
+        if not sign and self._assignment.get("stops_on_error") and self._assignment["batch"] is not None:
+            self._claimer.skip_all(work.batch)
 
     def _sign_of_interruption(self, error: BaseException, own_output: int) -> str | None:
         if not self._assignment["detects_interruptions"]:

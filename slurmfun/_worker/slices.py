@@ -1,5 +1,6 @@
 """Finding and claiming the next piece of work."""
 
+import contextlib
 import json
 import os
 import sys
@@ -64,6 +65,14 @@ class Claimer:
                 return Ranges(json.load(file))
         except OSError:  # The file may be missing, or just being replaced. The driver also uses scancel.
             return Ranges()
+
+    def skip_all(self, batch: int) -> None:
+        """Tell the batch's other jobs not to begin their calls. The driver cancels those when it sees why."""
+        draft = f"{self._layout.pool(self._pool)}/.{self._job}"
+        with contextlib.suppress(OSError):
+            with open(draft, "w") as file:
+                json.dump([0, sys.maxsize], file)
+            os.replace(draft, self._layout.skips(self._pool, batch))
 
     def _candidates(self) -> Iterator[tuple[int, int]]:
         if (batch := self._assignment["batch"]) is not None:

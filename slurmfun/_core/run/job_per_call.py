@@ -6,6 +6,7 @@ from slurmfun._core.run.dispatch import Dispatch, confirmation, failure_of
 from slurmfun._core.run.model import Batch, Job
 from slurmfun._format.events import Cause, Ended
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.settings import jobs_stop_on_error
 
 
 class JobPerCall(Dispatch):
@@ -44,6 +45,10 @@ class JobPerCall(Dispatch):
         if self.died_with_its_driver(job):
             self.plan.events.append(Ended(job.number, job.status))
             return self.plan.request(batch, call, attempt=attempt - (not job.journals))
+        was_told_to_skip = job.closed() and not any(each.batch or each.load_error for each in job.journals)
+        if was_told_to_skip and jobs_stop_on_error(self.pool.policy):  # The exception has not counted after all.
+            self.plan.events.append(Ended(job.number, job.status))
+            return self.plan.request(batch, call)
         if confirmed := confirmation(job):
             return self.plan.events.extend([Ended(job.number, job.status), confirmed])
         failure, journals = failure_of(job), job.last_start()
