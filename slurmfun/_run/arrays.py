@@ -11,8 +11,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from slurmfun._core.run import start_conditions
-from slurmfun._core.run.dispatch import Context
-from slurmfun._core.run.model import Job, Submission
+from slurmfun._core.run.dispatch import Circumstances
+from slurmfun._core.run.model import Submission, TrackedJob
 from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.view import Variables
@@ -46,9 +46,9 @@ class Arrays:
         self._watched_state = replica.state
         self._checked = 0  # The submissions before this one have a watch if they need one.
 
-    async def context(self) -> Context:
+    async def context(self) -> Circumstances:
         host = self._site.link.host or await self._site.link.connect()
-        return Context(time.monotonic(), host.now(), self._site.scheduler.array_limit)
+        return Circumstances(time.monotonic(), host.now(), self._site.scheduler.array_limit)
 
     async def submit(self, submission: Submission, bad_nodes: tuple[str, ...]) -> None:
         """Write the submission's files, and start sbatch."""
@@ -118,7 +118,7 @@ class Arrays:
         own = [(array, submission.owner)]
         self.commands.start(site.change(cluster, own, lambda _: site.scheduler.throttle(cluster, array, running)))
 
-    def cancel(self, jobs: list[Job], tasks: Background | None = None) -> None:
+    def cancel(self, jobs: list[TrackedJob], tasks: Background | None = None) -> None:
         """This is one scancel for each cluster, which names whole arrays where it can."""
         by_cluster: dict[str, list[OwnedJob]] = {}
         chosen = set(jobs)
@@ -165,7 +165,7 @@ class Arrays:
             self._unwatch()
         return self._watched_state
 
-    def take_statuses(self) -> list[Job]:
+    def take_statuses(self) -> list[TrackedJob]:
         """Move the monitor's news into the state, and give the jobs that have changed."""
         self._current_state()
         jobs = []

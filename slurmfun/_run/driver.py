@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from slurmfun._core.run import actions, decide
-from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.observations import Done, SbatchReplied, WritesTried
 from slurmfun._core.run.state import RunState
 from slurmfun._format.events import Event, Submitted
@@ -11,7 +11,7 @@ from slurmfun._format.status import SbatchReply
 from slurmfun._run.arrays import Arrays
 from slurmfun._run.replica import Replica
 
-Decider = Callable[[RunState, Context], list[actions.Action]]
+Decider = Callable[[RunState, Circumstances], list[actions.Action]]
 
 
 class Driver:

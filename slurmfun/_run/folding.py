@@ -5,7 +5,7 @@ This chooses the moment and the files. `_site/folding.py` moves them, and `_form
 
 import contextlib
 
-from slurmfun._core.run.model import Job
+from slurmfun._core.run.model import TrackedJob
 from slurmfun._core.run.state import RunState
 from slurmfun._format import claims, upgrades
 from slurmfun._format.layout import RELATIVE
@@ -81,5 +81,5 @@ def _moment(state: RunState) -> tuple[int, int]:
     return len(state.batches), len(state.jobs.live)
 
 
-def _start(job: Job, restart: int) -> str:
+def _start(job: TrackedJob, restart: int) -> str:
     return claims.start_name(job.id, restart)

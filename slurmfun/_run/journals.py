@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from slurmfun._core.run import records
-from slurmfun._core.run.model import Job, Journal, Submission
+from slurmfun._core.run.model import Journal, Submission, TrackedJob
 from slurmfun._core.run.observations import JournalFound, JournalsRead, Observation, RecordsRead
 from slurmfun._core.run.state import RunState
 from slurmfun._format import journal as journal_file
@@ -76,7 +76,7 @@ class JournalReader:
         if new := [each for each in pending if str(each.id) in self._folders]:
             await self._list(directory, new)
 
-    async def _find_unlisted(self, directory: RunDirectory, jobs: list[Job]) -> None:
+    async def _find_unlisted(self, directory: RunDirectory, jobs: list[TrackedJob]) -> None:
         """NFS may serve a listing that is a minute old, and no job must be judged without its records."""
         expected = [(job.submission, name) for job in jobs for name in _missing_names(job)]
         paths = [(f"{directory.layout.journals(submission.id)}/{name}",) for submission, name in expected]
@@ -111,7 +111,7 @@ def _lacks_a_journal(submission: Submission) -> bool:
     return any(not job.last_start() and not job.ended for job in submission.jobs.values())
 
 
-def _missing_names(job: Job) -> Iterator[str]:
+def _missing_names(job: TrackedJob) -> Iterator[str]:
     status, known = job.status, {(journal.restart, journal.rank) for journal in job.journals}
     ran = status.state == "RUNNING" or (status.over and (status.started is not None or status.forgotten))
     ranks = max((journal.ranks for journal in job.journals), default=1)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from slurmfun._core.run import actions, decide, records
-from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.observations import Done, JobSeen, LogRead, Observation, SlicesFenced
 from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import Snapshot
@@ -146,7 +146,7 @@ class Replica:
     async def judge(self) -> None:
         """Judge the jobs that are known to be over, and write nothing."""
         await self._journals.read(self.directory, verify=False)
-        while todo := decide.judge_only(self.state, Context(self.clock(), wait_for_steps=False)):
+        while todo := decide.judge_only(self.state, Circumstances(self.clock(), wait_for_steps=False)):
             if isinstance(todo[0], actions.AppendEntry):
                 self.apply_without_writing(todo[0].events)
             elif isinstance(todo[0], actions.ReadLogs):

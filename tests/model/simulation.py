@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 from slurmfun._core.run import decide
-from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.outcomes import Returned
 from slurmfun._core.run.requests import ReportLost, RunRequest
@@ -181,7 +181,7 @@ class Process:
         return [] if self.is_dead else decide.decide(state, context)
 
     async def context(self):
-        return Context(self.world.clock, self.world.cluster_time, self.world.array_limit)
+        return Circumstances(self.world.clock, self.world.cluster_time, self.world.array_limit)
 
     async def submit(self, submission, bad_nodes):
         world, outcome = self.world, self.sbatch

@@ -6,7 +6,7 @@ import pytest
 from simulation import RESOURCES, World
 
 from slurmfun._core.run import decide
-from slurmfun._core.run.dispatch import Context
+from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.requests import AddCalls
 from slurmfun._format.settings import Policy
 
@@ -42,6 +42,6 @@ def test_deciding_costs_the_same_after_a_long_history(tmp_path, workers):
             process.serve(AddCalls(range(index, index + 1), RESOURCES, change=lambda settings: settings))
         process.tick()
         assert (len(process.state.batches), len(process.state.jobs.live)) == (batches + 1, 1)
-        return lines_run_by(lambda: decide.decide(process.state, Context(0)))
+        return lines_run_by(lambda: decide.decide(process.state, Circumstances(0)))
 
     assert cost_after(100) == cost_after(2) > 0

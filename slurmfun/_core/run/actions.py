@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from slurmfun._core.run.model import Batch, Job, Pool, Submission
+from slurmfun._core.run.model import Batch, Pool, Submission, TrackedJob
 from slurmfun._format.events import Event, Requested
 from slurmfun._format.ranges import Ranges
 from slurmfun._options import Resources
@@ -20,7 +20,7 @@ class AppendEntry(NamedTuple):
 class ReadLogs(NamedTuple):
     """Read the ends of these jobs' logs, which may say why they died."""
 
-    jobs: list[Job]
+    jobs: list[TrackedJob]
 
 
 class Slices(NamedTuple):
@@ -34,7 +34,7 @@ class FenceSlices(NamedTuple):
 
     slices: list[Slices]
     dead: dict[str, int]  # For each job, the last of its starts that can write no more.
-    because_of: Sequence[Job] = ()
+    because_of: Sequence[TrackedJob] = ()
 
 
 class WriteBatches(NamedTuple):
@@ -63,7 +63,7 @@ class Throttle(NamedTuple):
 
 
 class CancelJobs(NamedTuple):
-    jobs: list[Job]
+    jobs: list[TrackedJob]
 
 
 Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | ExcludeNodes | Throttle | CancelJobs
@@ -89,7 +89,7 @@ class Plan:
     """Collects what one decision comes to."""
 
     events: list[Event] = field(default_factory=list)
-    logs_to_read: list[Job] = field(default_factory=list)
+    logs_to_read: list[TrackedJob] = field(default_factory=list)
     other_actions: list[Action] = field(default_factory=list)
     _requests: dict[str, Requested] = field(default_factory=dict)
 

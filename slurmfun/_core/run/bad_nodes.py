@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from slurmfun._core.causes import CAUSES
-from slurmfun._core.run.model import Job, Submission
+from slurmfun._core.run.model import Submission, TrackedJob
 from slurmfun._format.events import Ended
 
 _DIFFERENT_CALLS, _SAME_CALL = 3, 2
@@ -30,7 +30,7 @@ class BadNodes:
         self._deaths: dict[str, _Deaths] = {}
         self._have_worked: set[str] = set()
 
-    def note_end(self, job: Job, event: Ended) -> None:
+    def note_end(self, job: TrackedJob, event: Ended) -> None:
         node = event.status.nodes or job.nodes()
         if not node or "," in node or "[" in node:
             return  # Of several nodes, nothing says which was at fault.

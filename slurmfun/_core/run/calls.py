@@ -8,14 +8,14 @@ in one while its inputs are not ready, and then in another while the cache is se
 A call has *ended* once it has an outcome. A result wins over every other outcome, however late it is seen.
 """
 
-from slurmfun._core.run.model import Batch, Job
+from slurmfun._core.run.model import Batch, TrackedJob
 from slurmfun._core.run.outcomes import Outcome, Outcomes, Returned
 from slurmfun._core.run.snapshot import BatchSnapshot
 from slurmfun._format import inbox
 from slurmfun._format.ranges import Ranges
 
 
-class Calls:
+class CallStates:
     def __init__(self) -> None:
         self.outcomes = Outcomes()
         self.endings: list[range] = []  # The calls in the order in which they were seen to end.
@@ -84,7 +84,7 @@ class Calls:
         self.outcomes.set(calls, outcome)
         self.endings.append(calls)
 
-    def note_attempt(self, index: int, job: Job) -> None:
+    def note_attempt(self, index: int, job: TrackedJob) -> None:
         if job.number not in (earlier := self.attempts.get(index, ())):
             self.attempts[index] = (*earlier, job.number)
 

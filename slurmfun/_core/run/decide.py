@@ -23,9 +23,9 @@ from slurmfun._core.run.actions import (
     WriteBatches,
 )
 from slurmfun._core.run.diagnosis import job_on
-from slurmfun._core.run.dispatch import Context, Dispatch, dead_starts
+from slurmfun._core.run.dispatch import Circumstances, Dispatch, dead_starts
 from slurmfun._core.run.job_per_call import JobPerCall
-from slurmfun._core.run.model import Batch, Job, Pool, Submission
+from slurmfun._core.run.model import Batch, Pool, Submission, TrackedJob
 from slurmfun._core.run.shared_workers import SharedWorkers
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.submit_limit import Queue
@@ -43,7 +43,7 @@ _UNDO_SECONDS = (
 _RECORD_BYTES = 1 << 18
 
 
-def decide(state: RunState, context: Context) -> list[Action]:
+def decide(state: RunState, context: Circumstances) -> list[Action]:
     """For the driver that has the lease."""
     round = _Round(state, context)
     steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
@@ -57,13 +57,13 @@ def decide(state: RunState, context: Context) -> list[Action]:
     return [*round.plan.actions(), *round.carry_out_ledger(submit=True)]
 
 
-def finish_cancelling(state: RunState, context: Context) -> list[Action]:
+def finish_cancelling(state: RunState, context: Circumstances) -> list[Action]:
     """For a process that has cancelled calls. It sees that through, even though another has the lease."""
     (round := _Round(state, context)).dismiss_jobs()
     return round.plan.actions() or round.carry_out_ledger(submit=False)
 
 
-def judge_only(state: RunState, context: Context) -> list[Action]:
+def judge_only(state: RunState, context: Circumstances) -> list[Action]:
     """For a process that only inspects the run. It leaves out whatever would change the run directory."""
     (round := _Round(state, context)).take_back_calls()
     if not round.plan.events:
@@ -90,13 +90,13 @@ def cancellations(batches: Iterable[Batch], calls: Ranges | None, failure: Failu
 
 def openings(state: RunState) -> list[events.Event]:
     """Events that open the batches which need not wait for any other."""
-    (round := _Round(state, Context(0))).open_batches()
+    (round := _Round(state, Circumstances(0))).open_batches()
     return round.plan.events
 
 
 def count_unsent(state: RunState) -> int:
     """How many calls would not run if the driver left now."""
-    round, batches = _Round(state, Context(0)), state.calls.active.values()
+    round, batches = _Round(state, Circumstances(0)), state.calls.active.values()
     unconfirmed = sum(len(submission.request.calls) for submission in state.unconfirmed.values())
     return unconfirmed + sum(
         len(each.to_retry) + len(round.dispatch(each.pool).without_a_job(each)) for each in batches
@@ -104,7 +104,7 @@ def count_unsent(state: RunState) -> int:
 
 
 class _Round:
-    def __init__(self, state: RunState, context: Context) -> None:
+    def __init__(self, state: RunState, context: Circumstances) -> None:
         self.state, self.context, self.plan = state, context, Plan()
 
     def dispatch(self, pool: Pool) -> Dispatch:
@@ -170,7 +170,7 @@ class _Round:
     def judge_jobs(self) -> None:
         state, add = self.state, self.plan.events.append
         # A fence may have left calls without a worker, so a pool with fences is judged even if no job has ended.
-        by_pool: dict[Pool, list[Job]] = {batch.pool: [] for batch in state.calls.ready.values() if batch.fenced}
+        by_pool: dict[Pool, list[TrackedJob]] = {batch.pool: [] for batch in state.calls.ready.values() if batch.fenced}
         for job in sorted(state.jobs.to_judge, key=lambda job: job.number):
             status, pool = job.status, job.submission.pool
             if job.ended is None:

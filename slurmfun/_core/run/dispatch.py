@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from slurmfun._core.run import retries
 from slurmfun._core.run.actions import Plan
 from slurmfun._core.run.diagnosis import a_rank_died_first, diagnose, job_on, may_have_left_records
-from slurmfun._core.run.model import Batch, Job, Pool
+from slurmfun._core.run.model import Batch, Pool, TrackedJob
 from slurmfun._core.run.state import RunState
 from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
 from slurmfun._format.layout import RAISED_LINE
@@ -16,7 +16,7 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
 
 
-class Context(NamedTuple):
+class Circumstances(NamedTuple):
     """All that a decision may depend on, besides the run's state."""
 
     now: float  # On this process's monotonic clock.
@@ -30,7 +30,7 @@ class Context(NamedTuple):
 class Dispatch(abc.ABC):
     """Decides for one pool. It only reads the state, and adds what it decides to the plan."""
 
-    def __init__(self, state: RunState, pool: Pool, plan: Plan, context: Context) -> None:
+    def __init__(self, state: RunState, pool: Pool, plan: Plan, context: Circumstances) -> None:
         self.state, self.pool, self.plan, self.context = state, pool, plan, context
 
     @abc.abstractmethod
@@ -42,18 +42,18 @@ class Dispatch(abc.ABC):
         """Ask for jobs, if the ready calls need any. The queue has `room` for so many, and `free` more may run."""
 
     @abc.abstractmethod
-    def matters(self, job: Job) -> bool:
+    def matters(self, job: TrackedJob) -> bool:
         """Whether the end of this job can mean anything for a call."""
 
     @abc.abstractmethod
-    def judge(self, jobs: list[Job]) -> None:
+    def judge(self, jobs: list[TrackedJob]) -> None:
         """Decide what becomes of the calls of these jobs, which matter, and have ended or been requeued."""
 
     @abc.abstractmethod
     def retry_exceptions(self, batch: Batch) -> None: ...
 
     @abc.abstractmethod
-    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[TrackedJob]]:
         """Those of these calls that jobs of the batch may still run, and the jobs that may hold them."""
 
     @abc.abstractmethod
@@ -70,15 +70,15 @@ class Dispatch(abc.ABC):
         as_array, time = self.context.array_limit != 0, self.context.cluster_time
         self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, time))
 
-    def died_with_its_driver(self, job: Job) -> bool:
+    def died_with_its_driver(self, job: TrackedJob) -> bool:
         return self.state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN
 
-    def has_waited_for_files(self, job: Job, extra: float = 0) -> bool:
+    def has_waited_for_files(self, job: TrackedJob, extra: float = 0) -> bool:
         """Whether what the job wrote has had `fs_timeout` to become visible. Local jobs share our view of the disk."""
         timeout = 0 if self.state.manifest["scheduler"] == "local" else self.pool.policy.fs_timeout
         return self.context.now > (job.over_at or 0) + extra + timeout
 
-    def all_is_known(self, job: Job) -> bool:
+    def all_is_known(self, job: TrackedJob) -> bool:
         """Whether a job that is over can be judged, or something more may yet be learned about it."""
         if self.died_with_its_driver(job):
             return True
@@ -107,7 +107,7 @@ class Dispatch(abc.ABC):
             self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
 
 
-def failure_of(job: Job, *, began: bool = False) -> Failure:
+def failure_of(job: TrackedJob, *, began: bool = False) -> Failure:
     journals = job.last_start()
     began = began or any(journal.batch for journal in journals)
     load_error = next(filter(None, (journal.load_error for journal in journals)), "")
@@ -115,7 +115,7 @@ def failure_of(job: Job, *, began: bool = False) -> Failure:
     return Failure(cause, f"{job_on(job.id, job.nodes())} {words}", job.number, job.log_tail or "")
 
 
-def confirmation(job: Job) -> Confirmed | None:
+def confirmation(job: TrackedJob) -> Confirmed | None:
     """An interrupted exception is the call's own if its job is over, and neither Slurm nor another rank ended it."""
     journal = job.interrupted()
     if not journal or failure_of(job).cause is not Cause.CRASH:
@@ -123,7 +123,7 @@ def confirmation(job: Job) -> Confirmed | None:
     return None if journal.ranks > 1 and a_rank_died_first(job.log_tail or "") else Confirmed(job.number, journal.name)
 
 
-def dead_starts(jobs: Iterable[Job], being_judged: Iterable[Job] = ()) -> dict[str, int]:
+def dead_starts(jobs: Iterable[TrackedJob], being_judged: Iterable[TrackedJob] = ()) -> dict[str, int]:
     """For each job, the last of its starts that can write no more."""
     dead, being_judged = {}, set(being_judged)
     for job in jobs:

@@ -7,9 +7,9 @@ A requeued job runs a call again if it cannot read the record from its earlier s
 before it was damaged, so the second result is kept as a spare. It takes the place of the first if that is found lost.
 """
 
-from slurmfun._core.run.calls import Calls
+from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.jobs import Jobs
-from slurmfun._core.run.model import Batch, Job, Journal
+from slurmfun._core.run.model import Batch, Journal, TrackedJob
 from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
 from slurmfun._core.run.retries import covers_exception
 from slurmfun._format import events
@@ -20,7 +20,7 @@ from slurmfun._format.ranges import Ranges
 class Endings:
     """The part of a run's state that ends calls. It shares these collections with `RunState`."""
 
-    def __init__(self, calls: Calls, jobs: Jobs, batches: list[Batch], to_write: set[Batch]) -> None:
+    def __init__(self, calls: CallStates, jobs: Jobs, batches: list[Batch], to_write: set[Batch]) -> None:
         self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self._ever_lost: dict[Journal, int] = {}
         self._spares: list[tuple[Returned, Ranges]] = []  # Each is with the calls that had a result already.
@@ -67,7 +67,7 @@ class Endings:
             self._skip(batch, ended)
         return ended
 
-    def take_back_failure(self, job: Job) -> None:
+    def take_back_failure(self, job: TrackedJob) -> None:
         """Slurm has requeued this job, so the call that failed in it is under way again."""
         if job.call is None or job.dismissed:
             return
@@ -109,7 +109,7 @@ class Endings:
             for other in list(self._calls.active.values()):
                 self._skip(other, self._calls.take(other, late))
 
-    def _note_loss(self, calls: range, lost: Returned, job: Job) -> None:
+    def _note_loss(self, calls: range, lost: Returned, job: TrackedJob) -> None:
         self._calls.note_attempt(calls.start, job)
         if job.call is None:  # Its worker may go on for days, and a resubmission need not wait for that.
             self._batches[lost.batch].raised_or_skipped.add(calls.start, calls.stop)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from slurmfun._core.run.dispatch import Dispatch, confirmation, failure_of
-from slurmfun._core.run.model import Batch, Job
+from slurmfun._core.run.model import Batch, TrackedJob
 from slurmfun._format.events import Cause, Ended
 from slurmfun._format.ranges import Ranges
 
@@ -29,15 +29,15 @@ class JobPerCall(Dispatch):
         paired = "aftercorr" in str(self.pool.resources.get("dependency"))
         return Ranges(calls.edges if paired and can_choose else [0, len(calls)])
 
-    def matters(self, job: Job) -> bool:
+    def matters(self, job: TrackedJob) -> bool:
         return job.pending_in() is not None
 
-    def judge(self, jobs: list[Job]) -> None:
+    def judge(self, jobs: list[TrackedJob]) -> None:
         for job in jobs:
             if job.status.over and self.all_is_known(job):
                 self._judge(job)
 
-    def _judge(self, job: Job) -> None:
+    def _judge(self, job: TrackedJob) -> None:
         batch = job.pending_in()
         assert batch and job.call is not None  # noqa: PT018
         call, attempt = Ranges.of([job.call]), batch.request.attempt + job.status.restarts + 1
@@ -69,7 +69,7 @@ class JobPerCall(Dispatch):
                 reason="an exception",
             )
 
-    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[TrackedJob]]:
         calls = (calls & batch.sent) - batch.raised_or_skipped
         return calls, (self.state.jobs[job] for index in calls for job in self.state.calls.attempts.get(index, ()))
 

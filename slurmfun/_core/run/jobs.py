@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
-from slurmfun._core.run.model import Batch, Job, Journal, Submission
+from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
 from slurmfun._core.run.snapshot import JobSnapshot
 from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import claims, owners
@@ -13,17 +13,19 @@ from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
 
 
-class Jobs(dict[int, Job]):
+class Jobs(dict[int, TrackedJob]):
     """All jobs by their numbers, with lists of those that need attention."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.live: dict[int, Job] = {}
+        self.live: dict[int, TrackedJob] = {}
         self.live_submissions: dict[int, Submission] = {}
-        self.to_judge: set[Job] = set()  # They have ended or been requeued, and that may still call for a decision.
-        self.to_cancel: set[Job] = set()
-        self.missing_journals: set[Job] = set()  # They seem to have stored results that cannot be seen yet.
+        self.to_judge: set[TrackedJob] = (
+            set()
+        )  # They have ended or been requeued, and that may still call for a decision.
+        self.to_cancel: set[TrackedJob] = set()
+        self.missing_journals: set[TrackedJob] = set()  # They seem to have stored results that cannot be seen yet.
         self.reporting: list[Journal] = []  # The journals that have announced a file of reports.
-        self.changed: dict[Job, None] = {}  # Since the last snapshot.
+        self.changed: dict[TrackedJob, None] = {}  # Since the last snapshot.
         self._manifest = manifest
         self._snapshots: dict[int, JobSnapshot] = {}
 
@@ -36,7 +38,7 @@ class Jobs(dict[int, Job]):
         """How many live jobs the run has in this queue."""
         return sum(each.live for each in self.live_submissions.values() if each.pool.queue == queue)
 
-    def note_change(self, job: Job) -> None:
+    def note_change(self, job: TrackedJob) -> None:
         self.changed[job] = None
 
     def add_array(self, submission: Submission, event: Accepted) -> None:
@@ -46,9 +48,9 @@ class Jobs(dict[int, Job]):
         submission.owner = owner.until(event.time) if event.time else owner
         for number, task in enumerate(request.tasks, submission.first_job):
             id = f"{event.array}_{task}" if request.as_array else event.array
-            self._add(Job(number, id, submission, next(calls, None)))
+            self._add(TrackedJob(number, id, submission, next(calls, None)))
 
-    def _add(self, job: Job) -> None:
+    def _add(self, job: TrackedJob) -> None:
         submission = job.submission
         self[job.number] = submission.jobs[job.id] = submission.pool.jobs[job.id] = job
         self.live[job.number] = submission.pool.live[job.number] = job
@@ -56,7 +58,7 @@ class Jobs(dict[int, Job]):
         submission.live += 1
         self.note_change(job)
 
-    def see(self, job: Job, status: JobStatus, now: float) -> None:
+    def see(self, job: TrackedJob, status: JobStatus, now: float) -> None:
         if job.ended and not job.ended.forgotten and not status.over and status.restarts <= job.ended.restarts:
             return  # This is older than what another driver has put in the ledger.
         if status.over > job.status.over or status.restarts > job.status.restarts:
@@ -66,7 +68,7 @@ class Jobs(dict[int, Job]):
         if status.over or status.restarts or job.ended:
             self.to_judge.add(job)
 
-    def end(self, job: Job, event: Ended) -> None:
+    def end(self, job: TrackedJob, event: Ended) -> None:
         submission, pool = job.submission, job.submission.pool
         if job.ended is None:
             del self.live[job.number], pool.live[job.number]
@@ -83,7 +85,7 @@ class Jobs(dict[int, Job]):
         self.to_judge.add(job)  # Its journal may not have been read to the end.
         self.to_cancel.discard(job)
 
-    def requeue(self, job: Job) -> None:
+    def requeue(self, job: TrackedJob) -> None:
         if job.status == job.ended:  # This process has not seen the requeue for itself.
             job.status = JobStatus(restarts=job.status.restarts + 1)
         job.ended = job.cause = None
@@ -115,7 +117,7 @@ class Jobs(dict[int, Job]):
         self.missing_journals = {job for job in self.to_judge if self._lacks_a_journal(job, now)}
         self.to_judge = {job for job in self.to_judge if job in self.missing_journals or _needs_judging(job)}
 
-    def _lacks_a_journal(self, job: Job, now: float) -> bool:
+    def _lacks_a_journal(self, job: TrackedJob, now: float) -> bool:
         pool = job.submission.pool
         if self._manifest["scheduler"] == "local" or now > (job.over_at or 0) + pool.policy.fs_timeout:
             return False
@@ -132,14 +134,14 @@ class Jobs(dict[int, Job]):
         return not job.journals and job.cause not in (Cause.SETUP, Cause.CANCELLED_OUTSIDE)
 
 
-def counts_as_death(job: Job, failure: Failure | None) -> bool:
+def counts_as_death(job: TrackedJob, failure: Failure | None) -> bool:
     """Whether a worker was spent on a single call, in a way that may be the function's doing."""
     if failure is None:
         return job.interrupted() is not None and not job.has_run_a_call()
     return not CAUSES[failure.cause].is_chance and not job.has_run_a_call()
 
 
-def _needs_judging(job: Job) -> bool:
+def _needs_judging(job: TrackedJob) -> bool:
     status, ended = job.status, job.ended
     if ended is None:
         return status.over or status.restarts > 0

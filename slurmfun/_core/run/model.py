@@ -34,8 +34,8 @@ class Pool:
     generation: int  # How many resubmissions the run had had when these settings were stored.
     resources: Resources
     active: dict[int, Batch] = field(default_factory=dict)
-    jobs: dict[str, Job] = field(default_factory=dict)  # If Slurm has given an id twice, this has the later job.
-    live: dict[int, Job] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
+    jobs: dict[str, TrackedJob] = field(default_factory=dict)  # If Slurm has given an id twice, this has the later job.
+    live: dict[int, TrackedJob] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
     is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
     inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
     inbox_written: int = 0  # How many of the messages this process has written.
@@ -116,7 +116,7 @@ class Submission:
     cluster: str = ""
     owner: Owner = field(default_factory=Owner)  # What tells its array from another that has the same id.
     adopted_script: str = ""  # If an earlier run has submitted its jobs, their batch script.
-    jobs: dict[str, Job] = field(default_factory=dict)
+    jobs: dict[str, TrackedJob] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
 
@@ -137,7 +137,7 @@ class Submission:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class TrackedJob:
     number: int
     id: str
     submission: Submission
@@ -219,7 +219,7 @@ class Interruption(NamedTuple):
 class Journal:
     """What one rank of one start of a job has written so far."""
 
-    job: Job
+    job: TrackedJob
     name: str
     restart: int
     rank: int

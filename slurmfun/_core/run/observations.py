@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from slurmfun._core.run.actions import Action
-from slurmfun._core.run.model import Batch, Job, Journal, Submission
+from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
 from slurmfun._format.events import Record
 from slurmfun._format.status import JobStatus, SbatchReply
 
 
 class JobSeen(NamedTuple):
-    job: Job
+    job: TrackedJob
     status: JobStatus
 
 
@@ -32,7 +32,7 @@ class Reopened(NamedTuple):
 
 
 class LogRead(NamedTuple):
-    job: Job
+    job: TrackedJob
     tail: str | None
 
 

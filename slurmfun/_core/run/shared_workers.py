@@ -11,7 +11,7 @@ from itertools import islice
 from slurmfun._core.run.actions import FenceSlices, Slices
 from slurmfun._core.run.dispatch import Dispatch, confirmation, dead_starts, failure_of
 from slurmfun._core.run.jobs import counts_as_death
-from slurmfun._core.run.model import Batch, Job
+from slurmfun._core.run.model import Batch, TrackedJob
 from slurmfun._core.run.outcomes import Aborted
 from slurmfun._format import claims
 from slurmfun._format.events import Cause, Confirmed, Dismissed, Ended, Failure
@@ -63,10 +63,10 @@ class SharedWorkers(Dispatch):
         if (wanted := min(max(needed, not own), most - in_run, room, free)) > 0:
             self.add_submission(None, Ranges(), Ranges([0, int(wanted)]), None)
 
-    def matters(self, job: Job) -> bool:
+    def matters(self, job: TrackedJob) -> bool:
         return bool(self.pool.busy())
 
-    def judge(self, jobs: list[Job]) -> None:
+    def judge(self, jobs: list[TrackedJob]) -> None:
         jobs = [
             job
             for job in jobs
@@ -75,8 +75,8 @@ class SharedWorkers(Dispatch):
         if self._fence_first(jobs):
             return
         over = {job.id: job for job in jobs if job.status.over}
-        blamed: dict[Job, int | None] = {}
-        confirmed: dict[Job, Confirmed] = {}
+        blamed: dict[TrackedJob, int | None] = {}
+        confirmed: dict[TrackedJob, Confirmed] = {}
         for batch in self.pool.busy():
             for first, holder in batch.fenced.items():
                 calls = batch.pending.within(*batch.bounds(first))
@@ -106,7 +106,7 @@ class SharedWorkers(Dispatch):
             self.plan.events.append(ending)
         self.plan.events += confirmed.values()
 
-    def _hand_on(self, batch: Batch, first: int, calls: Ranges, holder: Job | None) -> None:
+    def _hand_on(self, batch: Batch, first: int, calls: Ranges, holder: TrackedJob | None) -> None:
         """Move what is left of a slice to a new batch. For a call that was cut short, that is another attempt."""
         starts = (each for each in (holder.journals if holder else ()) if (each.batch, each.slice) == (batch, first))
         cut_short = Counter(current[1] for each in starts if (current := each.current_call()) and current[1] in calls)
@@ -115,7 +115,7 @@ class SharedWorkers(Dispatch):
         if rest := calls - Ranges.of(sorted(cut_short)):
             self.plan.request(batch, rest)
 
-    def _fence_first(self, jobs: list[Job]) -> bool:
+    def _fence_first(self, jobs: list[TrackedJob]) -> bool:
         """Ask for the fences that the ends of these jobs call for, if they are not up yet."""
         dead = dead_starts(jobs, jobs)
         unfenced = [job for job in jobs if job.fenced_through < dead.get(job.id, -1)]
@@ -132,7 +132,7 @@ class SharedWorkers(Dispatch):
         self.plan.other_actions.append(FenceSlices(slices, dead_starts(self.pool.jobs.values(), jobs), unfenced))
         return True
 
-    def _call_to_blame(self, job: Job, batch: Batch, first: int, calls: Ranges) -> int | None:
+    def _call_to_blame(self, job: TrackedJob, batch: Batch, first: int, calls: Ranges) -> int | None:
         """The call that a dead worker was in, unless the death was not its doing."""
         if job.dismissed or self.died_with_its_driver(job):
             return None
@@ -144,7 +144,7 @@ class SharedWorkers(Dispatch):
             return current[1] if current[1] in calls else None
         return calls.edges[0]
 
-    def _ending(self, job: Job, blamed: dict[Job, int | None]) -> Ended:
+    def _ending(self, job: TrackedJob, blamed: dict[TrackedJob, int | None]) -> Ended:
         was_elsewhere = job.is_elsewhere() and job not in blamed
         if job.dismissed or _left_by_choice(job) or was_elsewhere or self.died_with_its_driver(job):
             return Ended(job.number, job.status)
@@ -159,7 +159,7 @@ class SharedWorkers(Dispatch):
         attempt, retries = batch.request.attempt + 1, batch.request.retries + 1
         self.plan.request(batch, batch.to_retry, attempt=attempt, retries=retries, reason="an exception")
 
-    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[Job]]:
+    def within_reach(self, batch: Batch, calls: Ranges) -> tuple[Ranges, Iterable[TrackedJob]]:
         return (calls & batch.calls) - batch.raised_or_skipped, self.pool.jobs.values()
 
     def without_a_job(self, batch: Batch) -> Ranges:
@@ -193,11 +193,11 @@ class SharedWorkers(Dispatch):
         return isinstance(outcome := self.state.calls.outcomes[call], Aborted) and outcome.failure == FUTURE_CANCELLED
 
 
-def _has_gone(job: Job) -> bool:
+def _has_gone(job: TrackedJob) -> bool:
     """Whether a worker that waits for calls will begin no more of them in this run, although its job may go on."""
     is_leaving = job.retired or job.passed_on or (job.submission.pool.inbox is not None and _left_by_choice(job))
     return is_leaving and job.current_call() is None
 
 
-def _left_by_choice(job: Job) -> bool:
+def _left_by_choice(job: TrackedJob) -> bool:
     return job.closed() and not job.last_start()[0].load_error and not job.interrupted()

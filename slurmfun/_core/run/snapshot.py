@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from slurmfun._core.run import summary
 from slurmfun._core.run.diagnosis import job_on, ran_out_of_memory
-from slurmfun._core.run.model import Batch, Job, Pool
+from slurmfun._core.run.model import Batch, Pool, TrackedJob
 from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
 from slurmfun._format.events import Cause, Failure, Held, Requested
 from slurmfun._format.layout import RELATIVE, Manifest
@@ -85,7 +85,7 @@ class JobSnapshot(NamedTuple):
     earlier_seconds: float = 0  # How long those lasted.
 
     @classmethod
-    def of(cls, job: Job) -> JobSnapshot:
+    def of(cls, job: TrackedJob) -> JobSnapshot:
         submission, pool = job.submission, job.submission.pool
         snapshot = cls(
             number=job.number,

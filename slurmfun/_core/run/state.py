@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 from slurmfun._core.run import actions, observations, records
 from slurmfun._core.run.bad_nodes import BadNodes
-from slurmfun._core.run.calls import Calls
+from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.jobs import Jobs
-from slurmfun._core.run.model import Batch, Job, Journal, Pool, Submission
+from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
 from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
 from slurmfun._core.run.submit_limit import Queue, SubmitLimit
@@ -35,7 +35,7 @@ class RunState:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self.closed = False
-        self.calls = Calls()
+        self.calls = CallStates()
         self.settings: list[Settings] = []
         self.batches: list[Batch] = []
         self.pools: list[Pool] = []
@@ -101,7 +101,7 @@ class RunState:
         """A map's calls share the latest function and options. An executor's calls each keep their own."""
         return batch.request.settings if self.manifest["executor"] else len(self.settings) - 1
 
-    def ended_jobs_to_read(self) -> set[Job]:
+    def ended_jobs_to_read(self) -> set[TrackedJob]:
         """The jobs whose journals may still have news, although the ledger has their end."""
         if self.calls.outcomes.all_returned:
             return set()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from slurmfun._core.run.model import Job, Pool
+from slurmfun._core.run.model import Pool, TrackedJob
 from slurmfun._core.run.state import RunState
 from slurmfun._format import events
 from slurmfun._format.events import Event
@@ -33,7 +33,7 @@ def near_time_limit(pool: Pool, cluster_time: float) -> list[int]:
     return near
 
 
-def takes_calls(job: Job) -> bool:
+def takes_calls(job: TrackedJob) -> bool:
     return not (job.dismissed or job.retired or job.passed_on or job.status.over or job.closed())
 
 

@@ -40,7 +40,7 @@ echo "slurmfun uv $(uv --version 2>/dev/null) at $(type -P uv)"
 echo "slurmfun machine $(uname -m) $(getconf GNU_LIBC_VERSION)\""""
 
 
-class Python(NamedTuple):
+class Interpreter(NamedTuple):
     version: str
     path: str
 
@@ -51,7 +51,7 @@ class ClusterSide:
     def __init__(self, site: Site, run: RunDirectory, environment: Environment, tell: Tell) -> None:
         self._site, self._run, self._environment, self._tell = site, run, environment, tell
         self._variables: dict[str, str] = {}
-        self._pythons: list[Python] = []
+        self._pythons: list[Interpreter] = []
         self._complaints = ""
         self._uv_path: str | None = None
 
@@ -65,7 +65,7 @@ class ClusterSide:
         self._variables = _UV_DEFAULTS | variables
         probe = _EVERY_PYTHON if self._may_choose_python else f'{environment.python} -c "$1"'
         output = await self._shell(f"{probe}\n{_MACHINE}", [_PROBE])
-        self._pythons = [Python(*each) for each in re.findall(r"slurmfun python (\S+) (.+)", output.out)]
+        self._pythons = [Interpreter(*each) for each in re.findall(r"slurmfun python (\S+) (.+)", output.out)]
         self._complaints = output.err.strip()[-500:]
         if not (machine := re.search(r"slurmfun machine (\S+) (?:glibc 2\.(\d+))?", output.out)):
             raise SetupError(f"setup= has failed on {self._place}, with exit code {output.code}. {self._complaints}")
@@ -84,7 +84,7 @@ class ClusterSide:
     def _place(self) -> str:
         return self._site.host or "this machine"
 
-    async def base_python(self, driver: DriverSide) -> Python:
+    async def base_python(self, driver: DriverSide) -> Interpreter:
         for python in self._pythons:
             if python.version.startswith(f"{THIS_VERSION}."):
                 return python
@@ -99,7 +99,7 @@ class ClusterSide:
                 output = await self._shell('"$@"', [f"{folder}/bin/python", "-c", probe])
             await self._site.link.call(files.remove, folder)
             if provided := re.search(r"slurmfun python (\S+) (.+)", output.out):
-                return Python(*provided.groups())
+                return Interpreter(*provided.groups())
             words += f"\nuv could not provide one either:\n{words_of(output)}"
         lack = f"{self._place} has none" if self._may_choose_python else f"{self._environment.python} is not that"
         raise SetupError(
@@ -108,7 +108,7 @@ class ClusterSide:
             f"or use one of the cluster's versions here. {words}"
         )
 
-    async def install(self, driver: DriverSide, python: Python, lock: list[str], folder: str) -> None:
+    async def install(self, driver: DriverSide, python: Interpreter, lock: list[str], folder: str) -> None:
         packages = packages_in(lock)
         self._tell(f"installing {plural(len(packages), 'package')}")
         self._check(await self._uv(driver, ["venv", "--no-project", "--python", python.path, folder]))
