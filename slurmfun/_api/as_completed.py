@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from slurmfun._api.access import access_of
-from slurmfun._api.completion import PAUSE_EVERY, Endings
+from slurmfun._api.completion import PAUSE_EVERY, EndedCalls
 from slurmfun._api.executor.future import CallFuture
 from slurmfun._api.job import Timeout, seconds
 from slurmfun._api.run import Call, Run
@@ -125,7 +125,7 @@ class _Watch:
 
     async def _follow(self, part: _Part[Any]) -> None:
         ref, given, left = access_of(part.run).ref, Ranges(), set(part.calls)
-        endings = Endings(ref)
+        endings = EndedCalls(ref)
         try:
             while (part.is_whole or left) and await endings.wait():
                 self._give(part, [index for index in endings.take() if part.is_whole or index in left], given, left)

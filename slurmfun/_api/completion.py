@@ -26,13 +26,13 @@ class AsCompleted(Generic[C]):
         self._call_at = call_at
 
     def __iter__(self) -> Iterator[C]:
-        endings = Endings(self._access.ref)
+        endings = EndedCalls(self._access.ref)
         with self._access.showing(), self._access.cleanup.postponed():
             while block(endings.wait()):
                 yield from map(self._call_at, endings.take())
 
     async def __aiter__(self) -> AsyncIterator[C]:
-        endings = Endings(self._access.ref)
+        endings = EndedCalls(self._access.ref)
         async with self._access.showing():
             with self._access.cleanup.postponed():
                 while await bridge(endings.wait()):
@@ -42,7 +42,7 @@ class AsCompleted(Generic[C]):
                             await asyncio.sleep(0)
 
 
-class Endings:
+class EndedCalls:
     """Keeps track of which calls have been given out."""
 
     def __init__(self, ref: RunRef) -> None:

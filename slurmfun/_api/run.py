@@ -243,7 +243,8 @@ class Run(Handle, Generic[T]):
         """Run the failed calls again, or those of `calls` that failed, with the stored options unless overridden.
 
         `fn` brings a corrected function and today's modules. Without it, if the modules have changed,
-        `code` must say which to run. In a pipeline, the inputs that those calls lack are resubmitted first.
+        `code` must say which to run. Changes also reach what an earlier resubmission has under way.
+        In a pipeline, the inputs that those calls lack are resubmitted first.
         """
         layer = normalize(overrides)
         resubmission.check_scheduler(self._ref.snapshot, self._access.opened_with)

@@ -1,4 +1,4 @@
-"""A warm worker's move to the next run of its executor. `_core/run/warm_workers.py` explains why it moves."""
+"""A warm worker's move to the next run of its executor. `_core/between/hand_over.py` explains why it moves."""
 
 from __future__ import annotations
 

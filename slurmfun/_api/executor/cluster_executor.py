@@ -19,7 +19,7 @@ from concurrent.futures import Executor
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from slurmfun._api.destination import Destination
-from slurmfun._api.executor.executor_run import Submitted
+from slurmfun._api.executor.executor_run import UnsentCall
 from slurmfun._api.executor.executor_runs import ExecutorRuns
 from slurmfun._api.executor.future import CallFuture
 from slurmfun._errors import OptionError, SlurmfunError
@@ -66,8 +66,8 @@ class ClusterExecutor(Executor):
         self._pickler = PayloadPickler(
             capture.initializer(self._options), "copy" if self._destination.host else "as it is"
         )
-        self._gathered: list[Submitted] = []
-        self._in_transit: list[Submitted] = []
+        self._gathered: list[UnsentCall] = []
+        self._in_transit: list[UnsentCall] = []
         self._first_at = self._send_at = 0.0
         self._runs = ExecutorRuns(self._destination, self._options, self._woken.set)
         self._is_working = False
@@ -92,7 +92,7 @@ class ClusterExecutor(Executor):
             except SlurmfunError as error:
                 future.fail(error)
                 return future
-            self._gathered.append(Submitted(future, payload, short_name(fn)))
+            self._gathered.append(UnsentCall(future, payload, short_name(fn)))
             if len(self._gathered) == 1:
                 self._first_at = time.monotonic()
                 self._woken.set()

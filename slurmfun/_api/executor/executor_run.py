@@ -39,7 +39,7 @@ _JOBS_END_SECONDS = 30
 Predecessor = concurrent.futures.Future[RunRef | None]
 
 
-class Submitted(NamedTuple):
+class UnsentCall(NamedTuple):
     future: CallFuture[Any]
     payload: Payload
     name: str
@@ -69,7 +69,7 @@ class ExecutorRun:
         self._predecessor = predecessor
         self._handing_over: concurrent.futures.Future[None] | None = None
         self._run: Run[Any] | None = None
-        self._unstored: deque[tuple[AddCalls, list[Submitted]]] = deque()
+        self._unstored: deque[tuple[AddCalls, list[UnsentCall]]] = deque()
         self._seen: Snapshot | None = None
         self._ended = Ranges()
         self._groups = self._result_bytes = 0
@@ -105,7 +105,7 @@ class ExecutorRun:
         )
         return bool(self._options["keep"] or self.is_adopting or keeps_workers or not is_full)
 
-    def send(self, group: list[Submitted]) -> None:
+    def send(self, group: list[UnsentCall]) -> None:
         """Add calls to the run. They are stored in the background."""
         first = self.growing.size
         cancelled = [index for index, each in enumerate(group, first) if each.future.cancelled()]
@@ -140,7 +140,7 @@ class ExecutorRun:
             self._predecessor, self._handing_over = None, in_background(hand_over(earlier(), ref))
         return self._run
 
-    def take_unstored(self) -> list[Submitted]:
+    def take_unstored(self) -> list[UnsentCall]:
         """Fail the calls that could not be stored. Those that only need another run are given back."""
         unsent = []
         while self._unstored and self._unstored[0][0] not in self.growing.ref.view.requests:

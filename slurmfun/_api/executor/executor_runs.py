@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from slurmfun._api.destination import Destination
-from slurmfun._api.executor.executor_run import ExecutorRun, Predecessor, Submitted
+from slurmfun._api.executor.executor_run import ExecutorRun, Predecessor, UnsentCall
 from slurmfun._core.run.requests import Close
 from slurmfun._format.settings import idle_seconds
 from slurmfun._loop import block, in_background
@@ -49,7 +49,7 @@ class ExecutorRuns:
         must_end = latest and "max_running" in self._options and latest.futures and not latest.takes_more
         return not (must_end or (latest and latest.is_storing))
 
-    def send(self, calls: list[Submitted]) -> None:
+    def send(self, calls: list[UnsentCall]) -> None:
         while calls:
             if not (self.open and (self.open[-1].takes_more or self._is_held_open(self.open[-1]))):
                 self.open.append(self._new_run(calls[0].name))
