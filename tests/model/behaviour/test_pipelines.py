@@ -105,21 +105,14 @@ def test_a_failure_spreads_and_is_repaired_from_either_end(cluster, fails_once, 
     assert stage.counts(3) == [1, 2, 1]
 
 
-def test_a_stage_is_not_failed_by_an_input_whose_repair_has_been_read_and_not_yet_shown(
-    world, cluster, fails_once, monkeypatch
-):
+@pytest.mark.parametrize("request_name", ["scan", "listing", "read", "hold_lease"])
+def test_a_stage_is_not_failed_by_an_input_that_is_slow_to_show_its_repair(world, cluster, fails_once, request_name):
     middle = cluster.map(operator.neg, cluster.map(fails_once, range(2), name="first"))
     last = cluster.map(str, middle).wait()
-    eventually(lambda: not any(run._ref.supervisor.following for run in (middle, last)))
+    world.sleep(400)  # By now this process follows neither.
     with world.script():
         cluster.attach("first").resubmit().wait()
-
-    async def dawdle():
-        for _ in range(10):
-            last._ref.supervisor.follow()
-            await asyncio.sleep(0.05)
-
-    monkeypatch.setattr(middle._ref.supervisor, "read_reports", dawdle)
+    world.delay_request = lambda name, arguments: 3 * (name == request_name and middle.id in str(arguments))
     assert last.result() == ["0", "-1"]
 
 

@@ -39,6 +39,7 @@ def _set_up(world, chance):
     slurm.min_job_age = chance.choice([2, 300, 300])
     slurm.has_accounting = chance.random() < 0.8
     slurm.jobs_ignore_sigterm = chance.random() < 0.3
+    world.clock.most_steps = 100_000
     world.fill_executors_runs_after(2)
 
 

@@ -24,7 +24,7 @@ Processes `with world.script() as script:` runs a block in a new process, which 
           handle only the one that made it. `world.process` is the test's own, and only it logs to `caplog`.
 Command   `cli("status", run.id)`, `cli.json` and `cli.error` run the `slurmfun` command in a new process.
 The disk  It is real, in `world.workdir`. A function in `world.before_disk` sees each request, and may raise OSError.
-          `slurm.journal_delay`, or that of one job, makes journals late.
+          `world.delay_request` makes requests slow. `slurm.journal_delay`, or that of one job, makes journals late.
 
 These need `tests/slurm`: what a batch script does, such as `setup=`, `packages=` and srun; the modules that travel and
 the classes of another script, since all processes share one interpreter; signals, fork and terminals; local

@@ -13,7 +13,6 @@ from collections import deque
 import greenlet
 
 EPOCH = 2_000_000_000  # What `time.time` gives when `time.monotonic` gives zero.
-_MOST_STEPS = 3_000_000
 
 
 class Killed(BaseException):
@@ -50,7 +49,7 @@ class Clock:
         """`describe` gives the state of the world, for the message of a wait that never ends."""
         self.now = 1000.0
         self.patience = 1200  # For how many seconds nothing may happen before a wait is taken to be endless.
-        self.steps = 0
+        self.steps, self.most_steps = 0, 1_000_000
         self.process = None  # The one whose globals are in place.
         self.strand = self.test = Strand(None)  # This is None during a step that belongs to no strand.
         self._describe = describe
@@ -151,7 +150,7 @@ class Clock:
 
     def _take(self, step):
         self.steps += 1
-        if self.steps % _MOST_STEPS == 0:
+        if self.steps % self.most_steps == 0:
             self._give_up(f"the world is still busy after {self.steps:,} steps")
         if (process := step.process) is None:
             step.function(*step.arguments)

@@ -19,12 +19,10 @@ from slurmfun._api.executor import cluster_executor, executor_run
 from slurmfun._jobs import site
 from slurmfun._modules import import_hook, ownership
 from slurmfun._provision import bundle
-from slurmfun._run import supervisor
 from slurmfun._site import files
 from slurmfun._site.link import Link
 from slurmfun._worker import context
-from slurmfun._workspace import shutdown
-from slurmfun._workspace.follow_up import job as follow_up_job
+from slurmfun._workspace import coordinator, shutdown, workspace
 from world import threads
 from world.link import Connection
 
@@ -79,7 +77,8 @@ def _own_globals():
         (everywhere(site.sites), lambda _: weakref.WeakSet()),
         (everywhere(site._shared), lambda _: {}),
         (everywhere(site._local_link), lambda _: []),
-        (everywhere(supervisor.busy), lambda _: OrderedSet()),
+        (everywhere(workspace.current()), lambda _: workspace.Workspace()),
+        (everywhere(coordinator._at_work), lambda _: OrderedSet()),
         (everywhere(cluster_executor._busy), lambda _: {}),
         ([(vars(context), "active")], lambda _: None),
         ([(vars(import_hook), "conditions_for")], lambda _: import_hook.conditions_for),
@@ -137,7 +136,6 @@ def _constant_replacements():
         (sys.modules["_weakrefset"], "set", OrderedSet),
         (_loop, "INTERRUPT_SECONDS", math.inf),
         (bundle, "build", lambda: _EMPTY_BUNDLE),
-        (follow_up_job, "ENVIRONMENT_DESCRIPTOR", os.devnull),  # The real descriptor is one of pytest's.
     ]
 
 

@@ -36,7 +36,7 @@ class Connection:
             answer = Step(world.slurm.start_strand, (lambda: self._answer(reply, self._run, calls),))
         else:
             answer = Step(self._answer_in_process, (reply, function, marshal.loads(marshal.dumps(calls))))
-        world.clock.at(world.clock.now + world.latency(), answer)
+        world.clock.at(world.clock.now + world.latency() + world.delay_request(function.__name__, calls), answer)
         try:
             return await reply
         finally:

@@ -34,6 +34,7 @@ class World:
         self.history = []  # What has happened on the cluster, in words.
         self.accidents = []  # The exceptions that have ended a thread, a task or a callback. They fail the test.
         self.before_disk = []  # Functions of a process, a request's name and its arguments. They may raise OSError.
+        self.delay_request = lambda name, calls: 0  # It gives the seconds for which a request to the helper hangs.
         self.on_attempt = lambda attempt: None
         self._chance = random.Random(f"latency {seed}")
         self._environment = environment and encoded(environment)
