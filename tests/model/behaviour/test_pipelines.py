@@ -1,6 +1,5 @@
 """Stages that take the results of other runs."""
 
-import asyncio
 import dataclasses
 import functools
 import operator
@@ -9,7 +8,6 @@ import shutil
 import time
 
 import pytest
-from world import eventually
 
 import slurmfun
 from slurmfun import DependencyError, OptionError, RunNotFoundError, SerializationError, SlurmfunError

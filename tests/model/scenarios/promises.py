@@ -1,6 +1,7 @@
 """What must hold in every scenario. It is judged from outside: by the calls that run, the queue and the public API."""
 
 import os
+import traceback
 from dataclasses import dataclass, field
 
 import slurmfun
@@ -10,6 +11,9 @@ class Broken(AssertionError):
     def __init__(self, promise, details):
         super().__init__(f"{promise}: {details}")
         self.promise = promise
+
+    def explain(self):
+        return "".join(traceback.format_exception(self))
 
 
 @dataclass(eq=False)

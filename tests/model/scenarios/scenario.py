@@ -9,10 +9,16 @@ from scenarios.faults import Faults
 from scenarios.promises import Broken, Promises
 from scenarios.users import Users
 
-FEATURES = ("pipelines", "cache", "deletion", "unattended", "services", "repeated ids")
+# The share of the scenarios that have each feature. One that has only a few of them goes deeper into those.
+_FEATURES = {"pipelines": 0.7, "cache": 0.5, "deletion": 0.5, "unattended": 0.5, "services": 0.2, "repeated ids": 0.25}
 
 
-def play(seed, features):
+def features_of(seed):
+    chance = random.Random(f"features {seed}")
+    return [feature for feature, share in _FEATURES.items() if chance.random() < share]
+
+
+def play(seed):
     """Gives the promises that were broken, and all that happened."""
     chance = random.Random(seed)
     pause = chance.choice([0.5, 3, 3, 8, 8, 8, 8, 8])  # Short pauses cost more, so they are rarer.
@@ -20,16 +26,16 @@ def play(seed, features):
         promises = Promises(world)
         _set_up(world, chance)
         try:
-            _play(world, chance, features, promises)
+            _play(world, chance, features_of(seed), promises)
         except NeverEnds as error:
             promises.broken.append(Broken("every wait ends once the faults stop", str(error).partition("\nThis")[0]))
         except Exception as error:
             world.accidents.append(error)
-        for error in world.accidents:
+        for error in world.accidents[:1]:
             promises.broken.append(broken := Broken("nothing raises an unexpected exception", repr(error)))
             broken.__cause__ = error
         world.accidents.clear()
-    return promises.broken, world.history
+    return promises.broken, [line.replace(str(world.folder), "") for line in world.history]
 
 
 def _set_up(world, chance):
@@ -39,7 +45,7 @@ def _set_up(world, chance):
     slurm.min_job_age = chance.choice([2, 300, 300])
     slurm.has_accounting = chance.random() < 0.8
     slurm.jobs_ignore_sigterm = chance.random() < 0.3
-    world.clock.most_steps = 100_000
+    world.clock.most_steps = 30_000
     world.fill_executors_runs_after(2)
 
 

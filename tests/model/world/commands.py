@@ -29,7 +29,7 @@ def run(slurm, argv, environment, cwd, *, is_foreign):
         return jobs
 
     assert name in ("scancel", "scontrol"), f"the model has no {name}"
-    if words != ["show", "config"]:
+    if words[0] != "show":
         slurm.world.note(" ".join(argv))
     return (_scancel if name == "scancel" else _scontrol)(slurm, words, named)
 
@@ -109,6 +109,7 @@ def _squeue(slurm, flags):
             "Name": job.array.name,
             "Command": job.array.script,
             "StdOut": job.log_path() if job.started else job.array.flags.get("output", ""),
+            "StdErr": job.log_path() if job.started else job.array.flags.get("error", ""),
             "WorkDir": job.array.cwd,
             "UserName": _USER,
         }
@@ -160,6 +161,8 @@ def _scontrol(slurm, words, named):
         config = {"ClusterName": "model", "MaxArraySize": slurm.max_array_size, "SLURM_VERSION": "22.05.8"}
         config |= {"MinJobAge": f"{slurm.min_job_age} sec", "SchedulerParameters": "(null)"}
         return 0, "".join(f"{name} = {value}\n" for name, value in config.items()), ""
+    if words[0] == "show":  # The model's QOS and partitions have no limits that can be read.
+        return 0, "", ""
     action, *rest = words
     changes = dict(word.split("=", 1) for word in rest) if action == "update" else {"JobId": rest[0]}
     if not (jobs := [job for id in changes.pop("JobId").split(",") for job in named(id)]):

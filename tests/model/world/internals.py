@@ -147,11 +147,17 @@ def replacements(world):
         link.host = connection.host
         return connection
 
+    @functools.wraps(write)
     def write_at_virtual_time(root, path, *arguments):
         write(root, path, *arguments)
         os.utime(path, (clock.time(), clock.time()))
 
+    def ages(directory, paths):
+        """The real one makes a file to read the disk's clock from, which here is the same as ours."""
+        return [clock.time() - written for written in map(files._written_at, paths) if written is not None]
+
     return [
+        (files, "ages", ages),
         *_constant_replacements(),
         *(
             (method, "__defaults__", tuple(time.monotonic if each is _REAL_MONOTONIC else each for each in defaults))

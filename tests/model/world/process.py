@@ -135,7 +135,7 @@ class Process:
 
     def note_accident(self, error):
         if self.is_alive:
-            self._world.accidents.append(error)
+            self._world.note_accident(error)
 
     def describe_threads(self):
         """A line for each, with the last few functions that it is in."""

@@ -72,7 +72,7 @@ class World:
             for process in self.processes:
                 if process.job and process.job.log:
                     process.job.log.close()
-        if self.accidents:
+        if self.accidents and kind is None:
             raise AssertionError("an exception has ended a thread, a task or a callback") from self.accidents[0]
 
     def _replace(self, owner, name, value):
@@ -135,6 +135,12 @@ class World:
         self.on_attempt(attempt)
         self.attempts.append(attempt)
 
+    def note_accident(self, error):
+        """The first one ends the test's wait, since what follows from it would only hide it."""
+        if not self.accidents:
+            self.clock.after(0, _raise, error)
+        self.accidents.append(error)
+
     def describe(self):
         lines = [line for process in self.processes for line in process.describe_threads()]
         lines += [f"The queue has {self.slurm.live()}.", "This happened last:", *self.history[-_LINES_SHOWN:]]
@@ -148,6 +154,10 @@ class World:
             if process.job and process.job.log:
                 process.job.log.write(f"{record.getMessage()}\n")
         return process.is_alive and process.has_handlers
+
+
+def _raise(error):
+    raise error
 
 
 def _restore(owner, name, value):
