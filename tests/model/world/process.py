@@ -11,6 +11,7 @@ from world.clock import Killed, Signal
 from world.loop import Loop
 
 FIRST_PID = 10_000_000  # No real process has a number as high as this.
+_SHORTEST_PAUSE_IN_A_JOB = 2  # A follow-up job leaves after five quiet seconds, and must have asked Slurm by then.
 
 
 class Process:
@@ -31,7 +32,7 @@ class Process:
         self._cut_until = 0
         self._last_request = math.inf
         self._callers = []
-        self.loop = Loop(self, world.clock, world.shortest_pause)
+        self.loop = Loop(self, world.clock, min(world.shortest_pause, _SHORTEST_PAUSE_IN_A_JOB if job else math.inf))
         self.globals = internals.Globals(self, environment)
         world.processes.append(self)
 

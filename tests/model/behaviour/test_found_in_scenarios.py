@@ -1,0 +1,27 @@
+"""Faults that the random scenarios have found, each cut down to the few steps that show it."""
+
+import time
+
+import pytest
+from world import eventually
+
+
+@pytest.mark.xfail(strict=True, reason="a follow-up job leaves again at exit, and drops its successor's dependency")
+def test_follow_up_jobs_wait_for_a_long_call_and_do_not_poll(world, cluster, slurm):
+    with world.new_process() as driver:
+        cluster.map(time.sleep, [400], unattended=True, retries=1).submitted()
+        driver.kill()
+    world.until_queue_is_empty()
+    assert sum("follow-up" in call for call in slurm.calls("sbatch")) <= 4
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_run_may_get_the_same_job_id_twice(world, cluster, slurm, stage, workers):
+    with world.script():
+        cluster.map(stage.hold, [1], name="twice", workers=workers, retries=1).submitted()
+    eventually(lambda: stage.runs(0))
+    slurm.lose_state()
+    stage.open()
+    run = cluster.attach("twice")
+    assert run.result() == [1]
+    assert [job.wait().id for job in run.jobs] == ["101_0", "101_0"]
