@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import slurmfun
 
+_KEPT_WHILE_NEEDED = "no input is deleted under a stage that has not ended"
+
 
 class Broken(AssertionError):
     def __init__(self, promise, details):
@@ -26,6 +28,7 @@ class KnownRun:
     is_unattended: bool
     resubmissions: int = 0  # How many have begun that may reach this run.
     unstored_resubmissions: int = 0  # Those of them that have not been seen to take effect.
+    may_be_cancelled: bool = False  # Then it may have ended while a call is still in its job.
     will_finish_alone: bool = False
     cancelled_calls: set = field(default_factory=set)  # They have no result, and must stay so.
     lost_input: bool = False  # Whether its input has been deleted while it existed, and it was not resubmitted since.
@@ -65,6 +68,8 @@ class Promises:
             for known in self.runs.values():
                 if known.input is deleted and self.is_stored(known) and not known.unstored_resubmissions:
                     known.lost_input = True
+                    running = [each for each in self._world.attempts if each.run == known.id and not each.ended]
+                    self.check(known.may_be_cancelled or not running, _KEPT_WHILE_NEEDED, f"{running} needs it")
 
     def check_outcomes(self, known, outcomes):
         for index, (outcome, value) in enumerate(zip(outcomes, known.values, strict=True)):
@@ -73,7 +78,7 @@ class Promises:
                 self.check(outcome == value, "every value is right", f"{call} gave {outcome}, not {value}")
             elif known.lost_input:
                 missed = f"run {known.input.id}, which has been deleted" in str(outcome)
-                self.check(not missed, "no input is deleted under a stage that has not ended", f"{call}: {outcome}")
+                self.check(not missed, _KEPT_WHILE_NEEDED, f"{call}: {outcome}")
             else:
                 is_expected = isinstance(outcome, slurmfun.SlurmfunError | ArithmeticError)
                 self.check(is_expected, "every error is the call's or slurmfun's own", f"{call} gave {outcome!r}")

@@ -34,8 +34,8 @@ class Users:
         actions = [self.map] * (1 + 2 * ("cache" in self._features))
         if self._promises.runs:
             actions += [self.wait, self.cancel, self.resubmit, self.resubmit]
-            actions += [self.add_stage] * 4 * ("pipelines" in self._features)
-            actions += [self.delete] * 2 * ("deletion" in self._features)
+            actions += [self.add_stage] * (3 if self._stages() else 10) * ("pipelines" in self._features)
+            actions += [self.delete] * (6 if self._stages() else 1) * ("deletion" in self._features)
         return actions + [self.serve] * 12 * ("services" in self._features)
 
     def start(self, action):
@@ -74,10 +74,14 @@ class Users:
     def _say(self, words):
         self._world.note(f"* {words}")
 
-    def _pick(self, verb):
-        known = self._chance.choice(list(self._promises.runs.values()))
+    def _pick(self, verb, likely=()):
+        runs = list(self._promises.runs.values())
+        known = self._chance.choice(runs + 3 * [each for each in runs if each in likely])
         self._say(f"{self._world.clock.process} {verb} {known.id}")
         return known
+
+    def _stages(self):
+        return [known for known in self._promises.runs.values() if known.input]
 
     def _open(self, known):
         key = self._world.clock.process, known
@@ -97,6 +101,7 @@ class Users:
         name, options = self._chance.choice("ffg"), self._options()
         run = self._world.cluster.map(functools.partial(calls.call_by_name, name), items, **options)
         known = KnownRun(run.id, [(name, x) for x in inputs], earlier, "unattended" in options)
+        known.may_be_cancelled = "stop_on_error" in options
         self._promises.runs[run.id], self._handles[self._world.clock.process, known] = known, run
         self._say(f"{self._world.clock.process} starts {run.id}: {name} of {inputs}, with {options}")
         self._until_submitted(known, run)
@@ -123,17 +128,19 @@ class Users:
         self._promises.check_outcomes(known, self._open(known).result(return_exceptions=True))
 
     def cancel(self):
-        known = self._pick("cancels")
+        known = self._pick("cancels", self._stages())
         resubmissions, is_undisputed = known.resubmissions, not known.unstored_resubmissions
+        known.may_be_cancelled = True
         (run := self._open(known)).cancel()
         failed = {call.index for call in run.wait().failed}
-        time.sleep(10)  # A job may begin its call just before scancel reaches it.
+        if self._world.slurm.queued(known.id):
+            time.sleep(10)  # A job may begin its call just before scancel reaches it.
         if is_undisputed and known.resubmissions == resubmissions and self._faults.troubles() is not None:
             self._say(f"calls {failed} of {known.id} are known to be cancelled")
             known.cancelled_calls = failed
 
     def resubmit(self):
-        known = self._pick("resubmits")
+        known = self._pick("resubmits", [each.input for each in self._stages()])
         run, reached = self._open(known), [known, *known.earlier()]
         later = [each for each in self._promises.runs.values() if set(each.earlier()) & set(reached)]
         for each in reached:
@@ -147,7 +154,8 @@ class Users:
             each.unstored_resubmissions -= 1
 
     def delete(self):
-        self._open(self._pick("deletes")).delete()
+        run = self._open(self._pick("deletes", [each.input for each in self._stages()]))
+        (run.wait() if self._chance.random() < 0.7 else run).delete()
 
     def serve(self):
         """A named service answers some requests. If its process has ended, this starts it again."""

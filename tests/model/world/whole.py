@@ -38,6 +38,7 @@ class World:
         self.on_attempt = lambda attempt: None
         self._chance = random.Random(f"latency {seed}")
         self._environment = environment and encoded(environment)
+        self._replaced = []
         self._undo = contextlib.ExitStack()
 
     def __enter__(self):
@@ -47,6 +48,7 @@ class World:
         if gc.isenabled():  # When the collector runs is not the same from one run of a seed to the next.
             gc.disable()
             self._undo.callback(gc.enable)
+        self._undo.callback(_restore, self._replaced)
         real = internals.Globals(None, None)
         for part in (system, internals, worker):
             for owner, name, value in part.replacements(self):
@@ -76,7 +78,7 @@ class World:
             raise AssertionError("an exception has ended a thread, a task or a callback") from self.accidents[0]
 
     def _replace(self, owner, name, value):
-        self._undo.callback(_restore, owner, name, getattr(owner, name, _ABSENT))
+        self._replaced.append((owner, name, getattr(owner, name, _ABSENT)))
         setattr(owner, name, value)
 
     def fill_executors_runs_after(self, groups):
@@ -160,11 +162,12 @@ def _raise(error):
     raise error
 
 
-def _restore(owner, name, value):
-    if value is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, value)
+def _restore(replaced):
+    for owner, name, value in reversed(replaced):
+        if value is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
 
 
 def eventually(condition):
