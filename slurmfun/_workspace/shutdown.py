@@ -129,13 +129,8 @@ async def leave(coordinator: Coordinator, *, interrupted: bool) -> None:
             logger.warning("Slurm did not answer, so the follow-up job, if there is one, starts only in a few minutes")
         await site.changes.until(lambda: not site.background_tasks, _SENDING_SECONDS)
     _say(_at_work(coordinator), functools.partial(_fate, coordinator))
-    if not site.is_local:
-        await stop_driving(coordinator)
-
-
-async def stop_driving(coordinator: Coordinator) -> None:
-    """Give up the leases, so that the next driver need not wait for them to run out."""
-    driven = [run for run in coordinator.busy if run.view.phase is Phase.DRIVING]
+    # The leases are given up, so that the next driver need not wait for them to run out.
+    driven = [run for run in coordinator.busy if run.view.phase is Phase.DRIVING and not site.is_local]
     await asyncio.gather(*(run.stop() for run in driven if not (run.view.requests or run.view.is_sending)))
 
 

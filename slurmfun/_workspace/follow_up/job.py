@@ -23,7 +23,7 @@ from slurmfun._workspace import shutdown, workspace
 from slurmfun._workspace.coordinator import Coordinator
 from slurmfun._workspace.follow_up import chains, variables
 from slurmfun._workspace.follow_up.chains import Chain
-from slurmfun._workspace.follow_up.keeper import Keeper
+from slurmfun._workspace.follow_up.keeper import NO_ROOM, Keeper
 from slurmfun._workspace.follow_up.variables import Carried
 from slurmfun._workspace.workspace import Workspace
 
@@ -64,12 +64,14 @@ async def carry_on(
     runs = await _open(process, coordinator, chain, carried, own)
     await _attach(coordinator, keeper, runs)
     await _drive(coordinator, keeper)
+    keeper.has_left = bool(site.denial)  # A successor would fare no better.
+    await shutdown.leave(coordinator, interrupted=False)
     if site.denial:
-        await keeper.give_up(f"follow-up job {id} may not submit jobs from its node: {site.denial}")
-        return await shutdown.stop_driving(coordinator)
-    if keeper.wants_room:
+        return await keeper.give_up(f"follow-up job {id} may not submit jobs from its node: {site.denial}")
+    if keeper.runs and keeper.has_no_room:
         await _come_back(coordinator, chain, id)
-    return await shutdown.leave(coordinator, interrupted=False)
+        await keeper.give_up(NO_ROOM)
+    return None
 
 
 async def _open(

@@ -35,6 +35,7 @@ _CHECK_EVERY, _TRY_FOR_ROOM_EVERY = 10, 2
 _RUN_WAITS_SECONDS = 10
 _IN_THE_WAY_SECONDS = 30
 _MOST_LOSSES = 3
+NO_ROOM = "the queue had no room for a follow-up job"
 _ADVICE = 'Its options can be given, as in unattended={"partition": "short", "qos": None}'
 
 
@@ -45,7 +46,8 @@ class Keeper:
         self.chain = chain
         self.runs: dict[str, OpenRun] = {}  # By their paths.
         self.has_ended = False
-        self.wants_room = False  # Whether the job has been refused for a full queue, and should get the next place.
+        self.has_left = False
+        self.has_no_room = False  # Whether the job has last been refused for a full queue.
         self._site = site
         self._finder = finder
         self._is_follow_up_job = is_follow_up_job
@@ -62,6 +64,11 @@ class Keeper:
     @property
     def job_id(self) -> str:
         return self._job.id
+
+    @property
+    def wants_room(self) -> bool:
+        """Whether the job should get the next place in the queue."""
+        return self.has_no_room and not self._has_made_way
 
     async def cover(self, run: OpenRun) -> bool:
         """See to it that a follow-up job would carry this run on. False if the run's own jobs must wait for its turn.
@@ -91,8 +98,9 @@ class Keeper:
             if self._task:
                 self._task.cancel()
             await self._update_runs()
-            if not self.runs:
+            if not self.runs or self.has_left:
                 return None
+            self.has_left = True
             chain, views = self.chain, self._views()
             if progress != chain.progress or follow_ups.has_running_calls(views) or not self._is_follow_up_job:
                 chain.progress, chain.rounds = progress, 0
@@ -103,8 +111,8 @@ class Keeper:
             if self._job.ending:
                 self._job.forget()
             await self._queue(follow_ups.after_driver_leaves(views, jobs, now=now, rounds=chain.rounds))
-            if self.wants_room:
-                await self.give_up("the queue had no room for a follow-up job")
+            if self.has_no_room and not self._is_follow_up_job:  # That one can ask to be run again.
+                await self.give_up(NO_ROOM)
             return await chains.write(self._site, chain)
 
     def awaited_jobs(self) -> dict[str, JobStatus]:
@@ -217,7 +225,7 @@ class Keeper:
         job = self._job
         is_untried = job.launch is None or job.launch.resources != launch.resources
         reply = await job.submit(launch, starter.storage.directory, carried, start)
-        self.wants_room = reply.refusal is Refusal.FULL and not self._has_made_way
+        self.has_no_room = reply.refusal is Refusal.FULL
         problem = ""
         if reply.refusal not in (None, Refusal.FULL, Refusal.LOST):
             problem = f"Slurm refused the follow-up job: {reply.words.strip().rstrip('.')}"
@@ -232,7 +240,7 @@ class Keeper:
 
     async def give_up(self, problem: str) -> None:
         await self._job.cancel()
-        self.chain.problem, self.wants_room = problem, False
+        self.chain.problem, self.has_no_room = problem, False
         logger.warning("%s. Unattended runs now go on only while a process waits for them.", problem)
         await chains.write(self._site, self.chain)
         self._wake_runs()

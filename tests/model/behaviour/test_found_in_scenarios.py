@@ -6,7 +6,6 @@ import pytest
 from world import eventually
 
 
-@pytest.mark.xfail(strict=True, reason="a follow-up job leaves again at exit, and drops its successor's dependency")
 def test_follow_up_jobs_wait_for_a_long_call_and_do_not_poll(world, cluster, slurm):
     with world.new_process() as driver:
         cluster.map(time.sleep, [400], unattended=True, retries=1).submitted()
@@ -15,7 +14,6 @@ def test_follow_up_jobs_wait_for_a_long_call_and_do_not_poll(world, cluster, slu
     assert sum("follow-up" in call for call in slurm.calls("sbatch")) <= 4
 
 
-@pytest.mark.xfail(strict=True, reason="a follow-up job that has made way leaves no successor if the room is taken")
 def test_an_unattended_run_finishes_although_another_job_takes_the_room_that_was_made(world, cluster, slurm):
     with world.new_process() as driver:
         first = cluster.map(time.sleep, [20], unattended=True).submitted()
