@@ -121,6 +121,9 @@ class Keeper:
         return {id: status for id, status in jobs.items() if array_of(id) != self.job_id}
 
     def has_work_now(self) -> bool:
+        views = (run.view for run in self.runs.values())
+        if self._has_made_way and not self.awaited_jobs() and any(map(follow_ups.has_calls_to_submit, views)):
+            return True  # They have yet to take the room that was made for them.
         return any(follow_ups.has_work_now(run.view, self._inputs_of(run)) for run in self.runs.values())
 
     def _inputs_of(self, stage: OpenRun) -> dict[str, RunView]:
