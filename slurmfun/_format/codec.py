@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from slurmfun._format import events
-from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Origin, Record
+from slurmfun._format.events import Cause, Copy, Event, Failure, Held, Location, Origin, Record
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Function, Modules, Policy, Program, Settings
@@ -70,7 +70,9 @@ _RECORDS = Value(
 )
 _COPIES = Value(
     lambda copies: [[*each[:2], base64.b64encode(each.seconds).decode(), *each[3:]] for each in copies],
-    lambda rows: [Copy._make([*row[:2], base64.b64decode(row[2]), *row[3:]]) for row in rows],
+    lambda rows: [
+        Copy(row[0], row[1], base64.b64decode(row[2]), [*map(Location._make, row[3])], row[4]) for row in rows
+    ],
 )
 _OWNERS = Value(read=lambda rows: {id: Owner(tuple(paths), *rest) for id, (paths, *rest) in rows.items()})
 _ORIGIN = fields(Origin, "run python_version classes class_files generation")

@@ -57,6 +57,14 @@ class Record(NamedTuple):
     note: bytes
 
 
+class Location(NamedTuple):
+    """Some bytes of a file, by its path in the run directory."""
+
+    path: str
+    start: int
+    stop: int
+
+
 class Origin(NamedTuple):
     """The run that computed some reused results, and what it takes to unpickle them."""
 
@@ -73,7 +81,7 @@ class Copy(NamedTuple):
     batch: int
     first: int  # The first call.
     seconds: bytes  # A float32 for each call.
-    locations: list[tuple[str, int, int]]  # For each rank, a path in the run and the bytes of that file.
+    locations: list[Location]  # There is one for each rank.
     first_number: int  # The call that the first record names. In a linked file, that is a call of the other run.
 
 

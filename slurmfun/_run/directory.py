@@ -5,18 +5,19 @@ import functools
 import json
 import posixpath
 import re
+from collections.abc import Awaitable
 
 from slurmfun._core.run.model import Batch, Pool, Submission
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox, upgrades
+from slurmfun._format.events import Location
 from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest, forwarding_beside
 from slurmfun._format.settings import idle_seconds, jobs_stop_on_error
-from slurmfun._site import files
+from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
 from slurmfun._worker import script
 
-_CHUNK_BYTES = 4 << 20
 _FORWARDING_BYTES = 128
 
 
@@ -87,16 +88,14 @@ class RunDirectory:
 
     async def write(self, contents: Files, offsets: dict[str, int] | None = None) -> None:
         """Write files, or add to them at these offsets, in requests of a bounded size."""
-        calls: list[tuple[str, str, bytes, int]] = []
-        size = 0
-        for path, data in contents.items():
-            for at in range(0, len(data) or 1, _CHUNK_BYTES):
-                chunk = bytes(memoryview(data)[at : at + _CHUNK_BYTES])
-                calls.append((self.root, self.root + path, chunk, (offsets or {}).get(path, 0) + at))
-                if (size := size + len(chunk)) >= _CHUNK_BYTES:
-                    await self.link.each(files.write, calls)
-                    calls, size = [], 0
-        await self.link.each(files.write, calls)
+        offsets = offsets or {}
+
+        def write(pieces: list[Location]) -> Awaitable[list[None]]:
+            parts = [(path, bytes(memoryview(contents[path])[start:stop]), start) for path, start, stop in pieces]
+            calls = [(self.root, self.root + path, data, offsets.get(path, 0) + at) for path, data, at in parts]
+            return self.link.each(files.write, calls)
+
+        await transfer.move((Location(path, 0, len(data)) for path, data in contents.items()), write)
 
     async def note_use(self, name: str, paths: list[str]) -> None:
         """Keep these environments or copies of files from being removed, for as long as the run exists."""

@@ -10,7 +10,7 @@ before it was damaged, so the second result is kept as a spare. It takes the pla
 from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Journal, TrackedJob
-from slurmfun._core.run.outcomes import Aborted, Location, Raised, Returned
+from slurmfun._core.run.outcomes import Aborted, Raised, Returned
 from slurmfun._core.run.retries import covers_exception
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Failure
@@ -35,7 +35,7 @@ class Endings:
     def take_copies(self, event: events.Reused) -> None:
         for copy in event.copies:
             calls = range(copy.first, copy.first + len(copy.seconds) // 4)
-            places = tuple(map(Location._make, copy.locations))
+            places = tuple(copy.locations)
             self.take_result(Returned(copy.batch, None, calls, copy.seconds, places, event.origin, copy.first_number))
 
     def take_exception(self, index: int, raised: Raised, types: list[str]) -> bool:

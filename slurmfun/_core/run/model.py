@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from slurmfun._core.run.outcomes import Location, Raised
+from slurmfun._core.run.outcomes import Raised
 from slurmfun._core.run.submit_limit import Queue, queue_of
 from slurmfun._format import owners
-from slurmfun._format.events import Cause, Failure, Requested, Submitted
+from slurmfun._format.events import Cause, Failure, Location, Requested, Submitted
 from slurmfun._format.inbox import Message
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.owners import Owner

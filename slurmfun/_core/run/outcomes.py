@@ -6,11 +6,10 @@ import enum
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from slurmfun._core.causes import CAUSES
 from slurmfun._errors import JobCancelledError
-from slurmfun._format.events import Failure, Origin
+from slurmfun._format.events import Failure, Location, Origin
 from slurmfun._format.ranges import Ranges
 
 
@@ -25,14 +24,6 @@ class State(enum.StrEnum):
     failed = "failed"
     cancelled = "cancelled"
     unknown = "unknown"
-
-
-class Location(NamedTuple):
-    """Some bytes of a file, by its path in the run directory."""
-
-    path: str
-    start: int
-    stop: int
 
 
 @dataclass(frozen=True, slots=True)

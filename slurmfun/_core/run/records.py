@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from slurmfun._core.run.model import Batch, Interruption, Journal, Submission
-from slurmfun._core.run.outcomes import Location, Raised, Returned
+from slurmfun._core.run.outcomes import Raised, Returned
 from slurmfun._format import journal as kinds
-from slurmfun._format.events import Record
+from slurmfun._format.events import Location, Record
 
 
 def new_journal(submission: Submission, name: str) -> Journal | None:

@@ -1,25 +1,22 @@
-"""Copying the user's files to the cluster, in pieces so small that the link's other requests need not wait long."""
+"""Copying the user's files to the cluster."""
 
 import asyncio
 import contextlib
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from slurmfun._errors import SubmitError
+from slurmfun._format.events import Location
 from slurmfun._format.layout import Layout
 from slurmfun._options import format_size
 from slurmfun._program.local_files import FileTree
 from slurmfun._provision import file_digests
 from slurmfun._run.directory import RunDirectory
-from slurmfun._site import files, store
+from slurmfun._site import files, store, transfer
 from slurmfun._site.link import Link
 
-_PIECE_BYTES = 1 << 20
-_PIECES_AT_ONCE = 8
-_FILES_IN_A_PIECE = 256
 _ATTEMPTS = 3
 
 Tell = Callable[[str], None]
@@ -76,36 +73,20 @@ def _describe(listings: Sequence[FileTree], remember: bool) -> tuple[list[dict[s
 
 
 async def _send(link: Link, layout: Layout, contents: dict[str, Content], lacking: dict[str, int], tell: Tell) -> None:
-    # Pieces may be written out of order, so an upload that was cut may have gaps near its end.
-    starts = {name: max(0, size - (_PIECES_AT_ONCE + 1) * _PIECE_BYTES) for name, size in lacking.items()}
-    total, sent = sum(contents[name].size for name in lacking), sum(starts.values())
-    requests = _requests(layout, contents, starts)
-    writes: deque[asyncio.Task[list[None]]] = deque()
-    try:
-        while calls := await asyncio.to_thread(next, requests, None):
-            writes.append(asyncio.create_task(link.each(files.write, calls)))
-            if len(writes) == _PIECES_AT_ONCE:
-                await writes.popleft()
-            sent += sum(len(data) for _, _, data, _ in calls)
-            tell(f"uploading, {format_size(sent)} of {format_size(total)}")
-        while writes:
-            await writes.popleft()
-    finally:
-        for write in writes:
-            write.cancel()
-        await asyncio.gather(*writes, return_exceptions=True)
+    starts = {name: max(0, size - transfer.BYTES_UNDER_WAY) for name, size in lacking.items()}
+    total, sent, reading = sum(contents[name].size for name in lacking), sum(starts.values()), asyncio.Lock()
 
+    def read(piece: Location) -> tuple[str, str, bytes, int]:
+        listing, path, _ = contents[piece.path]
+        data = file_digests.read(listing, path, piece.start, piece.stop - piece.start)
+        return layout.contents, f"{layout.contents}/{piece.path}.part", data, piece.start
 
-def _requests(
-    layout: Layout, contents: dict[str, Content], starts: dict[str, int]
-) -> Iterator[list[tuple[str, str, bytes, int]]]:
-    calls, size = [], 0
-    for name, first in starts.items():
-        listing, path, length = contents[name]
-        for start in range(first, length or 1, _PIECE_BYTES):
-            data = file_digests.read(listing, path, start, _PIECE_BYTES)
-            calls.append((layout.contents, f"{layout.contents}/{name}.part", data, start))
-            if (size := size + len(data)) >= _PIECE_BYTES or len(calls) == _FILES_IN_A_PIECE:
-                yield calls
-                calls, size = [], 0
-    yield calls
+    async def write(pieces: list[Location]) -> None:
+        nonlocal sent
+        async with reading:
+            calls = await asyncio.to_thread(list, map(read, pieces))
+        sent += sum(stop - start for _, start, stop in pieces)
+        tell(f"uploading, {format_size(sent)} of {format_size(total)}")
+        await link.each(files.write, calls)
+
+    await transfer.move((Location(name, start, contents[name].size) for name, start in starts.items()), write)

@@ -1,18 +1,17 @@
 """Bringing a call's own directory to this machine. Nothing that is in it can make this write outside the target."""
 
 import asyncio
+import functools
 import os
-from collections import deque
 from pathlib import Path, PurePosixPath
 
 from slurmfun._errors import SlurmfunError
+from slurmfun._format.events import Location
 from slurmfun._log import logger, printable
 from slurmfun._run.open_run import OpenRun
-from slurmfun._site import files, store
+from slurmfun._site import store, transfer
 from slurmfun._site.link import Link
 
-_PIECE_BYTES = 1 << 20
-_PIECES_AT_ONCE = 8
 _FILES_AT_ONCE = 4
 
 
@@ -62,28 +61,19 @@ async def _copy(link: Link, source: str, size: int, path: Path, is_executable: b
     if path.is_dir() and not path.is_symlink():
         raise SlurmfunError(f"{path} is a folder, where the call has a file. Remove it, or give another target.")
     draft = path.with_name(f".{os.urandom(8).hex()}")
-    reads: deque[asyncio.Task[bytes | None]] = deque()
 
-    async def write_next() -> None:
-        if (data := await reads.popleft()) is None:
-            raise SlurmfunError(f"{printable(source)} was removed while it was being downloaded")
-        await asyncio.to_thread(file.write, data)
+    async def write(_: list[Location], contents: list[bytes | None]) -> None:
+        for data in contents:
+            if data is None:
+                raise SlurmfunError(f"{printable(source)} was removed while it was being downloaded")
+            await asyncio.to_thread(file.write, data)
 
     try:
-        with open(
-            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if is_executable else 0o666), "wb"
-        ) as file:
-            for start in range(0, size, _PIECE_BYTES):
-                reads.append(asyncio.create_task(link.call(files.read, source, start, min(size, start + _PIECE_BYTES))))
-                if len(reads) == _PIECES_AT_ONCE:
-                    await write_next()
-            while reads:
-                await write_next()
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if is_executable else 0o666)
+        with open(descriptor, "wb") as file:
+            await transfer.move([Location(source, 0, size)], functools.partial(transfer.read, link, ""), write)
         draft.replace(path)
     finally:
-        for read in reads:
-            read.cancel()
-        await asyncio.gather(*reads, return_exceptions=True)
         draft.unlink(missing_ok=True)
 
 

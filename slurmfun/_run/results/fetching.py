@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slurmfun._core.run.diagnosis import job_on
-from slurmfun._core.run.outcomes import Location, Outcome, Returned
+from slurmfun._core.run.outcomes import Outcome, Returned
 from slurmfun._core.run.requests import ReportLost
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import SlurmfunError, WaitTimeoutError
 from slurmfun._format import archive, arguments, journal, nfs
+from slurmfun._format.events import Location
 from slurmfun._format.layout import RELATIVE
 from slurmfun._format.ranges import Ranges
 from slurmfun._run.open_run import OpenRun

@@ -12,19 +12,18 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from slurmfun._core.run.outcomes import Location
 from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._format.events import Location
 from slurmfun._format.layout import RELATIVE
 from slurmfun._jobs.site import local_link
 from slurmfun._log import logger
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.replica import Replica
 from slurmfun._run.results.storage import DEFAULT_WORKDIR, Storage
-from slurmfun._site import files
+from slurmfun._site import files, transfer
 from slurmfun._site.channel import UnreachableError
 
-_PIECE_BYTES = 1 << 20
-_REQUESTS_AT_ONCE = 8
+_BYTES_IN_A_TURN = 8 << 20
 _LOG_BYTES = 8 << 20  # Of a longer log, the end is kept.
 # The files that describe a run. The mirror has one checksum for them, as journals have their own.
 _DESCRIPTION = re.compile(r"/(manifest\.json|ledger/\d+\.json|editions/\d+/classes|reused/\w+\.classes)")
@@ -91,8 +90,7 @@ class MirroredStorage(Storage):
         return self._is_wanted and await self._copy(dict(sorted((path, stop) for path, _, stop in locations)))
 
     async def read_original(self, locations: Sequence[Location]) -> list[bytes | None]:
-        root = self.directory.root
-        return await self.directory.link.each(files.read, [(root + path, *span) for path, *span in locations])
+        return await transfer.read(self.directory.link, self.directory.root, locations)
 
     async def forget(self, paths: set[str]) -> None:
         async with self._copying:
@@ -164,30 +162,20 @@ class MirroredStorage(Storage):
             with self._guard():
                 if unknown := [path for path in paths if path not in self._have]:
                     self._have |= await asyncio.to_thread(self._sizes_here, unknown)
-                requests = self._requests(paths)
-                reads = [asyncio.ensure_future(self.read_original(pieces)) for pieces in requests]
-                try:
-                    for pieces, read in zip(requests, reads, strict=True):
-                        await self._store(pieces, await read)
-                finally:
-                    await asyncio.gather(*reads, return_exceptions=True)
+                await transfer.move(self._next_spans(paths), self.read_original, self._store)
                 for path in paths:
                     if self._have[path] >= self._wanted.get(path, 0):
                         self._wanted.pop(path, None)
 
-    def _requests(self, paths: Iterable[str]) -> list[list[Location]]:
-        requests: list[list[Location]] = [[]]
-        size = 0
+    def _next_spans(self, paths: Iterable[str]) -> list[Location]:
+        """They are few, so that a result which somebody waits for need not wait long for its turn."""
+        spans, room = [], _BYTES_IN_A_TURN
         for path in paths:
-            for start in range(self._have[path], self._wanted.get(path, 0), _PIECE_BYTES):
-                if size >= _PIECE_BYTES:
-                    if len(requests) == _REQUESTS_AT_ONCE:
-                        return requests
-                    requests.append([])
-                    size = 0
-                requests[-1].append(Location(path, start, stop := min(start + _PIECE_BYTES, self._wanted[path])))
-                size += stop - start
-        return requests
+            start = self._have[path]
+            if (size := min(room, self._wanted.get(path, 0) - start)) > 0:
+                spans.append(Location(path, start, start + size))
+                room -= size
+        return spans
 
     def _sizes_here(self, paths: list[str]) -> dict[str, int]:
         files.make_private(root := self.local.root)

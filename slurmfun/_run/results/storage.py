@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from slurmfun._core.run.outcomes import Location
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format import nfs
+from slurmfun._format.events import Location
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.replica import Replica
 from slurmfun._site import files

@@ -5,16 +5,14 @@ import atexit
 import shutil
 import tempfile
 
-from slurmfun._core.run.outcomes import Location
 from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._format.events import Location
 from slurmfun._format.layout import RELATIVE, Layout
 from slurmfun._format.settings import Settings
 from slurmfun._run.open_run import OpenRun
 from slurmfun._run.results import fetching
-from slurmfun._site import files
+from slurmfun._site import files, transfer
 from slurmfun._worker.here import StoredCall
-
-_PIECE_BYTES = 4 << 20
 
 
 async def fetch(run: OpenRun, index: int) -> StoredCall:
@@ -41,16 +39,13 @@ async def _download(run: OpenRun, settings: Settings) -> Layout:
     wanted |= {f"{RELATIVE.code(modules.folder or 0)}/{path}" for path in modules.sources}
     sizes = await storage.directory.link.call(files.sizes, storage.directory.root)
     atexit.register(shutil.rmtree, root := tempfile.mkdtemp(prefix="slurmfun-run-"), ignore_errors=True)
-    pieces = [
-        Location(path, start, start + _PIECE_BYTES)
-        for path in sorted(wanted & sizes.keys())
-        for start in range(0, sizes[path] or 1, _PIECE_BYTES)
-    ]
-    files.write(root, f"{root}{RELATIVE.programs}/", b"")
-    while pieces:
-        group: list[Location] = []
-        while pieces and sum(min(sizes[each.path], _PIECE_BYTES) for each in group) < _PIECE_BYTES:
-            group.append(pieces.pop())
-        for (path, start, _), data in zip(group, await storage.read_original(group), strict=True):
+
+    async def write(pieces: list[Location], contents: list[bytes | None]) -> None:
+        for (path, start, _), data in zip(pieces, contents, strict=True):
             await asyncio.to_thread(files.write, root, root + path, data or b"", start)
+
+    files.write(root, f"{root}{RELATIVE.programs}/", b"")
+    await transfer.move(
+        (Location(path, 0, sizes[path]) for path in wanted & sizes.keys()), storage.read_original, write
+    )
     return Layout(root)

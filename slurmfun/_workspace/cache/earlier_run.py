@@ -10,7 +10,7 @@ from slurmfun._core.between.offers import Match, Offer
 from slurmfun._core.run.outcomes import Returned
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import RunNotFoundError
-from slurmfun._format.events import Copy, Origin, Reused
+from slurmfun._format.events import Copy, Location, Origin, Reused
 from slurmfun._format.layout import RELATIVE, CacheFile
 from slurmfun._jobs.monitor import SLOWEST
 from slurmfun._run.directory import RunDirectory
@@ -69,7 +69,7 @@ class EarlierRun:
             if found:
                 skipped = match.there - outcome.calls.start
                 seconds = outcome.seconds[4 * skipped : 4 * (skipped + match.stop - match.start)]
-                _append(copies, Copy(match.batch, match.start, seconds, *found))
+                _append(copies, Copy(match.batch, match.start, seconds, list(map(Location._make, found[0])), found[1]))
         intact = [match for (match, _), found in zip(stored, copied, strict=True) if found]
         await link.call(cache.link_call_folders, to.layout.calls, source.layout.calls, [each[1:4] for each in intact])
         pairs = (pair for match in intact for pair in enumerate(match.calls_there, match.start))
@@ -121,6 +121,8 @@ def _append(copies: list[Copy], copy: Copy) -> None:
         expected = last.batch, last.first + count, last.first_number + count, path, stop
         follows = (copy.batch, copy.first, copy.first_number, next_path, next_start) == expected
         if follows and next_stop - start <= _JOINED_BYTES:
-            copies[-1] = last._replace(seconds=last.seconds + copy.seconds, locations=[(path, start, next_stop)])
+            copies[-1] = last._replace(
+                seconds=last.seconds + copy.seconds, locations=[Location(path, start, next_stop)]
+            )
             return
     copies.append(copy)
