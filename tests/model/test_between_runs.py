@@ -28,6 +28,12 @@ def test_the_promises_hold_in_random_scenarios():
     assert not seeds_by_promise, "\n".join(f"{promise}: seeds {seeds}" for promise, seeds in seeds_by_promise.items())
 
 
+def test_the_scenarios_notice_an_input_that_is_deleted_too_soon(monkeypatch):
+    monkeypatch.setattr("slurmfun._core.between.deletion.is_unfinished", lambda stage: False)
+    seeds = (seed for seed in range(300) if {"deletion", "pipelines"} <= set(features_of(seed)))
+    assert any("input is deleted" in broken.promise for seed in seeds for broken in play(seed)[0])
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_seed_always_takes_the_same_course(seed):
     assert play(seed)[1] == play(seed)[1]

@@ -43,7 +43,7 @@ class Promises:
         self.broken = []
         self._world = world
         world.on_attempt = self._check_attempt
-        world.before_disk.append(self._note_deletion)
+        world.before_disk.append(self._watch_for_deletion)
 
     def check(self, holds, promise, details):
         if not holds:
@@ -62,8 +62,13 @@ class Promises:
         if known := self.runs.get(attempt.run):
             self.check(attempt.index not in known.cancelled_calls, "a cancelled stage stays so", f"{call} has begun")
 
-    def _note_deletion(self, process, request, arguments):
-        if request == "remove" and (deleted := self.runs.get(os.path.basename(arguments[0]))):
+    def _watch_for_deletion(self, process, request, arguments):
+        """Whatever the request is called, the run is looked for again as soon as it has been carried out."""
+        if (known := self.runs.get(os.path.basename(str(arguments[0])))) and self.is_stored(known):
+            self._world.clock.after(0, self._check_deletion, process, known)
+
+    def _check_deletion(self, process, deleted):
+        if not self.is_stored(deleted):
             self._world.note(f"{process} removes {deleted.id}")
             for known in self.runs.values():
                 if known.input is deleted and self.is_stored(known) and not known.unstored_resubmissions:
