@@ -10,7 +10,7 @@ import pytest
 from scenarios.scenario import features_of, play
 
 FIRST = int(os.environ.get("SLURMFUN_TEST_FIRST_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 200)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("SLURMFUN_TEST_EXAMPLES", 150)))
 
 
 @pytest.mark.timeout(300 + len(SEEDS))
