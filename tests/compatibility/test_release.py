@@ -242,7 +242,9 @@ def wait_for_the_chains_to_end(place):
 
 @both_releases
 @pytest.mark.parametrize("workers", [None, 1])
-def test_a_run_is_resubmitted_while_its_old_jobs_are_in_the_queue(released, today, waiting, place, stage, workers):
+def test_a_run_is_resubmitted_while_its_old_jobs_are_in_the_queue(
+    released, today, waiting, place, stage, workers, commit
+):
     """The one worker is in call 2 and has call 3 ahead. With a job for each call, those two jobs have not started."""
     options = "workers=1, chunksize=1" if workers else "per_call=lambda x: {'hold': True} if x > 0 else {}"
     released(f"""{waiting}
@@ -271,7 +273,8 @@ def test_a_run_is_resubmitted_while_its_old_jobs_are_in_the_queue(released, toda
     assert (run.result(), [job.id for job in run.calls[2].attempts]) == (expected, [old])
     eventually(lambda: not place.slurm.queued(run))
     assert [stage.runs(x) for x in (-1, -2, 3, 4)] == [2, 1, 1, 0]
-    assert released("print(cluster.attach('mapped').result())") == f"{expected}\n"
+    reader = today if commit == FORMAT_1 else released  # The first release cannot read the entries of today.
+    assert reader("print(cluster.attach('mapped').result())") == f"{expected}\n"
 
 
 UNATTENDED = """

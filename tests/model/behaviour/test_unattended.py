@@ -1,0 +1,311 @@
+"""Runs that go on without their driver. No test here drives a run before it has seen that run end."""
+
+import json
+import os
+import time
+
+import pytest
+import work
+from world import eventually, hog
+
+import slurmfun
+from slurmfun import OptionError
+
+DENIED = "sbatch: error: Batch job submission failed: Access/permission denied"
+
+
+def three_stages(cluster, stage, calls=2, **options):
+    cluster = cluster.options(unattended=True, **options)
+    first = cluster.map(stage.hold, range(calls))
+    return cluster.map(str, cluster.map(work.square, first, workers=2), name="last")
+
+
+def results_once_complete(world):
+    world.until_queue_is_empty()
+    runs = {run.name: run for run in world.cluster.runs()}
+    assert [run.state for run in runs.values()] == ["finished"] * len(runs)
+    assert list(world.workdir.glob(".follow-ups/*")) == []
+    return runs["last"].result()
+
+
+def change_chain(world, **changes):
+    [file] = world.workdir.glob(".follow-ups/*/chain.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def read_variable(name):
+    time.sleep(20)
+    return os.environ.get(name)
+
+
+def test_three_stages_finish_after_the_script_has_left(world, cluster, slurm, stage, cli):
+    with world.script() as script:
+        three_stages(cluster, stage)
+    [job] = slurm.follow_ups()
+    assert script.said.count(f"goes on unattended, with follow-up job {job.id}") == 3
+    assert f"follow-up job {job.id} will carry it on" in cli("status", "last")
+    assert job.array.flags["dependency"].startswith("afterany:")
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+def test_memory_is_retried_and_a_dead_worker_is_replaced(world, cluster, stage):
+    with world.script():
+        cluster = cluster.options(unattended=True, retries=slurmfun.Retry(1, mem=6))
+        first = cluster.map(hog, [400], mem="150M")
+        second = cluster.map(lambda x: os._exit(1) if stage.enter() == 1 else x, first, workers=1)
+        cluster.map(str, second, name="last")
+    assert results_once_complete(world) == ["400"]
+    assert [len(run.jobs) for run in cluster.runs()] == [2, 2, 1]
+
+
+def test_a_submit_limit_leaves_room_for_the_follow_up(world, cluster, slurm, stage):
+    with world.script():
+        three_stages(cluster, stage, calls=9, qos="tight")
+    assert (len(slurm.live()), len(slurm.follow_ups())) == (5, 1)
+    stage.open()
+    assert results_once_complete(world) == [str(x * x) for x in range(9)]
+    assert stage.counts(9) == [1] * 9
+
+
+def test_a_follow_up_makes_way_if_only_one_job_fits(cluster, slurm, caplog):
+    slurm.add_foreign_jobs(4, qos="tight")
+    assert cluster.map(abs, [-1], qos="tight", unattended=True).result() == [1]
+    assert "that one makes way" in caplog.text
+
+
+def test_a_follow_up_with_no_room_for_a_successor_is_requeued(world, cluster, slurm, stage):
+    with world.script():
+        three_stages(cluster, stage, calls=1, qos="tight")
+    [job] = slurm.follow_ups()
+    assert "requeue" in job.array.flags  # With JobRequeue=0, only such a job can come back.
+    slurm.submit_limits["tight"] = 1
+    stage.open()
+    eventually(lambda: job.restarts)
+    slurm.submit_limits["tight"] = 5
+    assert results_once_complete(world) == ["0"]
+
+
+def test_it_is_put_off_while_the_driver_lives_and_takes_over_when_that_is_killed(world, cluster, slurm, stage):
+    with world.new_process() as driver:
+        three_stages(cluster, stage).submitted()
+    [job] = slurm.follow_ups()
+    world.sleep(1000)
+    assert (slurm.follow_ups(), job.state, job.array.cpus, job.time_limit) == ([job], "PENDING", 1, 300)
+    driver.kill()
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+def test_it_takes_over_when_the_connection_is_cut_for_good(world, stage):
+    with world.new_process() as driver:
+        three_stages(world.new_cluster("host"), stage).submitted()
+    eventually(lambda: len(list(world.workdir.glob("*/follow-up"))) == 3)
+    driver.cut_link()
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+@pytest.mark.parametrize("ending", ["result", "cancel", "command"])
+def test_none_is_left_after_the_end(world, cluster, slurm, stage, cli, ending):
+    if ending == "command":
+        with world.script():
+            cluster.map(stage.hold, [1], unattended=True)
+    else:
+        run = cluster.map(stage.hold, [1], unattended=True).submitted()
+    eventually(lambda: stage.runs(0))
+    [job] = slurm.follow_ups()
+    {"result": stage.open, "cancel": lambda: run.cancel(), "command": lambda: cli("cancel", "hold")}[ending]()
+    eventually(lambda: not slurm.follow_ups() and not list(world.workdir.glob(".follow-ups/*")))
+    assert job.state == "CANCELLED"
+
+
+@pytest.mark.parametrize("job_is_recorded", [True, False])
+def test_a_process_that_attaches_takes_the_chain_over(world, cluster, slurm, stage, job_is_recorded):
+    with world.script():
+        three_stages(cluster, stage)
+    [old] = slurm.follow_ups()
+    if not job_is_recorded:  # This is what a driver leaves when it is killed just after its sbatch.
+        change_chain(world, job="")
+    last = cluster.attach("last")
+    [new] = eventually(lambda: old.is_over and slurm.follow_ups())
+    stage.open()
+    assert last.result() == ["0", "1"]
+    world.until_queue_is_empty()
+    assert (old.state, new.state) == ("CANCELLED", "CANCELLED")
+
+
+def test_taking_over_spares_a_job_that_has_got_the_old_follow_ups_id(world, cluster, slurm, stage):
+    with world.script():
+        cluster.map(stage.hold, [1], name="last", unattended=True, retries=1)
+    [old] = slurm.follow_ups()
+    eventually(lambda: stage.runs(0))
+    slurm.lose_state()
+    assert slurm.add_foreign_jobs() == old.id
+    stage.open()
+    assert cluster.attach("last").result() == [1]
+    assert (slurm.job(old.id).state, slurm.trespasses) == ("PENDING", [])
+
+
+def test_a_lost_follow_up_is_replaced_a_few_times(cluster, slurm, stage, caplog):
+    run = cluster.map(stage.hold, [1], unattended=True).submitted()
+    for _ in range(3):
+        slurm("scancel", eventually(slurm.follow_ups)[0].id)
+    eventually(lambda: "after 3 such losses no more are queued" in caplog.text)
+    assert caplog.text.count("has ended as CANCELLED, so another takes its place") == 2
+    stage.open()
+    assert (run.result(), slurm.follow_ups()) == ([1], [])
+
+
+def test_a_loss_with_no_driver_is_reported_and_does_no_harm(world, cluster, slurm, stage, cli, caplog):
+    with world.script():
+        three_stages(cluster, stage)
+    [job] = slurm.follow_ups()
+    slurm("scancel", job.id)
+    assert f"its follow-up job {job.id} has been lost" in cli("status", "last")
+    stage.open()
+    assert cluster.attach("last").result() == ["0", "1"]
+    assert "was not being carried on" in caplog.text
+
+
+def test_status_does_not_promise_a_follow_up_that_is_held(world, cluster, slurm, stage, cli):
+    with world.script():
+        three_stages(cluster, stage)
+    [job] = slurm.follow_ups()
+    slurm("scontrol", "hold", job.id)
+    world.sleep(5)
+    said = cli("status", "last")
+    assert (f"its follow-up job {job.id} is held" in said, "will carry it on" in said) == (True, False)
+
+
+def test_a_refusal_does_no_harm_and_the_options_of_a_later_run_are_tried(world, cluster, slurm, stage, caplog):
+    first = cluster.map(stage.hold, [0], unattended={"mem": "1T"}).submitted()
+    assert ("Slurm refused the follow-up job" in caplog.text, slurm.follow_ups()) == (True, [])
+    second = cluster.map(stage.hold, [1], unattended=True).submitted()
+    assert len(slurm.follow_ups()) == 1
+    stage.open()
+    assert (first.result(), second.result()) == ([0], [1])
+
+
+@pytest.mark.parametrize(("minimum", "can_start"), [("gres/gpu=1", False), ("mem=1024", False), ("cpu=1", True)])
+def test_a_follow_up_that_is_too_small_for_its_qos_is_not_promised(world, cluster, slurm, stage, minimum, can_start):
+    shown = {
+        "assoc_mgr": f"QOS Records\n\nQOS=normal(1)\n    MinTRESPJ=\nQOS=large(2)\n    MinTRESPJ={minimum}\n",
+        "job": "JobId=101\n   Account=me QOS=normal\n   Partition=main\n   TRES=cpu=1,mem=500M,node=1\n",
+        "partition": "PartitionName=main\n   Default=YES QoS=large\n",
+    }
+    slurm.wrap("scontrol", lambda argv, real: (0, shown[argv[2]], "") if argv[2] in shown else real())
+    with world.script() as script:
+        three_stages(cluster, stage)
+    is_refused = (
+        f"could never start, since the QOS large starts no job that asks for less than {minimum}" in script.said
+    )
+    assert ("goes on unattended" in script.said, len(slurm.follow_ups()), not is_refused) == (can_start,) * 3
+
+
+@pytest.mark.parametrize("denied", ["sbatch", "--array"])
+def test_a_follow_up_that_may_not_submit_fails_no_call(world, cluster, slurm, stage, cli, denied):
+    """The node may be barred from all partitions, or only from that of the work."""
+    with world.script():
+        three_stages(cluster, stage)
+    slurm.wrap("sbatch", lambda argv, real: (1, "", DENIED) if denied in " ".join(argv) else real())
+    stage.open()
+    world.until_queue_is_empty()
+    assert "may not submit jobs from its node" in cli("status", "last")
+    slurm.wrap("sbatch", None)
+    assert cluster.attach("last").result() == ["0", "1"]
+
+
+def test_follow_ups_that_die_are_not_queued_without_end(world, cluster, slurm, stage, cli):
+    with world.script():
+        three_stages(cluster, stage)
+    change_chain(world, rounds=8)
+    slurm("scontrol", "update", f"JobId={slurm.follow_ups()[0].id}", "Dependency=", "StartTime=now")
+    eventually(lambda: not slurm.follow_ups())
+    assert "8 follow-up jobs in a row died or saw no progress" in cli("status", "last")
+
+
+def test_a_site_that_forbids_changing_a_job(world, cluster, slurm, stage):
+    slurm.wrap("scontrol", lambda argv, real: (1, "", "Access/permission denied") if argv[1] == "update" else real())
+    with world.script():
+        three_stages(cluster, stage)
+    [job] = slurm.follow_ups()
+    assert job.array.flags["dependency"].startswith("afterany:")
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+@pytest.mark.parametrize("ending", ["leave", "kill"])
+def test_each_run_keeps_its_own_variables_and_none_is_written(world, cluster, ending):
+    with world.new_process(SLURM_MPI_TYPE="pmi2") as driver:
+        cluster = cluster.options(unattended=True)
+        for value in ("first-secret", "second-secret", None):
+            os.environ.update(DATASET=value) if value else os.environ.pop("DATASET")
+            names = cluster.map(lambda name: time.sleep(20) or name, ["DATASET", "SLURM_MPI_TYPE"])
+            cluster.map(read_variable, names, name=f"read {len(value or '')}").submitted()
+    stored = b"".join(path.read_bytes() for path in world.workdir.rglob("*") if path.is_file())
+    getattr(driver, ending)()
+    world.until_queue_is_empty()
+    results = [run.result(0) for run in cluster.runs() if run.name.startswith("read")]
+    assert results == [["first-secret", "pmi2"], ["second-secret", "pmi2"], [None, "pmi2"]]
+    assert b"-secret" not in stored
+
+
+def test_it_runs_where_the_run_does_and_asks_for_nothing_that_the_shell_asks_of_other_jobs(world, cluster, slurm):
+    with world.script(SBATCH_GRES="gpu:1", SBATCH_ACCOUNT="lab"):
+        cluster = cluster.options(unattended=True, constraint="arm", exclude="n2", cpus=4)
+        cluster.map(read_variable, cluster.map(lambda name: time.sleep(20) or name, ["SBATCH_GRES"]), name="last")
+    [array] = [job.array for job in slurm.follow_ups()]
+    assert (array.flags["constraint"], array.flags["exclude"], array.cpus) == ("arm", "n2", 1)
+    assert ("SBATCH_GRES" in array.environment, array.environment["SBATCH_ACCOUNT"]) == (False, "lab")
+    assert results_once_complete(world) == ["gpu:1"]
+
+
+def test_it_starts_python_as_a_run_that_has_not_ended_does(world, cluster, slurm, stage):
+    with world.script():
+        short = cluster.map(time.sleep, [30], unattended=True, setup="module load short", keep=False).submitted()
+        three_stages(cluster, stage, setup="module load long").submitted()
+        assert "module load short" in slurm.follow_ups()[0].array.text
+        short.result()
+    [job] = slurm.follow_ups()
+    assert ("module load long" in job.array.text, str(world.workdir / "hold") in job.array.text) == (True, False)
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_stop_on_error_stops_a_run_whose_follow_up_cannot_start(world, cluster, slurm, stage, workers):
+    with world.script():
+        call = lambda x: time.sleep(20) or 1 / (stage.count(x) - 2)  # noqa: E731
+        cluster.map(call, range(8), name="last", workers=workers, max_running=1, stop_on_error=True, unattended=True)
+    slurm("scontrol", "hold", slurm.follow_ups()[0].id)
+    eventually(lambda: not slurm.queued(cluster.runs()[0]))
+    assert stage.counts(8) == [1, 1, 1, 0, 0, 0, 0, 0]
+    assert [call.state for call in cluster.attach("last").wait().calls[2:]] == ["failed"] + ["cancelled"] * 5
+
+
+def test_calls_that_were_skipped_for_an_exception_that_does_not_count_run_after_all(world, cluster, slurm, stage):
+    with world.script():
+        call = lambda x: 1 / stage.hold(x)  # noqa: E731
+        cluster.map(call, [0, 1], name="last", max_running=1, stop_on_error=True, unattended=True)
+    eventually(lambda: stage.runs(0))
+    slurm.wrap("scancel", lambda argv, real: (0, "", ""))
+    run = cluster.attach("last")
+    run.calls[0].cancel()
+    run.calls[0].exception()
+    world.sleep(10)
+    stage.open()
+    assert run.calls[1].result() == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("yes", "must be True, False, or Slurm options"),
+        ({"partion": "a"}, "'partition'"),
+        ({"workers": 2}, "not workers"),
+    ],
+)
+def test_bad_values(cluster, value, words):
+    with pytest.raises(OptionError, match=words):
+        cluster.map(abs, [1], unattended=value)
