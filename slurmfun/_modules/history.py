@@ -225,7 +225,8 @@ def _take_effects(importer: str, earlier: Changes) -> None:
 
 
 def _all_changes() -> Changes:
-    return changes_in(list(records.values()))
+    """A module that has been taken out of `sys.modules` does not count, since its name may now be another's."""
+    return changes_in([each for name, each in list(records.items()) if sys.modules.get(name) is each.module])
 
 
 def forget(name: str) -> None:

@@ -343,3 +343,19 @@ def test_an_imported_object_that_cannot_be_pickled_is_imported_again(place, scri
         print(cluster.submit(Query(), main).result())
     """
     assert scripts.run(code, place=place).stdout == "([(1,)], True)\n"
+
+
+@locally
+def test_a_changed_module_that_another_of_its_name_has_replaced_is_forgotten(place, scripts, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/lab.py").write_text("def answer(): return 42")
+    (tmp_path / "lab.py").write_text("TABLE = {}")
+    code = """
+        import lab
+        lab.TABLE["key"] = 1
+        del sys.modules["lab"]
+        sys.path.insert(0, "other")
+        import lab
+        print(cluster.submit(lab.answer).result())
+    """
+    assert scripts.run(code, place=place).stdout == "42\n"

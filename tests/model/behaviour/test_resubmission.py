@@ -7,6 +7,7 @@ import pytest
 from world import eventually
 
 from slurmfun import DependencyError, JobCancelledError
+from slurmfun._run.open_run import OpenRun
 
 
 def fails_then_holds(stage, x):
@@ -110,11 +111,21 @@ def test_the_error_of_a_long_chain_has_a_few_causes_and_ends_in_the_first(cluste
     assert str(causes[0]).count("call 0 of run") == 2
 
 
-def test_gathering_calls_costs_the_same_for_each_however_many_there_are(world, cluster, monkeypatch):
-    """It counts how often the stage judges its inputs, as that is what takes time."""
-    from slurmfun._core.between import needs
+def test_a_stage_that_waits_for_four_times_the_calls_costs_at_most_four_times_as_much(world, cluster, monkeypatch):
+    """The cost is taken to be how often any view is read."""
+    reads, view = [], OpenRun.view.fget
+    monkeypatch.setattr(OpenRun, "view", property(lambda run: reads.append(run) or view(run)))
 
-    judge, times = needs.judge, []
-    monkeypatch.setattr(needs, "judge", lambda *arguments: times.append(world.now) or judge(*arguments))
-    parts = [cluster.submit(lambda x: time.sleep(x) or x, x) for x in range(10)]
-    assert (cluster.submit(sum, parts).result(), len(times) <= 3 * len(parts)) == (45, True)
+    def cost(count):
+        parts = [cluster.options(hold=True).submit(abs, x) for x in range(count)]
+        total = cluster.submit(sum, parts)
+        world.sleep(5)
+        reads.clear()
+        world.sleep(20)
+        spent = len(reads)
+        for call in (total, *parts):
+            call.cancel()
+        world.until_queue_is_empty()
+        return spent
+
+    assert 0 < cost(24) < 4.5 * cost(6)
