@@ -1,6 +1,7 @@
 """What a resubmission, or a cancellation, means for calls that something else has already taken up."""
 
 import functools
+import statistics
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from world import eventually
 
 from slurmfun import DependencyError, JobCancelledError
 from slurmfun._run.open_run import OpenRun
+from slurmfun._workspace.stages.held_calls import HeldCalls
 
 
 def fails_then_holds(stage, x):
@@ -111,21 +113,16 @@ def test_the_error_of_a_long_chain_has_a_few_causes_and_ends_in_the_first(cluste
     assert str(causes[0]).count("call 0 of run") == 2
 
 
-def test_a_stage_that_waits_for_four_times_the_calls_costs_at_most_four_times_as_much(world, cluster, monkeypatch):
-    """The cost is taken to be how often any view is read."""
-    reads, view = [], OpenRun.view.fget
+def test_a_stage_that_gathers_many_calls_reads_each_of_their_views_only_a_few_times(world, cluster, monkeypatch):
+    reads, costs, view, look = [], [], OpenRun.view.fget, HeldCalls._sources
+
+    async def count(held_calls):
+        before, sources = len(reads), await look(held_calls)
+        costs.append(len(reads) - before)
+        return sources
+
     monkeypatch.setattr(OpenRun, "view", property(lambda run: reads.append(run) or view(run)))
-
-    def cost(count):
-        parts = [cluster.options(hold=True).submit(abs, x) for x in range(count)]
-        total = cluster.submit(sum, parts)
-        world.sleep(5)
-        reads.clear()
-        world.sleep(20)
-        spent = len(reads)
-        for call in (total, *parts):
-            call.cancel()
-        world.until_queue_is_empty()
-        return spent
-
-    assert 0 < cost(24) < 4.5 * cost(6)
+    monkeypatch.setattr(HeldCalls, "_sources", count)
+    parts = [cluster.submit(lambda x: time.sleep(5) or x, x) for x in range(12)]
+    assert cluster.submit(sum, parts).result() == 66
+    assert statistics.median(costs) < 4 * len(parts)
