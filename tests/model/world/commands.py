@@ -19,6 +19,8 @@ def run(slurm, argv, environment, cwd, *, is_foreign):
         flags[flag] = value
     if name == "sbatch":
         return _sbatch(slurm, flags, words, environment, cwd, is_foreign)
+    if name == "sinfo":  # It serves only to explain an estimate.
+        return 0, "", ""
     if name in ("squeue", "sacct"):
         return (_squeue if name == "squeue" else _sacct)(slurm, flags)
 
@@ -52,7 +54,8 @@ def _sbatch(slurm, flags, words, environment, cwd, is_foreign):
     def refuse(reason, first_line=""):
         return 1, "", f"{first_line}sbatch: error: Batch job submission failed: {reason}\n"
 
-    assert "test-only" not in flags, "the model makes no estimates"
+    if "test-only" in flags:
+        return _test_only(slurm, Array("", flags, "", "", environment, cwd))
     tasks, _, throttle = flags.get("array", "").partition("%")
     indices = _indices(tasks) or [None]
     try:
@@ -63,7 +66,7 @@ def _sbatch(slurm, flags, words, environment, cwd, is_foreign):
     if not worker.runs_slurmfun(array.text):
         program = slurm.programs.get(os.path.basename(array.script), lambda *_: 0)
         array.program = lambda: program(*words[1:])
-    if tasks and indices[-1] >= slurm.max_array_size:
+    if tasks and (indices[-1] >= slurm.max_array_size or len(indices) > (slurm.max_array_tasks or len(indices))):
         return refuse("Invalid job array specification")
     if flags.get("partition", "main") in slurm.drained_partitions:
         return refuse("Required partition not available (inactive or drain)")
@@ -73,6 +76,14 @@ def _sbatch(slurm, flags, words, environment, cwd, is_foreign):
     if not slurm.has_room_for(flags, len(indices)):
         return refuse(_POLICY, "sbatch: error: QOSMaxSubmitJobPerUserLimit\n")
     return 0, f"{slurm.add(array, indices)}\n", ""
+
+
+def _test_only(slurm, array):
+    """It knows only whether some node could take the job, and not when."""
+    if not (nodes := slurm.nodes_for(array)):
+        return 1, "", "allocation failure: Requested node configuration is not available\n"
+    where = f"using {array.cpus} processors on nodes {min(nodes)} in partition main"
+    return 0, "", f"sbatch: Job 1 to start at {int(slurm.clock.time())} {where}\n"
 
 
 def _stamp(time):
@@ -160,6 +171,8 @@ def _scontrol(slurm, words, named):
     if words == ["show", "config"]:
         config = {"ClusterName": "model", "MaxArraySize": slurm.max_array_size, "SLURM_VERSION": "22.05.8"}
         config |= {"MinJobAge": f"{slurm.min_job_age} sec", "SchedulerParameters": "(null)"}
+        if slurm.max_array_tasks:
+            config["SchedulerParameters"] = f"max_array_tasks={slurm.max_array_tasks}"
         return 0, "".join(f"{name} = {value}\n" for name, value in config.items()), ""
     if words[0] == "show":  # The model's QOS and partitions have no limits that can be read.
         return 0, "", ""

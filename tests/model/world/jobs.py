@@ -128,6 +128,8 @@ class Job:
         if fault := self._slurm.broken_nodes.get(self.node):
             fault()
         code = self.array.program() if self.array.program else worker.run_script(self)
+        if self._slurm.linger_seconds:
+            self._clock.sleep(self._slurm.linger_seconds)
         if not code and self.state == "RUNNING" and worker.asks_for_requeue(self):
             self._slurm.answer(["scontrol", "requeue", self.id], {}, "/")
         process.end(code=code or 0)

@@ -20,6 +20,10 @@ class Slurm:
         self.node_megabytes = 8000
         self.submit_limits = {"tight": 5, "closed": 0}  # By the name of a QOS or a partition, or "" for all jobs.
         self.max_array_size = 1001
+        self.max_array_tasks = None
+        self.features = {"fast": {"n1"}}  # The nodes that have each.
+        self.drained_nodes = set()
+        self.pending_reasons = {}  # For a QOS, the reason for which its jobs never start.
         self.min_job_age = 300
         self.has_accounting = True
         self.nodes_have_sbatch = True
@@ -28,6 +32,7 @@ class Slurm:
         self.programs = {}  # For the name of a script that is given to `Cluster.sbatch`, a function of its arguments.
         self.start_seconds = 1  # How long the scheduler takes to notice that a job can start.
         self.boot_seconds = 0.1
+        self.linger_seconds = 0  # How long a job stays after its work, as it does if a call leaves a thread running.
         self.requeue_seconds = 10
         self.kill_wait = 5
         self.jobs_ignore_sigterm = False
@@ -147,6 +152,15 @@ class Slurm:
 
         self.wrap(command, wrapper)
 
+    def reword(self, command, pattern, replacement):
+        """Replace a regular expression in a command's output."""
+
+        def wrapper(argv, real):
+            code, out, err = real()
+            return code, re.sub(pattern, replacement, out), err
+
+        self.wrap(command, wrapper)
+
     def lose_sbatch_replies(self, times=1):
         words = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
         self.fail("sbatch", words, times, after_running=True)
@@ -174,6 +188,11 @@ class Slurm:
                 if used + count > self.submit_limits[name]:
                     return False
         return True
+
+    def nodes_for(self, array):
+        allowed = set(array.nodes("nodelist") or self.nodes)
+        allowed &= self.features.get(array.flags.get("constraint"), allowed)
+        return allowed - {*array.nodes("exclude"), *self._down_nodes, *self.drained_nodes}
 
     def add(self, array, indices):
         array.id = self._new_id()
@@ -224,7 +243,7 @@ class Slurm:
                 self._schedule_at(self.clock.now + job.eligible - self.clock.time() + self.start_seconds)
             if job.reason:
                 continue
-            allowed = set(job.array.nodes("nodelist") or self.nodes) - {*job.array.nodes("exclude"), *self._down_nodes}
+            allowed = self.nodes_for(job.array)
             node = next((name for name, slots in self.nodes.items() if name in allowed and on_node[name] < slots), None)
             if node is None:
                 job.reason = "Resources"
@@ -239,6 +258,8 @@ class Slurm:
     def _obstacle(self, job, running):
         if job.is_held:
             return "JobHeldUser"
+        if reason := self.pending_reasons.get(job.array.flags.get("qos")):
+            return reason
         if reason := self._unmet_dependency(job.array.flags.get("dependency", "")):
             return reason
         if job.eligible > self.clock.time():
