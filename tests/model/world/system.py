@@ -1,5 +1,6 @@
 """What the standard library says about time, chance and processes, while a world is open."""
 
+import asyncio
 import concurrent.futures._base
 import functools
 import logging
@@ -55,6 +56,7 @@ def replacements(world):
         (time, "time", clock.time),
         (time, "sleep", clock.sleep),
         (time, "gmtime", lambda seconds=None: gmtime(clock.time() if seconds is None else seconds)),
+        (asyncio, "run", world.run_async),
         (os, "urandom", random_bytes),
         (tenacity.wait, "random", chance),
         (os, "getpid", lambda: clock.process.pid),
