@@ -1,4 +1,4 @@
-"""Slurm's verdict on a job outranks the exception that the end of the job has caused in its call."""
+"""How Slurm's signals reach a call, and how its verdict is known. `tests/model/behaviour` has what follows from it."""
 
 import asyncio
 import multiprocessing
@@ -11,7 +11,7 @@ import time
 
 import pytest
 import work
-from support import eventually, locally, on_login_node, on_slurm
+from support import eventually, locally, on_login_node
 
 import slurmfun
 from slurmfun import Continue, Retry, State, current
@@ -52,70 +52,71 @@ def assert_caused_by_the_handler(runs, kind):
         assert "in leave" in str(error.__cause__.__cause__)
 
 
-def test_preemption_runs_the_call_again_or_is_its_error(own_slurm, stage, tmp_path):
+def save_when_warned(stage):
+    def step(label):
+        now = current()
+        saved = now.dir / str(now.rank)
+        if saved.exists():
+            return saved.read_text()
+        stage.enter(label)
+        while not now.stopping:
+            time.sleep(0.05)
+        time.sleep(0.5)
+        saved.write_text("saved")
+        raise Continue
+
+    return step
+
+
+def test_preemption_and_a_failed_node_outrank_the_exception_and_give_time_to_save(own_slurm, stage):
     slurm, cluster = own_slurm(), slurmfun.Cluster(poll_interval=1)
+    saving = cluster.options(checkpoint="10s", max_continues=0)
+    alone = saving.submit(save_when_warned(stage), "saves")
+    ranked = saving.options(**RANKS, nodes=2).submit(save_when_warned(stage), "ranks save")
+    ended = cluster.map(trainer(stage), ["ended"], no_requeue=True)
     requeued = start_each_shape(cluster, stage)
-    other = type(stage)(tmp_path / "other")
-    ended = {
-        label: cluster.map(trainer(other), [label], no_requeue=True, **SHAPES[label]) for label in ("alone", "worker")
-    }
-    retried = cluster.map(trainer(other), ["retried"], [SystemExit], no_requeue=True, retries=1)
-    eventually(lambda: all(other.runs(label) for label in ("alone", "worker", "retried")))
+    eventually(lambda: [stage.runs(label) for label in ("saves", "ranks save", "ended")] == [1, 2, 1])
     slurm(*URGENT)
-    assert_caused_by_the_handler(ended, slurmfun.PreemptedError)
-    assert [run.result() for run in (*requeued.values(), retried)] == [["trained"]] * 5
+    assert_caused_by_the_handler({"ended": ended}, slurmfun.PreemptedError)
+    lost = cluster.map(trainer(stage), ["lost"], nodelist="n1", no_requeue=True)
+    assert [run.result() for run in requeued.values()] == [["trained"]] * 4
     assert "told to stop" in requeued["alone"].jobs[0].log()
-
-
-def test_a_failed_node_outranks_the_exception(own_slurm, stage):
-    slurm = own_slurm()
-    run = slurmfun.map(trainer(stage), ["alone"], nodelist="n1", no_requeue=True, poll_interval=1)
-    eventually(lambda: stage.runs("alone"))
+    assert (alone.result(), ranked.by_rank()) == ("saved", ["saved"] * 2)
+    eventually(lambda: stage.runs("lost"))
     slurm("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=broken")
     with pytest.raises(slurmfun.NodeFailureError, match=r"on n1 lost its node"):
-        run.result()
+        lost.result()
 
 
 @on_login_node
-def test_the_time_limit_is_the_error_and_is_retried(cluster, stage, tmp_path):
-    retried = cluster.map(trainer(type(stage)(tmp_path / "other")), ["x"], time="1m", retries=Retry(1, time=2))
-    assert_caused_by_the_handler(start_each_shape(cluster, stage, time="1m"), slurmfun.TimeLimitError)
-    assert (retried.result(), len(retried.jobs)) == (["trained"], 2)
+def test_the_time_limit_is_the_error(place, stage):
+    runs = start_each_shape(place.cluster, stage, time="2m")
+    unaware = place.cluster.options(time="2m").submit(stage.hold, 0)
+    eventually(lambda: stage.runs(0))
+    for job in (unaware.job, *(run.jobs[0] for run in runs.values())):
+        place.slurm("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")  # A limit is at least a minute.
+    assert_caused_by_the_handler(runs, slurmfun.TimeLimitError)
+    assert (type(unaware.exception()), unaware.job.slurm_state) == (slurmfun.TimeLimitError, "TIMEOUT")
 
 
 @locally
-@pytest.mark.parametrize("workers", [None, 1])
-def test_a_local_time_limit_outranks_the_exception(cluster, stage, workers):
-    error = cluster.map(trainer(stage), ["x"], [SystemExit], time="4s", workers=workers).calls[0].exception()
-    assert (type(error), error.__cause__.type_name) == (slurmfun.TimeLimitError, "SystemExit")
+def test_a_local_time_limit_outranks_the_exception_and_is_noticed_through_asyncio(cluster, stage):
+    async def serve():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+        await asyncio.sleep(600)
+
+    cluster = cluster.options(time="4s")
+    calls = [cluster.map(trainer(stage), ["x"], [SystemExit], workers=workers).calls[0] for workers in (None, 1)]
+    errors = [call.exception() for call in (*calls, cluster.submit(serve))]
+    assert {type(error) for error in errors} == {slurmfun.TimeLimitError}
+    assert [error.__cause__.type_name for error in errors] == ["SystemExit", "SystemExit", "CancelledError"]
 
 
-@on_slurm
+@on_login_node
 def test_scancel_outranks_the_exception_and_is_not_retried_as_one(place, stage):
     runs = start_each_shape(place.cluster, stage, retries=Retry(1, on=RuntimeError))
     place.slurm("scancel", *(run.jobs[0].id for run in runs.values()))
     assert_caused_by_the_handler(runs, slurmfun.JobCancelledError)
-
-
-@on_login_node
-def test_a_requeue_and_a_verdict_need_no_driver(place, scripts, stage):
-    code = f"""
-        import signal
-        stage = work.Stage({str(stage.path)!r})
-        def train(label):
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            return stage.enter(label) > 1 or stage.wait()
-        for name, workers in (("alone", None), ("worker", 1), ("cancelled", None)):
-            print(cluster.map(train, [name], name=name, workers=workers).submitted().jobs[0].id)
-    """
-    alone, worker, cancelled = scripts.run(code, place=place).stdout.split()
-    eventually(lambda: all(stage.runs(label) for label in ("alone", "worker", "cancelled")))
-    place.slurm("scontrol", "requeue", f"{alone},{worker}")
-    place.slurm("scancel", cancelled)
-    eventually(lambda: stage.runs("alone") == stage.runs("worker") == 2)
-    assert [place.cluster.attach(name).result() for name in ("alone", "worker")] == [[True], [True]]
-    error = place.cluster.attach("cancelled").calls[0].exception()
-    assert (type(error), error.__cause__.type_name) == (slurmfun.JobCancelledError, "SystemExit")
 
 
 @on_login_node
@@ -147,14 +148,13 @@ def test_the_signal_is_noticed_through_a_child_process_and_through_asyncio(place
 
 
 @on_login_node
-@pytest.mark.parametrize("shape", ["alone", "worker", "ranks"])
-def test_an_ordinary_exception_needs_no_word_from_slurm_and_stays_the_calls_own(place, stage, wrap, shape):
+def test_a_ranks_ordinary_exception_needs_no_word_from_slurm_and_stays_the_calls_own(place, stage, wrap):
     def fail(_):
         threading.Thread(target=stage.wait).start()  # This keeps the job running.
         raise ValueError("a mistake")
 
     wrap("squeue", "exit 1")
-    run = place.cluster.map(fail, [0], **SHAPES[shape])
+    run = place.cluster.map(fail, [0], **RANKS)
     assert type(run.calls[0].exception()) is ValueError
     assert place.slurm.show(run.jobs[0].id)["JobState"] == "RUNNING"
     place.slurm("scancel", run.jobs[0].id)
@@ -163,47 +163,25 @@ def test_an_ordinary_exception_needs_no_word_from_slurm_and_stays_the_calls_own(
     assert type(place.new_cluster().attach(run.id).calls[0].exception()) is ValueError
 
 
-@pytest.mark.parametrize("workers", [None, 1])
-def test_an_exception_is_the_calls_own_if_slurm_has_not_ended_the_job(cluster, stage, workers):
+@locally
+def test_a_sigterm_that_is_not_the_end_of_the_job_ends_the_worker_but_leaves_the_exception(cluster):
     def step(x):
-        if stage.enter() <= x:
+        if x:
             signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(60)
+            work.die(signal.SIGTERM)
         return x
 
-    run = cluster.map(
-        step, [0, 1, 2, 0], workers=workers, chunksize=workers and 4, retries=Retry(1, on=ArithmeticError)
-    )
-    results = run.result(return_exceptions=True)
-    assert ([type(each) for each in results], stage.counts(4)) == ([int, int, ZeroDivisionError, int], [1, 2, 2, 1])
-    assert sum(row["calls_run"] for row in run.stats().rows()) == 6
-
-
-def align(_):
-    if int(os.environ["SLURM_MEM_PER_NODE"]) < 400:
-        subprocess.run(["sh", "-c", "kill -KILL $$"], check=True)
-    return "aligned"
+    run = cluster.map(step, [1, 0], workers=1, chunksize=2)
+    assert ([type(each) for each in run.result(return_exceptions=True)], len(run.jobs)) == ([ZeroDivisionError, int], 2)
 
 
 @on_login_node
-@pytest.mark.parametrize("shape", list(SHAPES))
-def test_a_child_that_is_killed_for_memory_is_a_lack_of_memory(cluster, wrap, shape):
+def test_a_ranks_child_that_is_killed_for_memory_is_a_lack_of_memory(cluster, wrap):
     """Only cgroups give this state, so the real answers are reworded."""
     for command in ("squeue", "sacct"):
         wrap(command, '$real "$@" | sed s/FAILED/OUT_OF_MEMORY/; exit')
-    options = SHAPES[shape] | {"mem": "200M"}
-    plain, retried = cluster.map(align, [0], **options), cluster.map(align, [0], retries=Retry(1, mem=2), **options)
-    error = plain.calls[0].exception()
+    error = cluster.options(**RANKS).submit(subprocess.check_call, ["sh", "-c", "kill -KILL $$"]).exception()
     assert (type(error), type(error.__cause__)) == (slurmfun.OutOfMemoryError, subprocess.CalledProcessError)
-    assert retried.result() == ["aligned"]
-
-
-@on_login_node
-def test_children_that_are_killed_for_other_reasons_cost_one_worker_at_most(cluster):
-    run = cluster.map(align, range(6), workers=1, mem="200M")
-    assert [type(error) for error in run.result(return_exceptions=True)] == [subprocess.CalledProcessError] * 6
-    assert len(run.jobs) == 2
 
 
 @on_login_node
@@ -221,44 +199,17 @@ def test_a_rank_that_loses_its_peer_does_not_hide_why(cluster, stage, wrap):
     assert (type(error), type(error.__cause__)) == (slurmfun.OutOfMemoryError, ConnectionResetError)
 
 
-@on_login_node
-def test_a_kept_result_has_its_warning_wherever_the_run_is_shown(place, scripts, stage, wrap, cli):
-    for command in ("squeue", "sacct"):
-        wrap(command, '$real "$@" | sed s/COMPLETED/OUT_OF_MEMORY/; exit')
-    code = f"""
-        import threading
-        stage = work.Stage({str(stage.path)!r})
-        run = cluster.map(lambda x: threading.Thread(target=stage.wait).start() or x, [7], name="align", mem="300M")
-        assert run.result() == [7]
-        print(run.id)
-    """
-    first = scripts.run(code, place=place)
-    stage.open()
-    eventually(lambda: not place.slurm.queued(first.stdout.strip()))
-    warning = "is kept, but Slurm says that it ran out of memory"
-    assert warning not in first.stderr
-    eventually(lambda: warning in cli("status", "align"))
-    assert 'try mem="600M"' in (stats := cli("stats", "align"))
-    assert warning in stats
-    for _ in range(2):  # The second time, the ledger has the job's end.
-        assert scripts.run("assert cluster.attach('align').result() == [7]", place=place).stderr.count(warning) == 1
-    run = place.cluster.attach("align")
-    shown = [cli("ls"), cli("wait", "align"), *cli.json("status", "align")["warnings"], repr(run), run._repr_html_()]
-    assert [warning in text for text in shown] == [True] * 5
-    assert (run.state, run.stats().rows()[0]["cause"]) == (State.finished, "out of memory")
-
-
-@pytest.mark.parametrize("listener", ["on time", "late", "failing once"])
-def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm, stage, wrap, tmp_path, listener):
+def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm, stage, wrap, tmp_path):
     slurm = own_slurm("PartitionName=main Nodes=n[1-2] Default=YES DefaultTime=60 GraceTime=600")
     if slurm("srun", "--version").split()[1] < "22":
         pytest.skip("before Slurm 22.05 a step that listens would keep the call's own steps from starting")
-    trouble = {
-        "on time": "true",
-        "late": f"until [[ -e {tmp_path}/preempted ]]; do sleep 0.1; done",
-        "failing once": f"mkdir {tmp_path}/failed && exit 1",
-    }
-    wrap("srun", f"if [[ $* = *slurmfun-listener* ]]; then {trouble[listener]}; fi")
+    trouble = f"""
+        [[ $* = *slurmfun-listener* ]] && case $SLURM_JOB_NAME in
+            late) until [[ -e {tmp_path}/preempted ]]; do sleep 0.1; done ;;
+            failing) mkdir {tmp_path}/failed && exit 1 ;;
+        esac
+    """
+    wrap("srun", trouble)
 
     def saves():
         if current().attempt > 1:
@@ -270,13 +221,15 @@ def test_a_grace_time_is_used_for_saving_and_is_known_for_a_preemption(own_slurm
         raise Continue
 
     cluster = slurmfun.Cluster(poll_interval=1)
-    saving = cluster.options(checkpoint="10s", max_continues=0, setup="sleep 1 & wait").submit(saves)
+    saving = cluster.options(checkpoint="10s", max_continues=0, setup="sleep 1 & wait")
+    calls = [saving.options(job_name=kind).submit(saves) for kind in ("punctual", "late", "failing")]
     ranked = cluster.options(**RANKS, no_requeue=True).submit(stage.hold, 0)
-    eventually(lambda: stage.runs("saves") and stage.runs(0) == 2)
+    eventually(lambda: stage.runs("saves") == 3 and stage.runs(0) == 2)
     slurm(*URGENT)
     assert type(ranked.exception()) is slurmfun.PreemptedError
     (tmp_path / "preempted").touch()
-    assert saving.result(120) == "resumed"
+    assert [call.result(120) for call in calls] == ["resumed"] * 3
+    assert (tmp_path / "failed").exists()
 
 
 @on_login_node
@@ -322,26 +275,18 @@ def test_a_rank_that_crashes_outranks_the_exception_of_its_peer(cluster, stage):
     def step():
         if current().attempt > 1:
             return "trained"
+        own = work.Stage(stage.path / current().job_id)
         if current().rank:
-            stage.wait()
+            own.wait()
             work.die(signal.SIGSEGV)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        stage.open()
+        own.open()
         raise ConnectionResetError
 
-    error = cluster.options(**RANKS).submit(step).exception()
+    plain, retried = (cluster.options(**RANKS, retries=retries).submit(step) for retries in (0, 1))
+    error = plain.exception()
     assert (type(error), type(error.__cause__)) == (slurmfun.CrashError, ConnectionResetError)
-    assert cluster.options(**RANKS, retries=1).submit(step).result() == "trained"
-
-
-@locally
-def test_a_local_time_limit_is_noticed_through_asyncio(cluster):
-    async def serve():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
-        await asyncio.sleep(600)
-
-    error = cluster.options(time="4s").submit(serve).exception()
-    assert (type(error), error.__cause__.type_name) == (slurmfun.TimeLimitError, "CancelledError")
+    assert retried.result() == "trained"
 
 
 @on_login_node

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import work
-from support import eventually, on_login_node, on_slurm
+from support import eventually, locally, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import Continue, State, current
@@ -82,24 +82,14 @@ def counting_to(target, stage):
     return count
 
 
-def test_continue_runs_the_call_again_up_to_max_continues(cluster, stage):
+@locally
+def test_continue_runs_a_local_call_again_up_to_max_continues(cluster, stage):
     options = {"checkpoint": "10s", "time": "5m", "max_continues": 1}
     fits, endless = (cluster.map(counting_to(target, stage), [0], **options) for target in (2, 9))
     assert fits.result() == [(2, 2)]
     with pytest.raises(slurmfun.TimeLimitError, match="max_continues=1"):
         endless.result()
     assert stage.runs("rank-0") == 4
-
-
-@on_login_node
-def test_a_retry_carries_on_the_count_of_attempts_and_continuations(cluster, stage):
-    def step():
-        stage.enter(current().attempt)
-        raise ConnectionError if current().attempt == 2 else Continue
-
-    options = {"checkpoint": "10s", "max_continues": 1, "retries": slurmfun.Retry(1, on=ConnectionError)}
-    assert isinstance(cluster.options(**options).submit(step).exception(), slurmfun.TimeLimitError)
-    assert stage.counts(5) == [0, 1, 1, 1, 0]
 
 
 @on_login_node
@@ -140,8 +130,8 @@ def test_continue_on_one_rank_waits_for_the_others_to_save(cluster, stage):
 @on_login_node
 def test_the_driver_continues_a_call_where_jobs_cannot_requeue(cluster, stage, wrap):
     wrap("scontrol", '[ "$1" = requeue ] && exit 1')
-    run = cluster.map(counting_to(3, stage), [0], checkpoint="10s")
-    assert (run.result(), len(run.jobs)) == ([(3, 3)], 3)
+    run = cluster.map(counting_to(2, stage), [0], checkpoint="10s")
+    assert (run.result(), len(run.jobs)) == ([(2, 2)], 2)
 
 
 @on_login_node
@@ -157,29 +147,6 @@ def test_a_cancelled_checkpointing_job_stays_cancelled(place, stage):
     place.slurm("scancel", call.job.id)
     assert isinstance(call.exception(), slurmfun.JobCancelledError)
     assert (place.slurm.queued(call.run), stage.runs(0)) == ([], 1)
-
-
-def test_preemption_warns_the_call_and_is_not_counted(own_slurm, stage):
-    slurm = own_slurm()
-
-    def step(label):
-        now = current()
-        saved = now.dir / str(now.rank)
-        if saved.exists():
-            return saved.read_text()
-        stage.enter(f"{label}-{now.rank}")
-        while not now.stopping:
-            time.sleep(0.05)
-        time.sleep(0.5)
-        saved.write_text("saved")
-        raise Continue
-
-    cluster = slurmfun.Cluster(checkpoint="10s", max_continues=0, poll_interval=1)
-    alone, ranked = cluster.map(step, ["alone"]), cluster.map(step, ["ranked"], **TWO_NODES)
-    eventually(lambda: stage.runs("alone-0") and all(stage.runs(f"ranked-{rank}") for rank in range(4)))
-    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    assert alone.result(timeout=90) == ["saved"]
-    assert ranked.wait(timeout=90).calls[0].by_rank() == ["saved"] * 4
 
 
 @on_login_node
