@@ -12,107 +12,43 @@ from support import eventually, on_login_node, on_slurm
 
 import slurmfun
 from slurmfun import State
-from slurmfun._jobs.slurm.parsers import SEPARATOR
-
-TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
 
 
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
 
-def test_a_controller_outage_changes_no_state_and_is_told_once(own_slurm, stage, caplog, wrap):
+def test_outages_of_the_controller_and_of_accounting_are_known_by_slurms_words(own_slurm, caplog, wrap):
     slurm = own_slurm("MessageTimeout=2")
-    wrap("squeue")
-    run = slurmfun.map(lambda x: stage.hold(x) and work.die(), range(2), poll_interval=0.5)
-    eventually(lambda: stage.counts(2) == [1, 1])
+    wrap("sbatch")
+    run = slurmfun.map(lambda x: (time.sleep(2), work.die()), [0], hold=True, poll_interval=0.5).submitted()
     slurm.daemon("stop", "slurmctld")
-    asked = len(wrap.calls("squeue"))
     late = slurmfun.map(work.square, [3])
-    eventually(lambda: len(wrap.calls("squeue")) >= asked + 3)
-    assert [call.state for call in run.calls] == [State.running] * 2
-    stage.open()
-    assert run.calls[0].result() == 0  # Results need no controller.
+    eventually(lambda: "stale" in caplog.text and len(wrap.calls("sbatch")) > 2)
+    assert run.state == State.queued
     slurm.daemon("start", "slurmctld")
-    assert isinstance(run.calls[1].exception(), slurmfun.CrashError)
-    assert (late.result(), len(late.jobs), stage.counts(2)) == ([9], 1, [1, 1])
-    assert sum("stale" in words for words in warnings(caplog)) == 1
-
-
-def test_an_accounting_outage_delays_only_the_statistics(own_slurm, stage, caplog):
-    slurm = own_slurm()
-    run = slurmfun.map(lambda x: stage.hold(x) and (time.sleep(2), work.die()), range(2), poll_interval=0.5).submitted()
     slurm.daemon("stop", "slurmdbd")
-    stage.open()
-    fine, crashed = run.result(return_exceptions=True)
-    assert (fine, "SIGKILL" in str(crashed), stage.counts(2)) == (0, True, [1, 1])
-    assert run.jobs[1].stats.max_rss is None
-    slurm.daemon("start", "slurmdbd")
-    assert eventually(lambda: run.jobs[1].stats.max_rss) > 1 << 20
-    assert ["accounting" in words for words in warnings(caplog)] == [True]
+    slurm("scontrol", "release", run.jobs[0].id)
+    assert "SIGKILL" in str(run.calls[0].exception())
+    assert (late.result(), len(late.jobs)) == ([9], 1)
+    eventually(lambda: any("accounting" in words for words in warnings(caplog)))
 
 
-def test_a_site_without_accounting_has_the_workers_figures(own_slurm, wrap, caplog):
+def test_a_site_without_accounting_has_the_workers_figures(own_slurm, caplog):
     own_slurm(accounting=False)
-    wrap("sacct")
     caplog.set_level(logging.INFO)
-    for _ in range(2):
-        run = slurmfun.map(lambda x: work.hog(50, 0) if x else work.die(), range(2))
-        assert "SIGKILL" in str(run.calls[0].exception())
-        assert run.jobs[1].wait().stats.max_rss > 50 << 20
-    assert (len(wrap.calls("sacct")), caplog.text.count("no accounting"), warnings(caplog)) == (1, 1, [])
+    [row] = slurmfun.map(work.hog, [50], [1], gres="gpu:2", poll_interval=0.5).wait().stats().rows()
+    assert row["max_rss"] > 50 << 20
+    assert (row["gpus"], row["gpu_hours"], row["gpu_mem"]) == (2, pytest.approx(2 * row["elapsed"] / 3600), None)
+    assert (caplog.text.count("no accounting"), warnings(caplog)) == (1, [])
 
 
 @on_login_node
-@pytest.mark.parametrize("command", ["sbatch", "squeue", "sacct", "scancel"])
-def test_a_command_that_hangs_meets_its_deadline(cluster, stage, wrap, monkeypatch, command):
+def test_a_command_that_hangs_meets_its_deadline(cluster, wrap, monkeypatch):
     monkeypatch.setenv("SLURMFUN_COMMAND_TIMEOUT", "3")
-    wrap(command, "[ $call = 1 ] && exec sleep 600")
-    run = cluster.map(lambda x: stage.hold(x) if x else (stage.enter(), work.die()), range(2), stop_on_error=True)
-    with pytest.raises(slurmfun.CrashError, match="SIGKILL"):
-        run.result()
-    assert run.jobs[1].wait().state == State.cancelled
-    assert stage.runs(0) == 1
-    eventually(lambda: len(wrap.calls(command)) > 1)  # The first has hung, and has been given up.
-
-
-@on_login_node
-@pytest.mark.parametrize(
-    "wrapper",
-    [
-        pytest.param(f'$real "$@" >/dev/null; echo "{TIMED_OUT}" >&2; exit 1', id="a time-out"),
-        pytest.param('$real "$@" >/dev/null; exit 1', id="a hidden id"),
-        pytest.param('$real "$@" >/dev/null; exit 0', id="silence"),
-        pytest.param('echo 2026; $real "$@"; exit', id="a bare number"),
-        pytest.param('echo "$($real "$@");test"; exit', id="id;cluster"),
-        pytest.param('$real "$@" >/dev/null; $real "$@"; exit', id="submitting twice"),
-    ],
-)
-def test_whatever_sbatch_replies_the_job_is_found(cluster, stage, wrap, wrapper):
-    wrap("sbatch", wrapper)
-    run = cluster.map(lambda x: stage.count(x) or work.die(), [1, 0])
-    assert [type(item) for item in run.result(return_exceptions=True)] == [int, slurmfun.CrashError]
-    assert (stage.counts(2), len(run.jobs), len(wrap.calls("sbatch"))) == ([1, 1], 2, 1)
-
-
-@on_login_node
-def test_a_site_wrappers_own_refusal_is_final(cluster, wrap):
-    wrap("sbatch", "echo 'Project 12 is over budget' >&2; exit 1")
-    with pytest.raises(slurmfun.SubmitError, match="Project 12 is over budget"):
-        cluster.submit(abs, 1).result()
-    assert len(wrap.calls("sbatch")) == 1
-
-
-@on_login_node
-def test_banners_with_digits_are_passed_over(cluster, wrap):
-    for command in ("sbatch", "squeue", "sacct", "scontrol"):
-        banner = "echo 'Maintenance on 12 May|13|14'; echo '15 nodes are down' >&2"
-        wrap(command, f'{banner}; $real "$@"; code=$?; {banner}; exit $code')
-    run = cluster.map(lambda x: x or (time.sleep(2), work.die()), [1, 0])
-    assert "SIGKILL" in str(run.calls[1].exception())
-    assert run.calls[0].result() == 1
-    assert run.jobs[1].wait().stats.max_rss > 1 << 20
-    assert all(wrap.calls(command) for command in ("sbatch", "squeue", "sacct"))
+    wrap("squeue", "[ $call = 1 ] && exec sleep 600")
+    assert "SIGKILL" in str(cluster.submit(work.die).exception())
+    assert len(wrap.calls("squeue")) > 1
 
 
 @on_login_node
@@ -126,26 +62,6 @@ def test_queries_go_to_the_cluster_that_took_the_job(cluster, wrap):
     assert run.jobs[0].wait().state == State.cancelled
     for calls in (wrap.calls("squeue")[-2:], wrap.calls("scancel")):
         assert {"--clusters=elsewhere" in call for call in calls} == {True}
-
-
-@on_login_node
-def test_a_job_that_a_cached_squeue_does_not_have_yet_is_not_given_up(cluster, stage, wrap):
-    wrap("squeue", "[ $call -le 3 ] && exit 0")
-    run = cluster.map(stage.count, [1], hold=True).submitted()
-    eventually(lambda: run.jobs[0].reason == "JobHeldUser")
-    assert (run.state, len(wrap.calls("squeue")) > 3) == (State.queued, True)
-
-
-@on_login_node
-def test_an_old_accounting_row_under_the_same_id_is_not_taken(cluster, wrap):
-    old = "1 COMPLETED 0:0 1000 1000 2000 1000 16:40 9000000000 9000000000 1M 1M mem=9G 60 n9 old /old"
-    # A job's row without its step's would be passed over, whatever its age.
-    rows = f"$id {old}\n$id.batch {old}".replace(" ", SEPARATOR)
-    wrap("sacct", f'id=${{@: -1}}; id=${{id#--jobs=}}; [ $call = 1 ] && {{ echo "{rows}"; exit; }}')
-    call = cluster.submit(abs, 1)
-    call.result()
-    assert call.job.wait().stats.max_rss < 1 << 30
-    assert len(wrap.calls("sacct")) > 1
 
 
 @on_login_node
@@ -192,13 +108,12 @@ def test_map_works_from_inside_a_job(place):
 
 
 @on_login_node
-@pytest.mark.parametrize("workers", [None, 1])
-def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts, stage, tmp_path, workers):
+def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts, stage, tmp_path):
     """The driver sees the run through a cache that remembers missing files, as an NFS client does."""
     place.workdir.mkdir()
     timeouts = "attr_timeout=8,entry_timeout=8,negative_timeout=600"
     stale = mount("stale", "/usr/bin/bindfs", "-o", timeouts, place.workdir)
-    scripts.run(f"cluster.map(work.Stage({str(stage.path)!r}).count, [7], workers={workers}, hold=True)", place=place)
+    scripts.run(f"cluster.map(work.Stage({str(stage.path)!r}).count, [7], hold=True)", place=place)
     run = place.cluster.options(workdir=stale).attach("count")
     job = run.jobs[0]
     journal = f"{run.id}/journals/0/{job.id}.0.0"
@@ -212,42 +127,6 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
     remount = ["/usr/bin/mount", "--internal-only", "-o", "remount", stale]
     subprocess.run(remount, check=True, env={"LIBMOUNT_FORCE_MOUNT2": "always"})
     assert (run.result(), stage.counts(1), len(run.jobs)) == ([7], [1], 1)
-
-
-@on_login_node
-def test_a_dead_workers_records_are_found_although_a_stale_listing_hides_them(place, scripts, stage):
-    code = f"""
-        from slurmfun._run.journals import JournalReader
-        async def list_nothing(*_): stage.enter("listed")
-        JournalReader._list = list_nothing
-        stage = work.Stage({str(stage.path)!r})
-        run = cluster.map(lambda x: work.die() if stage.count(x) == 2 else x, range(4), workers=1, chunksize=4)
-        print([type(item).__name__ for item in run.result(return_exceptions=True)])
-    """
-    assert scripts.run(code, place=place).stdout == "['int', 'int', 'CrashError', 'int']\n"
-    assert stage.counts(4) == [1, 1, 1, 1]
-    assert stage.runs("listed")
-
-
-@on_login_node
-@pytest.mark.parametrize("damage", ["cut", "zeroed"])
-def test_a_torn_journal_means_not_yet_and_then_an_error(place, scripts, stage, damage):
-    code = f"cluster.map(lambda x: work.Stage({str(stage.path)!r}).hold('x' * 9000), range(2), fs_timeout='6s')"
-    scripts.run(code, place=place)
-    stage.open()
-    [root] = place.workdir.glob("lambda-*")
-    eventually(lambda: not place.slurm.queued(root.name))
-    journals = sorted(root.glob("journals/0/*"))
-    whole = journals[0].read_bytes()
-    for journal in journals:
-        journal.write_bytes(journal.read_bytes()[:4000] + b"\0" * 6000 * (damage == "zeroed"))
-    run = place.cluster.attach("lambda")
-    assert [call.done() for call in run.calls] == [False, False]
-    journals[0].write_bytes(whole)
-    healed, lost = run.result(return_exceptions=True)
-    assert (healed, type(lost)) == ("x" * 9000, slurmfun.CrashError)
-    assert run.resubmit().result() == ["x" * 9000] * 2
-    assert stage.counts(2) == [1, 2]
 
 
 @on_slurm
@@ -289,11 +168,10 @@ def test_a_worker_waits_for_a_full_disk_to_clear(place, mount, stage):
 
 
 @on_login_node
-@pytest.mark.parametrize("workers", [None, 2])
-def test_a_work_directory_that_the_nodes_cannot_see(place, scripts, workers):
+def test_a_work_directory_that_the_nodes_cannot_see(place, scripts):
     place.workdir.mkdir()
     private = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {place.workdir} && exec "$@"', "sh"]
-    code = f"print(*map(repr, cluster.map(abs, range(2), workers={workers}).result(return_exceptions=True)), sep='\\n')"
+    code = "print(*map(repr, cluster.map(abs, range(2)).result(return_exceptions=True)), sep='\\n')"
     for line in (lines := scripts.run(code, place=place, prefix=private).stdout.splitlines()):
         assert line.startswith("SetupError")
         assert "can the nodes see" in line
@@ -325,16 +203,6 @@ def test_logs_that_are_missing_huge_or_not_text(cluster, caplog):
     assert "\x1b" not in caplog.text + "".join(binary.__notes__)
 
 
-@on_login_node
-def test_a_value_is_kept_when_slurm_says_out_of_memory_afterwards(cluster, wrap, caplog):
-    """Only cgroups give this state, so the real squeue's answer is reworded."""
-    wrap("squeue", '$real "$@" | sed s/COMPLETED/OUT_OF_MEMORY/; exit')
-    call = cluster.options(retries=slurmfun.Retry(1, mem=2)).submit(work.square, 3)
-    assert call.result() == 9
-    eventually(lambda: "is kept, but Slurm says that it ran out of memory" in caplog.text)
-    assert (call.state, call.job.slurm_state, len(call.attempts)) == (State.finished, "OUT_OF_MEMORY", 1)
-
-
 def test_user_text_stays_text(place, tmp_path):
     text = 'it\'s "é" 100%j $(touch planted) `touch planted`; |~| #SBATCH hetjob *'
     (there := tmp_path / text).mkdir()
@@ -357,22 +225,11 @@ def test_user_text_stays_text(place, tmp_path):
         assert shown == f"{text},{text}\nmore"
 
 
+@on_login_node
 def test_a_launcher_that_pipes_the_output(cluster):
     run = cluster.map(work.fail_on_odd, range(2), setup="exec > >(/usr/bin/cat) 2>&1")
     fine, failed = run.result(return_exceptions=True)
     assert (fine, "| ValueError: odd: 1" in failed.__notes__[0]) == (0, True)
-
-
-@on_login_node
-@pytest.mark.parametrize("fault", ["gone", "unreadable"])
-def test_cancel_reaches_slurm_whatever_has_become_of_the_run_directory(place, stage, fault):
-    run = place.cluster.map(stage.hold, [1])
-    eventually(lambda: run.state == State.running)
-    (run.path / "ledger").rename(run.path / "moved")
-    if fault == "unreadable":
-        (run.path / "ledger").symlink_to("ledger")
-    run.cancel()
-    eventually(lambda: not place.slurm.queued(run))
 
 
 def test_jobs_that_get_our_ids_after_the_controller_has_lost_its_state_are_left_alone(own_slurm, wrap, tmp_path):

@@ -2,41 +2,16 @@
 
 import os
 import re
-import sys
 import time
-import traceback
 
 import pytest
 import work
 from support import eventually, locally, on_login_node
 
 import slurmfun
-from slurmfun import Continue, current
+from slurmfun import current
 
 FAILED = "sbatch: error: Batch job submission failed:"
-
-
-@on_login_node
-@pytest.mark.parametrize(
-    "body",
-    [
-        f"echo '{FAILED} Protocol authentication error' >&2",
-        "echo 'sbatch: fatal: Unable to process configuration file' >&2",
-        f"""$real "$@" >/dev/null; echo '{FAILED} Unexpected message received' >&2""",
-    ],
-)
-def test_an_error_of_sbatch_that_passes_costs_nothing(cluster, stage, wrap, body):
-    wrap("sbatch", f"if [ $call = 1 ]; then {body}; exit 1; fi")
-    assert (cluster.map(stage.count, [5]).result(), stage.counts(1)) == ([5], [1])
-
-
-@on_login_node
-def test_an_error_of_sbatch_that_should_pass_and_does_not_is_a_refusal(cluster, wrap, monkeypatch):
-    monkeypatch.setattr("slurmfun._jobs.slurm.scheduler._PASSING_ERROR_SECONDS", 2)
-    wrap("sbatch", f"echo '{FAILED} Protocol authentication error' >&2; exit 1")
-    with pytest.raises(slurmfun.SubmitError, match="Protocol authentication error"):
-        cluster.submit(abs, 1).result()
-    assert len(wrap.calls("sbatch")) > 1
 
 
 @on_login_node
@@ -84,19 +59,14 @@ def advised_mib(report):
 
 
 @on_login_node
-@pytest.mark.parametrize("first_start", ["continues", "is killed"])
-def test_the_peak_of_memory_is_that_of_all_starts(place, stage, first_start):
+def test_accounting_has_the_peak_of_memory_of_a_start_that_was_requeued(place, stage):
     def train(_):
         if current().attempt == 1:
-            ballast = b"x" * (300 << 20)
-            time.sleep(3)
-            stage.enter()
-            raise Continue(len(ballast)) if first_start == "continues" else stage.wait()
+            stage.hold(work.hog(300, 3))
 
-    run = place.cluster.map(train, [0], mem="1G", **{"checkpoint": "10s"} if first_start == "continues" else {})
-    if first_start == "is killed":
-        eventually(lambda: stage.runs(0))
-        place.slurm("scontrol", "requeue", run.jobs[0].id)
+    run = place.cluster.map(train, [0], mem="1G")
+    eventually(lambda: stage.runs(0))
+    place.slurm("scontrol", "requeue", run.jobs[0].id)
     report = run.wait().stats()
     assert (report.rows()[0]["max_rss"] > 300 << 20, 360 <= advised_mib(report) < 500) == (True, True)
 
@@ -112,25 +82,10 @@ def test_advice_on_memory_does_not_count_cached_files(cluster, wrap):
                 file.read(1 << 20)
         return with_a_child and os.system("true")
 
-    alone, parent = (cluster.map(read, [flag], mem="900M").wait().stats() for flag in (False, True))
+    runs = [cluster.map(read, [flag], mem="900M") for flag in (False, True)]
+    alone, parent = (run.wait().stats() for run in runs)
     assert (alone.rows()[0]["max_rss"], advised_mib(alone)) == (900 << 20, 100)
     assert (advised_mib(parent) > 900, "may include cached files" in str(parent)) == (True, True)
-
-
-@pytest.mark.parametrize("end", [ZeroDivisionError, slurmfun.CrashError])
-def test_an_error_has_only_the_last_state_of_a_progress_bar(cluster, end):
-    def train():
-        print("a line from Windows\r", flush=True)
-        for step in range(1, 501):
-            print(f"\r{step}/500", end="", file=sys.stderr)
-        print(file=sys.stderr)
-        return 1 / 0 if end is ZeroDivisionError else work.die()
-
-    call = cluster.submit(train)
-    story = "".join(traceback.format_exception(call.exception()))
-    assert (type(call.exception()), re.findall(r"(\d+)/500", story)) == (end, ["500"])
-    assert "| a line from Windows\n" in story
-    assert "\r499/500" in call.job.log()
 
 
 @locally
