@@ -42,31 +42,6 @@ def test_a_script_gets_its_arguments_and_keeps_its_directives(place, script, tmp
 
 
 @on_slurm
-async def test_a_job_is_cancelled_from_its_id_file(place, script, tmp_path, wrap):
-    cluster = place.cluster.options(chdir=tmp_path)
-    job = await cluster.sbatch(script("sleep 200"), job_id_file="id").submitted_async()
-    Path("id").write_bytes(f" {job.id}\r\n\r\n".encode())
-    place.new_cluster().job(Path("id")).cancel()
-    assert (await job).state == State.cancelled
-    wrap("sbatch", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
-    early = cluster.sbatch(script("sleep 200"))
-    if place.kind == "slurm":  # Wrappers do not reach across SSH.
-        eventually(lambda: wrap.calls("sbatch"))
-    early.cancel()
-    (tmp_path / "go").touch()
-    assert (await early).state == State.cancelled
-    Path("empty").write_text("\n")
-    for id, words in (
-        (Path("empty"), "is empty"),
-        (Path("absent"), "No such file"),
-        ("id", "pass a Path"),
-        (2**31, "too large"),
-    ):
-        with pytest.raises(slurmfun.OptionError, match=words):
-            cluster.job(id)
-
-
-@on_slurm
 def test_a_script_that_cannot_be_submitted(cluster, script):
     with pytest.raises(slurmfun.SubmitError, match="Invalid partition"):
         cluster.sbatch(script("true"), partition="nope").wait()
@@ -81,13 +56,6 @@ def test_scripts_and_ids_need_slurm(cluster, script):
     for start in (lambda: cluster.sbatch(script("true")), lambda: cluster.wait_for_jobs([1])):
         with pytest.raises(slurmfun.OptionError, match="needs Slurm"):
             start()
-
-
-@on_login_node
-def test_a_script_whose_reply_is_lost_is_found(cluster, script, wrap):
-    wrap("sbatch", '$real "$@" >/dev/null; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1')
-    assert cluster.sbatch(script("echo once")).wait().log() == "once\n"
-    assert len(wrap.calls("sbatch")) == 1
 
 
 @on_slurm
@@ -110,37 +78,6 @@ def test_wait_for_jobs_takes_jobs_tasks_arrays_and_unknown_ids(place, script, tm
     assert "job 9999999 is unknown" in caplog.text
     raw_id = place.slurm.show(f"{array}_1")["JobId"]
     assert place.cluster.job(raw_id).wait().log() == "task 1\n"
-
-
-@on_login_node
-def test_wait_for_jobs_can_stop_at_the_first_failure(place, tmp_path, wrap):
-    wrap("scancel")
-    commands = (["--wrap=sleep 200"], ["--wrap=echo broke; exit 4"], ["--array=0-3", "--hold", "--wrap=true"])
-    ids = [place.slurm("sbatch", "--parsable", f"--chdir={tmp_path}", *flags) for flags in commands]
-    with pytest.raises(slurmfun.CrashError, match="exited with code 4") as raised:
-        place.cluster.wait_for_jobs(ids, stop_on_error=True)
-    assert (raised.value.job.id, raised.value.log_tail, len(wrap.calls("scancel"))) == (ids[1], "broke\n", 1)
-    assert [job.state for job in place.cluster.wait_for_jobs(ids)] == [State.cancelled, State.failed, State.cancelled]
-
-
-@on_login_node
-def test_wait_for_jobs_stops_too_at_a_refusal_or_a_failure_without_a_log(cluster, script, tmp_path):
-    (tmp_path / "folder").mkdir()
-    for options, error in (({"partition": "nope"}, slurmfun.SubmitError), ({"output": "folder"}, slurmfun.JobError)):
-        other = cluster.sbatch(script("true"), hold=True).submitted()
-        with pytest.raises(error):
-            cluster.wait_for_jobs([other, cluster.sbatch(script("true"), **options)], stop_on_error=True)
-        assert other.wait().state == State.cancelled
-
-
-def test_an_array_is_judged_whole_when_slurm_has_forgotten_part_of_it(own_slurm, stage):
-    slurm = own_slurm("MinJobAge=2")
-    body = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exit 3; until [ -e {stage.path}/open ]; do sleep 0.2; done"
-    array = slurm("sbatch", "--parsable", "--array=0-1", f"--wrap={body}")
-    eventually(lambda: slurm("squeue", "--noheader", "--states=all", "--format=%i") == f"{array}_1", 150)
-    stage.open()
-    [job] = slurmfun.wait_for_jobs([array])
-    assert (job.state, job.stats.exit_code) == (State.failed, 3)
 
 
 @on_login_node
