@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from world import eventually
+from world import eventually, this_job
 
 import slurmfun
 from slurmfun import Continue, current
@@ -63,9 +63,13 @@ def test_preemption_is_not_counted_as_a_continuation(cluster, slurm, stage):
     assert call.result() == "resumed"
 
 
-def test_a_call_that_ignores_its_warning_is_continued_only_up_to_max_continues(cluster, stage):
+def test_a_call_that_saves_only_at_its_time_limit_is_continued_only_up_to_max_continues(cluster, stage):
     def step():
-        return "continued too often" if stage.enter() > 3 else stage.wait()
+        if stage.enter() > 3:
+            return "continued too often"
+        while this_job().state == "RUNNING":
+            time.sleep(1)
+        raise Continue
 
     call = cluster.options(checkpoint="10s", time="1m", max_continues=2).submit(step)
     assert (type(call.exception()), stage.runs(0)) == (slurmfun.TimeLimitError, 3)
