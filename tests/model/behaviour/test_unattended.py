@@ -56,7 +56,7 @@ def test_memory_is_retried_and_a_dead_worker_is_replaced(world, cluster, stage):
         second = cluster.map(lambda x: os._exit(1) if stage.enter() == 1 else x, first, workers=1)
         cluster.map(str, second, name="last")
     assert results_once_complete(world) == ["400"]
-    assert [len(run.jobs) for run in cluster.runs()] == [2, 2, 1]
+    assert {run.name: len(run.jobs) for run in cluster.runs()} == {"hog": 2, "lambda": 2, "last": 1}
 
 
 def test_a_submit_limit_leaves_room_for_the_follow_up(world, cluster, slurm, stage):
