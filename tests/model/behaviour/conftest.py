@@ -10,8 +10,8 @@ def world(home):
 
 
 @pytest.fixture
-def cluster(world):
-    return world.cluster
+def cluster(world, request):
+    return world.new_cluster("host") if getattr(request, "param", None) == "ssh" else world.cluster
 
 
 @pytest.fixture

@@ -31,9 +31,14 @@ the classes of another script, since all processes share one interpreter; signal
 jobs; estimates and measurements; and SSH itself, although `world.new_cluster("host")` does use a mirror.
 """
 
+import pytest
+
 from world.calls import Stage, end_job, hog, this_job
 from world.clock import NeverEnds
 from world.command import Command
 from world.whole import World, eventually
 
-__all__ = ["Command", "NeverEnds", "Stage", "World", "end_job", "eventually", "hog", "this_job"]
+__all__ = ["Command", "NeverEnds", "Stage", "World", "end_job", "eventually", "hog", "this_job", "with_and_without_ssh"]
+
+# A test with this mark runs a second time with a `cluster` that acts as over SSH, and so reads from a mirror.
+with_and_without_ssh = pytest.mark.parametrize("cluster", ["login node", "ssh"], indirect=True)

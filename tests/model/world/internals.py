@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import slurmfun
 from slurmfun import _loop
 from slurmfun._api.executor import cluster_executor, executor_run
+from slurmfun._display import screen
 from slurmfun._jobs import site
 from slurmfun._modules import import_hook, ownership
 from slurmfun._provision import bundle
@@ -135,6 +136,7 @@ def _constant_replacements():
         *((module, "set", OrderedSet) for module in _modules() if "._worker" not in module.__name__),
         (sys.modules["_weakrefset"], "set", OrderedSet),
         (_loop, "INTERRUPT_SECONDS", math.inf),
+        (screen, "_show", lambda source: None),  # Nothing is drawn, since that takes a real thread.
         (bundle, "build", lambda: _EMPTY_BUNDLE),
     ]
 
