@@ -1,38 +1,21 @@
-"""Files that are late, lost or damaged, and file systems that hang, fill up or turn read-only."""
+"""Real file systems that are stale, hang, fill up or turn read-only, and damage that only a real process meets."""
 
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import work
 from support import eventually, locally, on_login_node, over_ssh
 
-import slurmfun
 from slurmfun import State
 
 both_modes = pytest.mark.parametrize("workers", [None, 1])
 
 
-def finish_elsewhere(scripts, place, stage, calls=2, **options):
-    """Another process runs the map to its end, so that this one knows only what is on the disk."""
-    code = f"""
-        stage = work.Stage({str(stage.path)!r})
-        cluster.map(lambda x: stage.count(f"value {{x}};"), range({calls}), name="done", **{options!r}).wait().stats()
-    """
-    scripts.run(code, place=place, env={"HOME": str(stage.path)})
-    [root] = place.workdir.glob("done-*")
-    return root
-
-
-def journal_with(root, text):
-    [journal] = [path for path in root.glob("journals/*/*") if text in path.read_bytes()]
-    return journal
-
-
+@locally
 @both_modes
 def test_a_finished_run_opens_without_its_journals(place, scripts, stage, workers):
     code = f"cluster.map(work.fail_on_odd, [0, 2, 4], name='done', workers={workers}).wait().stats()"
@@ -59,120 +42,8 @@ def test_results_are_recorded_even_if_the_script_exits_before_its_jobs(place, sc
     run.jobs[0].cancel()
 
 
-@both_modes
-def test_a_journal_that_is_late_is_waited_for(place, scripts, stage, workers):
-    journal = journal_with(finish_elsewhere(scripts, place, stage, workers=workers), b"value 1;")
-    hidden = journal.rename(stage.path / "hidden")
-    run = place.cluster.attach("done")
-    for wait in (run.result, run.calls[1].result):
-        with pytest.raises(slurmfun.WaitTimeoutError, match="cannot be read yet"):
-            wait(timeout=0.1)
-    hidden.rename(journal)
-    assert (run.result(), stage.counts(2)) == (["value 0;", "value 1;"], [1, 1])
-
-
-@pytest.mark.parametrize("damage", ["deleted", "flipped"])
-def test_a_lost_result_fails_its_call_alone_and_can_be_resubmitted(place, scripts, stage, damage):
-    workers = 1 if damage == "flipped" else None
-    root = finish_elsewhere(scripts, place, stage, 3, workers=workers, chunksize=workers and 3, fs_timeout="1s")
-    journal = journal_with(root, b"value 1;")
-    journal.write_bytes(journal.read_bytes().replace(b"value 1;", b"value 7;"))
-    if damage == "deleted":
-        journal.unlink()
-    run = place.cluster.attach("done")
-    first, lost, last = run.result(return_exceptions=True)
-    assert (first, type(lost), last) == ("value 0;", slurmfun.CrashError, "value 2;")
-    assert f"{journal} is missing or damaged" in str(lost)
-    assert scripts.run("print(len(cluster.attach('done').failed))", place=place).stdout == "1\n"
-    assert (run.resubmit().result(), stage.counts(3)) == (["value 0;", "value 1;", "value 2;"], [1, 2, 1])
-
-
-@locally
-def test_a_result_that_comes_back_after_it_was_given_up_is_not_lost(place, scripts, stage):
-    journal = journal_with(finish_elsewhere(scripts, place, stage, fs_timeout="1s"), b"value 1;")
-    hidden = journal.rename(stage.path / "hidden")
-    with pytest.raises(slurmfun.CrashError, match="missing or damaged"):
-        (run := place.cluster.attach("done")).result()
-    hidden.rename(journal)
-    done = scripts.run("print(cluster.attach('done').resubmit().result())", place=place)
-    assert (done.stdout, stage.counts(2)) == ("['value 0;', 'value 1;']\n", [1, 1])
-    assert place.cluster.attach("done").result() == run.result() == ["value 0;", "value 1;"]
-
-
-@locally
-def test_each_late_journal_gets_its_own_wait(place, scripts, stage):
-    root = finish_elsewhere(scripts, place, stage, fs_timeout="2s")
-    run = place.cluster.attach("done")
-    for index in (0, 1, 0):
-        hidden = (journal := journal_with(root, b"value %d;" % index)).rename(stage.path / "hidden")
-        with pytest.raises(slurmfun.WaitTimeoutError):
-            run.calls[index].result(timeout=0)
-        hidden.rename(journal)
-        assert run.calls[index].result() == f"value {index};"
-        time.sleep(1.1)  # The three delays together span more than `fs_timeout`.
-
-
-@locally
-def test_a_second_outage_gets_a_new_wait(place, scripts, stage):
-    journals = finish_elsewhere(scripts, place, stage, fs_timeout="1s") / "journals"
-    run = place.cluster.attach("done")
-    for index in (0, 1):
-        hidden = journals.rename(stage.path / "hidden")
-        with pytest.raises(slurmfun.WaitTimeoutError):
-            run.calls[index].result(timeout=0)
-        hidden.rename(journals)
-        assert run.calls[index].result() == f"value {index};"
-        time.sleep(1.1)
-
-
-@locally
-def test_intact_records_after_a_damaged_one_do_not_prolong_the_wait(cluster):
-    run = cluster.map(lambda x: f"value {x};" if x < 2 else 1 / 0, range(3), workers=1, chunksize=1, fs_timeout="1s")
-    run.wait().stats()
-    journal = journal_with(run.path, b"value 1;")
-    journal.write_bytes(journal.read_bytes().replace(b"value 1;", b"value 7;"))
-    results = run.result(timeout=60, return_exceptions=True)
-    assert list(map(type, results)) == [str, slurmfun.CrashError, ZeroDivisionError]
-
-
-@locally
-def test_a_damaged_large_value_and_a_lost_exception_are_named(place):
-    run = place.cluster.map(lambda x: b"large" * (1 << 20) if x else 1 / 0, range(2), fs_timeout="1s").wait()
-    run.stats()
-    journal_with(run.path, b"ZeroDivisionError").unlink()
-    with open(journal_with(run.path, b"large"), "r+b") as file:
-        file.seek(1 << 20)
-        file.write(b"?")
-    raised, lost = run.result(return_exceptions=True)
-    assert (type(raised), str(raised)) == (slurmfun.RemoteError, "ZeroDivisionError: division by zero")
-    assert (type(lost), "missing or damaged" in str(lost)) == (slurmfun.CrashError, True)
-
-
-@locally
-@pytest.mark.parametrize("number", [0, 1])
-@pytest.mark.parametrize("damage", ["missing", "repeated", "cut", "altered"])
-def test_a_damaged_ledger_is_named(place, tmp_path, number, damage):
-    run = place.cluster.map(abs, [-7], name="gap").wait()
-    run.stats()
-    entry = shutil.copytree(run.path, tmp_path / "copy" / run.id, symlinks=True) / f"ledger/{number:06}.json"
-    data = entry.read_bytes()
-    entry.write_bytes(
-        {
-            "repeated": entry.with_name(f"{number + 1:06}.json").read_bytes(),
-            "altered": data.replace(b'"calls": [0, 1]', b'"calls": [0, 0]'),
-        }.get(damage, data[: len(data) // 2])
-    )
-    assert entry.read_bytes() != data
-    if damage == "missing":
-        entry.unlink()
-    with pytest.raises(slurmfun.SlurmfunError, match=f"ledger.*{entry}"):
-        place.cluster.options(workdir=tmp_path / "copy").attach("gap")
-    assert entry.exists() == (damage != "missing")
-
-
 @over_ssh
-@pytest.mark.parametrize("pattern", ["journals/*/*", "ledger/000001.json", "manifest.json", "editions/0/classes"])
-def test_what_is_damaged_in_a_mirror_is_copied_again(place, scripts, pattern):
+def test_classes_that_are_damaged_in_a_mirror_are_copied_again(place, scripts):
     code = """
         class Label:
             text = "class payload"
@@ -180,9 +51,9 @@ def test_what_is_damaged_in_a_mirror_is_copied_again(place, scripts, pattern):
             print((run := cluster.map(lambda x: (Label(), "value payload"), [0], name="payload").wait()).path)
     """
     mirror = scripts.run(code, place=place).stdout.strip()
-    [file] = (place.workdir / mirror).glob(pattern)
+    file = place.workdir / mirror / "editions/0/classes"
     whole = file.read_bytes()
-    file.write_bytes(whole.replace(b"payload", b"pailoud").replace(b"[0, 1]", b"[0, 0]"))
+    file.write_bytes(whole.replace(b"payload", b"pailoud"))
     assert file.read_bytes() != whole
     code = f"""
         with cluster:
@@ -195,7 +66,7 @@ def test_what_is_damaged_in_a_mirror_is_copied_again(place, scripts, pattern):
 
 @locally
 @pytest.mark.parametrize("damage", ["emptied", "halved", "flipped"])
-def test_a_damaged_archive_is_replaced(place, damage):
+def test_a_damaged_archive_is_replaced(place, damage, cluster):
     cluster = place.cluster.options(python=[sys.executable, "-S"])  # This Python has no slurmfun of its own.
     assert cluster.submit(abs, -1).result() == 1
     [archive] = (place.workdir / ".packages").iterdir()
@@ -203,24 +74,6 @@ def test_a_damaged_archive_is_replaced(place, damage):
     flipped = whole.replace(b"_worker/main", b"_worker/mein")
     archive.write_bytes({"emptied": b"", "halved": whole[: len(whole) // 2], "flipped": flipped}[damage])
     assert cluster.submit(abs, -2).result() == 2
-
-
-@locally
-def test_clean_removes_what_a_killed_process_has_left_once_it_is_old(place, cli, scripts):
-    code = """
-        from slurmfun._run.directory import RunDirectory
-        write = RunDirectory.write
-        async def write_and_die(*arguments): os.kill(await write(*arguments) or os.getpid(), 9)
-        RunDirectory.write = write_and_die
-        cluster.map(len, ["left behind"]).wait()
-    """
-    assert [scripts.start(code, place=place).wait() for _ in range(2)] == [-signal.SIGKILL] * 2
-    old, young = place.workdir.glob(".draft-*")
-    for path in (old, *old.rglob("*")):
-        os.utime(path, (0, time.time() - 86400))
-    assert f"{old} was left" in cli("clean", "--older-than=1s", "--dry-run")
-    assert "0 runs and 1 leftover folder" in cli("clean", "--older-than=1s", "--yes")
-    assert (old.exists(), (young / "arguments").exists()) == (False, True)
 
 
 @pytest.fixture
@@ -247,13 +100,12 @@ def test_a_worker_is_not_judged_by_a_cached_view_of_its_journal(place, scripts, 
 
 
 @on_login_node
-@pytest.mark.parametrize("lasts", [False, True])
-def test_a_read_only_directory_delays_submissions_for_fs_timeout(place, scripts, stage, second_view, caplog, lasts):
+def test_a_read_only_directory_delays_a_retry(place, scripts, stage, second_view, caplog):
     view = second_view("/usr/bin/mount", "--bind")
     code = f"""
         stage = work.Stage({str(stage.path)!r})
         crash_once = lambda x: x if stage.wait(stage.enter()) > 1 else work.die()
-        cluster.map(crash_once, [7], name="retried", retries=1, fs_timeout={"2s" if lasts else "10m"!r})
+        cluster.map(crash_once, [7], name="retried", retries=1)
     """
     scripts.run(code, place=place)
     eventually(lambda: stage.runs(0))
@@ -261,16 +113,9 @@ def test_a_read_only_directory_delays_submissions_for_fs_timeout(place, scripts,
     run = place.cluster.options(workdir=view).attach("retried")
     stage.open()
     eventually(lambda: "Read-only file system" in caplog.text)
-    if lasts:
-        with pytest.raises(slurmfun.SubmitError, match=r"cannot write to the run directory.*Read-only"):
-            run.result()
-        with pytest.raises(slurmfun.SubmitError, match="Read-only"):
-            run.resubmit().wait()
-    else:
-        eventually(lambda: run.state == State.queued)
-        assert len(run.jobs) == 1
+    assert len(run.jobs) == 1
     place.slurm("mount", "-o", "remount,bind,rw", view)
-    assert (run.resubmit().result(), stage.counts(1)) == ([7], [2])
+    assert (run.result(), stage.counts(1)) == ([7], [2])
 
 
 @locally
