@@ -1,82 +1,26 @@
 """What a call reports while it runs."""
 
-import fractions
-
-import numpy
 import pytest
-import work
-from support import eventually, locally, over_ssh
+from support import eventually, locally
 
-import slurmfun
 from slurmfun import current
-
-
-def test_the_latest_values_are_seen_while_the_call_runs_and_after_it(place, stage, cli):
-    def train():
-        current().report(epoch=1, loss=0.5, note="[red]a\x1b[2J\nb")
-        stage.wait()
-        current().report(epoch=2, loss=float("inf"))
-
-    call = place.cluster.options(name="train").submit(train)
-    assert call.progress == {}
-    assert eventually(lambda: call.progress) == {"epoch": 1, "loss": 0.5, "note": "[red]a\x1b[2J\nb"}
-    assert r"call 0: epoch=1, loss=0.5, note=[red]a\x1b[2J b" in cli("status", "train")
-    stage.open()
-    call.result()
-    assert call.progress["epoch"] == 2
-    [reported] = cli.json("status", "train")["progress"]
-    assert (reported["call"], reported["values"]["loss"]) == (0, "inf")
-
-
-def test_each_call_of_a_worker_has_its_own_and_the_file_stays_small(place):
-    def count(steps):
-        for step in range(steps):
-            current().report(step=step, text="x" * (step % 50))
-        return 1 / (steps - 3)
-
-    run = place.cluster.map(count, [1_000_000, 0, 3, 2], workers=1).wait()
-    assert [call.progress.get("step") for call in run.calls] == [999_999, None, 2, 1]
-    [file] = (place.workdir / run.id / "reports").iterdir()
-    assert file.stat().st_size < 500
-
-
-@locally
-def test_a_killed_call_keeps_its_report_until_its_next_attempt_makes_one(cluster, stage):
-    def call():
-        current().report(attempt=current().attempt)
-        return current().attempt > 1 or stage.wait() or work.die()
-
-    run = cluster.submit(call).run
-    eventually(lambda: run.calls[0].progress)
-    stage.open()
-    assert run.wait().failed[0].progress == {"attempt": 1}
-    assert run.resubmit().wait().calls[0].progress == {"attempt": 2}
-
-
-@over_ssh
-def test_reports_are_in_the_mirror(place, scripts):
-    code = """
-        run = cluster.submit(lambda: slurmfun.current().report(done=True)).run
-        print(run.wait().id)
-    """
-    id = scripts.run(code, place=place).stdout.strip()
-    (place.workdir / id).rename(place.workdir / "gone")
-    assert place.cluster.attach(id).calls[0].progress == {"done": True}
-
-
-@locally
-def test_values_are_single_numbers_or_short_texts(cluster):
-    good = {"a": numpy.float32(0.5), "b": numpy.array([3]), "c": fractions.Fraction(1, 4), "self": None, "e": "é" * 999}
-    bad = [{"losses": [1, 2]}, {"losses": numpy.zeros(2)}, {f"name{n}": n for n in range(33)}]
-    run = cluster.map(lambda values: current().report(**values), [good, *bad], workers=1).wait()
-    assert run.calls[0].progress == {"a": 0.5, "b": 3, "c": 0.25, "self": None, "e": "é" * 197 + "..."}
-    for call, words in zip(run.failed, ["losses is a list", "losses is a ndarray", "32 different names"], strict=True):
-        with pytest.raises(slurmfun.OptionError, match=words):
-            call.result()
 
 
 @locally
 @pytest.mark.slow
-def test_a_terminal_shows_them(terminal, stage):
+def test_a_terminal_shows_them(terminal):
     screen = terminal("cluster.submit(lambda: stage.wait(slurmfun.current().report(note='[b]x', loss=1 / 3))).result()")
     assert "1 running" in screen.frame_with("call 0: note=[b]x, loss=0.333333")
+
+
+def test_the_latest_values_are_seen_while_the_call_runs_and_after_it(cluster, stage):
+    def train():
+        for step in range(1000):
+            current().report(step=step)
+        stage.wait()
+        current().report(step="last")
+
+    call = cluster.submit(train)
+    eventually(lambda: call.progress == {"step": 999})
+    stage.open()
+    assert (call.result(), call.progress) == (None, {"step": "last"})

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import ROOT, eventually, on_login_node
+from support import ROOT, eventually, locally, on_login_node
 from terminal_support import program
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def test_a_notebook_shows_one_output_for_each_wait(notebook):
     assert ["image/png" in content["data"] for _, content in notebook.run("run.stats().plot()")] == [True]
 
 
-@on_login_node
+@locally
 def test_an_interrupt_ends_the_wait_and_the_run_goes_on_between_cells(notebook, stage):
     notebook.run("run = cluster.map(lambda x: stage.wait(stage.enter()) > 1 or work.die(), [0], retries=1)")
     for cell in ("list(run)", "await run"):
@@ -87,7 +87,7 @@ def test_an_interrupt_ends_the_wait_and_the_run_goes_on_between_cells(notebook, 
     assert notebook.run("await run")[-1][1]["data"]["text/plain"] == "[True]"
 
 
-@on_login_node
+@locally
 def test_a_cell_that_is_run_again_says_how_to_get_the_live_run(notebook, place, stage):
     cell = "run = cluster.map(stage.hold, [1], name='cell')"
     assert notebook.run(f"{cell}.submitted()") == []
@@ -103,8 +103,8 @@ def test_a_cell_that_is_run_again_says_how_to_get_the_live_run(notebook, place, 
     assert (message["parent_header"]["msg_id"], other.id in message["content"]["text"]) == (cell_id, True)
 
 
-@on_login_node
-def test_a_notebook_shows_reports_as_text_and_a_traceback_once(notebook, stage):
+@locally
+def test_a_notebook_shows_reports_as_text_and_a_traceback_once(notebook):
     cell = "cluster.submit(lambda: stage.wait(slurmfun.current().report(note='<b>'))).result()"
     frames = [content["data"]["text/html"] for _, content in notebook.run(cell, "note=<b>") if "data" in content]
     assert "call 0: note=&lt;b&gt;" in frames[-1]

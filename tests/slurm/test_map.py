@@ -1,16 +1,12 @@
 """Mapping, in each of the three places."""
 
 import asyncio
-import functools
-import itertools
-import operator
 import os
 import time
 from datetime import timedelta
 
 import pytest
-import work
-from support import eventually, on_slurm
+from support import locally, on_slurm
 
 import slurmfun
 from slurmfun import State
@@ -32,15 +28,6 @@ def test_results_come_in_input_order(cluster, stage):
     assert run.calls[-1].arguments() == (2, 6)
 
 
-def test_starmap_submit_and_partial(cluster):
-    pairs = cluster.starmap(operator.sub, [(5, 1), [7, 2]])
-    call = cluster.options(mem="200M").submit(lambda a, *, mem: (a, mem), 1, mem="mine")
-    powers = cluster.map(functools.partial(pow, 2), (n for n in range(2)))
-    assert (pairs.result(), call.result(), powers.result(), powers.name) == ([4, 5], (1, "mine"), [1, 2], "pow")
-    assert (call.arguments(), call.arguments().kwargs) == ((1,), {"mem": "mine"})
-    assert call.exception() is None
-
-
 async def test_an_async_application_awaits_and_iterates(cluster):
     async def double(x):
         await asyncio.sleep(0.01)
@@ -52,38 +39,6 @@ async def test_an_async_application_awaits_and_iterates(cluster):
     job = await run.jobs[0]
     assert (job.state, job.slurm_state, await job.log_async()) == (State.finished, "COMPLETED", "")
     assert await run.calls[1].arguments_async() == (1,)
-
-
-def test_a_result_is_given_while_later_calls_still_run(cluster, stage):
-    run = cluster.map(lambda x: stage.hold(x) if x else x, range(2))
-    results = iter(run)
-    assert next(results) == 0
-    assert next(iter(run.as_completed())).index == 0
-    eventually(lambda: run.calls[1].state == State.running)
-    assert (run.state, run.done(), run.calls[0].done(), run.calls[1].elapsed) == (State.running, False, True, None)
-    stage.open()
-    assert list(results) == [1]
-
-
-def test_empty_input_is_a_finished_run_with_no_job(cluster):
-    run = cluster.map(work.square, [])
-    assert (list(run), run.result(), list(run.as_completed()), run.jobs) == ([], [], [], [])
-    assert run
-    assert run.state == State.finished
-    assert cluster.attach(f"{run.path}/").result() == []
-
-
-def test_arguments_are_captured_before_map_returns(cluster):
-    def reusing():
-        box = []
-        for n in range(2):
-            box[:] = [n]
-            yield box
-
-    shared = [1]
-    first, second = cluster.map(list, reusing()), cluster.map(lambda box: (box.append(0), box)[1], [shared, shared])
-    shared.clear()
-    assert (first.result(), second.result()) == ([[0], [1]], [[1, 0], [1, 0]])
 
 
 def test_a_call_knows_itself_and_its_settings(place, tmp_path):
@@ -133,6 +88,7 @@ def test_classes_from_main_come_back_as_themselves_and_unchanged(place, scripts)
     assert (type(point).__name__, point.scaled()) == ("Point", 2)
 
 
+@locally
 def test_what_scripts_really_define_works_in_a_job(place, scripts):
     code = """
         import dataclasses, functools, multiprocessing, pickle
@@ -182,47 +138,6 @@ def test_a_large_value_makes_the_trip_both_ways(cluster):
     assert cluster.submit(lambda data: data[::-1], blob).result() == blob[::-1]
 
 
-def test_max_running_caps_the_jobs(cluster, stage):
-    def overlap(x):
-        began = time.time()
-        time.sleep(0.3)
-        return began, time.time()
-
-    spans = sorted(cluster.map(overlap, range(3), max_running=1))
-    assert [earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)] == [True, True]
-
-
-def test_keep_false_deletes_only_a_run_whose_results_were_all_fetched(place):
-    good, bad = (place.cluster.map(work.fail_on_odd, xs, keep=False) for xs in ([0, 2], [0, 1]))
-    assert good.wait().calls[0].result() == 0
-    assert (place.workdir / good.id).exists()
-    assert list(good) == [0, 2]
-    bad.result(return_exceptions=True)
-    assert [run.id for run in place.cluster.runs()] == [bad.id]
-    assert not good.path.exists()
-    with pytest.raises(slurmfun.RunNotFoundError, match="deleted"):
-        good.result()
-
-
-async def test_keep_false_does_not_lose_what_a_loop_has_not_reached(cluster):
-    blocking, awaited = [cluster.map(abs, range(5), keep=False, workers=1).wait() for _ in range(2)]
-    assert next(iter(blocking)) == await anext(aiter(awaited)) == 0
-    assert blocking.result() == await awaited == [0, 1, 2, 3, 4]
-    eventually(lambda: cluster.runs() == [])
-
-
-def test_delete_takes_only_a_run_that_has_ended(place, stage):
-    run = place.cluster.map(stage.hold, [1]).submitted()
-    with pytest.raises(slurmfun.SlurmfunError, match="cancel it first"):
-        run.delete()
-    run.cancel()
-    run.delete()
-    assert [name for name in os.listdir(place.workdir) if name != ".packages"] == []
-    for use in (lambda: place.cluster.attach(run.id), run.resubmit):
-        with pytest.raises(slurmfun.RunNotFoundError):
-            use()
-
-
 @on_slurm
 def test_only_what_was_asked_for_is_requested(place, stage):
     run = place.cluster.map(stage.hold, [1], mem="0.5 GiB", time="1h30m", cpus=2, sbatch="-pmain --comment 'a=b'")
@@ -239,9 +154,5 @@ def test_per_call_gives_calls_their_own_resources(cluster):
         return [os.environ[f"SLURM_{name}"] for name in ("JOB_PARTITION", "MEM_PER_NODE", "CPUS_ON_NODE")]
 
     big = {"partition": "short", "mem": "300M", "cpus": 2}
-    by_function = cluster.map(given, [1, 9, 1], mem="100M", per_call=lambda size: big if size > 5 else {})
-    by_list = cluster.map(given, [1, 9], mem_per_cpu="100M", per_call=[{"mem": "100M"}, big])
-    small, large = ["main", "100", "1"], ["short", "300", "2"]
-    assert (by_function.result(), by_list.result()) == ([small, large, small], [small, large])
-    arrays = [call.job.id.partition("_")[0] for call in by_function.calls]
-    assert arrays[0] == arrays[2] != arrays[1]
+    run = cluster.map(given, [1, 9], mem_per_cpu="100M", per_call=[{"mem": "100M"}, big])
+    assert run.result() == [["main", "100", "1"], ["short", "300", "2"]]

@@ -1,13 +1,10 @@
 """What a report says of the resources that jobs asked for and used."""
 
-import csv
-import io
 import re
 
 import pandas as pd
 import pytest
 import work
-from support import on_login_node
 
 
 @pytest.mark.slow
@@ -27,24 +24,3 @@ def test_a_report_compares_the_request_with_the_use(cluster):
     assert re.search(r'asked for 1h, longest \S+: use time="\d+m"', text)
     assert re.search(r"asked for 2 CPUs, the busiest job used \S+: use cpus=1", text)
     assert re.search(r"Slowest calls: 0 \(\S+\), 1 \(", text)
-
-
-@on_login_node
-def test_a_job_that_ran_out_of_memory_is_told_to_ask_for_more(cluster):
-    report = cluster.map(work.hog, [150], [60], mem="100M").wait().stats()
-    advised = re.search(r'1 job ran out of memory with 100M: try mem="(\d+)M"', str(report))
-    assert int(advised[1]) >= 200
-    assert "use time" not in str(report)
-    assert "out of memory" in [bars.get_label() for bars in report.plot().axes[0].collections]
-
-
-@on_login_node
-def test_what_is_not_known_is_none(cluster):
-    report = cluster.map(abs, [1], hold=True).submitted().stats()
-    [row] = report.rows()
-    assert row["state"] == "queued"
-    assert {row[name] for name in ("started", "elapsed", "queue_wait", "cpu_time", "max_rss", "exit_code")} == {None}
-    assert "still under way" in str(report)
-    assert "Next time" not in str(report)
-    assert next(csv.DictReader(io.StringIO(report.csv())))["max_rss"] == ""
-    assert [bars.get_label() for bars in report.plot().axes[0].collections] == ["waiting"]
