@@ -1,15 +1,13 @@
-"""Every pair of features either works or is refused clearly.
+"""`packages=` works with every other feature. The other pairs are in model/behaviour/test_combinations.py.
 
-In each place and with each way of dispatching calls, the features that can go together are all used at once. That
-covers every pair, and each feature is checked by an effect that only it can have.
+With each way of dispatching calls, the features that can go together are all used at once, and each is checked by an
+effect that only it can have. Only a follow-up job needs Slurm, so one way is enough there.
 """
 
 from pathlib import Path
 
 import pytest
-from support import eventually, locally
-
-import slurmfun
+from support import eventually
 
 REFUSED = {"jobs": [], "workers": ["checkpoint"], "executor": ["cache"], "warm": ["cache", "checkpoint"]}
 OPTIONS = {
@@ -43,7 +41,11 @@ def script(dispatch, features, stage, variables, inputs):
     """
 
 
-@pytest.mark.parametrize("dispatch", REFUSED)
+@pytest.mark.parametrize(
+    ("place", "dispatch"),
+    [("slurm", "workers"), ("ssh", "workers"), *(("local", dispatch) for dispatch in REFUSED)],
+    indirect=["place"],
+)
 def test_the_features_work_together(place, dispatch, scripts, stage, index, far_side):
     features = [name for name in [*OPTIONS, "pipeline"] if name not in REFUSED[dispatch]]
 
@@ -55,17 +57,7 @@ def test_the_features_work_together(place, dispatch, scripts, stage, index, far_
 
     starts = 2 + ("checkpoint" in features)
     assert (finish([0, 1]).result(), stage.counts(2)) == ([[0, "2.0"], [1, "2.0"]], [starts] * 2)
-    if "cache" in features:
+    if "cache" in features and not place.slurm:
         grown = finish([0, 1, 2])
         assert (grown.result(), stage.counts(3)) == ([[x, "2.0"] for x in range(3)], [starts] * 3)
         assert [call.cached for call in grown.calls] == [True, True, False]
-
-
-@locally
-@pytest.mark.parametrize(("dispatch", "feature"), [(each, name) for each in REFUSED for name in REFUSED[each]])
-def test_the_other_pairs_are_refused(place, cluster, dispatch, feature):
-    cluster = cluster.options(workers=2 if dispatch in ("workers", "warm") else None)
-    cluster = cluster.options(**{feature: {"cache": True, "checkpoint": "1m"}[feature]})
-    with pytest.raises(slurmfun.OptionError, match=feature):
-        (cluster.executor() if dispatch in ("executor", "warm") else cluster).submit(abs, 1).result()
-    assert not list(place.workdir.glob("*"))
