@@ -25,6 +25,17 @@ def test_200_submissions_cost_a_handful_of_sbatch_calls(cluster, slurm):
     assert 1 <= len(slurm.calls("sbatch")) <= 5
 
 
+@pytest.mark.parametrize(("calls", "pause", "arrays"), [(10, 0.1, 1), (3, 1, 3), (40, 0.2, 2)])
+def test_calls_that_come_close_together_share_an_sbatch_and_wait_five_seconds_at_most(
+    world, cluster, slurm, calls, pause, arrays
+):
+    with cluster.executor() as executor:
+        for x in range(calls):
+            executor.submit(abs, x)
+            world.sleep(pause)
+    assert len(slurm.calls("sbatch")) == arrays
+
+
 def test_map_with_chunks_and_a_timeout(cluster, stage):
     with cluster.executor() as executor:
         assert list(executor.map(operator.sub, [5, 7, 9], [1, 2])) == [4, 5]
