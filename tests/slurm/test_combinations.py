@@ -43,7 +43,7 @@ def script(dispatch, features, stage, variables, inputs):
 
 @pytest.mark.parametrize(
     ("place", "dispatch"),
-    [("slurm", "workers"), ("ssh", "workers"), *(("local", dispatch) for dispatch in REFUSED)],
+    [("slurm", "workers"), ("ssh", "workers"), ("local", "jobs"), ("local", "executor"), ("local", "warm")],
     indirect=["place"],
 )
 def test_the_features_work_together(place, dispatch, scripts, stage, index, far_side):

@@ -1,6 +1,7 @@
 """Mapping, in each of the three places."""
 
 import asyncio
+import itertools
 import os
 import time
 from datetime import timedelta
@@ -136,6 +137,16 @@ def test_statistics_cover_a_short_job(cluster):
 def test_a_large_value_makes_the_trip_both_ways(cluster):
     blob = os.urandom(9 << 20)
     assert cluster.submit(lambda data: data[::-1], blob).result() == blob[::-1]
+
+
+def test_max_running_caps_the_jobs(cluster):
+    def overlap(x):
+        began = time.time()
+        time.sleep(0.3)
+        return began, time.time()
+
+    spans = sorted(cluster.map(overlap, range(3), max_running=1))
+    assert [earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)] == [True, True]
 
 
 @on_slurm

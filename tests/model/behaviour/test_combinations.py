@@ -4,10 +4,7 @@ With each way of dispatching calls, the features that can go together are all us
 each feature is checked by an effect that only it can have. The pairs with `packages=` are in tests/slurm.
 """
 
-import functools
-
 import pytest
-import work
 from world import with_and_without_ssh
 
 import slurmfun
@@ -21,8 +18,12 @@ OPTIONS = {"cache": True, "checkpoint": "1m", "retries": slurmfun.Retry(1, on=Co
 def test_the_features_work_together(world, cluster, stage, dispatch):
     options = {name: value for name, value in OPTIONS.items() if name not in REFUSED[dispatch]}
     errors = [ConnectionError] + [slurmfun.Continue] * ("checkpoint" in options)
-    function = functools.partial(work.stumble, stage, errors)
     workers = 2 if dispatch in ("workers", "warm") else None
+
+    def function(x):
+        if (starts := stage.enter(x)) <= len(errors):
+            raise errors[starts - 1]
+        return x
 
     def finish(numbers):
         """A map is left to its follow-up jobs at once."""
@@ -40,10 +41,10 @@ def test_the_features_work_together(world, cluster, stage, dispatch):
         return cluster.attach(id)
 
     starts = len(errors) + 1
-    assert (finish([0, 1]).result(), stage.counts(2)) == ([[0, None], [1, None]], [starts] * 2)
+    assert (finish([0, 1]).result(), stage.counts(2)) == ([0, 1], [starts] * 2)
     if "cache" in options:
         grown = finish([0, 1, 2])
-        assert (grown.result(), stage.counts(3)) == ([[x, None] for x in range(3)], [starts] * 3)
+        assert (grown.result(), stage.counts(3)) == ([0, 1, 2], [starts] * 3)
         assert [call.cached for call in grown.calls] == [True, True, False]
 
 
