@@ -14,6 +14,7 @@ from pathlib import Path
 
 from slurmfun._modules import module_files, modules, ownership
 from slurmfun._modules import uses as reading
+from slurmfun._modules.bytecode import ANY
 from slurmfun._modules.module_files import File
 from slurmfun._modules.ownership import CARRIED_PACKAGES, is_users_script, script
 from slurmfun._modules.uses import Uses
@@ -32,7 +33,7 @@ class ModuleDigests:
 
     def digests(self, uses: Uses) -> dict[str, str]:
         """By path, those of the files that the code depends on. What they use in turn is added to `uses`."""
-        key = frozenset(uses.imported), frozenset(uses.words), frozenset(uses.texts), uses.imports_by_name
+        key = frozenset(uses.imported), frozenset(uses.words), frozenset(uses.texts)
         if key not in self._digests:
             found: dict[str, str] = {}
             while new := [file for file in self._used(uses) if file[0] not in found]:
@@ -78,10 +79,7 @@ class ModuleDigests:
 
     @functools.cached_property
     def _top_level_names(self) -> set[str]:
-        roots = [root for root in modules.import_path(same_interpreter=False) if os.access(root, os.R_OK)]
-        listed = {entry.removesuffix(".py") for root in roots for entry in os.listdir(root)}
-        loaded = set(ownership.users_modules())
-        return {name for name in listed | loaded if name.isidentifier()}
+        return {name for name, _ in modules.beside_script()} | set(filter(str.isidentifier, ownership.users_modules()))
 
     @functools.cached_property
     def _prefixes(self) -> tuple[str, ...]:
@@ -94,7 +92,7 @@ class ModuleDigests:
         if uses.unpickles:
             names |= self._modules_with_classes
         whole = {name.partition(".")[0] for name in names if name.endswith(".")}
-        if uses.imports_by_name or not uses.words.isdisjoint(_FIND_MODULES):
+        if ANY in uses.imported or not uses.words.isdisjoint(_FIND_MODULES):
             # A folder without `__init__.py` may be anything, such as one of results, so it must be mentioned.
             mentioned = {name.partition(".")[0] for name in names | uses.texts}
             whole |= {name for name in self._top_level_names if name in mentioned or _is_module(name)}

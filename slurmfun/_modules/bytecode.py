@@ -1,4 +1,4 @@
-"""The names that a function's code uses."""
+"""The names that a function's code uses, and the modules that it imports."""
 
 import dis
 import functools
@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+ANY = "*"  # Code imports this if it works out the name of a module as it runs, so that any may be meant.
 _GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_FILLERS = ("PUSH_NULL", "EXTENDED_ARG")
 _LOOPS = ("enumerate", "zip", "reversed")
 
 
@@ -15,20 +17,33 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     all: tuple[str, ...]  # These include attributes and imported modules.
     texts: tuple[str, ...]  # The strings among its constants.
+    imports: tuple[tuple[str, tuple[str, ...]], ...]  # Each module as it is written, with the names taken from it.
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """The names that some code uses, with the functions and classes that are defined inside it."""
-    used = [each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL_OPERATIONS]
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    used = [each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS]
     texts = tuple(each for each in code.co_consts if type(each) is str)
     if "query" in code.co_names or "eval" in code.co_names:  # pandas looks a name up for `df.query("a > @LIMIT")`.
         used += re.findall(r"@(\w+)", " ".join(texts))
-    own = Names(tuple(used), code.co_names, texts)
+    own = Names(tuple(used), code.co_names, texts, tuple(_imports_in(instructions)))
     inner = [names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     return Names(
         *(tuple(dict.fromkeys(name for names in kind for name in names)) for kind in zip(own, *inner, strict=True))
     )
+
+
+def _imports_in(instructions: list[dis.Instruction]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for at, each in enumerate(instructions):
+        if each.opname == "IMPORT_NAME":
+            level, names = instructions[at - 2 : at]
+            yield "." * level.argval + each.argval, names.argval or ()
+        elif each.opname.startswith("LOAD") and each.argval in ("import_module", "__import__"):
+            following = [later.opname for later in instructions[at + 1 : at + 3]]
+            if following not in (["LOAD_CONST", "PRECALL"], ["LOAD_CONST", "CALL"]):  # The name is not written out.
+                yield ANY, ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,7 +57,7 @@ def words_in(code: CodeType, *, is_certain: bool) -> frozenset[str]:
     words, chain, earlier = set(), "", ""
     for each in _outside_branches(code) if is_certain else dis.get_instructions(code):
         name = each.argval[-1] if each.opcode in dis.haslocal and type(each.argval) is tuple else each.argval
-        if each.opname in ("PUSH_NULL", "EXTENDED_ARG"):
+        if each.opname in _FILLERS:
             continue
         is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
         if each.opname == "GET_ITER" or (name in ("values", "items") if is_attribute else earlier in _LOOPS):

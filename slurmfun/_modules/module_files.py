@@ -1,7 +1,6 @@
 """The files that make up a module or package of the user's, and the modules that a piece of code imports."""
 
 import contextlib
-import dis
 import functools
 import importlib.util
 import os
@@ -11,9 +10,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from slurmfun._modules.bytecode import ANY, names_in
 from slurmfun._modules.ownership import is_installed
 
-IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
+_IMPORTS_BY_NAME = re.compile(rb"""\b(import_module|__import__)\((?!\s*["'][\w.]+["']\s*[,)])""")
 
 _IMPORT = re.compile(r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]*([\w.]+)[ \t]*)?\bimport\b[ \t]*(\([^)]*|[\w., \t*]+)")
 _COMMENT_OR_CONTINUATION = re.compile(r"#[^'\"\n]*$|#.*\).*$|\\\r?\n", re.MULTILINE)
@@ -77,7 +77,7 @@ def imported_in(source: bytes, package: str = "") -> tuple[str, ...]:
 
     This uses a pattern, as parsing is slow. A name that it wrongly finds in a string does no harm.
     """
-    found: list[str] = []
+    found = [ANY] if b"import_" in source and _IMPORTS_BY_NAME.search(source) else []  # The first test is far quicker.
     for module, listed in _IMPORT.findall(_COMMENT_OR_CONTINUATION.sub(" ", source.decode("utf-8-sig", "replace"))):
         names = re.findall(r"(?:^|[,(\n])\s*([\w.]+)", listed)
         found += full_names(module, names, package) if module else names
@@ -87,13 +87,7 @@ def imported_in(source: bytes, package: str = "") -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def imported_by(code: CodeType, package: str = "") -> tuple[str, ...]:
     """The same for a function's code."""
-    found: list[str] = []
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for level, names, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if each.opname == "IMPORT_NAME":
-            found += full_names("." * level.argval + each.argval, names.argval or (), package)
-    inner = (imported_by(each, package) for each in code.co_consts if isinstance(each, CodeType))
-    return (*found, *(name for names in inner for name in names))
+    return tuple(full for module, names in names_in(code).imports for full in full_names(module, names, package))
 
 
 def full_names(module: str, names: Iterable[str], package: str) -> list[str]:
@@ -107,15 +101,3 @@ def full_names(module: str, names: Iterable[str], package: str) -> list[str]:
 
 def top_level(names: Iterable[str]) -> set[str]:
     return {name.partition(".")[0] for name in names}
-
-
-@functools.lru_cache(maxsize=4096)
-def imports_by_name(code: CodeType) -> bool:
-    """Whether it imports a module whose name is not simply written out."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL"]
-    for at, each in enumerate(instructions):
-        if each.argval in ("import_module", "__import__") and each.opname.startswith("LOAD"):
-            following = [later.opname for later in instructions[at + 1 : at + 3]]
-            if following not in (["LOAD_CONST", "PRECALL"], ["LOAD_CONST", "CALL"]):
-                return True
-    return any(imports_by_name(each) for each in code.co_consts if isinstance(each, CodeType))

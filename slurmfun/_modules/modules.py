@@ -18,23 +18,15 @@ import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
+from typing import NamedTuple
 
 from slurmfun._errors import OptionError
-from slurmfun._modules.bytecode import names_in
-from slurmfun._modules.module_files import (
-    IMPORTS_BY_NAME,
-    File,
-    find,
-    imported_by,
-    imported_in,
-    imports_by_name,
-    source_files,
-    top_level,
-    walk,
-)
+from slurmfun._modules.bytecode import ANY, names_in
+from slurmfun._modules.module_files import File, find, imported_by, imported_in, source_files, top_level, walk
 from slurmfun._modules.ownership import CARRIED_PACKAGES, is_installed
 
 MAX_BYTES = 50 << 20
@@ -50,12 +42,24 @@ _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
 
+class Mentioned(NamedTuple):
+    """What the pickles of a function and its arguments say about the modules that they need."""
+
+    code: Collection[CodeType] = ()  # That of the functions which go by value.
+    modules: Collection[str] = ()  # Those that loading the pickles imports, and the user's modules that those reach.
+    pickles: bytes = b""  # A module whose name is in here may be imported by that name.
+
+    def imported(self) -> set[str]:
+        return top_level([*self.modules, *(name for each in self.code for name in imported_by(each))])
+
+
 @dataclass
 class SourceFiles:
     files: dict[str, bytes] = field(default_factory=dict)  # By path relative to the import root.
     origins: dict[str, str] = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)  # The data files that there was no room for.
+    imported: set[str] = field(default_factory=set)  # What the modules import, unless they are only guessed at.
     size: int = 0
 
     def sources(self) -> Sources:
@@ -64,18 +68,20 @@ class SourceFiles:
             for path, data in self.files.items()
         }
 
-    def add(self, relative: str, origin: str) -> bytes:
-        if relative in self.files:
-            return b""
-        self.size += os.path.getsize(origin)
-        if self.size > MAX_BYTES:
-            raise OptionError(
-                f"the files to ship pass {MAX_BYTES >> 20} MiB at {origin}. Keep data on the cluster and pass "
-                "its path; or give ship=False if the cluster has your code."
-            )
-        with open(origin, "rb") as file:
-            self.files[relative], self.origins[relative] = file.read(), origin
-        return self.files[relative]
+    def add(self, files: Iterable[File]) -> None:
+        for relative, origin in (each for each in files if each[0] not in self.files):
+            self.size += os.path.getsize(origin)
+            if self.size > MAX_BYTES:
+                raise OptionError(
+                    f"the files to ship pass {MAX_BYTES >> 20} MiB at {origin}. Keep data on the cluster and pass "
+                    "its path; or give ship=False if the cluster has your code."
+                )
+            self.files[relative], self.origins[relative] = Path(origin).read_bytes(), origin
+
+    def imports(self, first: int) -> set[str]:
+        """The top-level modules that the files import, from the one with this number on."""
+        files = itertools.islice(self.files.items(), first, None)
+        return top_level(name for path, source in files if path.endswith(".py") for name in imported_in(source))
 
     def add_optional(self, files: Iterable[File]) -> bool:
         """All of them or, if there is no room or one cannot be read, none."""
@@ -84,7 +90,7 @@ class SourceFiles:
             new = [each for each in itertools.islice(files, MAX_OPTIONAL_FILES + 1) if each[0] not in self.files]
             is_few = len(self.optional) + len(new) <= MAX_OPTIONAL_FILES
             if is_few and sum(os.path.getsize(origin) for _, origin in new) <= room:
-                contents = {relative: _read(origin) for relative, origin in new}
+                contents = {relative: Path(origin).read_bytes() for relative, origin in new}
                 self.files |= contents
                 self.origins |= dict(new)
                 self.optional |= contents.keys()
@@ -92,77 +98,68 @@ class SourceFiles:
         return False
 
 
-def collect(
-    code: Iterable[CodeType], reached: Iterable[str], extra: Iterable[str], pickles: bytes, earlier: Sources
-) -> SourceFiles:
-    """A module whose name is in `pickles` may be imported by that name. Those of `earlier` are taken again.
+def collect(mentioned: Mentioned, extra: Iterable[str], earlier: Sources) -> SourceFiles:
+    """`extra` are the paths of `ship=`. The modules of `earlier` are taken again.
 
-    A package that only the driver has imported, and that is not `reached`, goes without its data files.
+    A package that only the driver has imported, and that is not mentioned, goes without its data files.
     """
-    found, code, places = SourceFiles(), list(code), roots(earlier)
-    wanted = {name for name in list(sys.modules) if "." not in name}
-    unreached = wanted - top_level(reached) - {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
-    wanted |= roots({path: entry for path, entry in earlier.items() if not is_optional(entry)}).keys()
-    wanted |= top_level(name for function in code for name in imported_by(function))
-    for path in extra:
-        for relative, origin in shipped_files(path):
-            source = found.add(relative, origin)
-            wanted |= top_level(imported_in(source) if relative.endswith(".py") else ())
-    seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
-    while fresh := wanted - seen:
-        seen |= fresh
-        for name in sorted(fresh):
-            for relative, origin in source_files(name, places.get(name)):
-                wanted |= top_level(imported_in(found.add(relative, origin)))
+    found, places = SourceFiles(), roots(earlier)
+    found.add(file for path in extra for file in shipped_files(path))
+    imported = found.imports(0) | top_level(name for each in mentioned.code for name in imported_by(each))
+    seen = {ANY, "__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
+
+    def follow(names: list[str], add: Callable[[Iterable[File]], object]) -> None:
+        """Add these top-level modules, and those that they import."""
+        for name in names:
+            if name not in seen:
+                seen.add(name)
+                count = len(found.files)
+                add(source_files(name, places.get(name)))
+                if len(found.files) > count:
+                    imported.update(new := found.imports(count))
+                    names += sorted(new)
+
+    loaded = {name for name in list(sys.modules) if "." not in name}
+    had_data = {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
+    unreached = loaded - top_level(mentioned.modules) - had_data
+    needed_before = roots({path: entry for path, entry in earlier.items() if not is_optional(entry)})
+    follow(sorted({*loaded, *needed_before, *imported}), found.add)
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
-        for path in _editable_metadata(list(found.origins.values())):
-            found.add("/".join(path.split("/")[-2:]), path)
+        found.add(("/".join(path.split("/")[-2:]), path) for path in _editable_metadata(list(found.origins.values())))
     _add_data(found, unreached)
-    mentioned = [names_in(each) for each in code]
-    used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
-    data = [content for path, content in found.files.items() if not path.endswith(".py")]
-    sources = (source for source in found.files.values() if b"import_" in source)  # This is far quicker to look for.
-    by_name = any(map(imports_by_name, code)) or any(map(IMPORTS_BY_NAME.search, sources))
-    guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
-    for name in guessed:
-        if name not in seen:
-            seen.add(name)
-            before = set(found.files)
-            found.add_optional(source_files(name, places.get(name)))
-            imported = (each for path in found.files.keys() - before for each in imported_in(found.files[path]))
-            guessed += sorted(top_level(imported))
+
+    words = " ".join(" ".join(names.all) + ascii(names.texts) for names in map(names_in, mentioned.code)).encode()
+    data = (content for path, content in found.files.items() if not path.endswith(".py"))
+    text = b"\n".join([mentioned.pickles, words, *data])
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    others = [(name, _is_module(path)) for name, path in beside_script() if name not in seen and path != script]
+    candidates = [*((name, True) for name in places), *others]
+    follow([name for name, is_module in candidates if is_named(name, text, is_module=is_module)], found.add_optional)
+    found.imported = imported.copy()
+    follow([*places, *(name for name, is_module in others if is_module and ANY in imported)], found.add_optional)
     _add_data(found, unreached)
     return found
 
 
-def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
-    """The user's other top-level modules that this text names and, with `or_all`, all the rest after them."""
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    named, others = [], []
+def beside_script() -> Iterator[tuple[str, str]]:
+    """The name and the path of all that may be a top-level module of the user's."""
     for root in import_path(same_interpreter=False):
         for entry in sorted(os.listdir(root)) if os.access(root, os.R_OK) else ():
-            name, path = entry.removesuffix(".py"), f"{root}/{entry}"
-            if not name.isidentifier() or name in seen or path == script:
-                continue
-            # A folder without `__init__.py` may be anything, so it counts only if a module inside it is named.
-            is_module = name != entry or os.path.isfile(f"{path}/__init__.py")
-            if os.fsencode(name) in text and _is_named(os.fsencode(name), text, is_module=is_module):
-                named.append(name)
-            elif is_module and or_all:
-                others.append(name)
-    return named + others
+            if (name := entry.removesuffix(".py")).isidentifier():
+                yield name, f"{root}/{entry}"
 
 
-def names_any(text: bytes, names: Iterable[str]) -> bool:
-    """Whether the text may name one of these top-level modules."""
-    found = (os.fsencode(name) for name in names if name.isidentifier())
-    return any(name in text and _is_named(name, text, is_module=True) for name in found)
+def _is_module(path: str) -> bool:
+    return path.endswith(".py") or os.path.isfile(f"{path}/__init__.py")
 
 
-def _is_named(name: bytes, text: bytes, *, is_module: bool) -> bool:
-    """What ends a string is a quote, the end of a line, or the code with which pickle remembers it."""
-    ending = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w"
-    return bool(re.search(rb"%s(%s)" % (re.escape(name), ending), text))
+def is_named(name: str, text: bytes, *, is_module: bool = True) -> bool:
+    """Whether the text may name this. A folder that is no module may be anything, so a module in it must be named.
+
+    What ends a string is a quote, the end of a line, or the code with which pickle remembers it.
+    """
+    ending, word = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w", os.fsencode(name)
+    return word in text and bool(re.search(rb"%s(%s)" % (re.escape(word), ending), text))
 
 
 def _add_data(found: SourceFiles, unreached: set[str]) -> None:
@@ -193,18 +190,6 @@ def is_optional(entry: list[str]) -> bool:
     return entry[1].startswith(_OPTIONAL)
 
 
-def sources_in_use(sources: Sources, files: Mapping[str, bytes], pickles: bytes) -> Iterator[bytes]:
-    """This leaves out the modules that travel only because they lie beside the others. `pickles` may name some."""
-    wanted = set(roots({path: entry for path, entry in sources.items() if not is_optional(entry)}))
-    wanted |= {name for name in roots(sources).keys() - wanted if names_any(pickles, [name])}
-    left = {path: path.partition("/")[0].removesuffix(".py") for path in sources if path.endswith(".py")}
-    while paths := [path for path, name in left.items() if name in wanted]:
-        for path in paths:
-            del left[path]
-            yield files[path]
-            wanted |= top_level(imported_in(files[path]))
-
-
 def roots(sources: Sources) -> dict[str, str]:
     """Each top-level name in the stored modules, with the directory that it was imported from."""
     return {
@@ -218,12 +203,11 @@ def changed(sources: Sources) -> list[str]:
     """The stored files that now read differently on this machine."""
     today = {path: origin for path, (origin, _) in sources.items() if os.path.isfile(origin)}
     today |= {path: origin for name, root in roots(sources).items() for path, origin in source_files(name, root)}
-    paths = sorted(today.keys() & sources.keys())
-    return [path for path in paths if _digest(_read(today[path])) != sources[path][1].removeprefix(_OPTIONAL)]
+    return [path for path in sorted(today.keys() & sources.keys()) if has_other_content(today[path], sources[path][1])]
 
 
-def has_other_content(sources: Sources) -> bool:
-    return any(_digest(_read(origin)) != digest.removeprefix(_OPTIONAL) for origin, digest in sources.values())
+def has_other_content(origin: str, digest: str) -> bool:
+    return _digest(Path(origin).read_bytes()) != digest.removeprefix(_OPTIONAL)
 
 
 def import_path(*, same_interpreter: bool) -> list[str]:
@@ -255,7 +239,7 @@ def _editable_installs(root: str, changed_at: int) -> dict[str, str]:
     """The folder of each project, by the path of its METADATA."""
     found = {}
     for record in glob.glob(f"{glob.escape(root)}/*.dist-info/direct_url.json"):
-        source = json.loads(_read(record))
+        source = json.loads(Path(record).read_bytes())
         if source.get("dir_info", {}).get("editable"):
             found[f"{os.path.dirname(record)}/METADATA"] = urllib.parse.unquote(source["url"].removeprefix("file://"))
     return found
@@ -271,11 +255,6 @@ def shipped_files(path: str) -> Iterable[File]:
     above = [root for root in map(os.path.abspath, roots) if path.startswith(f"{root}/")]
     relative = os.path.relpath(path, max(above, key=len, default=os.path.dirname(path)))
     return walk(relative, path, code_only=False) if os.path.isdir(path) else [(relative, path)]
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _digest(data: bytes) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Container, Iterable
 from types import CodeType, ModuleType
 
 from slurmfun._modules import fresh_import, history, import_hook, module_files, ownership, places, uses
+from slurmfun._modules.bytecode import ANY
 from slurmfun._modules.history import Changes, ModuleRecord
 from slurmfun._modules.places import Place
-
-ANY = "*"  # Code imports this if it works out the name of a module as it runs.
 
 _ANY_COMMAND_LINE_WORD = "|".join({*uses.COMMAND_LINE_WORDS, *uses.COMMAND_LINE_LIBRARIES}).encode()
 
@@ -127,13 +126,10 @@ def _record_of(module: ModuleType) -> ModuleRecord | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(module: ModuleType) -> tuple[bytes, list[str]]:
+def _read(module: ModuleType) -> tuple[bytes, tuple[str, ...]]:
     """Its source, and the modules that it imports."""
     source = module_files.source_of(module)
-    imported = list(module_files.imported_in(source, module.__package__ or ""))
-    if module_files.IMPORTS_BY_NAME.search(source):
-        imported.append(ANY)
-    return source, imported
+    return source, module_files.imported_in(source, module.__package__ or "")
 
 
 @functools.lru_cache(maxsize=16384)

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from slurmfun._modules import module_files, modules
-from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.bytecode import ANY, names_in
 
 COMMAND_LINE_WORDS = {
     *("argv", "orig_argv", "parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"),
@@ -38,7 +38,6 @@ class Uses:
     words: set[str] = field(default_factory=set)  # The variables and attributes that it mentions.
     texts: set[str] = field(default_factory=set)  # Strings that look like names, such as "models.Big".
     functions: dict[str, frozenset[str]] = field(default_factory=dict)  # Their words count once their name does.
-    imports_by_name: bool = False  # Whether it works out the name of a module as it runs, so that any may be meant.
 
     def add_texts(self, texts: Iterable[str]) -> None:
         self.texts.update(names := list(filter(is_name, texts)))
@@ -49,7 +48,6 @@ class Uses:
         self.words |= other.words
         self.texts |= other.texts
         self.functions |= {name: words.union(self.functions.get(name, ())) for name, words in other.functions.items()}
-        self.imports_by_name |= other.imports_by_name
         while called := self.words & self.functions.keys():
             self.words.update(*(self.functions.pop(name) for name in called))
 
@@ -82,7 +80,7 @@ def of_file(path: str, content: bytes) -> Summary:
 
 @functools.lru_cache(maxsize=1024)
 def _of_module(path: str, source: bytes) -> Summary:
-    tree, uses = ast.parse(source), Uses(imports_by_name=bool(module_files.IMPORTS_BY_NAME.search(source)))
+    tree, uses = ast.parse(source), Uses({ANY}.intersection(module_files.imported_in(source)))
     whole, package = _digest(tree), os.path.dirname(path).replace("/", ".")
     for node in tree.body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
@@ -124,7 +122,6 @@ def _digest(tree: ast.AST) -> str:
 def of_code(code: CodeType, package: str) -> Uses:
     names = names_in(code)
     uses = Uses(set(module_files.imported_by(code, package)), set(names.all))
-    uses.imports_by_name = module_files.imports_by_name(code)
     uses.add_texts(names.texts)
     return uses
 

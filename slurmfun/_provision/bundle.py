@@ -24,20 +24,16 @@ _COMPILED = (
 )
 _NOT_COMPILED = re.compile(
     r"slurmfun/(_format/(codec|events|settings|status)"
-    r"|_modules/(fresh_import|module_files|module_watch|modules|reach|statements|uses)"
+    r"|_modules/(fresh_import|module_files|modules|reach|statements|uses)"
     r"|_program/(generators|pickling/function_packing|sending|surroundings/\w+|usage))\.py"
 )
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 
-def python_version() -> str:
-    return THIS_VERSION
-
-
 @functools.cache
 def name() -> str:
     digest = hashlib.sha256(marshal.dumps(_sources(), 2)).hexdigest()[:16]
-    return f"slurmfun-{python_version()}-{digest}.zip"
+    return f"slurmfun-{THIS_VERSION}-{digest}.zip"
 
 
 @functools.cache

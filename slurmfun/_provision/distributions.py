@@ -114,9 +114,9 @@ def _package_of(project: Path) -> Iterator[str]:
         yield from filter(os.path.exists, places)
 
 
-def add_imported(requirements: Requirements, imported: Iterable[str], sources: Iterable[bytes]) -> None:
+def add_imported(requirements: Requirements, imported: Iterable[str]) -> None:
     """Pin what the user's code imports, and what that needs. A package that the user has named is left to them."""
-    modules = top_level([*imported, *_imported_by_script(), *(name for each in sources for name in imported_in(each))])
+    modules = top_level([*imported, *_imported_by_script()])
     named = {*map(_name_in, requirements.lines), *_CARRIED}
     wanted = [each for each in _installed() if each.modules & modules and not each.is_local_project]
     by_name = _by_name()

@@ -1,37 +1,34 @@
-"""Capturing a function, its arguments and the user's modules, on the caller's thread, before `map` returns."""
+"""Capturing a function and its arguments, on the caller's thread, before `map` returns."""
 
 import itertools
-import json
 import operator
 import os
 import pickle
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from slurmfun._errors import OptionError, SerializationError
 from slurmfun._format.descriptions import CALLS_PER_BLOCK
 from slurmfun._format.layout import RELATIVE, Files
-from slurmfun._format.settings import Environment, Function, Modules
+from slurmfun._format.settings import Function
 from slurmfun._log import logger
-from slurmfun._modules import modules
+from slurmfun._modules.modules import Mentioned
 from slurmfun._options import Layer, Options
 from slurmfun._program import values
 from slurmfun._program.inputs import Handle
 from slurmfun._program.local_files import Route
+from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._program.pickling import lazy_annotations, unpicklable
 from slurmfun._program.pickling.function_packing import FunctionPacker
-from slurmfun._program.pickling.packing import can_pickle, first_unpicklable
+from slurmfun._program.pickling.packing import can_pickle
 from slurmfun._program.sending import Sender, initializer_of, runs_code
 from slurmfun._program.surroundings.reached import SEARCHED_BYTES
 from slurmfun._program.surroundings.script_state import StatePickler
 from slurmfun._provision import bundle
 from slurmfun._submit.argument_records import RecordWriter
 from slurmfun._submit.describing import Describer
-
-if TYPE_CHECKING:
-    from slurmfun._provision.requirements import Requirements
 
 MAX_CALLS = 10_000_000
 MAX_JOBS = 100_000
@@ -116,7 +113,8 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
         try:
             size = records.add_pickle(sender.pack_arguments(row))
         except Exception as error:
-            raise _unpicklable(number, row, error) from error
+            what = unpicklable.argument_in(row, f" of call {number}") or f"the arguments of call {number}"
+            raise SerializationError(f"{what} cannot be pickled: {error}") from error
         index.append(size)
         if size > values.MAX_VALUE_BYTES:
             raise OptionError(
@@ -126,12 +124,6 @@ def pack_arguments(rows: Rows, sender: Sender, *, packed: bool) -> tuple[Files, 
     check_count(len(index) - 1, packed=packed)
     files: Files = {RELATIVE.arguments: records.take(), RELATIVE.argument_index: index.tobytes(), **describer.files()}
     return files, len(index) - 1
-
-
-def _unpicklable(call: int, row: tuple[Any, ...], error: Exception) -> SerializationError:
-    named = first_unpicklable({**dict(enumerate(row)), **getattr(row, "kwargs", {})}, takes_inputs=True)
-    what = "argument {!r} of call {call}, a {},".format(*named, call=call) if named else f"the arguments of call {call}"
-    return SerializationError(f"{what} cannot be pickled: {error}")
 
 
 def initializer(options: Layer) -> FunctionType | None:
@@ -151,27 +143,20 @@ def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...
     return Sender(fn, initializer(options), copies_globals=runs_code(iterables), route=route)
 
 
-def store_function(
-    sender: Sender,
-    files: Files,
-    folder: int,
-    calls: int,
-    earlier: Sequence[Function] = (),
-    *,
-    keeps_initializer: bool = False,
-) -> Function:
-    """Add the function to `files`, with the definitions that it and the arguments carry, `earlier` ones included."""
+def pack_function(
+    sender: Sender, calls: int, folder: int = 0, earlier: Sequence[Function] = (), *, keeps_initializer: bool = False
+) -> tuple[Function, Files]:
+    """The function, with the definitions that it and the arguments carry, `earlier` ones included."""
     # The arguments of a resubmitted call should get today's classes and functions, which may be what was corrected.
     names = {key: name for function in earlier for key, name in function.classes.items()}
     names = {key: name for key, name in names.items() if not key.startswith(values.INITIALIZER)}
     kept = initializer_key(earlier) if keeps_initializer else None
     names |= {kept: ["", ""]} if kept else {}
     today = {key: values.named(*name) or values.find(key, *name) for key, name in names.items()}
-    sender.mentions.add([files.get(RELATIVE.arguments, b"")])
     try:
         aliases = {key: each for key, each in today.items() if each is not None}
         pickles = sender.pack_function(StatePickler(), calls, aliases, kept)
-        function = store_definitions(sender.table, files, folder)
+        function, files = pack_definitions(sender.table, folder)
     except SerializationError:
         raise
     except Exception as error:
@@ -180,7 +165,7 @@ def store_function(
         what = "the initializer, or one of initargs," if sender.initializer else "a class or function in the arguments"
         raise SerializationError(f"{what} cannot be pickled: {error}") from error
     files[RELATIVE.function(folder)] = b"".join(pickles)
-    return function._replace(classes=function.classes | ({kept: ["", ""]} if kept else {}))
+    return function._replace(classes=function.classes | ({kept: ["", ""]} if kept else {})), files
 
 
 def initializer_key(earlier: Sequence[Function]) -> str | None:
@@ -189,60 +174,19 @@ def initializer_key(earlier: Sequence[Function]) -> str | None:
     return next((key for each in functions for key in each.classes if key.startswith(values.INITIALIZER)), None)
 
 
-def store_definitions(table: values.Table, files: Files, folder: int, *, named_by_calls: bool = False) -> Function:
+def pack_definitions(table: values.Table, folder: int, *, named_by_calls: bool = False) -> tuple[Function, Files]:
     """They get a file of their own, for a process that loads results or arguments but does not have the function."""
+    files: Files = {}
     if table:
         (packer := FunctionPacker()).inputs = {}  # An initializer may hold handles.
         files[RELATIVE.classes(folder)] = b"".join(packer.pack(table))
     names = {key: list(values.name_of(definition)) for key, definition in table.items()}
-    return Function(folder, names, bundle.name(), bundle.python_version(), named_by_calls)
+    return Function(folder, names, bundle.name(), THIS_VERSION, named_by_calls), files
 
 
-def store_code(
-    code: Collection[CodeType],
-    imported: Collection[str],
-    options: Layer,
-    environment: Environment,
-    files: Files,
-    folder: int,
-    earlier: Modules | None = None,
-    *,
-    shared_disk: bool,
-    same_python: bool,
-) -> tuple[Modules, Environment, "Requirements | None"]:
-    """Add the user's modules to `files` as they are now, and find what `packages=` asks for.
-
-    Each has a bearing on the other. The modules that the run had `earlier` are included, and the pickles that are in
-    `files` already are searched for the names of others.
-    """
-    packages = None
-    if options.get("packages") is not None:
-        from slurmfun._provision.packages import Packages
-
-        packages = Packages(options["packages"], code, imported)
-        environment = packages.with_local_projects(environment)
-    same_python &= not (packages or environment.packages)
-    found = modules.SourceFiles()
-    if environment.ship is not False:
-        found = modules.collect(
-            code, imported, environment.ship, searched_pickles(files), earlier.sources if earlier else {}
-        )
-    if found.files:
-        files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
-        if found.skipped and not shared_disk:
-            files[RELATIVE.skipped(folder)] = json.dumps(found.skipped).encode()
-        files |= {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
-    path = modules.import_path(same_interpreter=same_python) + (earlier.path if earlier else []) if shared_disk else []
-    stored = Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), shared_disk)
-    if not packages:
-        return stored, environment, None
-    in_use = modules.sources_in_use(stored.sources, found.files, searched_pickles(files))
-    return stored, packages.complete(environment, in_use), packages.requirements
-
-
-def searched_pickles(files: Files) -> bytes:
+def mentioned_in(files: Files, code: Collection[CodeType], imported: Collection[str]) -> Mentioned:
     searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
-    return b"".join(files[path][:SEARCHED_BYTES] for path in searched)
+    return Mentioned(code, imported, b"".join(files[path][:SEARCHED_BYTES] for path in searched))
 
 
 def new_folder() -> int:

@@ -19,7 +19,7 @@ from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.local_files import FileTree, Route
 from slurmfun._program.pickling import unpicklable
 from slurmfun._program.pickling.function_packing import Initialized
-from slurmfun._program.pickling.packing import can_pickle, first_unpicklable
+from slurmfun._program.pickling.packing import can_pickle
 from slurmfun._program.sending import Sender
 from slurmfun._program.surroundings.script_state import StatePickler
 from slurmfun._program.values import Arguments, Table
@@ -92,8 +92,8 @@ class PayloadPickler:
         except SerializationError:
             raise
         except Exception as error:
-            if named := first_unpicklable({**dict(enumerate(args)), **kwargs}, takes_inputs=True):
-                raise SerializationError("argument {!r}, a {}, cannot be pickled: {}".format(*named, error)) from error
+            if argument := unpicklable.argument_in(Arguments.of(args, kwargs)):
+                raise SerializationError(f"{argument} cannot be pickled: {error}") from error
             raise unpicklable.refusal(fn, error) from error
         if isinstance(fn, Constant):
             fn.sent = sender, known
@@ -126,7 +126,6 @@ class PayloadWriter:
     """Works out what to add to the files of one run."""
 
     def __init__(self) -> None:
-        self.code: set[CodeType] = set()
         self.table: Table = {}
         self._stored_keys: set[str] = set()
         self._offsets: dict[bytes, int] = {}  # For the digest of each pickle in the file of functions.
@@ -165,7 +164,6 @@ class PayloadWriter:
         for pickled in used.values():
             self.table |= pickled.table
             code |= pickled.code
-        self.code |= code
         files: Files = dict(zip(starts, (functions, self._records.take(), index), strict=True))
         self._largest_group = max(self._largest_group, sum(map(len, files.values())))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}

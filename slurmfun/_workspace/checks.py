@@ -14,14 +14,15 @@ from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
+from slurmfun._modules.modules import Mentioned
 from slurmfun._options import Layer, rules
-from slurmfun._provision.bundle import python_version
-from slurmfun._provision.prerequisites import Prerequisites
+from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.preparation import upload
 from slurmfun._run.preparation.preparer import Preparer
 from slurmfun._site import files
-from slurmfun._submit import capture, settings
+from slurmfun._submit import settings
+from slurmfun._submit.code import capture_code
 from slurmfun._workspace.catalog import Catalog
 
 _OLDEST_SLURM = (20, 11)
@@ -136,7 +137,7 @@ def _environment(site: Site, options: Layer) -> Environment:
 
 
 async def _python(site: Site, options: Layer) -> Finding:
-    version, environment = python_version(), _environment(site, options)
+    version, environment = THIS_VERSION, _environment(site, options)
     try:
         await upload.check_python(site, environment, version)
     except SetupError as error:
@@ -152,12 +153,10 @@ async def _packages(catalog: Catalog, options: Layer) -> Finding:
     site, is_wanted = catalog.site, "packages" in options
     try:
         environment = _environment(site, options)
-        _, environment, requirements = capture.store_code(
-            (), (), {"packages": []} | options, environment, {}, 0, shared_disk=not site.host, same_python=False
-        )
+        code = capture_code(Mentioned(), {"packages": []} | options, environment, remote=bool(site.host))
         preparer = Preparer(site, lambda _: None, lambda: None, lambda _: None)
         async with _draft(catalog) as draft:
-            await preparer.prepare(draft, [environment], Prerequisites(requirements))
+            await preparer.prepare(draft, [code.environment], code.needed)
     except (SlurmfunError, OSError) as error:
         if is_wanted:
             return Finding("packages", "failed", str(error), "Correct --packages, --python or --setup.")

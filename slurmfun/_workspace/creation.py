@@ -9,7 +9,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from typing import NamedTuple
 
 from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SubmitError
@@ -30,6 +30,7 @@ from slurmfun._run.orders import Create
 from slurmfun._site import cache
 from slurmfun._site.link import despite_outages
 from slurmfun._submit import cache_keys, capture, describing, settings
+from slurmfun._submit.code import capture_code
 from slurmfun._workspace import same_map
 from slurmfun._workspace.catalog import Catalog, new_id, prefix_for
 from slurmfun._workspace.reference import RunRef, attach_hint
@@ -39,27 +40,14 @@ _SAME_NAME_CHECKED = 10
 _CHECK_CANCELLED_EVERY = 0.2
 
 
-class AboutCalls(NamedTuple):
-    """These go into the manifest, which explains them."""
-
-    calls_per_pickle: int = 1
-    function: str = ""
-    parameters: Sequence[str] = ()
-    inputs: Sequence[str] = ()
-    cache: CacheKey | None = None
-    columns: dict[str, str] | None = None
-    digests: dict[str, str] | None = None
-
-
 class NewRun(NamedTuple):
     """All that has been captured of a run, on the caller's thread."""
 
-    name: str
+    manifest: Manifest
     settings: Settings
     batches: list[tuple[Resources, Ranges]]
     files: Files
     links: Links
-    about: AboutCalls
     if_exists: str = "new"
     needed: Prerequisites = NOTHING
 
@@ -99,56 +87,59 @@ def start_map(
     batches = groups.batches() if per_call is not None else [(resources, Ranges([0, count]))] if count else []
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
-    function = capture.store_function(sender, files, 0, count)
+    sender.mentions.add([files[RELATIVE.arguments]])
+    function, function_files = capture.pack_function(sender, count)
     links.add_function(0, sender.function_inputs)
-    same_python = "python" not in options
-    modules, environment, requirements = capture.store_code(
-        sender.code, sender.imported, options, environment, files, 0, shared_disk=not site.host, same_python=same_python
-    )
-    needed = Prerequisites(requirements, sender.files_to_upload())
-    first = Settings(Program(function, modules), environment, policy)
-    about = AboutCalls(
-        calls_per_pickle,
-        short_name(sender.function),
-        describing.parameters_of(sender.function),
-        [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}"],
-        cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files) if policy.cache else None,
-        links.columns,
-        digests.digests(sender) if digests else None,
-    )
-    name = options.get("name", about.function)
-    ref = start_run(catalog, NewRun(name, first, batches, files, links, about, if_exists, needed))
+    files |= function_files
+    mentioned = capture.mentioned_in(files, sender.code, sender.imported)
+    code = capture_code(mentioned, options, environment, remote=bool(site.host))
+    files |= code.files
+    needed = code.needed._replace(files=sender.files_to_upload())
+    first = Settings(Program(function, code.modules), code.environment, policy)
+    manifest = new_manifest(catalog, options.get("name", short_name(sender.function)))
+    manifest.update({"calls": count, "calls_per_pickle": calls_per_pickle, "columns": links.columns})
+    manifest.update({"function": short_name(sender.function), "parameters": describing.parameters_of(sender.function)})
+    manifest["inputs"] = [f"{zlib.crc32(files[RELATIVE.descriptions]):08x}"]
+    if policy.cache:
+        manifest["cache"] = cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files)
+    if digests:
+        manifest["digests"] = digests.digests(sender)
+    ref = start_run(catalog, NewRun(manifest, first, batches, files, links, if_exists, needed))
     if policy.cache and if_exists != "attach":  # Otherwise its calls may turn out to be those of another run.
         ref.fingerprints = bytes(fingerprinter.calls)
     return ref, sender.table
 
 
-def start_run(catalog: Catalog, new: NewRun) -> RunRef:
-    """A map's run is closed at once. An executor's stays open for more calls."""
-    name, first, batches, files, links, about = new[:6]
-    manifest = Manifest(
+def new_manifest(catalog: Catalog, name: str) -> Manifest:
+    """That of a run without calls, for the caller to fill in."""
+    return Manifest(
         format=FORMAT,
         id=new_id(name.strip()),
         name=name.strip(),
         created=time.time(),
-        calls=sum(len(calls) for _, calls in batches),
-        calls_per_pickle=about.calls_per_pickle,
+        calls=0,
+        calls_per_pickle=1,
         scheduler=catalog.site.scheduler.name,
-        executor=first.program.function.named_by_calls,
-        function=about.function,
-        parameters=list(about.parameters),
-        inputs=list(about.inputs),
-        digests=about.digests or {},
-        cache=about.cache,
-        columns=about.columns or {},
+        executor=False,
+        function="",
+        parameters=[],
+        inputs=[],
+        digests={},
+        cache=None,
+        columns={},
     )
+
+
+def start_run(catalog: Catalog, new: NewRun) -> RunRef:
+    """A map's run is closed at once. An executor's stays open for more calls."""
+    manifest, first, batches, files, links = new[:5]
     if first.policy.unattended and catalog.site.is_local:
         words = (
             "run %s: unattended= has no effect on local jobs. They end with this process, and attach runs what is left."
         )
         logger.warning(words, manifest["id"])
     entry = [events.Configured(first), events.Added(manifest["calls"]), *links.needs()]
-    held = events.Held.INPUTS if links else events.Held.CACHE if about.cache else None
+    held = events.Held.INPUTS if links else events.Held.CACHE if manifest["cache"] else None
     entry += [events.Requested(calls, 0, resources, held=held) for resources, calls in batches]
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"

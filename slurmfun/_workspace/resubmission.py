@@ -22,6 +22,7 @@ from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._run.open_run import OpenRun
 from slurmfun._submit import cache_keys, capture, settings
+from slurmfun._submit.code import capture_code
 from slurmfun._workspace.stages.links import Links
 
 
@@ -73,9 +74,8 @@ def prepare(
     if sender:
         earlier = [each.program.function for each in (*snapshot.settings, expected)]
         calls_at_once = count if count > 1 else 0  # A call that runs again may draw the same numbers again.
-        function = capture.store_function(
-            sender, files, folder, calls_at_once, earlier, keeps_initializer="initializer" not in layer
-        )
+        keeps = "initializer" not in layer
+        function, files = capture.pack_function(sender, calls_at_once, folder, earlier, keeps_initializer=keeps)
         function = function._replace(digest=hashlib.sha256(files[RELATIVE.function(folder)]).hexdigest()[:16])
         links.add_function(folder, sender.function_inputs)
         has_same_key = cache_keys.has_same_key(snapshot.manifest, sender, expected)
@@ -87,26 +87,20 @@ def prepare(
             snapshot.id,
         )
     if wants_current or layer.get("packages") is not None:
-        current, with_packages, requirements = capture.store_code(
-            sender.code if sender else (),
-            sender.imported if sender else (),
-            layer,
-            expected.environment,
-            files if wants_current else {},
-            folder,
-            stored,
-            shared_disk=not site.host,
-            same_python=expected.environment.python == settings.default_python(remote=bool(site.host)),
-        )
+        mentioned = capture.mentioned_in(files, sender.code, sender.imported) if sender else modules.Mentioned()
+        current = capture_code(mentioned, layer, expected.environment, folder, stored, remote=bool(site.host))
+        requirements = current.needed.packages
         if requirements and requirements.is_auto and not (sender or run.submitted_here):
             raise OptionError(
                 'packages="auto" looks at the program that has the function, and another one started this run. '
                 "Name the packages or a file of them, or resubmit with fn=."
             )
-        new_modules = current if wants_current else None
-        packages = with_packages.packages if requirements else None
+        if wants_current:
+            new_modules = current.modules
+            files |= current.files
+        packages = current.environment.packages if requirements else None
         needed = modules.roots(stored.sources).keys()
-        found = needed & modules.roots(current.sources).keys()
+        found = needed & modules.roots(current.modules.sources).keys()
         if wants_current and fn is None and expected.environment.ship is not False and needed and not found:
             raise OptionError(f'code="current" needs the modules on this machine: {", ".join(sorted(needed))}')
     spans = snapshot.outcomes.among(calls or Ranges())

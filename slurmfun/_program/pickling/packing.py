@@ -359,9 +359,3 @@ def can_pickle(value: object, *, takes_inputs: bool = False) -> bool:
     except Exception:
         return False
     return True
-
-
-def first_unpicklable(named: dict[Any, object], *, takes_inputs: bool = False) -> tuple[object, str] | None:
-    """Its name, and that of its type."""
-    unpicklable = (name for name, value in named.items() if not can_pickle(value, takes_inputs=takes_inputs))
-    return next(((name, type(named[name]).__name__) for name in unpicklable), None)

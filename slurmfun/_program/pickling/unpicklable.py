@@ -74,6 +74,14 @@ def _named_parts(obj: Any) -> dict[Any, object]:
     return dict(vars(obj)) if isinstance(obj, type) else definitions.variables_of(obj) | vars(obj)
 
 
+def argument_in(row: tuple[Any, ...], of_call: str = "") -> str | None:
+    """Words for the first of a call's arguments that cannot be pickled."""
+    for name, value in {**dict(enumerate(row)), **getattr(row, "kwargs", {})}.items():
+        if not can_pickle(value, takes_inputs=True):
+            return f"argument {name!r}{of_call}, a {type(value).__name__},"
+    return None
+
+
 def refusal(function: object, error: Exception) -> SerializationError:
     """The error for a function that cannot be pickled. It names the user's last variable on the way to the cause."""
     what, culprit, seen = "the function, or something that it uses,", function, {id(function)}

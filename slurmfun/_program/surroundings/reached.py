@@ -7,12 +7,12 @@ turns up. Most functions reach nothing that needs a second time.
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._modules import history, module_files, ownership, reach, statements
-from slurmfun._modules.bytecode import names_in
+from slurmfun._modules.bytecode import ANY, names_in
 from slurmfun._modules.history import Changes
 from slurmfun._modules.places import Place
 from slurmfun._program import generators, variables
@@ -155,18 +155,13 @@ class Surroundings:
         return self.reach.mentions(re.escape(text.encode())) or any(text in names_in(each).texts for each in self.code)
 
 
-def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> list[str]:
+def _imported_by(functions: list[FunctionType], code: Collection[CodeType]) -> Iterator[str]:
     """The modules that this code imports as it runs."""
-    packages = dict.fromkeys(code, "") | {
-        each.__code__: each.__globals__.get("__package__") or "" for each in functions
-    }
-    found = [name for each, package in packages.items() for name in module_files.imported_by(each, package)]
-    for each in packages:
-        if module_files.imports_by_name(each):
-            found.append(reach.ANY)
-        elif not {"import_module", "__import__", "modules"}.isdisjoint(names_in(each).all):
-            found += [text for text in names_in(each).texts if text in sys.modules]
-    return found
+    packages = {each.__code__: each.__globals__.get("__package__") or "" for each in functions}
+    for each, package in (dict.fromkeys(code, "") | packages).items():
+        yield from (imported := module_files.imported_by(each, package))
+        if ANY not in imported and not {"import_module", "__import__", "modules"}.isdisjoint(names_in(each).all):
+            yield from (text for text in names_in(each).texts if text in sys.modules)
 
 
 def _viewed_from(pickled: Pass) -> list[object]:
