@@ -1,5 +1,6 @@
 """The `slurmfun` command."""
 
+import importlib
 import inspect
 import logging
 import re
@@ -9,43 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from slurmfun._cli import (
-    calls,
-    cancel,
-    clean,
-    debug,
-    doctor,
-    download,
-    estimate,
-    logs,
-    ls,
-    resubmit,
-    rm,
-    stats,
-    status,
-    wait,
-)
 from slurmfun._cli.arguments import inspector_for
 from slurmfun._cli.output import Exit, say, tell
 from slurmfun._errors import SlurmfunError
 from slurmfun._log import logger
 
-_COMMANDS: list[Callable[..., Exit]] = [
-    ls.ls,
-    status.status,
-    calls.calls,
-    logs.logs,
-    download.download,
-    debug.debug,
-    stats.stats,
-    wait.wait,
-    resubmit.resubmit,
-    cancel.cancel,
-    estimate.estimate,
-    rm.rm,
-    clean.clean,
-    doctor.doctor,
-]
+# Each is a function in the module of the same name. The help lists them in this order.
+_LOOKING = ("ls", "status", "calls", "logs", "download", "debug", "stats")
+_ACTING = ("wait", "resubmit", "cancel", "estimate", "rm", "clean", "doctor")
 
 
 class _Messages(logging.Handler):
@@ -110,6 +82,7 @@ def main() -> None:
     )
     app.callback()(_global_flags)
     logger.addHandler(messages := _Messages())
-    for command in _COMMANDS:
+    for name in (*_LOOKING, *_ACTING):
+        command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         app.command()(_as_command(command, messages))
     app()

@@ -1,6 +1,5 @@
 """The arguments that several commands share, and the cluster that they name."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,7 +8,8 @@ from slurmfun._api.inspection import Inspector
 from slurmfun._api.run import Run
 from slurmfun._errors import OptionError
 from slurmfun._log import plural
-from slurmfun._options import Profile, load_profile, parse_duration
+from slurmfun._options import parse_duration
+from slurmfun._options.profiles import profile_for
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, or a name for the newest run of that name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -58,8 +58,4 @@ def packages_from(words: list[str] | None) -> str | list[str] | None:
 
 def inspector_for(host: Host = None, profile: ProfileName = None, workdir: Workdir = None) -> Inspector:
     """Every command has these three flags."""
-    chosen = load_profile(profile)
-    if host is not None and host != chosen.host:
-        # The default profile describes some other cluster; one that is named is meant for this host.
-        chosen = replace(chosen, host=host, local=False) if profile else Profile(host=host)
-    return Inspector.of(chosen, **given(workdir=workdir))
+    return Inspector.of(profile_for(profile, host), **given(workdir=workdir))

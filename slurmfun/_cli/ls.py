@@ -105,7 +105,6 @@ def listing(entries: list[dict[str, Any]]) -> Text:
     texts, column = list(map(Text, lines)), header.index("STATE")
     for text, entry in zip(texts, entries, strict=True):
         text.stylize(STYLES[entry["state"]], column, column + len(entry["state"]))
-    for text, entry in zip(texts, entries, strict=True):
         if entry["waiting_for"]:
             text.append(f" (waiting for {one_line(', '.join(entry['waiting_for']))})", style="dim")
     warnings = [(entry["id"], one_line(warning)) for entry in entries for warning in entry["warnings"]]

@@ -20,13 +20,6 @@ JobIdFiles = Annotated[list[Path] | None, Option("--job-id-file", metavar="FILE"
 _JOB_ID = re.compile(r"\d+(_\d+)?(;\S+)?")
 
 
-def resolve(
-    inspector: Inspector, names: list[str] | None, job_ids: list[str] | None, id_files: list[Path] | None
-) -> tuple[list[InspectedRun], list[Job]]:
-    runs, ids = runs_and_ids(inspector, names, job_ids, id_files)
-    return runs, jobs_of(inspector, ids)
-
-
 def jobs_of(inspector: Inspector, ids: list[str | Path]) -> list[Job]:
     return list(dict.fromkeys(map(inspector.cluster.job, ids)))
 

@@ -11,7 +11,7 @@ from slurmfun._api.job import Job
 from slurmfun._api.run import Run
 from slurmfun._cli.output import Exit, say
 from slurmfun._cli.status import describe
-from slurmfun._cli.targets import JobIdFiles, JobIds, Names, resolve
+from slurmfun._cli.targets import JobIdFiles, JobIds, Names, jobs_of, runs_and_ids
 from slurmfun._core.run.outcomes import State
 from slurmfun._options import parse_duration
 
@@ -30,7 +30,8 @@ def wait(
     Calls that are not yet submitted go out, and retries are made. Ctrl-C leaves the jobs running.
     """
     seconds = None if timeout is None else parse_duration(timeout, "--timeout")
-    runs, jobs = resolve(inspector, names, job, job_id_file)
+    runs, ids = runs_and_ids(inspector, names, job, job_id_file)
+    jobs = jobs_of(inspector, ids)
     return wait_for(inspector, [inspector.cluster.attach(each.run.id) for each in runs], jobs, seconds)
 
 

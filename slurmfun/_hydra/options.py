@@ -11,8 +11,8 @@ from slurmfun._api.cluster import Cluster, configured
 from slurmfun._errors import OptionError
 from slurmfun._hydra.fields import LEFT_OUT, PLACE
 from slurmfun._log import logger
-from slurmfun._options import OWN_OPTIONS, Layer, Profile, load_profile, merge, normalize, values
-from slurmfun._options.profiles import _retry_table
+from slurmfun._options import OWN_OPTIONS, Layer, merge, normalize, values
+from slurmfun._options.profiles import _retry_table, profile_for
 
 Fields = dict[str, Any]
 
@@ -29,23 +29,13 @@ def fields_of(config: DictConfig) -> Fields:
 def cluster_for(fields: Fields) -> Cluster:
     """The cluster that these fields choose, with their options as its defaults."""
     layer = _layer({name: value for name, value in fields.items() if name not in PLACE})
-    profile = _profile(fields)
-    return configured(Cluster(), dataclasses.replace(profile, options=merge(profile.options, layer)))
-
-
-def _profile(fields: Fields) -> Profile:
-    """The rules are those of the command line's --profile and --host."""
     name = values.line(fields["profile"], "profile") if "profile" in fields else None
-    profile, host = load_profile(name), fields.get("host")
     local = values.boolean(fields["local"], "local") if "local" in fields else None
-    if local and host is not None:
+    if local and "host" in fields:
         raise OptionError("local=true and host exclude each other. Keep one.")
-    is_elsewhere = host not in (None, profile.host) or local not in (None, profile.local)
-    if is_elsewhere:
-        # The default profile describes some other place, but one that is named is meant for this place.
-        kept = profile if name else Profile()
-        profile = dataclasses.replace(kept, host=host, local=bool(local), ssh=kept.ssh if host else None)
-    return dataclasses.replace(profile, ssh=fields.get("ssh", profile.ssh))
+    profile = profile_for(name, fields.get("host"), local)
+    ssh, options = fields.get("ssh", profile.ssh), merge(profile.options, layer)
+    return configured(Cluster(), dataclasses.replace(profile, ssh=ssh, options=options))
 
 
 def _layer(options: Fields) -> Layer:

@@ -8,28 +8,3 @@ from slurmfun._options.resources import Resources, count_gpus, one_node_for_gpus
 from slurmfun._options.retry import Retry, RetryPolicy
 from slurmfun._options.units import format_duration, format_size, parse_duration, parse_size, parse_slurm_time
 from slurmfun._options.values import with_env
-
-__all__ = [
-    "OWN_OPTIONS",
-    "Layer",
-    "Options",
-    "Profile",
-    "Resources",
-    "Retry",
-    "RetryPolicy",
-    "count_gpus",
-    "format_duration",
-    "format_size",
-    "from_drmaa",
-    "load_profile",
-    "merge",
-    "normalize",
-    "one_node_for_gpus",
-    "parse_duration",
-    "parse_size",
-    "parse_slurm_time",
-    "resources_of",
-    "several_tasks",
-    "to_flags",
-    "with_env",
-]

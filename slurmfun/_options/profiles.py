@@ -3,7 +3,7 @@
 import builtins
 import datetime
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,15 @@ def load_profile(name: str | None = None) -> Profile:
     if workdir := os.environ.get("SLURMFUN_WORKDIR", "").strip():
         profile.options["workdir"] = values.workdir(workdir, "SLURMFUN_WORKDIR")
     return profile
+
+
+def profile_for(name: str | None, host: str | None, local: bool | None = None) -> Profile:
+    """The profile for a place that a flag or a config may have chosen too."""
+    profile = load_profile(name)
+    if host in (None, profile.host) and local in (None, profile.local):
+        return profile
+    kept = profile if name else Profile()  # The default one describes some other place, but a named one is meant.
+    return replace(kept, host=host, local=bool(local), ssh=kept.ssh if host else None)
 
 
 def _config_path() -> Path:
