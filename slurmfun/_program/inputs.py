@@ -4,10 +4,12 @@ A handle is pickled as a call of `value_of`, which makes that name part of the f
 what it becomes: a job gets the result, and the driver gets the handle again.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
+
+from slurmfun._program import values
 
 STAR = "*"  # As the position of a column, it says that each result is the whole tuple of a call's arguments.
 
@@ -58,19 +60,11 @@ def target_of(handle: Handle) -> Target:
 
 
 resolver: ContextVar[Resolver] = ContextVar("resolver", default=Input)
+resolved_by = functools.partial(values.assigned, resolver)
 
 
 def value_of(run: str, call: int | None) -> Any:
     return resolver.get()(run, call)
-
-
-@contextlib.contextmanager
-def resolved_by(function: Resolver) -> Iterator[None]:
-    token = resolver.set(function)
-    try:
-        yield
-    finally:
-        resolver.reset(token)
 
 
 def values_for(row: tuple[Any, ...], columns: Mapping[str, str]) -> tuple[Any, ...]:

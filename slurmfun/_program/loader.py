@@ -48,14 +48,12 @@ class Loader:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """One pickle may have to be loaded in the middle of another."""
-        loader, table = _current.set(self), values.preferred.set(self.definitions)
         outer, self._untouched = self._untouched, {}
         try:
-            yield
+            with values.assigned(_current, self), values.preferring(self.definitions):
+                yield
         finally:
             self._untouched = outer
-            _current.reset(loader)
-            values.preferred.reset(table)
 
     def _existing(self, key: str, module: str, name: str) -> Any:
         return values.find(key, module, name)

@@ -5,7 +5,7 @@ A `File` in an argument is pickled as a call of `path_of`, which makes that name
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import hashlib
 import os
 import pathlib
@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._format.layout import UPLOADS_VARIABLE
+from slurmfun._program import values
 
 # A file that is written twice within one tick of its file system's clock keeps its time of change.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
@@ -159,16 +160,8 @@ class FileSet:
 
 
 _is_only_shown = ContextVar("is_only_shown", default=False)
-
-
-@contextlib.contextmanager
-def as_given() -> Iterator[None]:
-    """Within this, the arguments that are loaded have each File as the user gave it."""
-    token = _is_only_shown.set(True)
-    try:
-        yield
-    finally:
-        _is_only_shown.reset(token)
+# Within this, the arguments that are loaded have each File as the user gave it.
+as_given = functools.partial(values.assigned, _is_only_shown, True)
 
 
 def path_of(origin: str, key: str, stamp: str) -> object:

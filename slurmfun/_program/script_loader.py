@@ -80,16 +80,7 @@ class ScriptLoader(Loader):
         function: Callable[..., Any] = self.load(unpickler)
         with self.loading():
             self.initializer_key, table = unpickler.load()
-        self._add(table)
-        return function
-
-    def load_format_1(self, file: BinaryIO) -> Callable[..., Any]:
-        """Such a file has the function, then tables of classes until an empty one, and then the script's names."""
-        unpickler = pickle.Unpickler(file)
-        function: Callable[..., Any] = unpickler.load()
-        while table := unpickler.load():
-            self._add(table)
-        vars(self.module).update(unpickler.load())
+        self.add_table(table)
         return function
 
     def release(self) -> None:
@@ -109,7 +100,7 @@ class ScriptLoader(Loader):
         """Load the definitions of an earlier submission, as far as the script has none of the same keys or names."""
         self._fills_gaps = True
         try:
-            self._add(self.load(self.new_unpickler(file)) | self.table)
+            self.add_table(self.load(self.new_unpickler(file)) | self.table)
         finally:
             self._fills_gaps = False
 
@@ -165,7 +156,7 @@ class ScriptLoader(Loader):
     def _checkpoint(self) -> tuple[values.Table, dict[str, Namespace], values.Table]:
         return self.definitions.copy(), {name: each.copy() for name, each in self.namespaces.items()}, self.table.copy()
 
-    def _add(self, table: values.Table) -> None:
+    def add_table(self, table: values.Table) -> None:
         self.table |= table
         self.definitions |= table
 

@@ -101,7 +101,6 @@ class Sender:
         self._arguments: _ArgumentPacker | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
         self._final: tuple[Pass, Surroundings] | None = None
-        self._meets_later_code = False
 
     def pack_arguments(self, row: tuple[Any, ...]) -> list[Any]:
         if self.call_inputs:
@@ -126,10 +125,6 @@ class Sender:
             return _ArgumentPacker({}, copies_globals=self.copies_globals)
         self._first_try = None if self.copies_globals else pickled
         return _ArgumentPacker(pickled.definitions, copies_globals=self.copies_globals)
-
-    def prepare_for_later_functions(self) -> None:
-        """This is for an executor's initializer, with which functions that are not yet known will share objects."""
-        self._meets_later_code = True
 
     def restart(self) -> None:
         """Forget the arguments so far, and go on to another call of the same function."""
@@ -188,9 +183,8 @@ class Sender:
         pickled, self._first_try = self._first_try, None
         if pickled is None or any(id(each) not in pickled.definitions for each in others):
             pickled = self._packer.pickle_function(self.function, others)
-        surroundings = Surroundings(
-            self._packer, self.mentions, meets_later_code=self._meets_later_code, is_single=is_single
-        )
+        is_alone = self.function is None and bool(self.initializer)  # An executor's functions are not yet known.
+        surroundings = Surroundings(self._packer, self.mentions, meets_later_code=is_alone, is_single=is_single)
         while surroundings.grow(pickled, self._arguments.code if self._arguments else (), self.imported):
             pickled = self._packer.pickle_function(self.function, (*others, *surroundings.extras))
         return pickled, surroundings

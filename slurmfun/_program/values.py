@@ -8,6 +8,7 @@ which makes those names part of the format.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
@@ -98,12 +99,16 @@ def namesakes(names: dict[str, list[str]], table: Table) -> Table:
 
 
 @contextlib.contextmanager
-def preferring(table: Table) -> Iterator[None]:
-    token = preferred.set(table)
+def assigned(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Pickles call plain functions, so context variables tell those who is loading them."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        preferred.reset(token)
+        variable.reset(token)
+
+
+preferring = functools.partial(assigned, preferred)
 
 
 def class_by_key(key: str, module: str, qualname: str) -> Any:

@@ -198,11 +198,8 @@ def check_keywords(fn: Callable[..., Any], kwargs: dict[str, Any]) -> None:
     """`submit(f, mem="4G")` looks like a request for memory, but every keyword is the function's."""
     for name in kwargs.keys() & Options.__annotations__.keys():
         try:
-            signature = lazy_annotations.signature(fn)
-        except (TypeError, ValueError):
-            return
-        try:
-            signature.bind_partial(**{name: None})
+            if signature := lazy_annotations.signature(fn):
+                signature.bind_partial(**{name: None})
         except TypeError:
             raise OptionError(
                 f"submit passes every keyword to the function, which takes no {name!r}. "

@@ -68,10 +68,7 @@ class Describer:
 
 def parameters_of(fn: Any) -> list[str]:
     """The names of those that take positional arguments. That of `*args` keeps its star."""
-    try:
-        parameters = lazy_annotations.signature(fn).parameters.values()
-    except (TypeError, ValueError):
-        return []
+    parameters = signature.parameters.values() if (signature := lazy_annotations.signature(fn)) else ()
     return [
         "*" * (each.kind is each.VAR_POSITIONAL) + each.name for each in parameters if each.kind <= each.VAR_POSITIONAL
     ]

@@ -112,8 +112,6 @@ class PayloadPickler:
     def _pack_initializer(self) -> Pickled:
         try:
             sender = Sender(None, self._initializer, route=self._route)
-            if self._initializer:
-                sender.prepare_for_later_functions()
             pickled = self._pack_function(sender, calls=0)
         except Exception as error:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error

@@ -119,7 +119,9 @@ class _Keywords:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._name = short_name(fn)
         self._checked: set[tuple[Any, ...]] = set()
-        layers = _signatures(fn)
+        # The function has parameters itself and, if it is a decorator's wrapper, so has what it wraps.
+        signatures = (lazy_annotations.signature(fn, follow_wrapped=each) for each in (False, True))
+        layers = [each.parameters for each in signatures if each]
         self.known = [name for parameters in layers for name, each in parameters.items() if _takes_a_keyword(each)]
         self.takes_any = not layers or any(each.kind is each.VAR_KEYWORD for each in layers[-1].values())
         # A decorator may fill in arguments itself, so only the outermost signature says which are needed.
@@ -154,14 +156,3 @@ class _Keywords:
 
 def _takes_a_keyword(parameter: inspect.Parameter) -> bool:
     return parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-
-
-def _signatures(fn: Callable[..., Any]) -> list[Mapping[str, inspect.Parameter]]:
-    """The parameters of the function itself and, if it is a decorator's wrapper, those of what it wraps."""
-    layers: list[Mapping[str, inspect.Parameter]] = []
-    for follow_wrapped in (False, True):
-        try:
-            layers.append(lazy_annotations.signature(fn, follow_wrapped=follow_wrapped).parameters)
-        except (TypeError, ValueError):  # Some compiled functions do not tell.
-            continue
-    return layers

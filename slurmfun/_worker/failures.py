@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import time
 import traceback
 
 from slurmfun._format import logs
+from slurmfun._program import versions
 from slurmfun._program.pickling.packing import Packer
 from slurmfun._program.script_loader import ScriptLoader
-from slurmfun._worker import hints
 from slurmfun._worker.recorder import say
 
 _OWN_DIRECTORY = ("slurmfun/_worker/", "slurmfun/_program/")  # These are the names that the package compiles in.
+_NOT_REGISTERED = re.compile(r"(?i)\b(unknown|unsupported|(not |un)registered|unrecogni[sz]ed)\b")
+_TOP_LEVEL = (
+    "A job does not run the script, and repeats only its top-level registrations. If another statement sets up what "
+    "is missing here, move it into a module that the function imports, or into an initializer."
+)
 
 
 def report(error: BaseException) -> str:
@@ -31,9 +37,9 @@ def why_not_started(error: BaseException, doing: str, loader: ScriptLoader) -> s
     """Words that follow the name of the job."""
     report(error)
     raised = _shortened(f"{type(error).__name__}: {_text(error)}".removesuffix(": "), 1500)
-    if words := hints.for_loading(error, loader):
+    if words := why_not_loaded(error, loader):
         return f"cannot run the function, because {words} ({raised})"
-    return f"{doing}: {raised}" + (f". {hint}" if (hint := hints.for_call(error, loader)) else "")
+    return f"{doing}: {raised}" + (f". {hint}" if (hint := _hint(error, loader)) else "")
 
 
 def describe(error: BaseException) -> dict[str, object]:
@@ -61,10 +67,32 @@ def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str
     )
     fields = {"text": _text(error), "traceback": trace, "log_tail": tail}
     with contextlib.suppress(Exception):
-        fields["hint"] = hints.for_call(error, loader) or ""
+        fields["hint"] = _hint(error, loader) or ""
     # Raised in the caller, these would end its loop or its program as if all were well.
     raisable = isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
     return json.dumps(fields).encode() + b"\n" + (packer.pack_exception(error) if raisable else b"")
+
+
+def why_not_loaded(error: BaseException, loader: ScriptLoader) -> str | None:
+    return versions.explain(error, loader.state["versions"])
+
+
+def _hint(error: BaseException, loader: ScriptLoader) -> str | None:
+    """A note for an error that a call has only because it runs in a job."""
+    for name in re.findall(r"'(\w+)'", str(error))[:1] if isinstance(error, NameError) else ():
+        if words := loader.why_missing(name):
+            return words
+    if isinstance(error, FileNotFoundError) and re.search(r"/editions/\d+/code/", str(error.filename)):
+        return "That file has not travelled with your modules. To send it, name it in ship=."
+    if isinstance(error, ImportError | AttributeError | TypeError) and (words := why_not_loaded(error, loader)):
+        return f"This may be because {words}"
+    if type(error).__name__ == "BdbQuit":
+        return "A debugger cannot stop in a job, which has no terminal."
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_in_script = bool(frames) and frames[-1].f_globals is vars(loader.module)
+    is_lookup = type(error) is KeyError or _NOT_REGISTERED.search(" ".join(a for a in error.args if type(a) is str))
+    has_script = loader.state["names"] or loader.state["left_behind"]
+    return _TOP_LEVEL if has_script and (type(error) is LookupError or (is_lookup and not is_in_script)) else None
 
 
 def _shortened(text: str, length: int) -> str:

@@ -100,6 +100,22 @@ class _ProgramHere(StoredProgram):
         self._own_setup = library_setup.actions(module_files.top_level(sys.modules.copy()), ())
         _reset_options({})
 
+    def start_for(self, manifest: Manifest) -> Callable[[], object] | None:
+        """Only here can a function be of format 1, since a job runs the slurmfun that has stored its function.
+
+        Such a file has the function, then tables of classes until an empty one, and then the script's names.
+        """
+        if self._folder is None or not upgrades.is_old_function(manifest, path := self._layout.function(self._folder)):
+            return self.start()
+        with open(path, "rb") as file:
+            unpickler = pickle.Unpickler(file)
+            self.function = unpickler.load()
+            while table := unpickler.load():
+                self.loader.add_table(table)
+            vars(self.loader.module).update(unpickler.load())
+        self._take_table()
+        return None
+
     def before_loading(self, state: dict[str, Any]) -> None:
         if self._reach.add(state.get("modules", ())):
             self._taken_back.revert(module_changes.travelling(self._reach.changes()))
@@ -134,7 +150,7 @@ def _run_stored(call: StoredCall) -> Any:
     program = _ProgramHere(call.layout, folder, spawned.Spec(), is_in_job=False)
     sys.modules["__main__"] = program.loader.module
     try:
-        args = _load(call, program, folder)
+        args = _load(call, program)
         spawned.offer(call.layout.root, folder, program.offsets)
         value = _finish(program.function(*args, **getattr(args, "kwargs", {})))
         pickled = None
@@ -153,10 +169,8 @@ def _run_stored(call: StoredCall) -> Any:
     return value if pickled is None else contextvars.Context().run(pickle.loads, pickled)
 
 
-def _load(call: StoredCall, program: StoredProgram, folder: int | None) -> Any:
-    if folder is not None and upgrades.is_old_function(call.manifest, call.layout.function(folder)):
-        program.start_format_1()
-    elif initializer := program.start():
+def _load(call: StoredCall, program: _ProgramHere) -> Any:
+    if initializer := program.start_for(call.manifest):
         _finish(initializer())
     program.started()
     args = program.load_arguments(call.arguments, is_executor=call.manifest["executor"])

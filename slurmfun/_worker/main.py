@@ -269,9 +269,9 @@ class Worker:
         try:
             args = program.load_arguments(data, is_executor=self._assignment["executor"])
         except Exception as error:
-            from slurmfun._worker import hints
+            from slurmfun._worker import failures
 
-            if words := hints.for_loading(error, program.loader):
+            if words := failures.why_not_loaded(error, program.loader):
                 raise SerializationError(f"the call cannot be loaded in the job, because {words}") from error
             raise
         if program.offsets != earlier:

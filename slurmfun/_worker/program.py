@@ -57,12 +57,6 @@ class StoredProgram:
         initializer: Callable[[], object] = self.loader.table[key]
         return initializer
 
-    def start_format_1(self) -> None:
-        assert self._folder is not None
-        with open(self._layout.function(self._folder), "rb") as file:
-            self.function = self.loader.load_format_1(file)
-        self._take_table()
-
     def started(self) -> None:
         """The initializer has run."""
         self.loader.generators_drawn_from()  # It draws the same numbers in every job, as it is meant to.

@@ -23,14 +23,17 @@ def of(owner: type | FunctionType) -> dict[str, Any]:
     return owner.__annotations__
 
 
-def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature | None:
+    """None for a compiled function that does not tell."""
+    options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         import annotationlib
 
-        return inspect.signature(
-            function, follow_wrapped=follow_wrapped, annotation_format=annotationlib.Format.FORWARDREF
-        )
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped, **options)
+    except (TypeError, ValueError):
+        return None
 
 
 def reduce_forward_reference(reference: Any) -> Any:

@@ -84,7 +84,7 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
                 return rebuilding.first, result
             self._packer.inputs[input := inputs.target_of(obj).input] = obj
             return inputs.value_of, tuple(input)
-        if reductions.is_member(obj) and self._defines(cls):
+        if reductions.is_member(obj) and self._packer.reference(cls) is None and definitions.is_definition(cls):
             state = Step(Loader.update_attributes, LOADER, obj, vars(obj).copy())
             return *definitions.member_shell(obj), state, None, None, rebuilding.first
         if cls.__name__ == "TypedStorage":  # PyTorch makes a new one for each tensor, although they share its memory.
@@ -104,9 +104,6 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
         elif issubclass(cls, _IMPORTABLE) or (callable(obj) and not definitions.is_definition(cls)):
             self._packer.imported.add(f"{getattr(obj, '__module__', '')}.{getattr(obj, '__name__', cls.__name__)}")
         return special or (NotImplemented if cls is FunctionType else super().reducer_override(obj))
-
-    def _defines(self, cls: type) -> bool:
-        return self._packer.reference(cls) is None and definitions.is_definition(cls)
 
     def _reduce_definition(self, definition: Any) -> tuple[Any, ...]:
         if self._surveyed is None and isinstance(definition, type):
@@ -167,9 +164,6 @@ class Pass(cloudpickle.Pickler):  # type: ignore[misc]
     def note_instance(self, cls: type) -> None:
         """Only a survey cares."""
 
-    def roots(self) -> list[object]:
-        return [part.value for part in self.parts.values()]
-
 
 class _SurveyPass(Pass):
     """Notes what a value holds, without looking inside definitions. Its pickles are thrown away."""
@@ -182,7 +176,7 @@ class _SurveyPass(Pass):
         return self.contents
 
     def reducer_override(self, obj: Any) -> Any:
-        if not isinstance(obj, type) and self._packer.runs_code_to_load(obj):
+        if not isinstance(obj, type) and definitions.is_definition(type(obj)):
             self.note_instance(type(obj))
         return super().reducer_override(obj)
 
@@ -223,7 +217,7 @@ class Packer:
             survey = self._survey(value)
             latest = self._pickle_again(value, survey, {})
         if latest.views and self._may_need_links(latest.views):
-            roots, always = [value, *latest.roots()], isinstance(self, ScriptPacker)
+            roots, always = [value, *(part.value for part in latest.parts.values())], isinstance(self, ScriptPacker)
             links = sharing.find_links(latest.views, latest.memo_copy(), self.is_there_already, roots, always=always)
             latest = self._pickle_again(value, survey, links) if links else latest
         return latest
@@ -284,9 +278,6 @@ class Packer:
     def is_there_already(self, obj: object) -> bool:
         """Whether the other side has this object without being sent it."""
         return False
-
-    def runs_code_to_load(self, obj: object) -> bool:
-        return definitions.is_definition(type(obj))
 
     def shell(self, definition: Any) -> tuple[Any, ...]:
         if isinstance(definition, type):
