@@ -42,7 +42,7 @@ _NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
 
-class Mentioned(NamedTuple):
+class PickledCode(NamedTuple):
     """What the pickles of a function and its arguments say about the modules that they need."""
 
     code: Collection[CodeType] = ()  # That of the functions which go by value.
@@ -98,14 +98,14 @@ class SourceFiles:
         return False
 
 
-def collect(mentioned: Mentioned, extra: Iterable[str], earlier: Sources) -> SourceFiles:
+def collect(pickled: PickledCode, extra: Iterable[str], earlier: Sources) -> SourceFiles:
     """`extra` are the paths of `ship=`. The modules of `earlier` are taken again.
 
-    A package that only the driver has imported, and that is not mentioned, goes without its data files.
+    A package that only the driver has imported, and that the pickles do not lead to, goes without its data files.
     """
     found, places = SourceFiles(), roots(earlier)
     found.add(file for path in extra for file in shipped_files(path))
-    imported = found.imports(0) | top_level(name for each in mentioned.code for name in imported_by(each))
+    imported = found.imports(0) | top_level(name for each in pickled.code for name in imported_by(each))
     seen = {ANY, "__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
 
     def follow(names: list[str], add: Callable[[Iterable[File]], object]) -> None:
@@ -121,16 +121,16 @@ def collect(mentioned: Mentioned, extra: Iterable[str], earlier: Sources) -> Sou
 
     loaded = {name for name in list(sys.modules) if "." not in name}
     had_data = {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
-    unreached = loaded - top_level(mentioned.modules) - had_data
+    unreached = loaded - top_level(pickled.modules) - had_data
     needed_before = roots({path: entry for path, entry in earlier.items() if not is_optional(entry)})
     follow(sorted({*loaded, *needed_before, *imported}), found.add)
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
         found.add(("/".join(path.split("/")[-2:]), path) for path in _editable_metadata(list(found.origins.values())))
     _add_data(found, unreached)
 
-    words = " ".join(" ".join(names.all) + ascii(names.texts) for names in map(names_in, mentioned.code)).encode()
+    words = " ".join(" ".join(names.all) + ascii(names.texts) for names in map(names_in, pickled.code)).encode()
     data = (content for path, content in found.files.items() if not path.endswith(".py"))
-    text = b"\n".join([mentioned.pickles, words, *data])
+    text = b"\n".join([pickled.pickles, words, *data])
     script = getattr(sys.modules["__main__"], "__file__", None)
     others = [(name, _is_module(path)) for name, path in beside_script() if name not in seen and path != script]
     candidates = [*((name, True) for name in places), *others]

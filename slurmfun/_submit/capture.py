@@ -14,7 +14,7 @@ from slurmfun._format.descriptions import CALLS_PER_BLOCK
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Function
 from slurmfun._log import logger
-from slurmfun._modules.modules import Mentioned
+from slurmfun._modules.modules import PickledCode
 from slurmfun._options import Layer, Options
 from slurmfun._program import values
 from slurmfun._program.inputs import Handle
@@ -184,9 +184,9 @@ def pack_definitions(table: values.Table, folder: int, *, named_by_calls: bool =
     return Function(folder, names, bundle.name(), THIS_VERSION, named_by_calls), files
 
 
-def mentioned_in(files: Files, code: Collection[CodeType], imported: Collection[str]) -> Mentioned:
+def pickled_code(files: Files, code: Collection[CodeType], imported: Collection[str]) -> PickledCode:
     searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
-    return Mentioned(code, imported, b"".join(files[path][:SEARCHED_BYTES] for path in searched))
+    return PickledCode(code, imported, b"".join(files[path][:SEARCHED_BYTES] for path in searched))
 
 
 def new_folder() -> int:

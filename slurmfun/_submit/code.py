@@ -10,7 +10,7 @@ from slurmfun._errors import OptionError
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Environment, Modules
 from slurmfun._modules import modules
-from slurmfun._modules.modules import Mentioned
+from slurmfun._modules.modules import PickledCode
 from slurmfun._options import Layer
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._submit.settings import default_python
@@ -24,7 +24,7 @@ class Code(NamedTuple):
 
 
 def capture_code(
-    mentioned: Mentioned,
+    pickled: PickledCode,
     options: Layer,
     environment: Environment,
     folder: int = 0,
@@ -42,12 +42,12 @@ def capture_code(
     if environment.ship is not False:
         paths = environment.ship
         if packages:
-            paths = list(dict.fromkeys([*paths, *distributions.code_to_ship(packages, mentioned.imported())]))
+            paths = list(dict.fromkeys([*paths, *distributions.code_to_ship(packages, pickled.imported())]))
             environment = dataclasses.replace(environment, ship=paths)
-        found = modules.collect(mentioned, paths, earlier.sources if earlier else {})
+        found = modules.collect(pickled, paths, earlier.sources if earlier else {})
     if packages:
         if packages.is_auto:
-            distributions.add_imported(packages, mentioned.imported() | found.imported)
+            distributions.add_imported(packages, pickled.imported() | found.imported)
         environment = dataclasses.replace(environment, packages=packages.digest())
 
     files: Files = {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}
@@ -55,7 +55,8 @@ def capture_code(
         files[RELATIVE.origins(folder)] = json.dumps(found.origins).encode()
     if found.skipped and remote:
         files[RELATIVE.skipped(folder)] = json.dumps(found.skipped).encode()
-    is_same_python = environment.python == default_python(remote=remote) and not environment.packages
+    is_default_python = options.get("python") is None and environment.python == default_python(remote=remote)
+    is_same_python = is_default_python and not environment.packages
     path = [] if remote else modules.import_path(same_interpreter=is_same_python) + (earlier.path if earlier else [])
     stored = Modules(folder if found.files else None, found.sources(), list(dict.fromkeys(path)), not remote)
     return Code(stored, environment, Prerequisites(packages), files)

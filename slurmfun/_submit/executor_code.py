@@ -11,7 +11,7 @@ from types import CodeType
 
 from slurmfun._format.settings import Environment, Modules
 from slurmfun._modules import modules
-from slurmfun._modules.modules import Mentioned
+from slurmfun._modules.modules import PickledCode
 from slurmfun._options import Layer
 from slurmfun._submit.code import Code, capture_code
 
@@ -26,7 +26,7 @@ class ExecutorCode:
         self._latest: Code | None = None
         self._watch: _Watch | None = None
 
-    def capture(self, new: Mentioned, environment: Environment, folder: int, *, remote: bool) -> Code:
+    def capture(self, new: PickledCode, environment: Environment, folder: int, *, remote: bool) -> Code:
         """The code for all the calls so far, given what the new ones mention. It has files only if it has changed."""
         has_packages = "packages" not in self._options or self._imported.issuperset(new.modules)
         is_known = has_packages and self._code.issuperset(new.code)
@@ -37,8 +37,8 @@ class ExecutorCode:
             environment = dataclasses.replace(environment, packages=kept.packages, ship=kept.ship)
             return latest._replace(environment=environment, files={})
         began, self._watch = time.time(), None
-        mentioned = Mentioned(self._code, self._imported, new.pickles)
-        code = capture_code(mentioned, self._options, environment, folder, self.modules, remote=remote)
+        pickled = PickledCode(self._code, self._imported, new.pickles)
+        code = capture_code(pickled, self._options, environment, folder, self.modules, remote=remote)
         if latest and code.modules._replace(folder=None) == latest.modules._replace(folder=None):
             code = code._replace(modules=latest.modules, files={})
         self._latest, self.modules, self._watch = code, code.modules, _Watch(code.modules.sources, began)

@@ -14,7 +14,7 @@ from slurmfun._jobs.scheduler import AccountingOffError, UnavailableError
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._loop import block
-from slurmfun._modules.modules import Mentioned
+from slurmfun._modules.modules import PickledCode
 from slurmfun._options import Layer, rules
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._run.directory import RunDirectory
@@ -153,7 +153,7 @@ async def _packages(catalog: Catalog, options: Layer) -> Finding:
     site, is_wanted = catalog.site, "packages" in options
     try:
         environment = _environment(site, options)
-        code = capture_code(Mentioned(), {"packages": []} | options, environment, remote=bool(site.host))
+        code = capture_code(PickledCode(), {"packages": []} | options, environment, remote=bool(site.host))
         preparer = Preparer(site, lambda _: None, lambda: None, lambda _: None)
         async with _draft(catalog) as draft:
             await preparer.prepare(draft, [code.environment], code.needed)

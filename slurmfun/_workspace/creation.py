@@ -91,8 +91,8 @@ def start_map(
     function, function_files = capture.pack_function(sender, count)
     links.add_function(0, sender.function_inputs)
     files |= function_files
-    mentioned = capture.mentioned_in(files, sender.code, sender.imported)
-    code = capture_code(mentioned, options, environment, remote=bool(site.host))
+    pickled = capture.pickled_code(files, sender.code, sender.imported)
+    code = capture_code(pickled, options, environment, remote=bool(site.host))
     files |= code.files
     needed = code.needed._replace(files=sender.files_to_upload())
     first = Settings(Program(function, code.modules), code.environment, policy)

@@ -87,8 +87,8 @@ def prepare(
             snapshot.id,
         )
     if wants_current or layer.get("packages") is not None:
-        mentioned = capture.mentioned_in(files, sender.code, sender.imported) if sender else modules.Mentioned()
-        current = capture_code(mentioned, layer, expected.environment, folder, stored, remote=bool(site.host))
+        pickled = capture.pickled_code(files, sender.code, sender.imported) if sender else modules.PickledCode()
+        current = capture_code(pickled, layer, expected.environment, folder, stored, remote=bool(site.host))
         requirements = current.needed.packages
         if requirements and requirements.is_auto and not (sender or run.submitted_here):
             raise OptionError(
