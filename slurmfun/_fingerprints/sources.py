@@ -6,7 +6,6 @@ imports, so it is enough to follow import statements, wherever they stand, and s
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -141,9 +140,6 @@ def _other_files(name: str, *, has_code: bool) -> Iterator[File]:
     if spec and (origin := spec.origin or "").endswith(".so") and not ownership.is_installed(os.path.dirname(origin)):
         yield os.path.basename(origin), origin
     for directory in spec.submodule_search_locations or () if spec and has_code else ():
-        with contextlib.suppress(OSError):
-            files = module_files.walk(name, directory, code_only=False)
-            for relative, origin in itertools.islice(files, modules.MAX_DATA_FILES_SEARCHED):
-                is_small = os.path.getsize(origin) <= modules.MAX_DATA_FILE_BYTES
-                if origin.endswith(".so") or (is_small and modules.is_data(os.path.basename(origin))):
-                    yield relative, origin
+        for size, relative, origin in modules.other_files(name, directory, with_compiled=True):
+            if origin.endswith(".so") or size <= modules.MAX_DATA_FILE_BYTES:
+                yield relative, origin

@@ -32,12 +32,12 @@ from slurmfun._modules.ownership import CARRIED_PACKAGES, is_installed
 MAX_BYTES = 50 << 20
 MAX_DATA_FILE_BYTES = 1 << 20
 MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
-MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
+_MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
 
 ROOT_MARK = "/./"  # As for rsync, this marks where the part of a path begins that is kept.
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
-_NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
+_NOT_DATA = (".py", ".pyc", ".pyi", ".dylib", ".ipynb", "~")
 
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
@@ -171,10 +171,7 @@ def _add_data(found: SourceFiles, unreached: set[str]) -> None:
     for name, directory in (each for each in packages if each[0] not in unreached):
         if f"{name}/__init__.py" not in found.files and any(path.startswith(f"{name}/") for path in guessed):
             continue  # It may be any folder that happens to have a script in it.
-        with contextlib.suppress(OSError):
-            files = (each for each in walk(name, directory, code_only=False) if is_data(os.path.basename(each[0])))
-            for relative, origin in itertools.islice(files, MAX_DATA_FILES_SEARCHED):
-                data += [(os.path.getsize(origin), relative, origin)] if relative not in found.files else []
+        data += [each for each in other_files(name, directory) if each[1] not in found.files]
     found.skipped = [
         relative
         for size, relative, origin in sorted(data)
@@ -182,8 +179,13 @@ def _add_data(found: SourceFiles, unreached: set[str]) -> None:
     ]
 
 
-def is_data(name: str) -> bool:
-    return not name.endswith(_NOT_DATA)
+def other_files(name: str, directory: str, *, with_compiled: bool = False) -> Iterator[tuple[int, str, str]]:
+    """The size and both paths of each of a package's data files."""
+    left_out = _NOT_DATA if with_compiled else (*_NOT_DATA, ".so")
+    with contextlib.suppress(OSError):
+        files = (each for each in walk(name, directory, code_only=False) if not each[0].endswith(left_out))
+        for relative, origin in itertools.islice(files, _MAX_DATA_FILES_SEARCHED):
+            yield os.path.getsize(origin), relative, origin
 
 
 def is_optional(entry: list[str]) -> bool:

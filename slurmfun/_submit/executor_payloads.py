@@ -65,9 +65,7 @@ class PayloadPickler:
         self._initialized: Initialized | None = None
         self._states = StatePickler()
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
-        self._pieces: dict[
-            bytes, ArgumentPiece
-        ] = {}  # The same goes for large pieces of arguments, which are here by digest.
+        self._pieces: dict[bytes, ArgumentPiece] = {}  # So do large pieces of arguments, which are here by digest.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""

@@ -61,10 +61,8 @@ def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str
     output = logs.last_words(log, log_offset) or ""
     trace = report(error)
     # The traceback is shown as the error's cause, so the end of the log has only its last line.
-    tail = (
-        "\n".join(filter(None, [output.rstrip("\n"), output and "...", trace.rstrip().rpartition("\n")[2][:2000]]))
-        + "\n"
-    )
+    last_line = trace.rstrip().rpartition("\n")[2][:2000]
+    tail = "\n".join(filter(None, [output.rstrip("\n"), output and "...", last_line])) + "\n"
     fields = {"text": _text(error), "traceback": trace, "log_tail": tail}
     with contextlib.suppress(Exception):
         fields["hint"] = _hint(error, loader) or ""

@@ -81,9 +81,7 @@ class FunctionPacker(ScriptPacker):
         return change_log.as_arguments(new)
 
     def reduce_cached(self, cached: Any) -> Any:
-        return (
-            reductions.reduce_cached(cached, reductions.cached_results(cached)) if id(cached) in self.replaced else None
-        )
+        return reductions.reduce_cached(cached) if id(cached) in self.replaced else None
 
     def is_there_already(self, obj: object) -> bool:
         return self._reference_to(obj) is not None

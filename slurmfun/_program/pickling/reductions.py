@@ -70,7 +70,7 @@ def reduce(obj: Any) -> Any:
     if cls is object:
         return _reduce_sentinel(obj)
     if is_cached_by_value(obj):
-        return reduce_cached(obj, cached_results(obj))
+        return reduce_cached(obj)
     if cls is memoryview:  # cloudpickle would make bytes of it.
         return _reduce_memory(obj)
     if cls is functools.cached_property:  # In Python 3.11 it holds a lock.
@@ -129,10 +129,10 @@ def _sentinels(module_count: int) -> dict[int, tuple[str, str]]:
     }
 
 
-def reduce_cached(cached: Any, results: list[rebuilding.CachedResult]) -> Any:
+def reduce_cached(cached: Any, *, with_results: bool = True) -> Any:
     own = {name: value for name, value in vars(cached).items() if name[:2] != "__" and name != "cache_parameters"}
     arguments = cached.__wrapped__, cached.cache_parameters()
-    if not results:
+    if not (results := cached_results(cached) if with_results else []):
         return rebuilding.cached, arguments, own or None
     return rebuilding.cached_for_results, arguments, (own, results), None, None, rebuilding.fill_cache
 

@@ -44,13 +44,12 @@ def _homes(objects: dict[int, object]) -> dict[int, tuple[Any, ...]]:
     homes: dict[int, tuple[Any, ...]] = {}
     for key in objects.keys() & history.by_id.keys():
         homes[key] = history.find, (history.by_id[key].path,)
-    for module in sorted(sys.modules, key=len, reverse=True):
-        is_library = module not in ("sys", "builtins", "__mp_main__") and not ownership.is_users(module)
-        for name, value in (
-            vars(sys.modules[module]).copy().items() if isinstance(sys.modules[module], ModuleType) else ()
-        ):
-            if id(value) in objects and is_library:
-                homes[id(value)] = rebuilding.imported, (module, name)
+    for name in sorted(sys.modules, key=len, reverse=True):
+        is_library = name not in ("sys", "builtins", "__mp_main__") and not ownership.is_users(name)
+        if is_library and isinstance(module := sys.modules[name], ModuleType):
+            for attribute, value in vars(module).copy().items():
+                if id(value) in objects:
+                    homes[id(value)] = rebuilding.imported, (name, attribute)
     return homes
 
 

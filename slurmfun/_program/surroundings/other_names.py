@@ -22,6 +22,7 @@ from slurmfun._program.pickling.packing import Pass, ScriptPacker
 from slurmfun._program.script import names_in_annotations, users_names
 from slurmfun._program.script_loader import NOT_REACHED, ScriptLoader
 
+_HOLDS_A_VARIABLE = "it holds the value of an environment variable, which is never stored"
 _KEPT_BY_LIBRARIES = {"_fields", "_field_defaults", "_abc_impl", "model_config", "_member_names_"}
 
 
@@ -75,9 +76,7 @@ def _pack(value: object, *, is_whole: bool) -> _Pickled:
     except Exception as error:
         return _Pickled(_identity(value, []), b"", [], f"it cannot be pickled ({error})")
     if holds_variable:
-        return _Pickled(
-            _identity(value, []), b"", [], "it holds the value of an environment variable, which is never stored"
-        )
+        return _Pickled(_identity(value, []), b"", [], _HOLDS_A_VARIABLE)
     return _Pickled(_identity(value, packer.needs), b"".join(pieces), packer.needs)
 
 
@@ -118,7 +117,7 @@ class _NamePacker(ScriptPacker):
         return super().reference(obj)
 
     def reduce_cached(self, cached: Any) -> Any:
-        return reductions.reduce_cached(cached, []) if reductions.is_cached_by_value(cached) else None
+        return reductions.reduce_cached(cached, with_results=False) if reductions.is_cached_by_value(cached) else None
 
     def parts(self, definition: Any) -> list[Part]:
         self.words.update(["__main__", definition.__name__, definition.__qualname__, *vars(definition)])
