@@ -20,7 +20,6 @@ import sys
 import urllib.parse
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ class SourceFiles:
                     f"the files to ship pass {MAX_BYTES >> 20} MiB at {origin}. Keep data on the cluster and pass "
                     "its path; or give ship=False if the cluster has your code."
                 )
-            self.files[relative], self.origins[relative] = Path(origin).read_bytes(), origin
+            self.files[relative], self.origins[relative] = _read(origin), origin
 
     def imports(self, first: int) -> set[str]:
         """The top-level modules that the files import, from the one with this number on."""
@@ -90,7 +89,7 @@ class SourceFiles:
             new = [each for each in itertools.islice(files, MAX_OPTIONAL_FILES + 1) if each[0] not in self.files]
             is_few = len(self.optional) + len(new) <= MAX_OPTIONAL_FILES
             if is_few and sum(os.path.getsize(origin) for _, origin in new) <= room:
-                contents = {relative: Path(origin).read_bytes() for relative, origin in new}
+                contents = {relative: _read(origin) for relative, origin in new}
                 self.files |= contents
                 self.origins |= dict(new)
                 self.optional |= contents.keys()
@@ -209,7 +208,7 @@ def changed(sources: Sources) -> list[str]:
 
 
 def has_other_content(origin: str, digest: str) -> bool:
-    return _digest(Path(origin).read_bytes()) != digest.removeprefix(_OPTIONAL)
+    return _digest(_read(origin)) != digest.removeprefix(_OPTIONAL)
 
 
 def import_path(*, same_interpreter: bool) -> list[str]:
@@ -241,7 +240,7 @@ def _editable_installs(root: str, changed_at: int) -> dict[str, str]:
     """The folder of each project, by the path of its METADATA."""
     found = {}
     for record in glob.glob(f"{glob.escape(root)}/*.dist-info/direct_url.json"):
-        source = json.loads(Path(record).read_bytes())
+        source = json.loads(_read(record))
         if source.get("dir_info", {}).get("editable"):
             found[f"{os.path.dirname(record)}/METADATA"] = urllib.parse.unquote(source["url"].removeprefix("file://"))
     return found
@@ -257,6 +256,12 @@ def shipped_files(path: str) -> Iterable[File]:
     above = [root for root in map(os.path.abspath, roots) if path.startswith(f"{root}/")]
     relative = os.path.relpath(path, max(above, key=len, default=os.path.dirname(path)))
     return walk(relative, path, code_only=False) if os.path.isdir(path) else [(relative, path)]
+
+
+def _read(path: str) -> bytes:
+    """Going through `pathlib` would add a tenth to the time of a map."""
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def _digest(data: bytes) -> str:
