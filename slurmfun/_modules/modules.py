@@ -18,36 +18,38 @@ import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
 from slurmfun._errors import OptionError
-from slurmfun._modules.bytecode import names_in
-from slurmfun._modules.module_files import (
-    IMPORTS_BY_NAME,
-    File,
-    find,
-    imported_by,
-    imported_in,
-    imports_by_name,
-    source_files,
-    top_level,
-    walk,
-)
+from slurmfun._modules.bytecode import ANY, names_in
+from slurmfun._modules.module_files import File, find, imported_by, imported_in, source_files, top_level, walk
 from slurmfun._modules.ownership import CARRIED_PACKAGES, is_installed
 
 MAX_BYTES = 50 << 20
 MAX_DATA_FILE_BYTES = 1 << 20
 MAX_OPTIONAL_BYTES, MAX_OPTIONAL_FILES = 10 << 20, 500
-MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
+_MAX_DATA_FILES_SEARCHED = 10 * MAX_OPTIONAL_FILES
 
 ROOT_MARK = "/./"  # As for rsync, this marks where the part of a path begins that is kept.
 
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
-_NOT_DATA = (".py", ".pyc", ".pyi", ".so", ".dylib", ".ipynb", "~")
+_NOT_DATA = (".py", ".pyc", ".pyi", ".dylib", ".ipynb", "~")
 
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
+
+
+class PickledCode(NamedTuple):
+    """What the pickles of a function and its arguments say about the modules that they need."""
+
+    code: Collection[CodeType] = ()  # That of the functions which go by value.
+    modules: Collection[str] = ()  # Those that loading the pickles imports, and the user's modules that those reach.
+    pickles: bytes = b""  # A module whose name is in here may be imported by that name.
+
+    def imported(self) -> set[str]:
+        return top_level([*self.modules, *(name for each in self.code for name in imported_by(each))])
 
 
 @dataclass
@@ -56,6 +58,7 @@ class SourceFiles:
     origins: dict[str, str] = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)  # The data files that there was no room for.
+    imported: set[str] = field(default_factory=set)  # What the modules import, unless they are only guessed at.
     size: int = 0
 
     def sources(self) -> Sources:
@@ -64,18 +67,20 @@ class SourceFiles:
             for path, data in self.files.items()
         }
 
-    def add(self, relative: str, origin: str) -> bytes:
-        if relative in self.files:
-            return b""
-        self.size += os.path.getsize(origin)
-        if self.size > MAX_BYTES:
-            raise OptionError(
-                f"the files to ship pass {MAX_BYTES >> 20} MiB at {origin}. Keep data on the cluster and pass "
-                "its path; or give ship=False if the cluster has your code."
-            )
-        with open(origin, "rb") as file:
-            self.files[relative], self.origins[relative] = file.read(), origin
-        return self.files[relative]
+    def add(self, files: Iterable[File]) -> None:
+        for relative, origin in (each for each in files if each[0] not in self.files):
+            self.size += os.path.getsize(origin)
+            if self.size > MAX_BYTES:
+                raise OptionError(
+                    f"the files to ship pass {MAX_BYTES >> 20} MiB at {origin}. Keep data on the cluster and pass "
+                    "its path; or give ship=False if the cluster has your code."
+                )
+            self.files[relative], self.origins[relative] = _read(origin), origin
+
+    def imports(self, first: int) -> set[str]:
+        """The top-level modules that the files import, from the one with this number on."""
+        files = itertools.islice(self.files.items(), first, None)
+        return top_level(name for path, source in files if path.endswith(".py") for name in imported_in(source))
 
     def add_optional(self, files: Iterable[File]) -> bool:
         """All of them or, if there is no room or one cannot be read, none."""
@@ -92,77 +97,68 @@ class SourceFiles:
         return False
 
 
-def collect(
-    code: Iterable[CodeType], reached: Iterable[str], extra: Iterable[str], pickles: bytes, earlier: Sources
-) -> SourceFiles:
-    """A module whose name is in `pickles` may be imported by that name. Those of `earlier` are taken again.
+def collect(pickled: PickledCode, extra: Iterable[str], earlier: Sources) -> SourceFiles:
+    """`extra` are the paths of `ship=`. The modules of `earlier` are taken again.
 
-    A package that only the driver has imported, and that is not `reached`, goes without its data files.
+    A package that only the driver has imported, and that the pickles do not lead to, goes without its data files.
     """
-    found, code, places = SourceFiles(), list(code), roots(earlier)
-    wanted = {name for name in list(sys.modules) if "." not in name}
-    unreached = wanted - top_level(reached) - {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
-    wanted |= roots({path: entry for path, entry in earlier.items() if not is_optional(entry)}).keys()
-    wanted |= top_level(name for function in code for name in imported_by(function))
-    for path in extra:
-        for relative, origin in shipped_files(path):
-            source = found.add(relative, origin)
-            wanted |= top_level(imported_in(source) if relative.endswith(".py") else ())
-    seen = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
-    while fresh := wanted - seen:
-        seen |= fresh
-        for name in sorted(fresh):
-            for relative, origin in source_files(name, places.get(name)):
-                wanted |= top_level(imported_in(found.add(relative, origin)))
+    found, places = SourceFiles(), roots(earlier)
+    found.add(file for path in extra for file in shipped_files(path))
+    imported = found.imports(0) | top_level(name for each in pickled.code for name in imported_by(each))
+    seen = {ANY, "__main__", "__mp_main__", "sitecustomize", "usercustomize", *CARRIED_PACKAGES}
+
+    def follow(names: list[str], add: Callable[[Iterable[File]], object]) -> None:
+        """Add these top-level modules, and those that they import."""
+        for name in names:
+            if name not in seen:
+                seen.add(name)
+                count = len(found.files)
+                add(source_files(name, places.get(name)))
+                if len(found.files) > count:
+                    imported.update(new := found.imports(count))
+                    names += sorted(new)
+
+    loaded = {name for name in list(sys.modules) if "." not in name}
+    had_data = {path.partition("/")[0] for path in earlier if not path.endswith(".py")}
+    unreached = loaded - top_level(pickled.modules) - had_data
+    needed_before = roots({path: entry for path, entry in earlier.items() if not is_optional(entry)})
+    follow(sorted({*loaded, *needed_before, *imported}), found.add)
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
-        for path in _editable_metadata(list(found.origins.values())):
-            found.add("/".join(path.split("/")[-2:]), path)
+        found.add(("/".join(path.split("/")[-2:]), path) for path in _editable_metadata(list(found.origins.values())))
     _add_data(found, unreached)
-    mentioned = [names_in(each) for each in code]
-    used = " ".join(" ".join(names.all) + ascii(names.texts) for names in mentioned).encode()
-    data = [content for path, content in found.files.items() if not path.endswith(".py")]
-    sources = (source for source in found.files.values() if b"import_" in source)  # This is far quicker to look for.
-    by_name = any(map(imports_by_name, code)) or any(map(IMPORTS_BY_NAME.search, sources))
-    guessed = [*places, *_named_modules(b"\n".join([pickles, used, *data]), seen, or_all=by_name)]
-    for name in guessed:
-        if name not in seen:
-            seen.add(name)
-            before = set(found.files)
-            found.add_optional(source_files(name, places.get(name)))
-            imported = (each for path in found.files.keys() - before for each in imported_in(found.files[path]))
-            guessed += sorted(top_level(imported))
+
+    words = " ".join(" ".join(names.all) + ascii(names.texts) for names in map(names_in, pickled.code)).encode()
+    data = (content for path, content in found.files.items() if not path.endswith(".py"))
+    text = b"\n".join([pickled.pickles, words, *data])
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    others = [(name, _is_module(path)) for name, path in beside_script() if name not in seen and path != script]
+    candidates = [*((name, True) for name in places), *others]
+    follow([name for name, is_module in candidates if is_named(name, text, is_module=is_module)], found.add_optional)
+    found.imported = imported.copy()
+    follow([*places, *(name for name, is_module in others if is_module and ANY in imported)], found.add_optional)
     _add_data(found, unreached)
     return found
 
 
-def _named_modules(text: bytes, seen: set[str], *, or_all: bool) -> list[str]:
-    """The user's other top-level modules that this text names and, with `or_all`, all the rest after them."""
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    named, others = [], []
+def beside_script() -> Iterator[tuple[str, str]]:
+    """The name and the path of all that may be a top-level module of the user's."""
     for root in import_path(same_interpreter=False):
         for entry in sorted(os.listdir(root)) if os.access(root, os.R_OK) else ():
-            name, path = entry.removesuffix(".py"), f"{root}/{entry}"
-            if not name.isidentifier() or name in seen or path == script:
-                continue
-            # A folder without `__init__.py` may be anything, so it counts only if a module inside it is named.
-            is_module = name != entry or os.path.isfile(f"{path}/__init__.py")
-            if os.fsencode(name) in text and _is_named(os.fsencode(name), text, is_module=is_module):
-                named.append(name)
-            elif is_module and or_all:
-                others.append(name)
-    return named + others
+            if (name := entry.removesuffix(".py")).isidentifier():
+                yield name, f"{root}/{entry}"
 
 
-def names_any(text: bytes, names: Iterable[str]) -> bool:
-    """Whether the text may name one of these top-level modules."""
-    found = (os.fsencode(name) for name in names if name.isidentifier())
-    return any(name in text and _is_named(name, text, is_module=True) for name in found)
+def _is_module(path: str) -> bool:
+    return path.endswith(".py") or os.path.isfile(f"{path}/__init__.py")
 
 
-def _is_named(name: bytes, text: bytes, *, is_module: bool) -> bool:
-    """What ends a string is a quote, the end of a line, or the code with which pickle remembers it."""
-    ending = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w"
-    return bool(re.search(rb"%s(%s)" % (re.escape(name), ending), text))
+def is_named(name: str, text: bytes, *, is_module: bool = True) -> bool:
+    """Whether the text may name this. A folder that is no module may be anything, so a module in it must be named.
+
+    What ends a string is a quote, the end of a line, or the code with which pickle remembers it.
+    """
+    ending, word = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w", os.fsencode(name)
+    return word in text and bool(re.search(rb"%s(%s)" % (re.escape(word), ending), text))
 
 
 def _add_data(found: SourceFiles, unreached: set[str]) -> None:
@@ -174,10 +170,7 @@ def _add_data(found: SourceFiles, unreached: set[str]) -> None:
     for name, directory in (each for each in packages if each[0] not in unreached):
         if f"{name}/__init__.py" not in found.files and any(path.startswith(f"{name}/") for path in guessed):
             continue  # It may be any folder that happens to have a script in it.
-        with contextlib.suppress(OSError):
-            files = (each for each in walk(name, directory, code_only=False) if is_data(os.path.basename(each[0])))
-            for relative, origin in itertools.islice(files, MAX_DATA_FILES_SEARCHED):
-                data += [(os.path.getsize(origin), relative, origin)] if relative not in found.files else []
+        data += [each for each in other_files(name, directory) if each[1] not in found.files]
     found.skipped = [
         relative
         for size, relative, origin in sorted(data)
@@ -185,24 +178,17 @@ def _add_data(found: SourceFiles, unreached: set[str]) -> None:
     ]
 
 
-def is_data(name: str) -> bool:
-    return not name.endswith(_NOT_DATA)
+def other_files(name: str, directory: str, *, with_compiled: bool = False) -> Iterator[tuple[int, str, str]]:
+    """The size and both paths of each of a package's data files."""
+    left_out = _NOT_DATA if with_compiled else (*_NOT_DATA, ".so")
+    with contextlib.suppress(OSError):
+        files = (each for each in walk(name, directory, code_only=False) if not each[0].endswith(left_out))
+        for relative, origin in itertools.islice(files, _MAX_DATA_FILES_SEARCHED):
+            yield os.path.getsize(origin), relative, origin
 
 
 def is_optional(entry: list[str]) -> bool:
     return entry[1].startswith(_OPTIONAL)
-
-
-def sources_in_use(sources: Sources, files: Mapping[str, bytes], pickles: bytes) -> Iterator[bytes]:
-    """This leaves out the modules that travel only because they lie beside the others. `pickles` may name some."""
-    wanted = set(roots({path: entry for path, entry in sources.items() if not is_optional(entry)}))
-    wanted |= {name for name in roots(sources).keys() - wanted if names_any(pickles, [name])}
-    left = {path: path.partition("/")[0].removesuffix(".py") for path in sources if path.endswith(".py")}
-    while paths := [path for path, name in left.items() if name in wanted]:
-        for path in paths:
-            del left[path]
-            yield files[path]
-            wanted |= top_level(imported_in(files[path]))
 
 
 def roots(sources: Sources) -> dict[str, str]:
@@ -218,12 +204,11 @@ def changed(sources: Sources) -> list[str]:
     """The stored files that now read differently on this machine."""
     today = {path: origin for path, (origin, _) in sources.items() if os.path.isfile(origin)}
     today |= {path: origin for name, root in roots(sources).items() for path, origin in source_files(name, root)}
-    paths = sorted(today.keys() & sources.keys())
-    return [path for path in paths if _digest(_read(today[path])) != sources[path][1].removeprefix(_OPTIONAL)]
+    return [path for path in sorted(today.keys() & sources.keys()) if has_other_content(today[path], sources[path][1])]
 
 
-def has_other_content(sources: Sources) -> bool:
-    return any(_digest(_read(origin)) != digest.removeprefix(_OPTIONAL) for origin, digest in sources.values())
+def has_other_content(origin: str, digest: str) -> bool:
+    return _digest(_read(origin)) != digest.removeprefix(_OPTIONAL)
 
 
 def import_path(*, same_interpreter: bool) -> list[str]:
@@ -274,6 +259,7 @@ def shipped_files(path: str) -> Iterable[File]:
 
 
 def _read(path: str) -> bytes:
+    """Going through `pathlib` would add a tenth to the time of a map."""
     with open(path, "rb") as file:
         return file.read()
 

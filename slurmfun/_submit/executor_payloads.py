@@ -19,7 +19,7 @@ from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.local_files import FileTree, Route
 from slurmfun._program.pickling import unpicklable
 from slurmfun._program.pickling.function_packing import Initialized
-from slurmfun._program.pickling.packing import can_pickle, first_unpicklable
+from slurmfun._program.pickling.packing import can_pickle
 from slurmfun._program.sending import Sender
 from slurmfun._program.surroundings.script_state import StatePickler
 from slurmfun._program.values import Arguments, Table
@@ -65,9 +65,7 @@ class PayloadPickler:
         self._initialized: Initialized | None = None
         self._states = StatePickler()
         self._pickles: dict[bytes, bytes] = {}  # Equal ones take memory only once.
-        self._pieces: dict[
-            bytes, ArgumentPiece
-        ] = {}  # The same goes for large pieces of arguments, which are here by digest.
+        self._pieces: dict[bytes, ArgumentPiece] = {}  # So do large pieces of arguments, which are here by digest.
 
     def start_group(self) -> None:
         """Let go of what was kept for the calls that have now been sent."""
@@ -92,8 +90,8 @@ class PayloadPickler:
         except SerializationError:
             raise
         except Exception as error:
-            if named := first_unpicklable({**dict(enumerate(args)), **kwargs}, takes_inputs=True):
-                raise SerializationError("argument {!r}, a {}, cannot be pickled: {}".format(*named, error)) from error
+            if argument := unpicklable.argument_in(Arguments.of(args, kwargs)):
+                raise SerializationError(f"{argument} cannot be pickled: {error}") from error
             raise unpicklable.refusal(fn, error) from error
         if isinstance(fn, Constant):
             fn.sent = sender, known
@@ -112,8 +110,6 @@ class PayloadPickler:
     def _pack_initializer(self) -> Pickled:
         try:
             sender = Sender(None, self._initializer, route=self._route)
-            if self._initializer:
-                sender.prepare_for_later_functions()
             pickled = self._pack_function(sender, calls=0)
         except Exception as error:
             raise SerializationError(f"the initializer, or one of initargs, cannot be pickled: {error}") from error
@@ -126,7 +122,6 @@ class PayloadWriter:
     """Works out what to add to the files of one run."""
 
     def __init__(self) -> None:
-        self.code: set[CodeType] = set()
         self.table: Table = {}
         self._stored_keys: set[str] = set()
         self._offsets: dict[bytes, int] = {}  # For the digest of each pickle in the file of functions.
@@ -165,7 +160,6 @@ class PayloadWriter:
         for pickled in used.values():
             self.table |= pickled.table
             code |= pickled.code
-        self.code |= code
         files: Files = dict(zip(starts, (functions, self._records.take(), index), strict=True))
         self._largest_group = max(self._largest_group, sum(map(len, files.values())))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}

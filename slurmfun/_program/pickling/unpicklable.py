@@ -44,13 +44,12 @@ def _homes(objects: dict[int, object]) -> dict[int, tuple[Any, ...]]:
     homes: dict[int, tuple[Any, ...]] = {}
     for key in objects.keys() & history.by_id.keys():
         homes[key] = history.find, (history.by_id[key].path,)
-    for module in sorted(sys.modules, key=len, reverse=True):
-        is_library = module not in ("sys", "builtins", "__mp_main__") and not ownership.is_users(module)
-        for name, value in (
-            vars(sys.modules[module]).copy().items() if isinstance(sys.modules[module], ModuleType) else ()
-        ):
-            if id(value) in objects and is_library:
-                homes[id(value)] = rebuilding.imported, (module, name)
+    for name in sorted(sys.modules, key=len, reverse=True):
+        is_library = name not in ("sys", "builtins", "__mp_main__") and not ownership.is_users(name)
+        if is_library and isinstance(module := sys.modules[name], ModuleType):
+            for attribute, value in vars(module).copy().items():
+                if id(value) in objects:
+                    homes[id(value)] = rebuilding.imported, (name, attribute)
     return homes
 
 
@@ -72,6 +71,14 @@ def _named_parts(obj: Any) -> dict[Any, object]:
         wrapped = places.namespace_of(obj).get("__wrapped__") if callable(obj) else None
         return {"its function": wrapped} if wrapped else {}
     return dict(vars(obj)) if isinstance(obj, type) else definitions.variables_of(obj) | vars(obj)
+
+
+def argument_in(row: tuple[Any, ...], of_call: str = "") -> str | None:
+    """Words for the first of a call's arguments that cannot be pickled."""
+    for name, value in {**dict(enumerate(row)), **getattr(row, "kwargs", {})}.items():
+        if not can_pickle(value, takes_inputs=True):
+            return f"argument {name!r}{of_call}, a {type(value).__name__},"
+    return None
 
 
 def refusal(function: object, error: Exception) -> SerializationError:
