@@ -92,7 +92,8 @@ _EVENTS: dict[str, tuple[type[Event], Value]] = {
     "Closed": _event(events.Closed, ""),
     "Requested": _event(
         events.Requested,
-        "calls edition:settings resources attempt retries continues after reason new_lane:new_pool held inputs lineage",
+        "calls edition:settings resources attempt retries continues after reason new_lane:new_pool held inputs lineage "
+        "replaces_code",
         held=Value(read=lambda held: held and Held(held)),
     ),
     "Opened": _event(events.Opened, "batch calls slices"),

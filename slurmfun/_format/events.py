@@ -126,6 +126,7 @@ class Requested(Event):
     held: Held | None = None
     inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
+    replaces_code: bool = False  # Then no result that an earlier batch has yet to show counts for these calls.
 
 
 @dataclass

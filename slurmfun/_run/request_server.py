@@ -7,7 +7,7 @@ from slurmfun._core.run import actions
 from slurmfun._core.run.observations import Done
 from slurmfun._core.run.requests import AddCalls, Adopt, Cancel, Request, RunRequest, next_request
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SubmitError
-from slurmfun._format.events import Added, Configured, Requested
+from slurmfun._format.events import Added, Configured, Failed, Requested
 from slurmfun._jobs.site import Site
 from slurmfun._log import logger
 from slurmfun._run.arrays import Arrays
@@ -70,7 +70,8 @@ class RequestServer:
 
     def cancel_directly(self) -> None:
         self._timer, view = None, self._board.view
-        is_whole, calls = view.is_being_cancelled, view.cancelling
+        is_whole = any(isinstance(each, Cancel) and each.calls is None for each in view.requests)
+        calls = view.cancelling
         live = (job for job in self._replica.state.jobs.live.values() if not job.status.over and not job.cancelled_at)
         if jobs := [job for job in live if is_whole or (job.call is not None and job.call in calls)]:
             self._arrays.cancel(jobs, self._site.background_tasks)
@@ -123,4 +124,5 @@ class RequestServer:
                 earlier = {number: each for number, each in self._board.view.variables.items() if number < first}
                 self._board.post(variables=earlier | {first: request.variables})
             if await self._replica.append(events):
+                self.has_cancelled |= isinstance(events[0], Failed)  # A resubmission has taken calls back.
                 break

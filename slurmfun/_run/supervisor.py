@@ -136,6 +136,7 @@ class Supervisor:
             self._start(Phase.WATCHING, self._follow_to_the_end(is_new=False))
         elif self.view.is_gone:
             self._board.post(requests=())
+            self._board.announce()
         self._follower.server.mind_cancellations()
         self._follower.wake()
 

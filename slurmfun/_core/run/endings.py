@@ -1,7 +1,8 @@
 """What a result, an exception or a failure does to its calls, to their batches and to the jobs that were to run them.
 
 These may be seen in any order, and every process must arrive at the same outcomes. So a result wins over every other
-outcome, and an exception wins over the death of the job that it was raised in.
+outcome, and an exception wins over the death of the job that it was raised in. But once a call has been resubmitted
+with other code, a result of the old code is void.
 
 A requeued job runs a call again if it cannot read the record from its earlier start. A driver may have read that record
 before it was damaged, so the second result is kept as a spare. It takes the place of the first if that is found lost.
@@ -24,6 +25,7 @@ class Endings:
         self.lost: dict[Journal, int] = {}  # From where to read these once more, in case their results are back.
         self._ever_lost: dict[Journal, int] = {}
         self._spares: list[tuple[Returned, Ranges]] = []  # Each is with the calls that had a result already.
+        self._replaced: list[Batch] = []  # The batches that have brought other code for their calls.
         self._calls = calls
         self._jobs = jobs
         self._batches = batches
@@ -87,6 +89,14 @@ class Endings:
             is_lost = spare.locations[0].path == event.path
             self._give_result(spare, calls - event.calls if is_lost else calls)
 
+    def void_results(self, calls: Ranges, new: Batch) -> None:
+        """The ledger has no result for these calls, but this process may have read one a moment before the entry."""
+        self._replaced.append(new)
+        for span, outcome in self._calls.outcomes.among(calls):
+            if isinstance(outcome, Returned):
+                self._calls.outcomes.set(span, None)
+                self._batches[outcome.batch].raised_or_skipped.add(span.start, span.stop)
+
     def look_again_for_lost_results(self) -> None:
         self.lost |= self._ever_lost
 
@@ -95,6 +105,9 @@ class Endings:
         self._jobs.dismiss(number for number in numbers if self._jobs[number].submission.batch is batch)
 
     def _give_result(self, returned: Returned, calls: Ranges) -> None:
+        for later in (batch for batch in self._replaced if batch.id > returned.batch):
+            self._batches[returned.batch].raised_or_skipped |= calls & later.request.calls
+            calls = calls - later.request.calls
         for span, earlier in self._calls.outcomes.among(calls):
             if not isinstance(earlier, Returned):
                 self._end_with_result(span, returned)

@@ -82,25 +82,30 @@ class Resubmit(RunRequest):
 
     def events(self, state: RunState) -> list[Event]:
         plan, taken_back = Plan(), self._take_back(state) if self.has_changes else []
-        bases: dict[int, int] = {}  # For each of the settings that are changed, the number that the result will have.
+        changed: dict[int, Settings] = {}  # By the number of the settings that they are made from.
+        numbers: dict[int, int] = {}  # The number that each of those will have.
         failures = state.calls.outcomes.failures()
         chosen = [(self._chosen(state, Ranges([span.start, span.stop]), end), end.batch) for span, end in failures]
         for calls, id in chosen + [(each.calls, each.batch) for each in taken_back]:
             if calls:
                 batch = state.batches[id]
+                base = state.settings_to_resubmit(batch)
+                if base not in changed:
+                    changed[base] = self.change(state.settings[base])
                 plan.request(
                     batch,
                     calls,
                     merge(batch.pool.resources, self.resources),
-                    settings=bases.setdefault(state.settings_to_resubmit(batch), len(state.settings) + len(bases)),
+                    settings=numbers.setdefault(base, len(state.settings) + len(numbers)),
                     attempt=_next_attempt(state, batch, calls.edges[0]),
                     retries=0,
                     continues=0,
                     reason="",
                     held=Held.INPUTS if state.needs or state.input_jobs else None,  # The inputs may have moved.
+                    replaces_code=_code_of(changed[base]) != _code_of(batch.pool.settings),
                 )
-        changed = [self.change(state.settings[base]) for base in bases]
-        settings = [*map(events.Configured, changed[:1]), *(events.Added(0, each) for each in changed[1:])]
+        new = list(changed.values())
+        settings = [*map(events.Configured, new[:1]), *(events.Added(0, each) for each in new[1:])]
         return [*taken_back, *settings, *plan.events]
 
     def give_way_to(self, cancel: Cancel) -> bool:

@@ -342,10 +342,14 @@ class Snapshot:
         running = {}
         for job in self.live_jobs:
             if job.call is None and job.current_call and not job.status.over:
-                running[job.current_call[1]] = job.number
-            elif job.call is not None and not job.dismissed and job.state is not State.queued:
-                running[job.call] = job.number
-        return {index: number for index, number in running.items() if self.outcomes[index] is None}
+                batch, index = job.current_call
+            elif job.call is not None and job.batch is not None and job.state is not State.queued:
+                batch, index = job.batch, job.call
+            else:
+                continue
+            if batch in self.active and index in self.active[batch].pending:  # Otherwise it has ended or moved on.
+                running[index] = job.number
+        return running
 
     @cached_property
     def _stopped_in(self) -> dict[tuple[int, int], int]:

@@ -273,6 +273,8 @@ class RunState:
         if event.after and pool.generation > self.batches[event.after[0]].pool.generation:
             self.calls.resubmitted |= event.calls
             self.calls.stay_failed -= event.calls
+        if event.replaces_code:
+            self.endings.void_results(event.calls, batch)
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)

@@ -81,7 +81,8 @@ class RunView:
     def is_being_cancelled(self) -> bool:
         """Whether the requests in the queue will cancel the whole run."""
         cancels = [each for each in self.requests if isinstance(each, Cancel)]
-        return any(each.calls is None for each in cancels) or 0 < self.snapshot.size == len(self.cancelling)
+        has_every_call = 0 < self.snapshot.size == len(self.cancelling.within(0, self.snapshot.size))
+        return has_every_call or any(each.calls is None for each in cancels)
 
     @property
     def requests_change_nothing(self) -> bool:

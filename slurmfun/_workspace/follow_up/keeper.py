@@ -124,14 +124,17 @@ class Keeper:
         views = (run.view for run in self.runs.values())
         if self._has_made_way and not self.awaited_jobs() and any(map(follow_ups.has_calls_to_submit, views)):
             return True  # They have yet to take the room that was made for them.
-        return any(follow_ups.has_work_now(run.view, self._inputs_of(run)) for run in self.runs.values())
+        return any(follow_ups.has_work_now(run.view, self._inputs_of(run)) for run in self._driven())
 
     def _inputs_of(self, stage: OpenRun) -> dict[str, RunView]:
         known = {name: self._finder.known_at(root, stage) for name, root in stage.view.input_roots.items()}
         return {name: run.view for name, run in known.items() if run}
 
     def _views(self) -> list[RunView]:
-        """Those of the runs, and of the stages before them that have not ended, which the job drives too."""
+        return [run.view for run in self._driven()]
+
+    def _driven(self) -> list[OpenRun]:
+        """The runs, and the stages before them that have not ended, which the job drives too."""
         runs = list(self.runs.values())
         roots = set(self.runs)
         for stage in runs:
@@ -139,7 +142,7 @@ class Keeper:
                 if (earlier := self._finder.known_at(root, stage)) and earlier.view.following:
                     runs.append(earlier)
                     roots.add(root)
-        return [run.view for run in runs]
+        return runs
 
     async def _keep(self) -> None:
         while self.runs:

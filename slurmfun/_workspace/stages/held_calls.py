@@ -91,7 +91,7 @@ class HeldCalls:
 
     async def _source(self, name: str, id: str, run: OpenRun | None) -> Source:
         """Waiting for a stage drives the stages before it."""
-        if run is None or run.view.is_gone or isinstance(run.view.error, RunNotFoundError):
+        if run is None or run.view.is_gone or (name in self._started and isinstance(run.view.error, RunNotFoundError)):
             return Source(id, is_deleted=True)
         view = run.view
         if view.snapshot.final:

@@ -1,13 +1,14 @@
 """What a resubmission, or a cancellation, means for calls that something else has already taken up."""
 
 import functools
+import os
 import statistics
 import time
 
 import pytest
 from world import eventually
 
-from slurmfun import DependencyError, JobCancelledError
+from slurmfun import DependencyError, JobCancelledError, RunNotFoundError
 from slurmfun._run.open_run import OpenRun
 from slurmfun._workspace.stages.held_calls import HeldCalls
 
@@ -37,6 +38,36 @@ def test_a_corrected_function_reaches_what_an_earlier_resubmission_has_started(r
     eventually(lambda: stage.runs("corrected"))
     stage.open()
     assert resubmitted.result() == ["new 0", "new 1"]
+
+
+@pytest.mark.parametrize("how", ["scancel is late", "another process asks", "it was cancelled first"])
+def test_a_result_that_the_replaced_function_still_stores_is_void(world, cluster, resubmitted, slurm, stage, how):
+    function = functools.partial(corrected, stage)
+    world.sleep(302)
+    if how == "another process asks":
+        with world.script():
+            cluster.attach(resubmitted.id).resubmit(fn=function)
+    else:
+        slurm.go_down(30)
+        if how == "it was cancelled first":
+            resubmitted.cancel()
+        resubmitted.resubmit(fn=function)
+        world.sleep(10)
+    stage.open()
+    assert resubmitted.result() == ["new 0", "new 1"]
+    with world.script():
+        assert cluster.attach(resubmitted.id).result() == ["new 0", "new 1"]
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_resubmitted_call_is_not_running_in_its_old_job(world, cluster, slurm, stage, workers):
+    slurm.jobs_ignore_sigterm = True
+    run = cluster.map(stage.hold, [1], workers=workers)
+    eventually(lambda: stage.runs(0) and run.calls[0].state == "running")
+    run.cancel()
+    run.resubmit()
+    world.sleep(1)
+    assert (run.calls[0].state, stage.runs(0)) == ("queued", 1)
 
 
 def test_the_same_correction_again_starts_nothing_anew(world, resubmitted, stage):
@@ -126,3 +157,40 @@ def test_a_stage_that_gathers_many_calls_reads_each_of_their_views_only_a_few_ti
     parts = [cluster.submit(lambda x: time.sleep(5) or x, x) for x in range(12)]
     assert cluster.submit(sum, parts).result() == 66
     assert statistics.median(costs) < 4 * len(parts)
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_cancelling_a_future_on_a_slow_disk_spares_the_others(world, cluster, slurm, stage, workers):
+    with cluster.executor(workers=workers) as executor:
+        first = executor.submit(stage.hold, 1)
+        eventually(lambda: stage.runs(0))
+        world.sleep(10)
+        until = world.now + 10
+        world.delay_request = lambda name, calls: 8 if world.now < until and name == "create" else 0
+        second = executor.submit(str, 2)
+        world.sleep(1)
+        assert second.cancel()
+        world.sleep(40)
+        stage.open()
+        assert (first.exception(), slurm.calls("scancel"), stage.runs(0)) == (None, [], 1)
+
+
+def test_a_run_that_was_missing_for_a_moment_can_be_an_input(world, cluster, stage):
+    run = cluster.map(stage.hold, [1]).submitted()
+    os.rename(run.path, world.folder / "away")
+    with pytest.raises(RunNotFoundError):
+        run.wait()
+    os.rename(world.folder / "away", run.path)
+    later = cluster.map(str, run)
+    stage.open()
+    assert later.result() == ["1"]
+
+
+def test_a_follow_up_job_stays_for_the_verdict_on_a_vanished_job_of_an_earlier_stage(world, cluster, slurm):
+    slurm.min_job_age, slurm.has_accounting = 2, False
+    with world.script():
+        first = cluster.map(time.sleep, [30], workers=1, retries=1).submitted()
+        slurm.lose_state()
+        cluster.map(str, first, name="last", unattended=True).submitted()
+    world.until_queue_is_empty()
+    assert [run.done() for run in cluster.runs()] == [True, True]

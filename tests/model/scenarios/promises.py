@@ -26,10 +26,12 @@ class KnownRun:
     values: list
     input: "KnownRun | None"
     is_unattended: bool
-    resubmissions: int = 0  # How many have begun that may reach this run.
+    resubmitted_at: list = field(default_factory=list)  # When each resubmission began that may reach this run.
     unstored_resubmissions: int = 0  # Those of them that have not been seen to take effect.
     may_be_cancelled: bool = False  # Then it may have ended while a call is still in its job.
     will_finish_alone: bool = False
+    submitter: object = None  # The process that has last started or resubmitted it,
+    submitted_at: float = 0  # and when.
     cancelled_calls: set = field(default_factory=set)  # They have no result, and must stay so.
     lost_input: bool = False  # Whether its input has been deleted while it existed, and it was not resubmitted since.
 
@@ -58,9 +60,17 @@ class Promises:
         for other in self._world.attempts:
             if (other.run, other.index) == (attempt.run, attempt.index):
                 self.check(other.ended, "no call runs twice at once", f"{call}, in {other.job} and {attempt.job}")
-                self.check(not other.stored, "no call runs again once it has a result", f"{call}, from {other.job}")
+                self.check(
+                    not self._counts(other), "no call runs again once it has a result", f"{call}, from {other.job}"
+                )
         if known := self.runs.get(attempt.run):
             self.check(attempt.index not in known.cancelled_calls, "a cancelled stage stays so", f"{call} has begun")
+
+    def _counts(self, attempt):
+        """A user may cancel a call and ask for it again while its result is still on its way to the disk."""
+        known = self.runs.get(attempt.run)
+        asked_again = known.resubmitted_at if known and known.may_be_cancelled else []
+        return attempt.stored and not any(attempt.ended <= time < attempt.stored for time in asked_again)
 
     def _watch_for_deletion(self, process, request, arguments):
         """Whatever the request is called, the run is looked for again as soon as it has been carried out."""
@@ -90,9 +100,15 @@ class Promises:
 
     def check_finished_alone(self, cluster):
         """No process has been driving. Listing the runs does not drive them."""
-        awaited = {known.id for known in self.runs.values() if known.will_finish_alone}
+        awaited = {known.id for known in self.runs.values() if known.will_finish_alone and self._found_room(known)}
         for run in cluster.runs() if awaited else ():
             self.check(run.id not in awaited or run.done(), "unattended runs finish with no driver", repr(run))
+
+    def _found_room(self, known):
+        """In a full queue a run may be without a follow-up job for a while, and its process may not outlive that."""
+        made_way = any("makes way" in each.getMessage() for each in known.submitter.records)
+        refused = any(0 <= time - known.submitted_at < 1 for time in self._world.slurm.follow_ups_without_room)
+        return not (made_way or refused)
 
     def check_cluster(self):
         slurm = self._world.slurm

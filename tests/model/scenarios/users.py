@@ -109,6 +109,7 @@ class Users:
     def _until_submitted(self, known, run):
         """An unattended run is safe from here on, unless Slurm or the link was failing as it began."""
         troubles = self._faults.troubles()
+        known.submitter, known.submitted_at = self._world.clock.process, self._world.now
         run.submitted()
         known.will_finish_alone = known.is_unattended and troubles is not None and troubles == self._faults.troubles()
 
@@ -129,13 +130,13 @@ class Users:
 
     def cancel(self):
         known = self._pick("cancels", self._stages())
-        resubmissions, is_undisputed = known.resubmissions, not known.unstored_resubmissions
+        resubmissions, is_undisputed = len(known.resubmitted_at), not known.unstored_resubmissions
         known.may_be_cancelled = True
         (run := self._open(known)).cancel()
         failed = {call.index for call in run.wait().failed}
         if self._world.slurm.queued(known.id):
             time.sleep(10)  # A job may begin its call just before scancel reaches it.
-        if is_undisputed and known.resubmissions == resubmissions and self._faults.troubles() is not None:
+        if is_undisputed and len(known.resubmitted_at) == resubmissions and self._faults.troubles() is not None:
             self._say(f"calls {failed} of {known.id} are known to be cancelled")
             known.cancelled_calls = failed
 
@@ -144,7 +145,7 @@ class Users:
         run, reached = self._open(known), [known, *known.earlier()]
         later = [each for each in self._promises.runs.values() if set(each.earlier()) & set(reached)]
         for each in reached:
-            each.resubmissions += 1
+            each.resubmitted_at.append(self._world.now)
             each.unstored_resubmissions += 1
             each.cancelled_calls, each.lost_input = set(), False
         for each in reached + later:  # They may be under way again, and the process may die before they are safe.

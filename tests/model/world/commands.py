@@ -74,6 +74,7 @@ def _sbatch(slurm, flags, words, environment, cwd, is_foreign):
         first_line = "sbatch: error: Memory specification can not be satisfied\n"
         return refuse("Requested node configuration is not available", first_line)
     if not slurm.has_room_for(flags, len(indices)):
+        slurm.follow_ups_without_room += [slurm.clock.now] if array.name == "slurmfun-follow-up" else []
         return refuse(_POLICY, "sbatch: error: QOSMaxSubmitJobPerUserLimit\n")
     return 0, f"{slurm.add(array, indices)}\n", ""
 

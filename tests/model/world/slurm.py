@@ -40,6 +40,7 @@ class Slurm:
 
         self.arrays = {}  # Those that the controller knows, by their ids.
         self.accounts = []  # A copy of each job at the end of each of its starts.
+        self.follow_ups_without_room = []  # When each was refused.
         self.trespasses = []  # The commands by which slurmfun has cancelled or changed a foreign job.
         self._commands = []
         self._wrappers = {}
