@@ -24,19 +24,30 @@ from slurmfun._run.directory import RunDirectory
 from slurmfun._run.driver import Driver
 from slurmfun._run.folding import Folding
 from slurmfun._run.replica import Replica
-from slurmfun._site import files
+from slurmfun._site import files, transfer
 from slurmfun._worker.slices import Claimer
 
 RESOURCES = {"mem": 100, "time": 60}
 LATE_SECONDS = 100  # This is within the default `fs_timeout`.
 
 
+async def move_in_turn(spans, request, on_done=None):
+    """`transfer.move` has several requests under way at once, which takes an event loop."""
+    for pieces in transfer._in_requests(spans):
+        answer = await request(pieces)
+        if on_done:
+            await on_done(pieces, answer)
+
+
 def now(coroutine):
     """Nothing here ever waits, so a coroutine ends at its first step."""
+    move, transfer.move = transfer.move, move_in_turn
     try:
         coroutine.send(None)
     except StopIteration as end:
         return end.value
+    finally:
+        transfer.move = move
     raise AssertionError("it waited")
 
 
