@@ -29,12 +29,16 @@ class _Messages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._latest = record.getMessage()
-        tell(self._latest)
+        tell(_with_flags(self._latest))
 
     def fail(self, error: Exception) -> None:
         """The library logs some errors as well as raising them, and once is enough."""
         if str(error) not in self._latest:
-            tell(re.sub(r'\bcode="(current|original)"', r"--code \1", str(error)))
+            tell(_with_flags(str(error)))
+
+
+def _with_flags(message: str) -> str:
+    return re.sub(r'\bcode="(current|original)"', r"--code \1", message)
 
 
 def _as_command(command: Callable[..., Exit], messages: _Messages) -> Callable[..., Any]:

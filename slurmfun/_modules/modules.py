@@ -38,6 +38,12 @@ ROOT_MARK = "/./"  # As for rsync, this marks where the part of a path begins th
 _OPTIONAL = "~"  # The digest of an optional file starts with this.
 _NOT_DATA = (".py", ".pyc", ".pyi", ".dylib", ".ipynb", "~")
 
+# In a pickle, \x8c and a length start a string, and \x94 ends it. If \x93 follows, it names a class or a function.
+_WORD_START = re.compile(rb"(?s)(\x8c.|(?<![\w./-]))\Z")
+_MEMBER = rb"[.:](?!(?:ya?ml|json|toml|ini|cfg|txt|[ct]sv|log|py)\b)[A-Za-z_]"  # "config.yaml" is a file.
+_VALUE_START = re.compile(rb"""(?s)(\x8c.|\A|[\n'"=]|[:=-] |-m )\Z""")
+_VALUE_END = rb"""(?=['"\r\n]|\x94(?!\x93)|\Z)"""
+
 Sources = dict[str, list[str]]  # For each relative path, where the file came from and its digest.
 
 
@@ -127,13 +133,16 @@ def collect(pickled: PickledCode, extra: Iterable[str], earlier: Sources) -> Sou
         found.add(("/".join(path.split("/")[-2:]), path) for path in _editable_metadata(list(found.origins.values())))
     _add_data(found, unreached)
 
-    words = " ".join(" ".join(names.all) + ascii(names.texts) for names in map(names_in, pickled.code)).encode()
+    texts = {text for each in pickled.code for text in names_in(each).texts}
+    variables = {name for each in pickled.code for name in (each.co_name, *each.co_varnames, *names_in(each).all)}
+    variables -= texts  # The pickles have these as strings too, which does not make them the names of modules.
     data = (content for path, content in found.files.items() if not path.endswith(".py"))
-    text = b"\n".join([pickled.pickles, words, *data])
+    text = b"\n".join([pickled.pickles, "\n".join(texts).encode(errors="replace"), *data])
     script = getattr(sys.modules["__main__"], "__file__", None)
     others = [(name, _is_module(path)) for name, path in beside_script() if name not in seen and path != script]
     candidates = [*((name, True) for name in places), *others]
-    follow([name for name, is_module in candidates if is_named(name, text, is_module=is_module)], found.add_optional)
+    named = [name for name, is_module in candidates if is_named(name, text, alone=is_module and name not in variables)]
+    follow(named, found.add_optional)
     found.imported = imported.copy()
     follow([*places, *(name for name, is_module in others if is_module and ANY in imported)], found.add_optional)
     _add_data(found, unreached)
@@ -152,13 +161,19 @@ def _is_module(path: str) -> bool:
     return path.endswith(".py") or os.path.isfile(f"{path}/__init__.py")
 
 
-def is_named(name: str, text: bytes, *, is_module: bool = True) -> bool:
-    """Whether the text may name this. A folder that is no module may be anything, so a module in it must be named.
+def is_named(name: str, text: bytes, *, alone: bool = True) -> bool:
+    """Whether the text names something in this module, as "nets.Small" does, or with `alone` the module itself.
 
-    What ends a string is a quote, the end of a line, or the code with which pickle remembers it.
+    A folder that is no module may be anything, so its name alone does not count.
     """
-    ending, word = rb"[.:'\"\x94\r\n]|\Z" if is_module else rb"\.\w", os.fsencode(name)
-    return word in text and bool(re.search(rb"%s(%s)" % (re.escape(word), ending), text))
+    if (word := os.fsencode(name)) not in text:
+        return False
+    forms = [(_WORD_START, _MEMBER), (_VALUE_START, _VALUE_END)][: 1 + alone]
+    return any(
+        start.search(text, max(0, found.start() - 3), found.start())
+        for start, end in forms
+        for found in re.finditer(re.escape(word) + end, text)
+    )
 
 
 def _add_data(found: SourceFiles, unreached: set[str]) -> None:

@@ -20,7 +20,7 @@ from slurmfun._program.pickling.function_packing import FunctionPacker, Initiali
 from slurmfun._program.pickling.packing import Packer, Pass, checked
 from slurmfun._program.script import names_in_annotations, refuse_second_copy, users_names
 from slurmfun._program.script_loader import ScriptLoader
-from slurmfun._program.surroundings.reached import Mentions, Surroundings
+from slurmfun._program.surroundings.reached import SEARCHED_BYTES, Mentions, Surroundings
 from slurmfun._program.surroundings.script_state import StatePickler
 
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
@@ -88,6 +88,7 @@ class Sender:
         self.table: values.Table = {}  # What results and arguments name by key. It keeps those alive.
         self.code: set[CodeType] = set()
         self.mentions = Mentions()  # Those of the arguments are for the caller to add.
+        self.searched = b""  # What the function holds or may read, in which it may name a module.
         self.copies_globals = copies_globals
         self.draws = False  # Whether the function may draw from a copy of a random generator, as only one call may.
         self.call_inputs: dict[Input, Handle] = {}  # The handles in the arguments that were pickled last.
@@ -177,7 +178,9 @@ class Sender:
             steps.append(Step(ScriptLoader.require, LOADER, name))
         pickled.add(Step(rebuilding.last, tuple(steps), (initializer_key, self.table)))
         self._final = pickled, surroundings
-        return states.pack(surroundings), b"".join(checked(pickled.pieces))
+        (state, readable), function = states.pack(surroundings), b"".join(checked(pickled.pieces))
+        self.searched = b"\n".join(each[:SEARCHED_BYTES] for each in (function, *readable))
+        return state, function
 
     def _pickle_with_surroundings(self, others: tuple[Any, ...], *, is_single: bool) -> tuple[Pass, Surroundings]:
         pickled, self._first_try = self._first_try, None

@@ -184,9 +184,9 @@ def pack_definitions(table: values.Table, folder: int, *, named_by_calls: bool =
     return Function(folder, names, bundle.name(), THIS_VERSION, named_by_calls), files
 
 
-def pickled_code(files: Files, code: Collection[CodeType], imported: Collection[str]) -> PickledCode:
-    searched = (path for path in files if path.endswith(("/arguments", "/function", "/functions")))
-    return PickledCode(code, imported, b"".join(files[path][:SEARCHED_BYTES] for path in searched))
+def pickled_code(files: Files, code: Collection[CodeType], imported: Collection[str], searched: bytes) -> PickledCode:
+    """The function's file is not searched whole, since it has many words of our own, such as "settings"."""
+    return PickledCode(code, imported, b"\n".join([files.get(RELATIVE.arguments, b"")[:SEARCHED_BYTES], searched]))
 
 
 def new_folder() -> int:

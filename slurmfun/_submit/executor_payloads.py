@@ -34,6 +34,7 @@ class Pickled(NamedTuple):
     inputs: dict[Input, Handle]
     files: dict[str, FileTree]
     imported: set[str]
+    searched: bytes
 
     def digest(self) -> str:
         """It is that of the pickle, apart from the random keys in it.
@@ -105,7 +106,8 @@ class PayloadPickler:
 
     def _pack_function(self, sender: Sender, calls: int | None = None) -> Pickled:
         state, function = (self._pickles.setdefault(each, each) for each in sender.pack_function(self._states, calls))
-        return Pickled(state, function, sender.table, sender.code, sender.function_inputs, {}, sender.imported)
+        inputs = sender.function_inputs
+        return Pickled(state, function, sender.table, sender.code, inputs, {}, sender.imported, sender.searched)
 
     def _pack_initializer(self) -> Pickled:
         try:
@@ -134,8 +136,8 @@ class PayloadWriter:
         """The bytes so far, without the largest group's. That may hold data which the next run would need again."""
         return sum(self._sizes.values()) - self._largest_group
 
-    def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int], set[CodeType]]:
-        """The new bytes of each file, where they go, and the code of these calls."""
+    def add(self, payloads: list[Payload]) -> tuple[Files, dict[str, int], set[CodeType], bytes]:
+        """The new bytes of each file, where they go, the code of these calls, and what new functions may read."""
         starts, functions, index = self._sizes, bytearray(), bytearray()
 
         @functools.cache
@@ -157,13 +159,16 @@ class PayloadWriter:
                 self._records.add([ArgumentPiece(FUNCTION_OFFSETS.pack(*offsets), None), *payload.arguments])
             )
         code: set[CodeType] = set()
+        searched: dict[bytes, None] = {}
         for pickled in used.values():
             self.table |= pickled.table
             code |= pickled.code
+            if max(offset_of(pickled.state), offset_of(pickled.function)) >= starts[RELATIVE.call_functions]:
+                searched[pickled.searched] = None
         files: Files = dict(zip(starts, (functions, self._records.take(), index), strict=True))
         self._largest_group = max(self._largest_group, sum(map(len, files.values())))
         self._sizes = {path: starts[path] + len(data) for path, data in files.items()}
-        return files, starts, code
+        return files, starts, code, b"\n".join(searched)
 
     def new_definitions(self) -> Table:
         """Those that have come since the last time. One may have become unpicklable since its call was."""

@@ -91,7 +91,7 @@ def start_map(
     function, function_files = capture.pack_function(sender, count)
     links.add_function(0, sender.function_inputs)
     files |= function_files
-    pickled = capture.pickled_code(files, sender.code, sender.imported)
+    pickled = capture.pickled_code(files, sender.code, sender.imported, sender.searched)
     code = capture_code(pickled, options, environment, remote=bool(site.host))
     files |= code.files
     needed = code.needed._replace(files=sender.files_to_upload())

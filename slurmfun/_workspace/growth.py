@@ -55,10 +55,10 @@ class GrowingRun:
             if payload.inputs:
                 links.add_call(index, payload.inputs)
         folder, earlier = capture.new_folder() if self._program else 0, self._program
-        files, offsets, new_code = self._writer.add(payloads)
+        files, offsets, new_code, searched = self._writer.add(payloads)
         function, classes = capture.pack_definitions(self._writer.new_definitions(), folder, named_by_calls=True)
         imported = payloads[0].start.imported.union(*(each.imported for each in payloads))
-        pickled = capture.pickled_code(files, new_code, imported)
+        pickled = capture.pickled_code(files, new_code, imported, searched)
         code = self._code.capture(pickled, environment, folder, remote=bool(site.host))
         needed = code.needed._replace(files={key: file for each in payloads for key, file in each.files.items()})
         self._program = Program(earlier.function if earlier and not function.classes else function, code.modules)

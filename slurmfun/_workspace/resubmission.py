@@ -87,7 +87,9 @@ def prepare(
             snapshot.id,
         )
     if wants_current or layer.get("packages") is not None:
-        pickled = capture.pickled_code(files, sender.code, sender.imported) if sender else modules.PickledCode()
+        pickled = modules.PickledCode()
+        if sender:
+            pickled = capture.pickled_code(files, sender.code, sender.imported, sender.searched)
         current = capture_code(pickled, layer, expected.environment, folder, stored, remote=bool(site.host))
         requirements = current.needed.packages
         if requirements and requirements.is_auto and not (sender or run.submitted_here):

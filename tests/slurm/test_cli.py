@@ -18,6 +18,14 @@ def test_resubmit_asks_which_code(cli, place, scripts, tmp_path):
     assert place.cluster.attach("fit").result() == ["mended", 1.0]
 
 
+@locally
+def test_resubmit_warns_of_a_changed_module_in_the_words_of_the_command(cli, place, scripts, tmp_path):
+    (tmp_path / "nets.py").write_text("SIZE = 1")
+    scripts.run("cluster.map(int, ['nets.SIZE'], name='named').wait()", place=place)
+    (tmp_path / "nets.py").write_text("SIZE = 2")
+    assert "--code original would keep it" in cli.finish(cli.start("resubmit", "named", "--wait"), 1).stderr
+
+
 @slow
 def test_watch_and_follow_end_with_the_run(cli, cluster, stage):
     run = cluster.map(lambda x: (print("before"), stage.hold(x), print("after"), 1 / x), [0])

@@ -1,5 +1,6 @@
 """What a job is told about the script before it loads the function: its other names, its settings and its imports."""
 
+import os
 import pickle
 from typing import Any
 
@@ -20,13 +21,15 @@ class StatePickler:
         self._names = OtherNames()
         self._latest: tuple[dict[str, Any], bytes] = {}, b""
 
-    def pack(self, surroundings: Surroundings) -> bytes:
+    def pack(self, surroundings: Surroundings) -> tuple[bytes, list[bytes]]:
+        """The pickle, and those parts of it that the function may read: values that it looks up, and the arguments."""
         is_users = is_users_script()
         names, left_behind = self._names.pack(surroundings.looked_up)
         attributes = {name: script()[name] for name in ("__file__", "__package__", "__doc__") if name in script()}
         settings = process_settings.capture() | {"libraries": _pack_options(library_options.changed())}
+        argv: list[str] = []
         if is_users and "__file__" in script():
-            settings["argv"] = surroundings.command_line()
+            settings["argv"] = argv = surroundings.command_line()
         state = {
             "names": names,
             "left_behind": left_behind,
@@ -40,7 +43,8 @@ class StatePickler:
         }
         if state != self._latest[0]:
             self._latest = state, pickle.dumps(state)
-        return self._latest[1]
+        readable = [data for name, data in names.items() if name in surroundings.looked_up]
+        return self._latest[1], [*readable, *map(os.fsencode, argv[1:])]
 
 
 def _imports(surroundings: Surroundings) -> list[tuple[str, bool]]:
