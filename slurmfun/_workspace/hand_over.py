@@ -67,6 +67,8 @@ async def hand_over(earlier: Awaitable[RunRef | None], new: RunRef) -> None:
                 await new.run.serve(decisions.adoption(old.view))
     except (SlurmfunError, OSError) as error:
         logger.debug("run %s has not got the workers of the run before it: %s", new.id, error)
+    except Exception:  # Nobody waits for this, so it would go unseen.
+        logger.exception("run %s has not got the workers of the run before it", new.id)
     finally:
         new.workspace.coordinator(new.run.site).awaiting_workers.discard(new.run)
         if new.view.following:

@@ -204,25 +204,32 @@ class ClusterExecutor(Executor):
     def _send_and_deliver(self, callbacks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
         self._local.callbacks = callbacks
         try:
-            self._work_until_idle()
+            wait_for_leftovers = self._work_until_idle()
         except BaseException as error:  # Whatever it is, no future may be left waiting.
             logger.exception("an executor has failed, and so do its futures")
-            self._fail_all(error)
+            wait_for_leftovers = self._fail_all(error)
+        try:
+            wait_for_leftovers()
+            if self._is_shut_down:
+                self._runs.close_inherited()
+        except Exception:  # Any future that there is by now belongs to the next pair of threads.
+            logger.exception("an executor could not tidy up after its runs")
         callbacks.put(None)
         _busy.pop(threading.current_thread())[1].set()
 
-    def _fail_all(self, error: BaseException) -> None:
+    def _fail_all(self, error: BaseException) -> Callable[[], None]:
         """Their calls go on, and their runs are kept. The next submission starts new threads and a new run."""
         with self._sending, self._lock:
             futures, runs, self._gathered = self._futures(), self._runs.open, []
-            self._runs, self._is_working = ExecutorRuns(self._destination, self._options, self._woken.set), False
+            self._runs.open, self._is_working, wait_for_leftovers = [], False, self._runs.take_leftovers()
         for future in futures:
             future.fail(error)
         for run in runs:
             with contextlib.suppress(Exception):
                 run.close()
+        return wait_for_leftovers
 
-    def _work_until_idle(self) -> None:
+    def _work_until_idle(self) -> Callable[[], None]:
         while not (wait_for_leftovers := self._stop_if_idle()):
             is_due_in = self._send_at - time.monotonic() if self._gathered and self._runs.can_send else math.inf
             self._woken.wait(max(0, min(INTERRUPT_SECONDS, is_due_in)))
@@ -234,12 +241,7 @@ class ClusterExecutor(Executor):
                 if self._runs.can_send and time.monotonic() >= self._send_at:
                     self._send_gathered()
             self._runs.deliver()
-        try:
-            wait_for_leftovers()
-            if self._is_shut_down:
-                self._runs.close_inherited()
-        except Exception:  # Any future that there is by now belongs to the next pair of threads.
-            logger.exception("an executor could not tidy up after its runs")
+        return wait_for_leftovers
 
     def _stop_if_idle(self) -> Callable[[], None] | None:
         with self._sending, self._lock:

@@ -55,13 +55,15 @@ class ExecutorRuns:
                 self.open.append(self._new_run(calls[0].name))
             room = self.open[-1].room
             self.open[-1].send(calls[:room])
+            if self.open[-1].has_started:
+                self.inherited = None
             calls, self._busy_at = calls[room:], time.monotonic()
 
     def _is_held_open(self, run: ExecutorRun) -> bool:
         return "max_running" in self._options and bool(run.futures) and run.room > 0 and not run.is_broken
 
     def _new_run(self, name: str) -> ExecutorRun:
-        predecessor, modules, self.inherited = self.inherited, None, None
+        predecessor, modules = self.inherited, None
         if self.is_warm and self.open and (latest := self.open[-1]).has_started:
             predecessor = Predecessor()
             predecessor.set_result(latest.growing.ref)
