@@ -21,7 +21,7 @@ async def download(run: OpenRun, index: int, to: Path | None) -> Path:
     if not await directory.exists(directory.layout.manifest):
         raise directory.deleted()
     target = to or Path(storage.local.layout.call_dir(index))
-    await asyncio.to_thread(target.mkdir, parents=True, exist_ok=True)
+    await asyncio.to_thread(_make_folder, target)
     if not run.site.host and target.resolve() == Path(source).resolve():
         return target
     tree, turns = await directory.link.call(store.list_tree, source), asyncio.Semaphore(_FILES_AT_ONCE)
@@ -53,7 +53,15 @@ def _make_folders(target: Path, names: list[str]) -> None:
     for folder in (_place(target, name) for name in names):
         if folder.is_symlink():
             raise SlurmfunError(f"{folder} is a link, where the call has a folder. Remove it, or give another target.")
-        folder.mkdir(exist_ok=True)
+        _make_folder(folder)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        file = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+        raise SlurmfunError(f"{file} is a file, where a folder must go. Remove it, or give another target.") from None
 
 
 async def _copy(link: Link, source: str, size: int, path: Path, is_executable: bool) -> None:
