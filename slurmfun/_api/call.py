@@ -202,7 +202,7 @@ class CallMethods(Handle, Generic[T]):
         return Target(self._access.ref, self._index)
 
     def __repr__(self) -> str:
-        awaited = ", ".join(self._access.ref.snapshot.awaited(self._index))
+        awaited = ", ".join(self._access.ref.awaited(self._index))
         return f"<Call {self._index} of {self._access.ref.id} {self.state}{awaited and f', waiting for {awaited}'}>"
 
 

@@ -1,6 +1,7 @@
 """What the command line needs besides the public API. Unless a method says so, it changes nothing on the cluster."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._core.run.summary import Progress
 from slurmfun._display.progress import progress_of
-from slurmfun._errors import ConnectError, SubmitError
+from slurmfun._errors import ConnectError, SlurmfunError, SubmitError
 from slurmfun._format import logs
 from slurmfun._format.descriptions import by_parameter
 from slurmfun._format.ranges import Ranges
@@ -24,6 +25,7 @@ from slurmfun._jobs.scheduler import RefusedError
 from slurmfun._loop import block
 from slurmfun._options import Profile
 from slurmfun._run.directory import DamagedRunError
+from slurmfun._run.open_run import OpenRun
 from slurmfun._run.orders import Depth
 from slurmfun._run.results import download, stored_calls
 from slurmfun._site import files, store
@@ -34,7 +36,6 @@ from slurmfun._workspace.catalog import Catalog, Chooser
 from slurmfun._workspace.checks import Finding as Finding
 from slurmfun._workspace.follow_up import chains
 from slurmfun._workspace.follow_up.chains import Prospect
-from slurmfun._workspace.stages import later_stages
 
 _ANSWER_SECONDS = 30
 _NO_ANSWER = "Slurm is not answering, so {} may still be running; try again later"
@@ -51,12 +52,14 @@ class InspectedRun:
         self._directory = self._open.storage.directory
         self.path = self._directory.root  # This is on the cluster, unlike `run.path`.
         self.is_local = self._open.site.is_local
+        self._inputs: list[OpenRun] = []  # Keeping them open lets the run know which have finished.
 
     @property
     def snapshot(self) -> Snapshot:
         return self._open.snapshot
 
     def progress(self) -> Progress:
+        self._inspect_inputs()
         return progress_of(self._ref)
 
     def reports(self, count: int) -> dict[int, Values]:
@@ -79,14 +82,22 @@ class InspectedRun:
         directory = stored_calls.settings_of(self.snapshot, index).environment.cwd
         return directory if not self._open.site.host and os.path.isdir(directory) else None
 
-    def is_needed(self) -> bool:
-        """By a later stage that has not ended."""
-        marks = block(later_stages.marks_in(self._open))
-        return bool(block(later_stages.unfinished(self._ref.workspace, self._open, marks)))
+    def obstacle(self) -> SlurmfunError | None:
+        """The reason why `Run.delete` would refuse, if there is one."""
+        return block(deleting.judge(self._ref))[0]
 
-    def check_deletable(self) -> None:
-        """Raise the error that `Run.delete` would."""
-        block(deleting.check(self._ref))
+    def awaited(self) -> list[str]:
+        self._inspect_inputs()
+        return self._ref.awaited()
+
+    def _inspect_inputs(self) -> None:
+        inputs, is_waiting = [], self.snapshot.awaiting_inputs and not self._open.storage.offline
+        for root in self._open.view.input_roots.values() if is_waiting else ():
+            with contextlib.suppress(SlurmfunError, OSError):
+                inputs.append(run := block(self._ref.workspace.open_at(root, self._open)))
+                if not (run.view.entries and run.snapshot.final):
+                    block(run.inspect())
+        self._inputs = inputs
 
     def follow_up(self) -> Prospect | None:
         """What will become of an unattended run that nothing drives."""
@@ -182,7 +193,8 @@ class Inspector:
     def deletion(self, name: str) -> tuple[str, Callable[[], None]]:
         """The run's id, and what deletes it, even if it is damaged. This raises the reason if it must stay."""
         try:
-            (inspected := self.open(name)).check_deletable()
+            if obstacle := (inspected := self.open(name)).obstacle():
+                raise obstacle
             return inspected.run.id, inspected.run.delete
         except DamagedRunError as error:
             catalog, root = self._catalog, error.root

@@ -10,7 +10,7 @@ from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import Json, age_from
 from slurmfun._cli.ls import entries_of, listing
 from slurmfun._cli.output import Exit, say, say_json, tell
-from slurmfun._errors import OptionError
+from slurmfun._errors import OptionError, SlurmfunError
 from slurmfun._log import plural
 from slurmfun._options import format_size
 
@@ -45,8 +45,7 @@ def clean(
             agreed = {each.run.id for each in runs}
             runs = [each for each in inspector.runs() if each.run.id in agreed and _ended_before(each, age)]
             entries = entries_of(runs)
-        for each in runs:
-            each.run.delete()
+        entries = [entry for each, entry in zip(runs, entries, strict=True) if _delete(each)]
         for path in leftovers:
             inspector.remove_leftover(path)
         inspector.remove_unused(list(unused))
@@ -61,11 +60,21 @@ def _ended_before(inspected: InspectedRun, age: float) -> bool:
     is_new = time.time() - inspected.snapshot.manifest["created"] < age
     if is_new or not inspected.run.done() or inspected.is_driven() or inspected.seconds_since_change() < age:
         return False
-    if inspected.is_needed():
-        return False
     if not all(job.closed for job in inspected.snapshot.live_jobs):
         inspected.ask_about_jobs()  # A cancelled call's job may have survived.
-    return all(job.closed or job.status.over for job in inspected.snapshot.live_jobs)
+    return all(job.closed or job.status.over for job in inspected.snapshot.live_jobs) and not inspected.obstacle()
+
+
+def _delete(inspected: InspectedRun) -> bool:
+    """A run that has come to be needed since it was listed is left, and does not keep the others from going."""
+    try:
+        inspected.run.delete()
+    except SlurmfunError:
+        if not (obstacle := inspected.obstacle()):
+            raise
+        tell(str(obstacle))
+        return False
+    return True
 
 
 def _amount(entries: list[dict[str, Any]], leftovers: dict[str, int], unused: dict[str, int]) -> str:

@@ -80,7 +80,7 @@ def facts(inspected: InspectedRun) -> dict[str, Any]:
         "calls": len(run),
         "counts": snapshot.counts,
         "warnings": snapshot.warnings(),
-        "waiting_for": snapshot.awaited(),
+        "waiting_for": inspected.awaited(),
     }
 
 

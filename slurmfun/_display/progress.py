@@ -33,6 +33,9 @@ def progress_of(ref: RunRef) -> Progress:
     began = snapshot.first_submitted or (time.time() if snapshot.generation else snapshot.manifest["created"])
     reports = view.latest_reports(REPORTS_SHOWN, running_only=True)
     reasons, start = snapshot.waiting
+    inputs = ", ".join(ref.awaited()) if snapshot.awaiting_inputs else ""
+    reasons = reasons + Counter({f"for {inputs or 'submission'}": len(snapshot.awaiting_inputs)})
+    reasons += Counter({f"for {view.cache_source or 'the cache'}": snapshot.held})
     if view.preparing:
         reasons = Counter({view.preparing: snapshot.counts.get(State.queued) or len(snapshot.failed) or 1})
     return Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, view.names)

@@ -52,7 +52,7 @@ class Notices:
                 self.inform(f"submitted {jobs} as {event.array}")
             elif isinstance(event, Withdrawn) and not state.done:
                 if (reply := state.submissions[event.submission].reply) and reply.refusal is Refusal.CLOSED:
-                    self._warn_once("closed", f"its other jobs go out once the partition opens again: {reply.words}")
+                    self.warn_once("closed", f"its other jobs go out once the partition opens again: {reply.words}")
             elif isinstance(event, Requested) and event.reason:
                 self._retries.append(event)
 
@@ -65,7 +65,7 @@ class Notices:
         changed = list(filter(None, map(snapshot.jobs.get, changed_jobs)))
         for job in changed:
             if words := stuck_warning(job.id, job.status):
-                self._warn_once(job.status.reason, words)
+                self.warn_once(job.status.reason, words)
         # An earlier driver may have seen such a job end, but this process is about to use its results.
         suspects = changed if self._has_looked_back else snapshot.jobs.values()
         self._has_looked_back = True
@@ -74,7 +74,7 @@ class Notices:
             self._kept_despite_memory.update(job.id for job in kept)
             logger.warning("%s%s", self._prefix, memory_warning(kept))
         if snapshot.node_without_sbatch and not snapshot.done:
-            self._warn_once("sbatch", sbatch_warning(snapshot.node_without_sbatch))
+            self.warn_once("sbatch", sbatch_warning(snapshot.node_without_sbatch))
         earlier, self._told = self._told, snapshot
         for ended in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[ended.start]
@@ -85,7 +85,7 @@ class Notices:
             self._failures = 0
             self.inform(f"{snapshot.counts[State.finished]:,} of {plural(snapshot.size, 'call')} finished")
 
-    def _warn_once(self, key: str, words: str) -> None:
+    def warn_once(self, key: str, words: str) -> None:
         if key not in self._warned:
             self._warned[key] = self._id
             logger.warning("%s%s", self._prefix, words)
@@ -100,7 +100,9 @@ class Notices:
             return
         job = None if outcome.job is None else snapshot.jobs[outcome.job]
         if isinstance(outcome, Aborted):
-            words, tail = outcome.failure.message, outcome.failure.log_tail
+            words, tail, need = outcome.failure.message, outcome.failure.log_tail, outcome.failure.need
+            if need and need.step and len(calls) > 1:  # Each needs another call, and the message names only one.
+                words = f"the inputs are missing. For call {need.start}, {words}"
         else:
             raised = ": ".join(filter(None, [outcome.type_name, outcome.text])) + (
                 outcome.where and f" (at {outcome.where})"

@@ -38,6 +38,13 @@ class UseVariables:
 
 
 @dataclass
+class ShowCacheSource:
+    """Have the view say which earlier runs the held calls wait for."""
+
+    words: str
+
+
+@dataclass
 class HurryAccounting:
     """Somebody waits for the statistics of this job, or of all."""
 
@@ -75,4 +82,4 @@ class Delete:
     error: Exception | None = None  # Afterwards, why it has failed.
 
 
-Order = Create | Follow | UseVariables | HurryAccounting | Inspect | Stop | Delete
+Order = Create | Follow | UseVariables | ShowCacheSource | HurryAccounting | Inspect | Stop | Delete

@@ -75,6 +75,8 @@ class Supervisor:
                 self._follow()
             case orders.UseVariables(variables):
                 self._board.post(variables=variables)
+            case orders.ShowCacheSource(words):
+                self._board.post(cache_source=words)
             case orders.HurryAccounting(job):
                 self._arrays.hurry_accounting(job)
             case orders.Inspect():

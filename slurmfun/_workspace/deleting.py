@@ -26,10 +26,12 @@ async def delete(ref: RunRef) -> None:
         if ref.view.phase in (Phase.INSPECTING, Phase.DELETING):
             await ref.run.until(lambda view: view.phase not in (Phase.INSPECTING, Phase.DELETING))
             continue
-        marks = await check(ref)
+        marks = await _check(ref)
+        if any(job.dismissed and not job.cancelled for job in ref.snapshot.live_jobs) and not ref.run.storage.offline:
+            ref.run.follow()  # Whoever cancelled them may have left before Slurm answered.
         if ref.view.following:
             await _let_jobs_leave(ref.run)
-            marks = await check(ref)
+            marks = await _check(ref)
         if ref.view.phase is Phase.IDLE and not ref.view.requests:
             await remove(ref.run, marks)
 
@@ -41,8 +43,15 @@ async def remove(run: OpenRun, known_stages: list[str]) -> None:
         raise order.error
 
 
-async def check(ref: RunRef) -> list[str]:
-    """Raise the reason why the run must stay, if there is one. Gives the later stages that have been looked at."""
+async def _check(ref: RunRef) -> list[str]:
+    obstacle, marks = await judge(ref)
+    if obstacle:
+        raise obstacle
+    return marks
+
+
+async def judge(ref: RunRef) -> tuple[SlurmfunError | None, list[str]]:
+    """The reason why the run must stay, if there is one, and the later stages that have been looked at."""
     await ref.until(lambda _: not ref.view.requests)
     run = ref.run
     if await run.is_behind():  # Another process may have resubmitted.
@@ -51,13 +60,9 @@ async def check(ref: RunRef) -> list[str]:
         await run.inspect()
     if deletion.has_lent_jobs(run.view):  # Their driver may have been killed before it saw them end.
         await run.inspect(Depth.SCHEDULER)
-    if any(job.dismissed and not job.cancelled for job in run.snapshot.live_jobs) and not run.storage.offline:
-        run.follow()  # Whoever cancelled them may have left before Slurm answered.
     marks = await later_stages.marks_in(run)
     stages = await later_stages.unfinished(ref.workspace, run, marks)
-    if obstacle := deletion.obstacle(run.view, stages):
-        raise obstacle
-    return list(marks)
+    return deletion.obstacle(run.view, stages), list(marks)
 
 
 async def _let_jobs_leave(run: OpenRun) -> None:
@@ -87,7 +92,7 @@ def discard_in_background(ref: RunRef) -> None:
 
 
 async def check_damaged(catalog: Catalog, root: str) -> tuple[OpenRun, list[str]]:
-    """As `check`, for a run that cannot be read. Only its lease and the queue can say that it is under way."""
+    """Raise the reason why a run that cannot be read must stay. Only its lease and the queue show it at work."""
     known = {"id": os.path.basename(root), "scheduler": catalog.site.scheduler.name, "format": FORMAT}
     run = catalog.new_run(root, cast(Manifest, known))  # The manifest may be what is damaged.
     site, layout = run.site, run.storage.directory.layout

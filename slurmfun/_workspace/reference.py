@@ -190,6 +190,12 @@ class RunRef:
             await self.run.until(is_accounted_enough, ACCOUNTING_SECONDS)
         return self.snapshot
 
+    def awaited(self, index: int | None = None) -> list[str]:
+        """As the snapshot's, without the runs that this process knows to have finished."""
+        known = {name: self.workspace.known_at(root, self.run) for name, root in self.view.input_roots.items()}
+        finished = {name for name, run in known.items() if run and run.view.entries and run.snapshot.final}
+        return self.snapshot.awaited(index, finished)
+
     def fingerprint(self, index: int | None) -> object:
         """With `cache=`, a call is known by what it computes, and so is the same when the script is run again."""
         key, directory = self.snapshot.manifest["cache"], self.run.storage.directory

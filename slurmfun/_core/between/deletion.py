@@ -1,6 +1,7 @@
 """Whether a run may be deleted."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.view import RunView
@@ -12,8 +13,13 @@ class StillNeededError(SlurmfunError):
     """A later stage of a pipeline needs the run, or warm workers do."""
 
 
-def obstacle(run: RunView, unfinished_stages: Iterable[str]) -> SlurmfunError | None:
-    """The reason why the run must stay, if there is one. The stages are those that need it, by their ids."""
+class Stage(NamedTuple):
+    id: str
+    is_damaged: bool = False  # Then nothing says that it has ended, and its jobs may yet read their inputs.
+
+
+def obstacle(run: RunView, unfinished_stages: Iterable[Stage]) -> SlurmfunError | None:
+    """The reason why the run must stay, if there is one. The stages are those that need it."""
     if pending := run.snapshot.outcomes.pending:
         return SlurmfunError(
             f"run {run.id} has {plural(pending, 'call')} under way, so it was not deleted; "
@@ -30,8 +36,12 @@ def obstacle(run: RunView, unfinished_stages: Iterable[str]) -> SlurmfunError | 
     return None
 
 
-def needed_by(stage: str, run: str) -> StillNeededError:
-    return StillNeededError(f"run {stage} has not ended and needs the results of run {run}, so that was not deleted")
+def needed_by(stage: Stage, run: str) -> StillNeededError:
+    state = "is damaged and may still need" if stage.is_damaged else "has not ended and needs"
+    return StillNeededError(
+        f"run {stage.id} {state} the results of run {run}, so that was not deleted; "
+        f"`slurmfun {'rm' if stage.is_damaged else 'cancel'} {stage.id}` gives that stage up"
+    )
 
 
 def is_unfinished(stage: RunView) -> bool:

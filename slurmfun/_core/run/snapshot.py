@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -231,21 +231,19 @@ class Snapshot:
 
     @cached_property
     def waiting(self) -> tuple[Counter[str], datetime | None]:
-        reasons, start = summary.waiting(job.status for job in self.live_jobs if not job.started)
-        others = {f"for {', '.join(self.awaited())}": len(self.awaiting_inputs), "for the cache": self.held}
-        return reasons + Counter(others), start
+        return summary.waiting(job.status for job in self.live_jobs if not job.started)
 
     def id_of_input(self, name: str) -> str:
         return self.input_runs.get(name, name).rpartition("/")[2]
 
-    def awaited(self, index: int | None = None) -> list[str]:
+    def awaited(self, index: int | None, finished: Container[str]) -> list[str]:
         """In words, the first few things that this call, or any, needs. Only calls that wait for inputs count."""
         calls = self.awaiting_inputs if index is None else self.awaiting_inputs.within(index, index + 1)
         words = {f"job {id}": None for id, _ in self.input_jobs if calls}
         for need in self.needs if calls else ():
             if len(words) > _MOST_AWAITED:
                 return [*list(words)[:_MOST_AWAITED], "and more"]
-            if calls.within(need.start, need.stop):
+            if need.run not in finished and calls.within(need.start, need.stop):
                 call = None if index is None else need.call_for(index)
                 words[f"{'' if call is None else f'call {call} of '}run {self.id_of_input(need.run)}"] = None
         return list(words)

@@ -29,6 +29,7 @@ class RunView:
     reports: Mapping[int, bytes] = field(default_factory=dict)  # Each call's latest, as JSON.
     names: Mapping[int, str] = field(default_factory=dict)  # Those of the calls that a display shows.
     preparing: str = ""  # The environment or the files that it waits for, in words.
+    cache_source: str = ""  # The earlier runs whose results its held calls wait for, in words.
     is_ahead: bool = False  # Whether the snapshot has verdicts that are not in the ledger.
     is_limited: bool = False  # Whether the run has met a submit limit.
     is_driven_elsewhere: bool = False  # Whether another process had the lease, when that was last looked at.

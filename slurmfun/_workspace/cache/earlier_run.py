@@ -55,6 +55,10 @@ class EarlierRun:
             offer = offers.offer(run.view, new, waiting)
         self.offer = Offer(self.offer.stored + offer.stored, offer.coming)
 
+    def is_awaited(self, call: int | None) -> bool:
+        """Whether we wait for the job with this call. A worker has none of its own, and may run any."""
+        return call is None or any(call in match.calls_there for match in self.offer.coming)
+
     def withdraw(self) -> None:
         self.offer = Offer([], [])
 

@@ -15,9 +15,11 @@ from slurmfun._errors import ConnectError, SlurmfunError
 from slurmfun._format.events import Held
 from slurmfun._format.layout import RELATIVE, CacheKey
 from slurmfun._format.ranges import Ranges
+from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._log import logger, plural
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.open_run import OpenRun
+from slurmfun._run.orders import ShowCacheSource
 from slurmfun._site import cache
 from slurmfun._workspace.cache.earlier_run import EarlierRun, read_cache_file
 from slurmfun._workspace.finder import Finder
@@ -50,11 +52,12 @@ class Reuse:
                 yield copied
             yield self._releases(earlier)
         self._searched = batches
+        self._show_what_is_awaited([each for each in earlier if each.offer.coming])
         if any(each.offer.stored for each in earlier) and self._run.snapshot.held:
             self._run.follow()
         elif not self._has_told and not self._run.snapshot.awaiting_inputs:
             self._has_told = True
-            await self._tell_the_user(earlier)
+            await self._tell_the_user()
 
     def stop(self) -> None:
         self._watched.clear()
@@ -127,14 +130,25 @@ class Reuse:
                 return Store(event)
         return None
 
-    async def _tell_the_user(self, earlier: list[EarlierRun]) -> None:
+    def _show_what_is_awaited(self, awaited: list[EarlierRun]) -> None:
+        """An earlier run may have no driver left to say that its job will not start."""
+        words = "other runs" if len(awaited) > 1 else "".join(f"run {each.run.view.id}" for each in awaited)
+        if words != self._run.view.cache_source:
+            self._run.ask(ShowCacheSource(words))
+        for earlier in awaited:
+            for job in earlier.run.snapshot.live_jobs:
+                if (stuck := stuck_warning(job.id, job.status)) and earlier.is_awaited(job.call):
+                    warning = f"it waits for results of run {earlier.run.view.id}, whose {stuck}"
+                    self._run.notices.warn_once(job.status.reason, warning)
+                    break
+
+    async def _tell_the_user(self) -> None:
         """A change that makes everything run again is a warning, since it may not have been meant."""
         snapshot, inform = self._run.snapshot, self._run.notices.inform
         reused = sum(len(calls) for calls, _ in snapshot.reused)
         parts = [f"reused {reused:,} of {plural(snapshot.size, 'result')}"] if reused else []
         if snapshot.held:
-            runs = [each.run.view.id for each in earlier if each.offer.coming]
-            where = f"run {runs[0]}" if len(runs) == 1 else "other runs"
+            where = self._run.view.cache_source or "other runs"
             parts.append(f"waiting for {plural(snapshot.held, 'call')} under way in {where}")
         if parts:
             inform("; ".join(parts))

@@ -8,11 +8,13 @@ import os
 from collections.abc import Iterable
 
 from slurmfun._core.between import deletion, revival
+from slurmfun._core.between.deletion import Stage
 from slurmfun._core.run.requests import Revive
 from slurmfun._core.run.view import Variables
 from slurmfun._errors import ConnectError, SlurmfunError
 from slurmfun._format.layout import Layout
 from slurmfun._format.ranges import Ranges
+from slurmfun._run.directory import DamagedRunError
 from slurmfun._run.open_run import OpenRun
 from slurmfun._site import files
 from slurmfun._workspace.finder import Finder
@@ -31,28 +33,30 @@ async def marks_in(run: OpenRun) -> dict[str, str]:
     }
 
 
-async def _read(finder: Finder, root: str, beside: OpenRun) -> OpenRun | None:
+async def _read(finder: Finder, root: str, beside: OpenRun) -> OpenRun | SlurmfunError:
     try:
         stage = await finder.open_at(root, beside)
         await stage.inspect()
     except ConnectError:
         raise
-    except SlurmfunError:  # It has been deleted, or is too damaged ever to run again.
-        return None
+    except SlurmfunError as error:  # It has been deleted, or is damaged.
+        return error
     return stage
 
 
-async def unfinished(finder: Finder, run: OpenRun, marks: dict[str, str]) -> list[str]:
-    """The ids of the runs that need this one and have not ended."""
-    stages, drafts = [], []
+async def unfinished(finder: Finder, run: OpenRun, marks: dict[str, str]) -> list[Stage]:
+    """The runs that need this one and are not known to have ended."""
+    stages, unread = [], []
     for id, root in marks.items():
         if await run.storage.directory.exists(Layout(root).draft):
-            drafts.append(id)
-        elif stage := await _read(finder, root, run):
+            unread.append(Stage(id))
+        elif isinstance(stage := await _read(finder, root, run), OpenRun):
             stages.append(stage)
+        elif isinstance(stage, DamagedRunError):
+            unread.append(Stage(id, is_damaged=True))
     # A stage of this process may have yet to leave its mark. Otherwise the mark has led to what is known of it.
     stages += [stage for stage in list(run.later_stages) if not stage.view.settled]
-    return [*drafts, *(stage.view.id for stage in stages if deletion.is_unfinished(stage.view))]
+    return [*unread, *(Stage(stage.view.id) for stage in stages if deletion.is_unfinished(stage.view))]
 
 
 def revive(resubmitted: dict[OpenRun, Ranges], known: Iterable[OpenRun]) -> None:
@@ -73,7 +77,8 @@ async def revive_others(
         for earlier in stages:
             roots = set((await marks_in(earlier)).values()) - seen
             seen |= roots
-            stages += filter(None, [await _read(finder, root, earlier) for root in sorted(roots)])
+            found = [await _read(finder, root, earlier) for root in sorted(roots)]
+            stages += [each for each in found if isinstance(each, OpenRun)]
     for stage, calls in _to_revive(resubmitted, stages):
         if stage not in known and calls & stage.snapshot.failed:
             stage.ask(Revive(calls, variables))

@@ -10,6 +10,8 @@ from world import eventually, with_and_without_ssh
 
 import slurmfun
 from slurmfun import OptionError, SerializationError
+from slurmfun._api.access import access_of
+from slurmfun._display.progress import progress_of
 
 both_kinds_of_job = pytest.mark.parametrize("options", [{}, {"workers": 2}], ids=["job per call", "workers"])
 
@@ -136,6 +138,19 @@ def test_a_call_that_is_under_way_is_waited_for(cluster, stage, caplog, slow, op
     assert f"waiting for 1 call under way in run {first.id}" in caplog.text
     stage.open()
     assert (second.result(), cached(second), stage.runs(1)) == ([-2, -1], [False, True], 1)
+
+
+@both_kinds_of_job
+def test_waiting_for_a_held_job_of_a_script_that_has_left_is_explained(world, cluster, caplog, square, options):
+    with world.script():
+        first = cluster.map(square, [1], cache=True, hold=True, **options).submitted()
+        job = first.jobs[0].id
+    second = cluster.map(square, [1], cache=True, **options)
+    world.sleep(120)
+    [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert f"waits for results of run {first.id}, whose job {job} is held" in warning
+    assert warning.endswith("JobHeldUser")
+    assert progress_of(access_of(second).ref).reasons == {f"for run {first.id}": 1}
 
 
 def test_a_call_runs_after_all_if_the_one_that_it_waited_for_is_cancelled(cluster, stage, slow):

@@ -73,6 +73,57 @@ def test_a_damaged_run_stays_while_it_has_jobs_or_is_needed(world, cluster, slur
     assert "has not ended and needs the results" in cli.error("rm", first.path.name)
 
 
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_stage_keeps_its_input_until_it_is_removed(world, cluster, cli, damage):
+    with world.script():
+        first = cluster.map(abs, [-1]).wait()
+        later = cluster.map(str, first, hold=True).submitted()
+        while not later.jobs:
+            world.sleep(1)
+        job = later.jobs[0].id
+    DAMAGE[damage](later.path)
+    assert f"`slurmfun rm {later.id}`" in cli.error("rm", first.id)
+    cli("cancel", job)
+    world.until_queue_is_empty()
+    cli("rm", later.id)
+    assert cli("rm", first.id).strip() == f"{first.id}: deleted"
+
+
+def test_the_refusal_to_remove_a_damaged_input_names_a_way_out(world, cluster, cli, stage):
+    with world.script():
+        first = cluster.map(stage.hold, [1])
+        later = cluster.map(str, first)
+    stage.open()
+    world.until_queue_is_empty()
+    DAMAGE["a damaged manifest"](first.path)
+    assert f"`slurmfun cancel {later.id}`" in cli.error("rm", first.id)
+    cli("cancel", later.id)
+    assert cli("rm", first.id).strip() == f"{first.id}: deleted"
+
+
+def test_deleting_waits_a_bounded_time_for_a_job_that_will_not_die(world, cluster, slurm, stage):
+    slurm.jobs_ignore_sigterm, slurm.kill_wait = True, 900
+    with world.new_process():
+        run = cluster.map(stage.hold, [1], name="stubborn")
+        eventually(lambda: stage.runs(0))
+        run.cancel()
+        run.wait()
+    began = world.now
+    cluster.attach("stubborn").delete()
+    assert world.now - began < 120
+
+
+def test_clean_goes_on_past_a_run_that_a_stage_has_just_begun_to_need(world, cluster, cli):
+    with world.script():
+        needed, other = (cluster.map(abs, [-1], name=name).wait() for name in ("needed", "other"))
+    world.until_queue_is_empty()
+    world.delay_request = lambda name, calls: 10 * (name == "remove_unless_marked")
+    world.after(5, world.new_process().start, lambda: cluster.map(str, cluster.attach("needed"), hold=True))
+    done = cli.run("clean", "--older-than", "0s", "--yes")
+    assert ("Deleted 1 run" in done.stdout, "needs the results" in done.stderr) == (True, True)
+    assert (needed.path.exists(), other.path.exists()) == (True, False)
+
+
 def serve(cluster, requests):
     executor = cluster.executor(name="service", if_exists="attach", workers=1, idle="10m")
     return [executor.submit(abs, -number).result() for number in range(requests)]
@@ -87,6 +138,52 @@ def test_the_runs_of_a_killed_service_can_be_cleaned_once_its_workers_have_left(
     assert len(cluster.runs()) == 2
     cli("clean", "--older-than", "1s", "--yes")
     assert cluster.runs() == []
+
+
+def test_clean_leaves_the_run_whose_workers_serve_a_restarted_service(world, cluster, cli):
+    with world.new_process() as service:
+        serve(cluster, 1)
+        service.kill()
+    world.sleep(5)
+    with world.script():
+        other = cluster.map(abs, [-1], name="other").wait()
+    with world.new_process() as restarted:
+        serve(cluster, 1)
+    world.sleep(30)
+    restarted.kill()
+    world.sleep(30)
+    assert [entry["id"] for entry in cli.json("clean", "--older-than", "0s", "--dry-run")] == [other.id]
+    cli("clean", "--older-than", "0s", "--yes")
+    assert [run.name for run in cluster.runs()] == ["service", "service"]
+
+
+@pytest.mark.parametrize("broken", ["executor_runs.ExecutorRuns.send", "executor_run.named_by_after"])
+def test_a_service_that_fails_after_its_restart_still_dismisses_its_workers(world, cluster, slurm, monkeypatch, broken):
+    with world.new_process() as service:
+        serve(cluster, 1)
+        service.kill()
+    monkeypatch.setattr(f"slurmfun._api.executor.{broken}", lambda *_: 1 / 0)
+    with cluster.executor(name="service", if_exists="attach", workers=1, idle="10m") as executor:
+        assert isinstance(executor.submit(abs, -1).exception(), ZeroDivisionError)
+    world.sleep(60)
+    assert slurm.live() == []
+
+
+def test_an_unexpected_error_in_a_hand_over_is_logged(world, cluster, monkeypatch, caplog):
+    world.fill_executors_runs_after(2)
+    monkeypatch.setattr("slurmfun._core.between.hand_over.can_adopt", lambda *_: 1 / 0)
+    with cluster.executor(workers=1) as executor:
+        assert [executor.submit(abs, -number).result() for number in range(3)] == [0, 1, 2]
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("target", ["file", "file/folder"])
+def test_downloading_onto_a_file_says_what_is_in_the_way(world, cluster, target):
+    (file := world.folder / "file").write_text("mine")
+    call = cluster.map(abs, [1]).wait().calls[0]
+    with pytest.raises(SlurmfunError, match=f"{file} is a file"):
+        call.download(world.folder / target)
+    assert file.read_text() == "mine"
 
 
 @pytest.mark.parametrize("requests_later", range(1, 8))

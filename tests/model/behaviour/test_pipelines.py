@@ -390,3 +390,18 @@ def test_detaching_an_attached_stage_spares_the_inputs_that_it_has_resubmitted(w
         raise KeyboardInterrupt
     stage.open()
     assert cluster.attach(second.id).result() == ["4"]
+
+
+def test_a_run_that_has_finished_is_not_said_to_be_waited_for(world, cluster, stage, cli):
+    with world.script():
+        finished, gate = cluster.map(abs, [1]).wait(), cluster.map(stage.hold, [1])
+        later = cluster.map(operator.add, finished, gate)
+    assert f"1 waiting for run {gate.id}\n" in cli("status", later.id)
+    assert f"(waiting for run {gate.id})" in cli("ls")
+
+
+def test_calls_that_fail_together_are_not_said_to_need_the_same_call(cluster, caplog):
+    first = cluster.map(abs, [1, 2], hold=True, workers=1)
+    first.cancel()
+    cluster.map(str, first.wait()).wait()
+    assert f"calls 0, 1 failed: the inputs are missing. For call 0, it needs call 0 of run {first.id}" in caplog.text
