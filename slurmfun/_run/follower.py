@@ -39,6 +39,9 @@ class Neighbours(Protocol):
     async def may_submit(self) -> bool:
         """False while a follow-up job, or the workers of an earlier run, should come before the run's own jobs."""
 
+    def leaves_submitting(self) -> bool:
+        """Whether the run's jobs are left to another process's follow-up job, which must then find the lease free."""
+
     def is_awaited(self) -> bool:
         """Whether another run is waiting for this one's results."""
 
@@ -132,7 +135,7 @@ class Follower:
         """True if there is more to do at once. Journals are read after the scheduler's news, and before decisions."""
         board = self._board
         changed_jobs = self._arrays.take_statuses()
-        is_driver = await self._reader.lease.take()
+        is_driver = await self._reader.lease.take(keep_free=self._neighbours.leaves_submitting())
         board.enter(Phase.DRIVING if is_driver else Phase.WATCHING)
         if board.view.is_driven_elsewhere == is_driver:
             board.post(is_driven_elsewhere=not is_driver)

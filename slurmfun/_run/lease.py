@@ -19,8 +19,12 @@ class Lease:
         self._held = False
         self._due = 0.0
 
-    async def take(self) -> bool:
-        """Take or renew it, unless another process has it."""
+    async def take(self, *, keep_free: bool = False) -> bool:
+        """Take or renew it, unless another process has it. With `keep_free`, only say whether it could be taken."""
+        if keep_free:
+            if self._held:
+                await self.drop()
+            return not await self.is_taken_by_another()
         if time.monotonic() >= self._due:
             link, layout = self._directory.link, self._directory.layout
             self._held = await link.call(files.hold_lease, layout.root, layout.lease, self._name)

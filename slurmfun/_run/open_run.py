@@ -44,6 +44,7 @@ class OpenRun:
         self.names = CallNames(storage, manifest)
         self.notices = Notices(storage, self.names, manifest["id"], warned)
         self.submitted_here = False  # Then Ctrl-C cancels the run, unless it is detached.
+        self.has_new_submission = False  # Then this process takes an unattended run over from any other.
         self.detached = False
         self.later_stages: weakref.WeakSet[OpenRun] = weakref.WeakSet()  # Those that this process has started.
         self.listeners: set[Callable[[], None]] = set()  # They are called whenever the view may have changed.
@@ -77,7 +78,8 @@ class OpenRun:
 
     def ask(self, request: Request | Order) -> None:
         self.check_process()
-        self.submitted_here |= isinstance(request, RunRequest) and not isinstance(request, Revive)
+        if isinstance(request, RunRequest) and not isinstance(request, Revive):
+            self.submitted_here = self.has_new_submission = True
         self._supervisor.ask(request)
 
     def check_process(self) -> None:

@@ -23,6 +23,7 @@ from slurmfun._workspace.finder import Finder
 from slurmfun._workspace.follow_up import chains
 from slurmfun._workspace.follow_up.chains import Chain
 from slurmfun._workspace.follow_up.keeper import Keeper
+from slurmfun._workspace.follow_up.other_chains import OtherChains
 from slurmfun._workspace.stages.held_calls import HeldCalls
 
 _at_work: set["Coordinator"] = set()  # A run goes on even if the user has let go of it, and of its Cluster.
@@ -36,6 +37,9 @@ class Coordinator:
         self.busy: set[OpenRun] = set()  # Those that are being stored or followed.
         self.awaiting_workers: set[OpenRun] = set()  # They submit none yet, as they may adopt an earlier run's.
         self.keeper: Keeper | None = None  # There is one while any run is unattended.
+        self.other_chains = OtherChains(site)
+        self.left: set[str] = set()  # The paths of the runs that are followed here, but submitted by another process.
+        self.submits_only_for: set[str] | None = None  # In a follow-up job, the runs whose variables it has.
         self.is_leaving = False  # Whether the process, or a `with` block, is waiting for its runs to settle.
         self._warned: dict[str, str] = {}
 
@@ -46,8 +50,11 @@ class Coordinator:
         """See to it that a follow-up job would carry the run on. False if its own jobs must wait for that one."""
         if self.keeper is None or self.keeper.has_ended:
             chain = Chain(chains.new_folder(os.path.dirname(run.view.root)), follow_ups.launch_for(run.view).resources)
-            self.keeper = Keeper(self.site, self.finder, chain)
+            self.keeper = Keeper(self.site, self.finder, chain, self.has_variables)
         return await self.keeper.cover(run)
+
+    def has_variables(self, root: str) -> bool:
+        return root not in self.left and (self.submits_only_for is None or root in self.submits_only_for)
 
     def uncover(self, root: str) -> None:
         """The run has ended, or is no longer unattended. Its chain may be that of another process."""
@@ -68,6 +75,7 @@ class Coordinator:
             _at_work.add(self)
         elif run in self.busy:
             self.busy.remove(run)
+            self.left.discard(run.view.root)
             for key in [key for key, id in self._warned.items() if id == run.view.id]:
                 del self._warned[key]  # Another run may now say it again.
             if not self.busy:
@@ -90,6 +98,7 @@ class _Relations:
         self._held_calls = HeldCalls(run, coordinator.finder)
         self._reuse = Reuse(run, coordinator.finder)
         self._may_have_follow_up = True
+        self._hurried_at = -1
         run.listeners.add(self._note_news)
 
     async def requests(self) -> AsyncIterator[Request]:
@@ -100,11 +109,40 @@ class _Relations:
 
     async def may_submit(self) -> bool:
         run, coordinator = self.run, self._coordinator
-        if follow_ups.is_needed(run.view) and not run.site.is_local:
-            self._may_have_follow_up = True
-            if not await coordinator.cover(run):
-                return False
+        is_unattended = follow_ups.is_needed(run.view) and not run.site.is_local
+        self._may_have_follow_up |= is_unattended
+        is_left = await self._is_carried_elsewhere(is_unattended=is_unattended)
+        (coordinator.left.add if is_left else coordinator.left.discard)(run.view.root)
+        if not coordinator.has_variables(run.view.root):
+            return False
+        if is_unattended and not await coordinator.cover(run):
+            return False
+        run.has_new_submission &= bool(run.view.requests)
         return run not in coordinator.awaiting_workers
+
+    async def _is_carried_elsewhere(self, *, is_unattended: bool) -> bool:
+        """Whether the run's jobs are left to another process's follow-up job, which has the variables for them."""
+        run, root, coordinator = self.run, self.run.view.root, self._coordinator
+        keeper, others = coordinator.keeper, coordinator.other_chains
+        was_resubmitted_here = max(run.view.variables) > 0
+        if (was_resubmitted_here and run.has_new_submission) or (keeper and root in keeper.runs):
+            return False
+        if is_unattended:
+            [folder] = await chains.folders_of(run.site, [root])
+        else:
+            folder = "" if run.submitted_here or run.snapshot.done else others.folder_with(root)
+        if not folder or (keeper and folder == keeper.chain.folder) or not await others.carrying(root, folder):
+            return False
+        # That job does not wait for what was resubmitted here, so it is told when calls that were revived are ready.
+        if was_resubmitted_here and follow_ups.has_calls_to_submit(run.view):
+            progress = follow_ups.progress(each.view for each in coordinator.runs)
+            if progress != self._hurried_at:
+                self._hurried_at = progress
+                run.site.background_tasks.start(others.hurry(folder))
+        return True
+
+    def leaves_submitting(self) -> bool:
+        return not self._coordinator.has_variables(self.run.view.root)
 
     def is_awaited(self) -> bool:
         return bool(self.run.waiting_runs)
@@ -122,7 +160,8 @@ class _Relations:
             self._held_calls.stop()
         if view.phase is not Phase.DRIVING or not view.snapshot.held:
             self._reuse.stop()
-        if view.following and self._may_have_follow_up and not run.site.is_local:
+        # Until a tick has read the ledger, the view may lack what another process has resubmitted.
+        if view.following and view.has_caught_up and self._may_have_follow_up and not run.site.is_local:
             self._release_follow_up()
 
     def _release_follow_up(self) -> None:

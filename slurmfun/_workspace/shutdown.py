@@ -161,9 +161,9 @@ def _fate(coordinator: Coordinator, run: OpenRun) -> Fate | None:
     if is_driver and run.site.is_local:
         left = plural(view.snapshot.outcomes.pending, "call")
         return "run %s: local jobs end with this process. To run the %s left, call %s", left, attach
-    if keeper and keeper.job_id and view.root in keeper.runs:
+    if keeper and keeper.carries(view.root):
         return "run %s goes on unattended, with follow-up job %s; get its results with %s", keeper.job_id, attach
-    if not (is_driver or run.submitted_here):
+    if view.root in coordinator.left or not (is_driver or run.submitted_here):
         return None
     advice = _advice(view)
     if view.unsent:

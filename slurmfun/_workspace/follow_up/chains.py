@@ -19,6 +19,7 @@ from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._options import Resources
 from slurmfun._site import files
+from slurmfun._workspace.follow_up.variables import Digests
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Chain:
     rounds: int = 0  # How many follow-up jobs in a row have seen no progress.
     progress: int = 0  # A count that grows whenever a call ends, or a job begins or ends.
     problem: str = ""  # Why no job is queued.
+    variables: Digests = field(default_factory=dict)  # The job submits only for these runs and earlier stages.
 
     @property
     def script(self) -> str:
@@ -112,10 +114,16 @@ async def prospect(site: Site, root: str) -> Prospect | None:
     if not folder or (chain := await read(site, folder)) is None:
         return None
     queue = {} if chain.problem else await site.monitor.next_queue(chain.cluster)
-    if queue is None:
-        return Prospect(folder, job=chain.job)
+    problem = "" if queue is None else problem_of(chain, queue)
+    if not problem and chain.variables and root not in chain.variables:
+        problem = f"follow-up job {chain.job} was queued without its variables"
+    return Prospect(folder, problem=problem) if problem else Prospect(folder, job=chain.job)
+
+
+def problem_of(chain: Chain, queue: dict[str, Listing]) -> str:
+    """Why none of the chain's jobs runs or can start, if that is so."""
     for id, status in _jobs_of(chain, queue).items():
         if not status.over:
             warning = stuck_warning(id, status)
-            return Prospect(folder, problem=f"its follow-up {warning}") if warning else Prospect(folder, job=chain.job)
-    return Prospect(folder, problem=chain.problem or f"its follow-up job {chain.job}".strip() + " has been lost")
+            return f"its follow-up {warning}" if warning else ""
+    return chain.problem or f"its follow-up job {chain.job}".strip() + " has been lost"

@@ -24,7 +24,6 @@ from slurmfun._workspace.coordinator import Coordinator
 from slurmfun._workspace.follow_up import chains, variables
 from slurmfun._workspace.follow_up.chains import Chain
 from slurmfun._workspace.follow_up.keeper import NO_ROOM, Keeper
-from slurmfun._workspace.follow_up.variables import Carried
 from slurmfun._workspace.workspace import Workspace
 
 _QUIET_SECONDS, _QUIET_SECONDS_WITHOUT_JOBS = 5, 45
@@ -35,16 +34,12 @@ _LONGEST_STAY = 600
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     own = dict(os.environ)
-    # A site that passes no variables on to its jobs has dropped these, and would drop those of the runs too.
-    carried = Carried.unpack(own[variables.NAME]) if variables.NAME in own else Carried(own, {})
     site = site_here(local=False)
     site.capture_environment()
-    block(carry_on(workspace.current(), workspace.current().coordinator(site), sys.argv[1], own, carried))
+    block(carry_on(workspace.current(), workspace.current().coordinator(site), sys.argv[1], own))
 
 
-async def carry_on(
-    process: Workspace, coordinator: Coordinator, folder: str, own: dict[str, str], carried: Carried
-) -> None:
+async def carry_on(process: Workspace, coordinator: Coordinator, folder: str, own: dict[str, str]) -> None:
     """`own` are the variables that this job has."""
     site, id = coordinator.site, own["SLURM_JOB_ID"]
     chain = await chains.read(site, folder)
@@ -60,8 +55,8 @@ async def carry_on(
     if chain.problem:
         return logger.error("%s", chain.problem)
     site.is_on_a_node = True
-    keeper = coordinator.keeper = Keeper(site, process, chain, is_follow_up_job=True)
-    runs = await _open(process, coordinator, chain, carried, own)
+    keeper = coordinator.keeper = Keeper(site, process, chain, coordinator.has_variables, is_follow_up_job=True)
+    runs = await _open(process, coordinator, chain, own)
     await _attach(coordinator, keeper, runs)
     await _drive(coordinator, keeper)
     keeper.has_left = bool(site.denial)  # A successor would fare no better.
@@ -74,15 +69,15 @@ async def carry_on(
     return None
 
 
-async def _open(
-    process: Workspace, coordinator: Coordinator, chain: Chain, carried: Carried, own: dict[str, str]
-) -> dict[str, OpenRun]:
-    """The chain's runs, and any earlier stage that has variables of its own."""
+async def _open(process: Workspace, coordinator: Coordinator, chain: Chain, own: dict[str, str]) -> dict[str, OpenRun]:
+    """The chain's runs and their earlier stages, as far as this job has their variables."""
     site, runs = coordinator.site, {}
     folders = await chains.folders_of(site, chain.runs)
     chain.runs = [root for root, folder in zip(chain.runs, folders, strict=True) if folder == chain.folder]
-    for root in dict.fromkeys([*chain.runs, *carried.others]):
-        its = {first: _with_slurm(each, own) for first, each in carried.for_run(root).items()}
+    carried = variables.unpack(own, chain.variables)
+    coordinator.submits_only_for = set(carried)
+    for root, sets in carried.items():
+        its = {first: _with_slurm(each, own) for first, each in sets.items()}
         try:
             manifest = await RunDirectory(site.link, root).read_manifest()
             runs[root] = process.register(process.new_run(site, os.path.dirname(root), root, manifest, its))

@@ -9,6 +9,8 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from slurmfun._core.between import follow_ups
 from slurmfun._core.between.follow_ups import MOST_ROUNDS_WITHOUT_PROGRESS, Launch, Start
@@ -17,7 +19,7 @@ from slurmfun._errors import ConnectError
 from slurmfun._format.status import JobStatus, Refusal
 from slurmfun._jobs.scheduler import UnavailableError, array_of
 from slurmfun._jobs.site import Site
-from slurmfun._jobs.slurm import minimums
+from slurmfun._jobs.slurm import qos_limits
 from slurmfun._log import logger
 from slurmfun._loop import wait_for_event
 from slurmfun._options import Resources
@@ -35,14 +37,27 @@ _CHECK_EVERY, _TRY_FOR_ROOM_EVERY = 10, 2
 _RUN_WAITS_SECONDS = 10
 _IN_THE_WAY_SECONDS = 30
 _MOST_LOSSES = 3
+_OUTAGES = (ConnectError, OSError, UnavailableError)
 NO_ROOM = "the queue had no room for a follow-up job"
-_ADVICE = 'Its options can be given, as in unattended={"partition": "short", "qos": None}'
+_ADVICE = 'Its options can be given, as in unattended={"partition": "short", "qos": None, "time": "2m"}'
+_TOO_LARGE = (
+    "the variables of the unattended runs are together too large for a follow-up job to carry. Unset the large ones "
+    "before you start a run, or give them in env=, which is stored with the run"
+)
 
 
 class Keeper:
     """It lasts from a process's first unattended run until none is left."""
 
-    def __init__(self, site: Site, finder: Finder, chain: Chain, *, is_follow_up_job: bool = False) -> None:
+    def __init__(
+        self,
+        site: Site,
+        finder: Finder,
+        chain: Chain,
+        has_variables: Callable[[str], bool],
+        *,
+        is_follow_up_job: bool = False,
+    ) -> None:
         self.chain = chain
         self.runs: dict[str, OpenRun] = {}  # By their paths.
         self.has_ended = False
@@ -50,6 +65,7 @@ class Keeper:
         self.has_no_room = False  # Whether the job has last been refused for a full queue.
         self._site = site
         self._finder = finder
+        self._has_variables = has_variables  # Whether this process has those of the run at a path.
         self._is_follow_up_job = is_follow_up_job
         self._woken = asyncio.Event()
         self._job = QueuedJob(site, chain, self._woken.set)
@@ -58,12 +74,16 @@ class Keeper:
         self._in_the_way_since = 0.0
         self._has_made_way = False
         self._losses = 0
+        self._error = ""  # The unexpected one that ended the last round.
         self._working = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def job_id(self) -> str:
         return self._job.id
+
+    def carries(self, root: str) -> bool:
+        return bool(self.job_id) and root in self.runs and root in self.chain.variables
 
     @property
     def wants_room(self) -> bool:
@@ -81,7 +101,7 @@ class Keeper:
             self._woken.set()
             self._task = self._task or asyncio.create_task(self._keep())
             await self._site.changes.until(
-                lambda: root not in self._new and not self._working.locked(), _RUN_WAITS_SECONDS
+                lambda: (root not in self._new or self._error) and not self._working.locked(), _RUN_WAITS_SECONDS
             )
         return not self.wants_room
 
@@ -97,23 +117,39 @@ class Keeper:
         async with self._working:
             if self._task:
                 self._task.cancel()
-            await self._update_runs()
-            if not self.runs or self.has_left:
-                return None
-            self.has_left = True
-            chain, views = self.chain, self._views()
-            if progress != chain.progress or follow_ups.has_running_calls(views) or not self._is_follow_up_job:
-                chain.progress, chain.rounds = progress, 0
-            if chain.rounds >= MOST_ROUNDS_WITHOUT_PROGRESS:
-                words = f"{chain.rounds} follow-up jobs in a row saw no progress, so no more were queued"
-                return await self.give_up(words)
-            jobs, now = {} if self.has_work_now() else self.awaited_jobs(), (await self._site.link.connect()).now()
-            if self._job.ending:
-                self._job.forget()
-            await self._queue(follow_ups.after_driver_leaves(views, jobs, now=now, rounds=chain.rounds))
-            if self.has_no_room and not self._is_follow_up_job:  # That one can ask to be run again.
-                await self.give_up(NO_ROOM)
-            return await chains.write(self._site, chain)
+            with self._reporting_errors():
+                await self._leave(progress)
+
+    async def _leave(self, progress: int) -> None:
+        await self._update_runs()
+        if not self.runs or self.has_left:
+            return None
+        self.has_left = True
+        chain, views = self.chain, self._views()
+        if progress != chain.progress or follow_ups.has_running_calls(views) or not self._is_follow_up_job:
+            chain.progress, chain.rounds = progress, 0
+        if chain.rounds >= MOST_ROUNDS_WITHOUT_PROGRESS:
+            return await self.give_up(f"{chain.rounds} follow-up jobs in a row saw no progress, so no more were queued")
+        jobs, now = {} if self.has_work_now() else self.awaited_jobs(), (await self._site.link.connect()).now()
+        if self._job.ending:
+            self._job.forget()
+        await self._queue(follow_ups.after_driver_leaves(views, jobs, now=now, rounds=chain.rounds))
+        if self.has_no_room and not self._is_follow_up_job:  # That one can ask to be run again.
+            await self.give_up(NO_ROOM)
+        return await chains.write(self._site, chain)
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Outages are left to the caller. Any other error is logged, unless it is the same as the last."""
+        try:
+            yield
+            self._error = ""
+        except _OUTAGES:
+            raise
+        except Exception as error:
+            if repr(error) != self._error:
+                logger.exception("the follow-up job could not be kept, so unattended runs may stop with this process")
+            self._error = repr(error)
 
     def awaited_jobs(self) -> dict[str, JobStatus]:
         """The monitor has the runs' own jobs, and those of the runs and jobs that they wait for."""
@@ -148,7 +184,7 @@ class Keeper:
         while self.runs:
             self._woken.clear()
             async with self._working:
-                with contextlib.suppress(ConnectError, OSError, UnavailableError):  # The next round tries again.
+                with contextlib.suppress(*_OUTAGES), self._reporting_errors():  # The next round tries again.
                     await self._round()
             self._site.changes.announce()
             await wait_for_event(self._woken, _TRY_FOR_ROOM_EVERY if self.wants_room else _CHECK_EVERY)
@@ -162,8 +198,7 @@ class Keeper:
         await self._update_runs()
         if self.runs and self._job.ending:
             await self._note_loss()
-        # If a run's supervisor has stopped on an error, the job is let through.
-        if not self.runs or self._losses >= _MOST_LOSSES or not all(run.view.following for run in self.runs.values()):
+        if not self.runs or self._losses >= _MOST_LOSSES:
             return
         jobs, is_limited = self.awaited_jobs(), any(run.view.is_limited for run in self.runs.values())
         if self.job_id and self._is_in_the_way(is_limited and not jobs):
@@ -182,7 +217,8 @@ class Keeper:
         for root in new:
             prospect = None if self._is_follow_up_job else await chains.prospect(site, root)
             if prospect and prospect.problem:
-                logger.warning("run %s was not being carried on: %s", os.path.basename(root), prospect.problem)
+                words = "run %s was not being carried on: %s. This process takes it over, and gives its own variables."
+                logger.warning(words, os.path.basename(root), prospect.problem)
             await chains.move_run(site, root, chain.folder)
         self._new = [root for root in self._new if root not in new and root in self.runs]
         roots = [root for root in self.runs if root not in self._new]
@@ -194,6 +230,7 @@ class Keeper:
         """The job may also have run, as it does while a laptop sleeps, and then we go on with its successor."""
         id, stored = self.job_id, await chains.read(self._site, self.chain.folder)
         if stored and stored.job not in ("", id):
+            self.chain.variables = stored.variables
             return self._job.watch(stored.job, submitted=None)
         ending = f"follow-up job {id} has ended as {self._job.ending}"
         self._job.forget()
@@ -212,19 +249,26 @@ class Keeper:
 
     async def _queue(self, start: Start) -> None:
         """See to it that the job which the runs need is queued, and starts then."""
-        job, views = self._job, self._views()
+        job, chain = self._job, self.chain
         own = {run.view: run for run in self.runs.values()}
         launch = follow_ups.choose_launch(own, job.launch, self._refused)
         if launch is None:
             return None
         starter = next(run for view, run in own.items() if follow_ups.launch_for(view) == launch)
         login = (await self._site.link.connect()).environment
-        carried = Carried.of(views, login, job.carried and job.carried.usual)
-        roots = [each.root for each in views]
-        if job.id and not (job.launch == launch and job.carried and job.carried.will_do_for(carried, roots)):
+        # An earlier stage that is unattended is either one of our runs, or is carried by another chain.
+        earlier = [view for view in self._views() if not follow_ups.is_needed(view) and self._has_variables(view.root)]
+        carried = Carried.of([*own, *earlier], login, salt=chain.folder)
+        if job.id and not (job.launch == launch and carried.is_within(chain.variables)):
             await job.withdraw()
-        elif job.id and (start != job.start or time.monotonic() > job.moved_at + _POSTPONE_EVERY):
-            await job.move(start)
+        elif job.id:
+            if carried.digests != chain.variables:
+                await chains.write(self._site, replace(chain, variables=carried.digests))
+                chain.variables = carried.digests
+            # If a run's supervisor has stopped on an error, the job is let through.
+            is_due = start != job.start or time.monotonic() > job.moved_at + _POSTPONE_EVERY
+            if is_due and (self.has_left or all(view.following for view in own)):
+                await job.move(start)
         return None if job.id else await self._submit(launch, starter, carried, start)
 
     async def _submit(self, launch: Launch, starter: OpenRun, carried: Carried, start: Start) -> None:
@@ -233,14 +277,17 @@ class Keeper:
         reply = await job.submit(launch, starter.storage.directory, carried, start)
         self.has_no_room = reply.refusal is Refusal.FULL
         problem = ""
-        if reply.refusal not in (None, Refusal.FULL, Refusal.LOST):
-            problem = f"Slurm refused the follow-up job: {reply.words.strip().rstrip('.')}"
+        if "Argument list too long" in reply.words:
+            problem = _TOO_LARGE
+        elif reply.refusal not in (None, Refusal.FULL, Refusal.LOST):
+            problem = f"Slurm refused the follow-up job: {reply.words.strip().rstrip('.')}. {_ADVICE}"
         elif reply.array and is_untried and not self._is_follow_up_job:
-            lack = await minimums.unmet(self._site.scheduler, self.chain.cluster, reply.array)
-            problem = lack and f"the follow-up job could never start, since {lack}"
+            seconds = int(launch.resources.get("time", 0))
+            lack = await qos_limits.unmet(self._site.scheduler, self.chain.cluster, reply.array, seconds)
+            problem = lack and f"the follow-up job could never start, since {lack}. {_ADVICE}"
         if problem:
             self._refused.append(launch.resources)
-            await self.give_up(f"{problem}. {_ADVICE}")
+            await self.give_up(problem)
             return await self._queue(start)
         return self._wake_runs() if reply.array else None
 

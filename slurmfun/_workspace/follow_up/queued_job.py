@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from slurmfun._core.between.follow_ups import Launch, Start
 from slurmfun._core.run.outcomes import State
@@ -25,7 +26,6 @@ from slurmfun._workspace.follow_up.variables import Carried
 class QueuedJob:
     def __init__(self, site: Site, chain: Chain, on_news: Callable[[], None]) -> None:
         self.launch: Launch | None = None
-        self.carried: Carried | None = None
         self.start: Start | None = None
         self.moved_at = 0.0
         self._site = site
@@ -45,15 +45,16 @@ class QueuedJob:
     async def submit(self, launch: Launch, run: RunDirectory, carried: Carried, start: Start) -> SbatchReply:
         """`run` is one whose jobs start Python in this way."""
         site, chain = self._site, self._chain
+        text = await self._script(launch, run)
         chain.resources = launch.resources
-        await chains.write(site, chain, await self._script(launch, run))
+        await chains.write(site, replace(chain, variables=carried.digests), text)
         resources = merge(launch.resources, {"begin": f"now+{start.delay}", "dependency": start.dependency or None})
-        request = JobRequest(chain.script, resources, chain.folder, carried.for_sbatch(), logs=chain.folder)
+        request = JobRequest(chain.script, resources, chain.folder, carried.for_sbatch(run.root), logs=chain.folder)
         reply = await site.submit(request)
         if reply.array:
             self.watch(reply.array, submitted=time.time())
-            self.launch, self.carried, self.start, self.moved_at = launch, carried, start, time.monotonic()
-            chain.problem = ""
+            self.launch, self.start, self.moved_at = launch, start, time.monotonic()
+            chain.problem, chain.variables = "", carried.digests
             await chains.write(site, chain)
         elif start.dependency and "ependency" in reply.words:  # Slurm has forgotten one of those jobs.
             return await self.submit(launch, run, carried, start._replace(dependency=""))

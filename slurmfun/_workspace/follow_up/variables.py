@@ -1,11 +1,13 @@
 """Carrying the variables of unattended runs to the jobs that a follow-up job submits for them.
 
 Variables may hold secrets, so slurmfun never writes them to a disk. And those that a follow-up job has itself will not
-do: Slurm and the site's prolog have changed them, and they are those of one run only. So they all travel packed in one
-variable of the follow-up job, which Slurm keeps as it keeps any job's.
+do: Slurm and the site's prolog have changed them, and they are those of one run only. So each distinct set travels
+packed in the follow-up job's environment, which Slurm keeps as it keeps any job's. The chain's file says which set is
+for which run, by a salted digest, so a run whose set the job already has joins without a new job.
 """
 
 import base64
+import hashlib
 import json
 import zlib
 from collections.abc import Iterable, Mapping
@@ -14,51 +16,52 @@ from typing import NamedTuple, Self
 from slurmfun._core.between.follow_ups import INHERITED
 from slurmfun._core.run.view import RunView
 
-NAME = "SLURMFUN_CARRIED"
-
+_PREFIX = "SLURMFUN_CARRIED_"
+_LONGEST_VALUE = 100_000  # Linux starts no program that has a variable of 128 KiB.
 _KEPT_FOR_ITSELF = {f"SBATCH_{option.upper()}" for option in INHERITED}
+
+Digests = dict[str, dict[str, str]]  # By a run's path, and then by the number of the first settings that a set is for.
 
 
 class Carried(NamedTuple):
-    usual: dict[str, str]
-    others: dict[str, dict[int, dict[str, str]]]  # By their paths, the runs that have any other, as a view has them.
+    digests: Digests
+    sets: dict[str, dict[str, str]]  # By their digests.
 
     @classmethod
-    def of(cls, runs: Iterable[RunView], login: Mapping[str, str], usual: dict[str, str] | None) -> Self:
-        """`usual` are those of the job that is queued, so that it need not be replaced for want of a change."""
-        own = {run.root: {first: dict(each or login) for first, each in run.variables.items()} for run in runs}
-        usual = usual or next(iter(own.values()))[0]
-        return cls(usual, {root: each for root, each in own.items() if any(its != usual for its in each.values())})
+    def of(cls, runs: Iterable[RunView], login: Mapping[str, str], salt: str) -> Self:
+        carried = cls({}, {})
+        for run in runs:
+            for first, each in run.variables.items():
+                variables = dict(each or login)
+                digest = hashlib.sha256(json.dumps([salt, variables], sort_keys=True).encode()).hexdigest()[:16]
+                carried.digests.setdefault(run.root, {})[str(first)] = digest
+                carried.sets[digest] = variables
+        return carried
 
-    def for_run(self, root: str) -> dict[int, dict[str, str]]:
-        return self.others.get(root, {0: self.usual})
+    def is_within(self, digests: Digests) -> bool:
+        """Whether a job that has those sets has all of these."""
+        return self.sets.keys() <= {digest for its in digests.values() for digest in its.values()}
 
-    def will_do_for(self, wanted: Self, roots: Iterable[str]) -> bool:
-        return all(self.for_run(root) == wanted.for_run(root) for root in roots)
-
-    def for_sbatch(self) -> dict[str, str]:
-        """Those of the follow-up job itself. What the user's shell asks of every job, a GPU say, is left out."""
-        differences = {
-            root: {first: _difference(self.usual, each) for first, each in its.items()}
-            for root, its in self.others.items()
-        }
-        packed = base64.b64encode(zlib.compress(json.dumps([self.usual, differences]).encode())).decode()
-        is_left_out = {name for name in self.usual if name.startswith("SBATCH_")} - _KEPT_FOR_ITSELF
-        return {name: value for name, value in self.usual.items() if name not in is_left_out} | {NAME: packed}
-
-    @classmethod
-    def unpack(cls, packed: str) -> Self:
-        usual, differences = json.loads(zlib.decompress(base64.b64decode(packed)))
-        others = {
-            root: {int(first): _changed(usual, difference) for first, difference in its.items()}
-            for root, its in differences.items()
-        }
-        return cls(usual, others)
+    def for_sbatch(self, root: str) -> dict[str, str]:
+        """The follow-up job has those of this run, less what the user's shell asks of every job, a GPU say."""
+        pairs: dict[tuple[str, str], int] = {}  # Most are in every set, and are packed once.
+        sets = {key: [pairs.setdefault(pair, len(pairs)) for pair in each.items()] for key, each in self.sets.items()}
+        packed = base64.b64encode(zlib.compress(json.dumps([list(pairs), sets]).encode())).decode()
+        starts = range(0, len(packed), _LONGEST_VALUE)
+        parts = {f"{_PREFIX}{number:04}": packed[start : start + _LONGEST_VALUE] for number, start in enumerate(starts)}
+        own = self.sets[[*self.digests[root].values()][-1]]
+        left_out = {name for name in own if name.startswith(("SBATCH_", _PREFIX))} - _KEPT_FOR_ITSELF
+        return {name: value for name, value in own.items() if name not in left_out} | parts
 
 
-def _difference(usual: dict[str, str], own: dict[str, str]) -> dict[str, str | None]:
-    return {name: own.get(name) for name in usual | own if usual.get(name) != own.get(name)}
-
-
-def _changed(usual: dict[str, str], difference: dict[str, str | None]) -> dict[str, str]:
-    return {name: value for name, value in (usual | difference).items() if value is not None}
+def unpack(own: dict[str, str], digests: Digests) -> dict[str, dict[int, dict[str, str]]]:
+    """The variables of each run for which a follow-up job has them, as a view does. `own` are those of the job."""
+    packed = "".join(own[name] for name in sorted(own) if name.startswith(_PREFIX))
+    if not packed:  # A site that passes no variables on to its jobs has dropped these, and would drop the runs' too.
+        return {root: {0: own} for root in digests}
+    pairs, sets = json.loads(zlib.decompress(base64.b64decode(packed)))
+    return {
+        root: {int(first): dict(pairs[number] for number in sets[digest]) for first, digest in its.items()}
+        for root, its in digests.items()
+        if set(its.values()) <= sets.keys()
+    }

@@ -1,7 +1,9 @@
 """Runs that go on without their driver. No test here drives a run before it has seen that run end."""
 
+import contextlib
 import json
 import os
+import random
 import time
 
 import pytest
@@ -10,6 +12,8 @@ from world import eventually, hog
 
 import slurmfun
 from slurmfun import OptionError
+from slurmfun._api.access import access_of
+from slurmfun._workspace.follow_up import chains
 
 DENIED = "sbatch: error: Batch job submission failed: Access/permission denied"
 
@@ -121,10 +125,11 @@ def test_none_is_left_after_the_end(world, cluster, slurm, stage, cli, ending):
 
 
 @pytest.mark.parametrize("job_is_recorded", [True, False])
-def test_a_process_that_attaches_takes_the_chain_over(world, cluster, slurm, stage, job_is_recorded):
+def test_a_process_that_attaches_takes_over_a_chain_that_cannot_go_on(world, cluster, slurm, stage, job_is_recorded):
     with world.script():
         three_stages(cluster, stage)
     [old] = slurm.follow_ups()
+    slurm("scontrol", "hold", old.id)
     if not job_is_recorded:  # This is what a driver leaves when it is killed just after its sbatch.
         change_chain(world, job="")
     last = cluster.attach("last")
@@ -133,6 +138,187 @@ def test_a_process_that_attaches_takes_the_chain_over(world, cluster, slurm, sta
     assert last.result() == ["0", "1"]
     world.until_queue_is_empty()
     assert (old.state, new.state) == ("CANCELLED", "CANCELLED")
+
+
+def add_variable(values):
+    time.sleep(20)
+    return [*values, os.environ["V"]]
+
+
+def add_variable_on_second_try(stage, values):
+    if stage.enter("retried") == 1:
+        time.sleep(60)
+        raise ValueError
+    return add_variable(values)
+
+
+def retried_stage(cluster, stage, **options):
+    return cluster.starmap(
+        add_variable_on_second_try, [(stage, [])], retries=slurmfun.Retry(1, on=ValueError), **options
+    )
+
+
+def stages_with_variables(cluster, run, values):
+    for value in values:
+        os.environ["V"] = value
+        run = cluster.map(add_variable, run, name=value, unattended=True)
+    return run
+
+
+@pytest.mark.parametrize("first_is_unattended", [True, False])
+@pytest.mark.parametrize("watcher", ["stays", "leaves", "is killed", "sleeps", "resubmits nothing"])
+def test_watching_does_not_change_what_the_jobs_get(world, cluster, slurm, stage, watcher, first_is_unattended):
+    with world.script(V="A"):
+        stages_with_variables(cluster, retried_stage(cluster, stage, unattended=first_is_unattended), "BC")
+    [job] = slurm.follow_ups()
+    with world.new_process(V="shell") as process, contextlib.suppress(slurmfun.WaitTimeoutError):
+        run = cluster.attach("C")
+        if watcher == "resubmits nothing":
+            run.resubmit([])
+        run.wait(None if watcher in ("stays", "resubmits nothing") else 1)
+    {"is killed": process.kill, "sleeps": lambda: process.freeze(10**6)}.get(watcher, process.leave)()
+    world.until_queue_is_empty()
+    assert (cluster.attach("C").result(0), job.state) == ([["A", "B", "C"]], "COMPLETED")
+    assert ("not yet submitted" in process.said, list(world.workdir.glob(".follow-ups/*"))) == (False, [])
+
+
+def test_a_watcher_takes_over_when_the_follow_up_is_lost(world, cluster, slurm, stage, caplog):
+    with world.script(V="A"):
+        stages_with_variables(cluster, cluster.map(stage.hold, [[]], unattended=True), "B")
+    os.environ["V"] = "shell"
+    run = cluster.attach("B")
+    world.sleep(100)
+    slurm("scancel", slurm.follow_ups()[0].id)
+    stage.open()
+    assert run.result() == [["shell"]]
+    assert "has been lost. This process takes it over, and gives its own variables" in caplog.text
+
+
+def test_a_watcher_does_not_take_over_while_slurm_is_down(world, cluster, slurm, stage):
+    with world.script(V="A"):
+        stages_with_variables(cluster, retried_stage(cluster, stage, unattended=True), "B")
+    slurm.go_down(200)
+    os.environ["V"] = "shell"
+    assert cluster.attach("B").result() == [["A", "B"]]
+
+
+def test_a_stage_that_a_second_script_adds_leaves_the_earlier_ones_their_variables(world, cluster, stage):
+    with world.script(V="A"):
+        stages_with_variables(cluster, retried_stage(cluster, stage, unattended=True), "B")
+    with world.script():
+        stages_with_variables(cluster, cluster.attach("B"), "C")
+    world.until_queue_is_empty()
+    assert cluster.attach("C").result(0) == [["A", "B", "C"]]
+
+
+def test_a_resubmission_has_its_own_variables_and_the_later_stage_keeps_its(world, cluster, stage):
+    with world.script(V="A"):
+        call = lambda x: stage.hold([]) if x else 1 / 0  # noqa: E731
+        first = cluster.map(call, [0, 1], name="first", unattended=True)
+        stages_with_variables(cluster, first, "B").calls[0].exception()
+    os.environ["V"] = "shell"
+    cluster.attach("first").resubmit([0], fn=lambda _: add_variable([]))
+    world.sleep(5)
+    last = cluster.attach("B")
+    assert last.calls[0].result(300) == ["shell", "B"]  # The other call's job has not ended.
+    stage.open()
+    assert last.result() == [["shell", "B"], ["B"]]
+
+
+def test_an_earlier_stage_keeps_its_variables_in_a_follow_up_job(world, cluster, stage):
+    with world.script(V="A"):
+        cluster.map(time.sleep, [100], unattended=True).submitted()
+        stages_with_variables(cluster, retried_stage(cluster, stage).submitted(), "B")
+    world.until_queue_is_empty()
+    assert cluster.attach("B").result(0) == [["A", "B"]]
+
+
+def test_a_follow_up_submits_nothing_for_a_stage_whose_variables_it_lacks(world, cluster, slurm, stage):
+    with world.script(V="A"):
+        first = retried_stage(cluster, stage)
+        stages_with_variables(cluster, first, "B")
+    [file] = world.workdir.glob(".follow-ups/*/chain.json")
+    digests = json.loads(file.read_text())["variables"]
+    change_chain(world, variables={root: each for root, each in digests.items() if "/B-" in root})
+    world.sleep(1000)
+    assert stage.runs("retried") == 1
+    os.environ["V"] = "A"
+    assert cluster.attach("B").result() == [["A", "B"]]
+
+
+def test_a_damaged_run_does_not_give_its_variables_to_the_next(world, cluster, stage):
+    with world.new_process(V="first") as driver:
+        first = cluster.map(time.sleep, [100], unattended=True).submitted()
+        world.sleep(20)
+        run = access_of(first).ref.run
+        with open(run.storage.directory.layout.entry(run.view.entries), "w") as file:
+            file.write("damaged\n")
+        with pytest.raises(slurmfun.SlurmfunError):
+            first.wait()
+        os.environ["V"] = "second"
+        retried_stage(cluster, stage, name="next", unattended=True).submitted()
+        world.sleep(5)
+        driver.kill()
+    world.until_queue_is_empty()
+    assert cluster.attach("next").result(0) == [["second"]]
+
+
+def test_an_old_view_does_not_take_a_run_from_its_chain(world, cluster, stage):
+    with world.script():
+        call = lambda _: stage.enter("c") > 2 or time.sleep(30) or 1 / 0  # noqa: E731
+        cluster.map(call, [0], name="c", unattended=True).wait()
+    world.until_queue_is_empty()
+    with world.new_process() as notebook:
+        [seen] = cluster.runs()
+    with world.new_process("laptop") as driver:
+        cluster.attach("c").resubmit(retries=slurmfun.Retry(1, on=ZeroDivisionError)).submitted()
+    driver.freeze(10**6)
+    with notebook, contextlib.suppress(slurmfun.WaitTimeoutError):
+        seen.wait(1)
+    notebook.leave()
+    world.sleep(1500)
+    assert stage.runs("c") == 3
+
+
+def test_an_unexpected_error_is_logged_once_and_does_not_end_the_keeper(world, cluster, slurm, stage, monkeypatch):
+    with world.script() as script:
+        with monkeypatch.context() as patch:
+            patch.setattr(chains, "write", lambda *_: 1 / 0)
+            began = world.now
+            three_stages(cluster, stage).submitted()
+            assert world.now - began < 5
+            world.sleep(60)
+        eventually(slurm.follow_ups)
+    assert script.said.count("the follow-up job could not be kept") == 1
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
+
+
+def test_only_variables_that_the_job_lacks_cost_a_new_job(cluster, slurm, stage):
+    for value in "AAABAB":
+        os.environ["V"] = value
+        cluster.map(stage.hold, [1], unattended=True).submitted()
+    assert (sum("follow-up" in call for call in slurm.calls("sbatch")), len(slurm.calls("scancel"))) == (2, 1)
+
+
+def test_large_variables_are_split_over_several(world, cluster, slurm, stage):
+    values = [random.Random(seed).randbytes(50_000).hex() for seed in range(3)]
+    with world.script():
+        first = cluster.map(stage.hold, ["V"], unattended=True)
+        for number, value in enumerate(values):
+            os.environ["V"] = value
+            cluster.map(read_variable, first, name=f"read{number}", unattended=True)
+    assert max(map(len, slurm.follow_ups()[0].array.environment.values())) < 128_000
+    stage.open()
+    world.until_queue_is_empty()
+    assert [cluster.attach(f"read{number}").result(0) for number in range(3)] == [[value] for value in values]
+
+
+def test_variables_that_are_too_large_are_named_as_the_cause(cluster, slurm, caplog):
+    refusal = 127, "", "sbatch: Argument list too long"
+    slurm.wrap("sbatch", lambda argv, real: refusal if "follow-up" in " ".join(argv) else real())
+    assert cluster.map(abs, [-1], unattended=True).result() == [1]
+    assert ("Unset the large ones" in caplog.text, "partition" in caplog.text) == (True, False)
 
 
 def test_taking_over_spares_a_job_that_has_got_the_old_follow_ups_id(world, cluster, slurm, stage):
@@ -200,6 +386,20 @@ def test_a_follow_up_that_is_too_small_for_its_qos_is_not_promised(world, cluste
     is_refused = (
         f"could never start, since the QOS large starts no job that asks for less than {minimum}" in script.said
     )
+    assert ("goes on unattended" in script.said, len(slurm.follow_ups()), not is_refused) == (can_start,) * 3
+
+
+@pytest.mark.parametrize(("options", "can_start"), [(True, False), ({"time": "2m"}, True)])
+def test_a_follow_up_that_is_too_long_for_its_qos_is_not_promised(world, cluster, slurm, stage, options, can_start):
+    shown = {
+        "assoc_mgr": "QOS Records\n\nQOS=normal(1)\n    MaxWallPJ=\nQOS=brief(2)\n    MaxWallPJ=2\n",
+        "job": "JobId=101\n   Account=me QOS=brief\n   Partition=main\n",
+        "partition": "PartitionName=main\n   Default=YES QoS=N/A\n",
+    }
+    slurm.wrap("scontrol", lambda argv, real: (0, shown[argv[2]], "") if argv[2] in shown else real())
+    with world.script() as script:
+        cluster.map(stage.hold, [1], unattended=options)
+    is_refused = "the QOS brief starts no job that asks for more than 2 minutes" in script.said
     assert ("goes on unattended" in script.said, len(slurm.follow_ups()), not is_refused) == (can_start,) * 3
 
 
