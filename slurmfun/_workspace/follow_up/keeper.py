@@ -256,9 +256,8 @@ class Keeper:
             return None
         starter = next(run for view, run in own.items() if follow_ups.launch_for(view) == launch)
         login = (await self._site.link.connect()).environment
-        # An earlier stage that is unattended is either one of our runs, or is carried by another chain.
-        earlier = [view for view in self._views() if not follow_ups.is_needed(view) and self._has_variables(view.root)]
-        carried = Carried.of([*own, *earlier], login, salt=chain.folder)
+        views = [view for view in self._views() if view in own or self._has_variables(view.root)]
+        carried = Carried.of(views, login, salt=chain.folder)
         if job.id and not (job.launch == launch and carried.is_within(chain.variables)):
             await job.withdraw()
         elif job.id:
