@@ -15,6 +15,7 @@ from slurmfun._jobs.scheduler import Listing, Scheduler, array_of, listed_as
 OwnedJob = tuple[str, Owner]  # The id of a job or of an array, and which one is meant by it.
 
 _FRESH_SECONDS = 1  # No controller can lose its state, start again and give an id out anew in this time.
+_SLOW_SECONDS = 5  # An answer that took longer may have waited while this process was suspended.
 _LAG_SECONDS = 30  # Some sites answer squeue from a cache, so a new job may take this long to be listed.
 
 
@@ -27,6 +28,7 @@ class _Answer(NamedTuple):
     def serves(self, arrays: set[str], others: set[str], wanted_at: float) -> bool:
         """Whether it is fresh, and lacks none of these arrays only because of when or how it was asked for."""
         is_fresh = 0 <= time.time() - self.arrived_at < _FRESH_SECONDS
+        is_fresh &= self.arrived_at - self.asked_at < _SLOW_SECONDS
         missing = arrays - self.queue.keys()
         return is_fresh and (not missing or (self.asked_at >= wanted_at and missing & others <= self.others))
 
@@ -68,7 +70,9 @@ class Listings:
         wanted_at = time.time()
         others = {array for array, owner in arrays if not owner.paths}
         async with self._asking:
-            latest = self._latest.get(cluster)
-            if latest and latest.serves({array for array, _ in arrays}, others, wanted_at):
-                return latest.queue
-            return await self.ask(cluster, list(others))
+            for _ in range(2):  # After that, it is the controller that is slow.
+                latest = self._latest.get(cluster)
+                if latest and latest.serves({array for array, _ in arrays}, others, wanted_at):
+                    return latest.queue
+                queue = await self.ask(cluster, list(others))
+            return queue

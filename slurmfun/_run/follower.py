@@ -39,6 +39,9 @@ class Neighbours(Protocol):
     async def may_submit(self) -> bool:
         """False while a follow-up job, or the workers of an earlier run, should come before the run's own jobs."""
 
+    async def secure_resubmission(self) -> None:
+        """Get a follow-up job for what was resubmitted here, since the process that has the lease may be dead."""
+
     def leaves_submitting(self) -> bool:
         """Whether the run's jobs are left to another process's follow-up job, which must then find the lease free."""
 
@@ -192,8 +195,10 @@ class Follower:
             if self._replica.state.policy.unattended:
                 self._publish()
             error = await self._driver.act(decide.decide, may_submit=await self._neighbours.may_submit())
-        elif self.server.has_cancelled:
-            error = await self._driver.act(decide.finish_cancelling, may_submit=False)
+        else:
+            await self._neighbours.secure_resubmission()
+            if self.server.has_cancelled:
+                error = await self._driver.act(decide.finish_cancelling, may_submit=False)
         if error:
             self._disk.began(error)
         else:

@@ -120,6 +120,10 @@ class _Relations:
         run.has_new_submission &= bool(run.view.requests)
         return run not in coordinator.awaiting_workers
 
+    async def secure_resubmission(self) -> None:
+        if self.run.has_new_submission and follow_ups.is_needed(self.run.view):
+            await self.may_submit()
+
     async def _is_carried_elsewhere(self, *, is_unattended: bool) -> bool:
         """Whether the run's jobs are left to another process's follow-up job, which has the variables for them."""
         run, root, coordinator = self.run, self.run.view.root, self._coordinator

@@ -115,10 +115,18 @@ class _Round:
             if (reply := submission.reply) and reply.array:
                 now = self.context.cluster_time
                 self.plan.events.append(events.Accepted(submission.id, reply.array, reply.cluster, now))
+                self._dismiss_namesakes(submission, reply.array)
             elif reply:
                 self.plan.events.append(events.Withdrawn(submission.id))
                 if reply.refusal in (Refusal.FINAL, Refusal.STRANGE, Refusal.CLOSED):
                     self._refuse(submission, reply.words, temporary=reply.refusal is Refusal.CLOSED)
+
+    def _dismiss_namesakes(self, submission: Submission, array: str) -> None:
+        """Claims name workers by their ids, so one that has got the id of an earlier one would take its slices."""
+        tasks = submission.request.tasks
+        if not submission.batch and any(id in submission.pool.jobs for id in (array, *(f"{array}_{n}" for n in tasks))):
+            first = submission.first_job
+            self.plan.events.append(events.Dismissed(list(range(first, first + len(tasks)))))
 
     def _refuse(self, submission: Submission, words: str, *, temporary: bool) -> None:
         state, pool, request = self.state, submission.pool, submission.request

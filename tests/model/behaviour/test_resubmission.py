@@ -194,3 +194,18 @@ def test_a_follow_up_job_stays_for_the_verdict_on_a_vanished_job_of_an_earlier_s
         cluster.map(str, first, name="last", unattended=True).submitted()
     world.until_queue_is_empty()
     assert [run.done() for run in cluster.runs()] == [True, True]
+
+
+def test_a_resubmission_goes_on_unattended_although_a_dead_process_has_the_lease(world, cluster, slurm, stage):
+    slurm.jobs_ignore_sigterm = True
+    with world.new_process() as first:
+        run = cluster.map(stage.hold, [1], name="held", unattended=True)
+        eventually(lambda: stage.runs(0))
+        run.cancel()
+        world.sleep(1)
+    first.kill()
+    with world.script():
+        cluster.attach("held").resubmit()
+    stage.open()
+    world.until_queue_is_empty()
+    assert [run.state for run in cluster.runs()] == ["finished"]

@@ -147,9 +147,9 @@ class Users:
         for each in reached:
             each.resubmitted_at.append(self._world.now)
             each.unstored_resubmissions += 1
-            each.cancelled_calls, each.lost_input = set(), False
+            each.cancelled_calls = set()
         for each in reached + later:  # They may be under way again, and the process may die before they are safe.
-            each.will_finish_alone = False
+            each.will_finish_alone = each.lost_input = False
         self._until_submitted(known, run.resubmit())
         for each in reached:
             each.unstored_resubmissions -= 1
