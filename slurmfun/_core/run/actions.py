@@ -1,7 +1,6 @@
 """What `decide` can ask a driver to do."""
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -82,7 +81,7 @@ def note_done(action: Action, now: float) -> None:
                 job.cancelled_at = now
         case FenceSlices(dead=dead, because_of=because_of):
             for job in because_of:
-                job.fenced_through = dead.get(job.id, sys.maxsize)  # A later job that has its id is fenced for both.
+                job.fenced_through = dead[job.id]
 
 
 @dataclass

@@ -129,7 +129,7 @@ class SharedWorkers(Dispatch):
             # A slice that a journal shows to be claimed need not wait for its claim to be listed.
             slices.append(Slices(batch, sorted(unfinished & batch.begun), unclaimed_too=True))
             slices.append(Slices(batch, sorted(unfinished - batch.begun), unclaimed_too=False))
-        self.plan.other_actions.append(FenceSlices(slices, dead_starts(self.pool.jobs.values(), jobs), unfenced))
+        self.plan.other_actions.append(FenceSlices(slices, dead_starts(self.pool.jobs.values(), jobs) | dead, unfenced))
         return True
 
     def _call_to_blame(self, job: TrackedJob, batch: Batch, first: int, calls: Ranges) -> int | None:

@@ -42,4 +42,34 @@ def test_a_run_may_get_the_same_job_id_twice(world, cluster, slurm, stage, worke
     stage.open()
     run = cluster.attach("twice")
     assert run.result() == [1]
-    assert [job.wait().id for job in run.jobs] == ["101_0", "101_0"]
+    assert [job.wait().id for job in run.jobs] == ["101_0", "101_0", *(["102_0"] if workers else [])]
+
+
+def test_a_new_worker_with_the_id_of_a_lost_one_is_replaced(world, cluster, slurm, stage):
+    with cluster.executor(workers=2, retries=1) as executor:
+        first = executor.submit(stage.hold, 0)
+        eventually(lambda: stage.runs(0))
+        world.sleep(10)
+        slurm.lose_state()
+        others = [executor.submit(stage.hold, number) for number in (1, 2)]
+        world.sleep(300)
+        stage.open()
+        assert [each.result() for each in (first, *others)] == [0, 1, 2]
+    assert stage.counts(3) == [2, 1, 1]
+
+
+def test_a_listing_from_before_a_suspension_does_not_show_whose_a_job_is(world, cluster, slurm, stage):
+    def answer_after_a_long_time(argv, real):
+        answer = real()
+        slurm.wrap("squeue", None)
+        slurm.lose_state()
+        slurm.add_foreign_jobs(1, partition="other")
+        time.sleep(20)
+        return answer
+
+    run = cluster.map(stage.hold, [1]).submitted()
+    world.sleep(100)
+    slurm.wrap("squeue", answer_after_a_long_time)
+    run.cancel()
+    world.sleep(60)
+    assert (slurm.trespasses, len(slurm.live())) == ([], 1)
