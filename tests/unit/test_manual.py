@@ -1,6 +1,7 @@
 """The manual is whole."""
 
 import inspect
+import shutil
 import subprocess
 import sys
 
@@ -12,18 +13,10 @@ import slurmfun
 
 @pytest.mark.slow
 def test_it_builds_and_every_link_leads_somewhere(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "mkdocs",
-        "build",
-        "--strict",
-        "-f",
-        ROOT / "docs/mkdocs.yml",
-        "-d",
-        tmp_path / "site",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    """It builds from a copy, because MkDocs would go through every file of the virtual environments."""
+    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "-f", "source/docs/mkdocs.yml"]
+    done = subprocess.run([*command, "-d", tmp_path / "site"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "count_primes" in (tmp_path / "site/docs/guide/first-map/index.html").read_text()
 
