@@ -35,6 +35,9 @@ _set_up_venv() {
     if ! cat "${sources[@]}" | cmp -s - "$installed"; then
         echo "Installing slurmfun${extras:+[$extras]} into $venv" >&2
         local install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
+        if [[ $venv == .venvs/* ]]; then
+            install+=(--no-compile) # These serve a few tests, which import only a small part of what is installed.
+        fi
         if [[ -n $python ]]; then
             _allow_only_portable_wheels "$venv" || return
         fi
