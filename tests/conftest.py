@@ -54,6 +54,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
         if _place_of(item) in ("slurm", "ssh"):
             item.add_marker("cluster")
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def skip(reason):

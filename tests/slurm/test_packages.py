@@ -62,6 +62,7 @@ def test_a_cluster_without_an_index_is_sent_the_wheels_for_its_own_platform(plac
     assert len(list(place.workdir.glob(".uploads/contents/*"))) == uploaded + 1
 
 
+@pytest.mark.long
 @over_ssh
 def test_a_script_with_numpy_and_scikit_learn_runs_on_a_bare_python(place, scripts, far_side):
     """These come from the index that the tests' own packages came from."""

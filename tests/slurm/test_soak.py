@@ -30,6 +30,7 @@ def its_cluster(soaks, own_slurm):
     return importlib.import_module("_private_cluster").PrivateCluster(own_slurm(accounting=False).directory)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)  # The soak must get to report a hang itself, and to take its cluster down.
 @pytest.mark.usefixtures("shared_slurm", "soaks")  # Where there is one test cluster, another can be started.
 def test_a_short_soak_passes():
