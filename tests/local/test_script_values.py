@@ -162,7 +162,7 @@ def test_what_is_imported_from_a_module_stays_one_object_with_it(place, scripts,
 LAB = """
 import collections
 COUNTS, MODELS, OPTIONS = collections.Counter(), {"best": None}, {"inner": {"rate": 0}, "old": 1}
-RATE, HOOKS, LOGIN, PLUGINS = 1, {"scale": lambda: RATE}, {"word": "hunter" + "2"}, {}
+RATE, HOOKS, LOGIN, PLUGINS = 1, {"scale": lambda: RATE}, {"word": "hunter" + str(2)}, {}
 def load(): MODELS["best"] = 42
 def counts(): return dict(COUNTS)
 def scale():
