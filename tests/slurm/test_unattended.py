@@ -102,5 +102,6 @@ def test_a_follow_up_job_heeds_the_sites_prolog_qos_and_rule_on_requeues(own_slu
     [job] = follow_ups(slurm, workdir := tmp_path / "home/.slurmfun")
     assert slurm.show(job)["Requeue"] == "1"
     assert results_once_complete(slurmfun, slurm, workdir) == ["4"]
-    said = scripts.run("slurmfun.map(time.sleep, [60], qos='brief', time='1m', gpus=1, unattended=True)").stderr
-    assert "the QOS brief starts no job that asks for less than gres/gpu=1" in said
+    for unattended, limit in (True, "more than 2 minutes"), ({"time": "2m"}, "less than gres/gpu=1"):
+        code = f"slurmfun.map(time.sleep, [60], qos='brief', time='1m', gpus=1, unattended={unattended})"
+        assert f"the QOS brief starts no job that asks for {limit}" in scripts.run(code).stderr
