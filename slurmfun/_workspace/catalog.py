@@ -98,7 +98,7 @@ class Catalog:
         if run.view.following and run.snapshot.live:
             await run.site.monitor.hear_about({job.cluster for job in run.snapshot.live_jobs})
             await run.next_tick()
-        run.raise_error()
+        run.raise_error(None if run.view.entries else run.view.error)  # Another thread may have had the error too.
 
     async def find(self, name: str) -> OpenRun:
         """By id, or the newest of that name. Only its manifest is read."""

@@ -94,10 +94,12 @@ class QueuedJob:
             await self.withdraw()
 
     async def withdraw(self) -> None:
-        """Cancel the job, unless it has started."""
+        """Cancel the job unless it is running, so that another can take its place."""
         await self._site.monitor.next_queue(self._chain.cluster)
         if self._job and self._job.state() is State.queued:
             await self.cancel()
+        elif self.ending:
+            self.forget()
 
     async def cancel(self) -> None:
         if self.id:

@@ -73,3 +73,12 @@ def test_a_listing_from_before_a_suspension_does_not_show_whose_a_job_is(world, 
     run.cancel()
     world.sleep(60)
     assert (slurm.trespasses, len(slurm.live())) == ([], 1)
+
+
+def test_a_follow_up_job_that_is_cancelled_just_before_the_script_leaves_is_replaced(world, cluster, slurm):
+    with world.script():
+        cluster.map(str, cluster.map(time.sleep, [300], unattended=True), unattended=True).submitted()
+        world.sleep(100)
+        slurm("scancel", "101")
+    world.until_queue_is_empty()
+    assert [run.done() for run in cluster.runs()] == [True, True]

@@ -65,7 +65,10 @@ def _play(world, chance, features, promises):
     for process in [process for process in users.processes if process.is_alive]:
         users.leave(process) if chance.random() < 0.7 else process.kill()
     eventually(lambda: not users.unfinished())
+    # A chain that lacks the variables of an earlier stage, whose own chain is lost, backs off for hours and gives up.
+    patience, world.clock.patience = world.clock.patience, 8000
     world.until_queue_is_empty()
+    world.clock.patience = patience
     world.note("* a new process looks at every run")
     with world.script():
         promises.check_finished_alone(world.cluster)
