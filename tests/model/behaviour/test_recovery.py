@@ -157,7 +157,7 @@ def test_a_run_is_not_deleted_before_its_jobs_are_cancelled(cluster, slurm):
 
 
 def test_three_drivers_at_once_are_harmless(world, cluster, stage, monkeypatch):
-    async def take(self):  # It is as if the lease had failed.
+    async def take(self, *, keep_free):  # It is as if the lease had failed.
         return stage.enter(f"drives-{os.getpid()}") > 0
 
     def crash_once(x):
