@@ -121,12 +121,14 @@ def test_a_new_worker_may_get_the_id_of_one_that_the_controller_has_lost(tmp_pat
     driver.serve(AddCalls(range(1, 2), RESOURCES, change=lambda settings: settings))
     driver.tick()
     lost, new = driver.state.jobs.values()
-    assert (lost.id, lost.submission.owner != new.submission.owner) == (new.id, True)
+    assert (lost.id, lost.submission.owner != new.submission.owner, new.dismissed) == (new.id, True, True)
 
     driver.replica.observe(JobSeen(lost, JobStatus(UNKNOWN, accounted=True, forgotten_for=1000)))
     finish(world)
     driver.replica.observe(JobSeen(new, world.jobs[new.id].status))
     world.clock += 400
     driver.tick()
+    finish(world)  # Another has taken the place of both.
+    catch_up(driver)
     invariants.check(driver)
     assert (driver.state.calls.outcomes.all_returned, driver.state.jobs.live) == (True, {})

@@ -219,7 +219,7 @@ def test_estimates_and_preferences_on_a_busy_cluster(own_slurm, stage):
 
 @on_login_node
 def test_a_failure_quotes_the_error_file_or_names_the_missing_folder(cluster, script, tmp_path, caplog):
-    split = script("#SBATCH --output=job.out --error=%j.err\necho begun; echo corrupt >&2; exit 1")
+    split = script("#SBATCH --output=%j.out --error=%j.err\necho begun; echo corrupt >&2; exit 1")
     jobs = [cluster.sbatch(split, chdir=tmp_path), cluster.sbatch(split, chdir=tmp_path, error="absent/job.err")]
     _, nowhere = cluster.wait_for_jobs(jobs)
     assert f"  | begun\nIts error file is {tmp_path}/{jobs[0].id}.err, which ends:\n  | corrupt" in caplog.text
