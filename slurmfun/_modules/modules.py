@@ -233,7 +233,10 @@ def import_path(*, same_interpreter: bool) -> list[str]:
 
 
 def without_libraries(path: list[str]) -> list[str]:
-    return [entry for entry in path if os.path.isdir(entry) and not is_installed(entry)]
+    """The path may be that of another Python, whose standard library lies elsewhere than ours."""
+    standard = tuple(f"{entry}/" for entry in path if os.path.isfile(f"{entry}/os.py"))
+    own = (entry for entry in path if not f"{entry}/".startswith(standard))
+    return [entry for entry in own if os.path.isdir(entry) and not is_installed(entry)]
 
 
 def _location(name: str) -> str:

@@ -52,6 +52,7 @@ def prepare(
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
         if packages:
             environment = dataclasses.replace(environment, packages=packages)
+        if packages or environment.python != latest.environment.python:  # Another Python has its own libraries.
             program = program._replace(
                 modules=program.modules._replace(path=modules.without_libraries(program.modules.path))
             )
