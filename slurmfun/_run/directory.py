@@ -86,6 +86,9 @@ class RunDirectory:
             )
         return [data or b"" for data in entries[:seen]]
 
+    async def has_entry(self, number: int) -> bool:
+        return await self.exists(self.layout.entry(number))
+
     async def write(self, contents: Files, offsets: dict[str, int] | None = None) -> None:
         """Write files, or add to them at these offsets, in requests of a bounded size."""
         offsets = offsets or {}

@@ -123,8 +123,7 @@ class OpenRun:
 
     async def is_behind(self) -> bool:
         """Whether the ledger has an entry that the view lacks."""
-        directory = self.storage.directory
-        return await directory.exists(directory.layout.entry(self.view.entries))
+        return await self.storage.directory.has_entry(self.view.entries)
 
     async def inspect(self, depth: Depth = Depth.DIRECTORY) -> None:
         """Bring the view up to date without driving the run. That of a run which is being followed already is."""

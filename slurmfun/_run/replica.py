@@ -71,7 +71,7 @@ class Replica:
         return await self._journals.read(self.directory, verify=True, quick=True)
 
     async def is_behind(self) -> bool:
-        return await self.directory.exists(self.directory.layout.entry(self.entries))
+        return await self.directory.has_entry(self.entries)
 
     async def _read_ledger(self, source: RunDirectory) -> None:
         for data in await source.read_entries(self.entries):

@@ -70,8 +70,7 @@ class RequestServer:
 
     def cancel_directly(self) -> None:
         self._timer, view = None, self._board.view
-        is_whole = any(isinstance(each, Cancel) and each.calls is None for each in view.requests)
-        calls = view.cancelling
+        is_whole, calls = view.cancels_all, view.cancelling
         live = (job for job in self._replica.state.jobs.live.values() if not job.status.over and not job.cancelled_at)
         if jobs := [job for job in live if is_whole or (job.call is not None and job.call in calls)]:
             self._arrays.cancel(jobs, self._site.background_tasks)

@@ -79,11 +79,14 @@ class RunView:
         return calls
 
     @property
+    def cancels_all(self) -> bool:
+        """Whether a request in the queue names no calls, and so also stops the workers."""
+        return any(isinstance(each, Cancel) and each.calls is None for each in self.requests)
+
+    @property
     def is_being_cancelled(self) -> bool:
         """Whether the requests in the queue will cancel the whole run."""
-        cancels = [each for each in self.requests if isinstance(each, Cancel)]
-        has_every_call = 0 < self.snapshot.size == len(self.cancelling.within(0, self.snapshot.size))
-        return has_every_call or any(each.calls is None for each in cancels)
+        return self.cancels_all or 0 < self.snapshot.size == len(self.cancelling.within(0, self.snapshot.size))
 
     @property
     def requests_change_nothing(self) -> bool:
