@@ -89,7 +89,9 @@ def fence(directory: str, slices: list[int], dead: dict[str, int], unclaimed_too
     `dead` gives each job's last start that is known to be over. The answer has the slices that are
     now fenced, each with its last worker, if it had one.
     """
-    os.makedirs(directory, exist_ok=True)
+    for folder in os.path.dirname(directory), directory:  # Not the run's own, which may have been deleted.
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
     names = set(os.listdir(directory)) | archive.names_in(directory, fresh=True)
     fenced = {}
     for first in slices:

@@ -77,12 +77,21 @@ def check_private(path: str) -> None:
 
 def write(root: str, path: str, data: bytes, offset: int = 0) -> None:
     """Write in a run, unless it has been deleted. A path that ends in a slash is a directory."""
-    os.stat(root)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _make_folder(root, os.path.dirname(path))
     if not path.endswith("/"):
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(offset)
             file.write(data)
+
+
+def _make_folder(root: str, folder: str) -> None:
+    """Unlike `os.makedirs`, this never makes `root`, which another thread may have removed a moment ago."""
+    if len(folder) <= len(root):
+        os.stat(folder)
+    elif not os.path.isdir(folder):
+        _make_folder(root, os.path.dirname(folder))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
 
 
 @contextlib.contextmanager

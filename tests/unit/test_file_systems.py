@@ -150,3 +150,25 @@ def test_without_that_count_only_words_of_a_killed_process_are_a_sign(monkeypatc
     monkeypatch.setattr("os.register_at_fork", lambda **_: None)
     watcher = interruptions.Interruptions("7_0", ranks=1, may_guess=True)
     assert bool(watcher.sign(ValueError(text), "")) == is_a_sign
+
+
+def test_a_write_that_is_under_way_does_not_bring_back_a_removed_run(tmp_path, monkeypatch):
+    (root := tmp_path / "run").mkdir()
+    real_stat = os.stat
+
+    def stat_and_then_remove(path, *args, **kwargs):
+        status = real_stat(path, *args, **kwargs)
+        if path == str(root):
+            files.remove(path)
+        return status
+
+    monkeypatch.setattr(os, "stat", stat_and_then_remove)
+    with pytest.raises(FileNotFoundError):
+        files.write(str(root), f"{root}/editions/0/function", b"data")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_fence_does_not_bring_back_a_removed_run(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        claims.fence(Layout(f"{tmp_path}/run").claims(0), [0], {}, True)
+    assert not (tmp_path / "run").exists()
