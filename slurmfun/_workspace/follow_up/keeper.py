@@ -211,6 +211,15 @@ class Keeper:
 
     async def _update_runs(self) -> None:
         site, chain = self._site, self.chain
+        roots = [root for root in self.runs if root not in self._new]
+        for root, folder in zip(roots, await chains.folders_of(site, roots), strict=True):
+            if folder != chain.folder:  # It has ended, or another process has taken it over.
+                self.forget(root)
+        if self._new and await self._job.has_started():
+            # That job writes the chain's file without the new runs, so all of ours move to another chain.
+            self._job.forget()
+            chain.folder = chains.new_folder(os.path.dirname(os.path.dirname(chain.folder)))
+            chain.runs, chain.variables, self._new = [], {}, list(self.runs)
         if new := [root for root in self._new if root in self.runs]:
             chain.runs = list(dict.fromkeys([*chain.runs, *new]))
             await chains.write(site, chain)
@@ -221,10 +230,6 @@ class Keeper:
                 logger.warning(words, os.path.basename(root), prospect.problem)
             await chains.move_run(site, root, chain.folder)
         self._new = [root for root in self._new if root not in new and root in self.runs]
-        roots = [root for root in self.runs if root not in self._new]
-        for root, folder in zip(roots, await chains.folders_of(site, roots), strict=True):
-            if folder != chain.folder:  # It has ended, or another process has taken it over.
-                self.forget(root)
 
     async def _note_loss(self) -> None:
         """The job may also have run, as it does while a laptop sleeps, and then we go on with its successor."""

@@ -42,6 +42,13 @@ class QueuedJob:
         """Slurm's word for how it has ended, if it has."""
         return self._job.representative()[1].state if self._job and self._job.ended() else ""
 
+    async def has_started(self) -> bool:
+        """The chain's file shows that before the monitor does, since the job first takes its own id out of it."""
+        if not self._job:
+            return False
+        stored = await chains.read(self._site, self._chain.folder)
+        return stored is None or stored.job != self.id or self._job.state() is State.running
+
     async def submit(self, launch: Launch, run: RunDirectory, carried: Carried, start: Start) -> SbatchReply:
         """`run` is one whose jobs start Python in this way."""
         site, chain = self._site, self._chain

@@ -509,3 +509,29 @@ def test_calls_that_were_skipped_for_an_exception_that_does_not_count_run_after_
 def test_bad_values(cluster, value, words):
     with pytest.raises(OptionError, match=words):
         cluster.map(abs, [1], unattended=value)
+
+
+def laptop_that_wakes_while_its_follow_up_runs(world, cluster, slurm, stage):
+    with world.new_process("laptop") as laptop:
+        three_stages(cluster, stage).submitted()
+        world.sleep(20)
+    [job] = slurm.follow_ups()
+    laptop.freeze(10**6)
+    eventually(lambda: job.state == "RUNNING")
+    world.sleep(2)
+    laptop.freeze(0)
+    return laptop, job
+
+
+@pytest.mark.parametrize("variable", [None, "new"])
+@pytest.mark.parametrize("ending", ["leave", "kill"])
+def test_a_run_that_is_started_while_the_follow_up_runs_is_carried_on(world, cluster, slurm, stage, variable, ending):
+    laptop, _ = laptop_that_wakes_while_its_follow_up_runs(world, cluster, slurm, stage)
+    with laptop:
+        os.environ.update({"ADDED": variable} if variable else {})
+        first = cluster.map(lambda name: time.sleep(100) or name, ["ADDED"], unattended=True)
+        cluster.map(read_variable, first, name="added", unattended=True).submitted()
+    getattr(laptop, ending)()
+    world.sleep(60)
+    stage.open()
+    assert (results_once_complete(world), cluster.attach("added").result(0)) == (["0", "1"], [variable])
