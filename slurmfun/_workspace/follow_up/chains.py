@@ -96,6 +96,15 @@ async def cancel_job(site: Site, chain: Chain) -> None:
     await site.cancel(chain.cluster, [(id, chain.owner) for id in ids])
 
 
+async def has_other_job(site: Site, chain: Chain, id: str) -> bool:
+    """The one that it names may be over, if a process that had been suspended has written what it last knew."""
+    if chain.job in ("", id):
+        return False
+    queue = await site.keep_trying(lambda: site.scheduler.queue(chain.cluster))
+    status = _jobs_of(chain, queue).get(chain.job)
+    return status is not None and not status.over
+
+
 def _jobs_of(chain: Chain, queue: dict[str, Listing]) -> dict[str, JobStatus]:
     listings = [listing for listing in queue.values() if listing.belongs_to(chain.owner)]
     return {id: status for listing in listings for id, status in listing.jobs.items()}

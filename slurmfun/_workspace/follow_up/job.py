@@ -43,7 +43,7 @@ async def carry_on(process: Workspace, coordinator: Coordinator, folder: str, ow
     """`own` are the variables that this job has."""
     site, id = coordinator.site, own["SLURM_JOB_ID"]
     chain = await chains.read(site, folder)
-    if chain is None or chain.job not in ("", id):
+    if chain is None or await chains.has_other_job(site, chain, id):
         return logger.info("this job is no longer needed")
     # The round is counted first, so that a job which dies cannot be followed by such jobs without end.
     chain.job, chain.rounds = "", chain.rounds + 1

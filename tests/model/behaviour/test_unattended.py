@@ -535,3 +535,12 @@ def test_a_run_that_is_started_while_the_follow_up_runs_is_carried_on(world, clu
     world.sleep(60)
     stage.open()
     assert (results_once_complete(world), cluster.attach("added").result(0)) == (["0", "1"], [variable])
+
+
+def test_a_successor_carries_on_although_the_chain_names_a_job_that_has_died(world, cluster, slurm, stage):
+    laptop, job = laptop_that_wakes_while_its_follow_up_runs(world, cluster, slurm, stage)
+    laptop.leave()
+    assert (job.state, len(slurm.follow_ups())) == ("RUNNING", 2)
+    slurm.crash(job.id)
+    stage.open()
+    assert results_once_complete(world) == ["0", "1"]
