@@ -129,7 +129,8 @@ class _Relations:
         run, root, coordinator = self.run, self.run.view.root, self._coordinator
         keeper, others = coordinator.keeper, coordinator.other_chains
         was_resubmitted_here = max(run.view.variables) > 0
-        if (was_resubmitted_here and run.has_new_submission) or (keeper and root in keeper.runs):
+        has_own_calls = run.has_new_submission and (was_resubmitted_here or run.view.expects_calls)
+        if has_own_calls or (keeper and root in keeper.runs):
             return False
         if is_unattended:
             [folder] = await chains.folders_of(run.site, [root])

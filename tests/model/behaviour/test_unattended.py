@@ -544,3 +544,17 @@ def test_a_successor_carries_on_although_the_chain_names_a_job_that_has_died(wor
     slurm.crash(job.id)
     stage.open()
     assert results_once_complete(world) == ["0", "1"]
+
+
+def test_an_executor_submits_new_calls_after_another_process_has_resubmitted(world, cluster, stage):
+    with cluster.executor(unattended=True) as executor:
+        held = executor.submit(stage.hold, 1)
+        assert executor.submit(lambda: stage.wait(1 / (stage.enter() - 1))).exception()
+        with world.script():
+            cluster.runs()[0].resubmit()
+        world.sleep(100)
+        new = executor.submit(abs, -1)
+        world.sleep(30)
+        was_done = new.done()
+        stage.open()
+        assert (was_done, new.result(), held.result()) == (True, 1, 1)
