@@ -144,10 +144,7 @@ def _concerned(view: RunView, calls: Ranges | None, *, has_changes: bool) -> tup
     """How many of `calls` may run again once the queued requests are through, and their batches."""
     snapshot, count = view.snapshot, 0
     batches: set[int] = set()
-    ending = view.cancelling
-    for batch in snapshot.active.values() if has_changes else ():
-        if batch.request.after and snapshot.generations[batch.request.settings]:  # It may be taken back.
-            ending |= batch.pending
+    ending = view.cancelling | snapshot.resubmitted if has_changes else view.cancelling
     for span, outcome in snapshot.outcomes.among(Ranges([0, snapshot.size]) if calls is None else calls):
         if outcome is None and (its_count := len(ending.within(span.start, span.stop))):
             count += its_count

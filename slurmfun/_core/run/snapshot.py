@@ -204,6 +204,15 @@ class Snapshot:
             failed.add(calls.start, calls.stop)
         return failed
 
+    @cached_property
+    def resubmitted(self) -> Ranges:
+        """The calls that a resubmission has under way. Another one with changes may take them back."""
+        calls = Ranges()
+        for batch in self.active.values():
+            if batch.request.after and self.generations[batch.request.settings]:
+                calls |= batch.pending | batch.to_retry
+        return calls
+
     def held_for(self, reason: Held) -> list[BatchSnapshot]:
         return [batch for batch in self.active.values() if batch.request.held is reason]
 

@@ -43,7 +43,8 @@ def resubmit(
     request, sender = resubmission.prepare(stage, calls, fn, code, layer)
     own = _without_result(stage.snapshot, calls)
     held = {input: ref_of(handle).run for input, handle in sender.function_inputs.items()} if sender else None
-    lacking = block(_lacking_inputs(workspace, stage, own, held)) if own and (stage.snapshot.needs or held) else {}
+    has_inputs = own and (stage.snapshot.needs or held)
+    lacking = block(_lacking_inputs(workspace, stage, own, held, code)) if has_inputs else {}
     earlier = sorted(lacking, key=lambda run: run.snapshot.manifest["created"])
     requests = [resubmission.prepare(run, lacking[run], None, code, {})[0] for run in earlier]
     for run, its_request in zip(earlier, requests, strict=True):
@@ -66,11 +67,12 @@ def _without_result(snapshot: Snapshot, calls: Ranges | None) -> Ranges:
 
 
 async def _lacking_inputs(
-    finder: Finder, stage: OpenRun, calls: Ranges, held: dict[Input, OpenRun] | None
+    finder: Finder, stage: OpenRun, calls: Ranges, held: dict[Input, OpenRun] | None, code: str | None
 ) -> dict[OpenRun, Ranges]:
     """The calls of all earlier stages that these calls depend on, and that have failed or are being cancelled.
 
-    If the calls get a new function, `held` are the inputs that it holds, and their runs.
+    If the calls get a new function, `held` are the inputs that it holds, and their runs. A choice of `code` also
+    concerns the calls that an earlier resubmission has under way.
     """
     lacking: dict[OpenRun, Ranges] = {}
     unmet: dict[OpenRun, Ranges] = {}  # All that they depend on and that has no result.
@@ -86,7 +88,8 @@ async def _lacking_inputs(
                 "Give the function only calls that do not depend on those which you resubmit."
             )
         unmet[run] |= new
-        if run is not stage and (missing := new if run.view.requests else new & run.snapshot.failed):
+        concerned = run.snapshot.failed | run.snapshot.resubmitted if code else run.snapshot.failed
+        if run is not stage and (missing := new if run.view.requests else new & concerned):
             lacking.setdefault(run, Ranges()).update(missing)
         waiting += await _inputs_of(finder, run, new)
     return lacking

@@ -105,6 +105,21 @@ def test_a_correction_reaches_a_revived_call_that_is_running(cluster, stage):
     assert second.result() == ["new 1.0"]
 
 
+@pytest.mark.parametrize("asked", ["first", "second"])
+def test_current_code_reaches_a_resubmitted_input_that_is_running(world, cluster, stage, tmp_path, monkeypatch, asked):
+    """All processes here share their modules, so only the count shows that the call has started anew."""
+    (module := tmp_path / f"mended_{asked}.py").write_text("DIVISOR = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    runs = {"first": cluster.map(functools.partial(fails_then_holds, stage), [0], ship=[module.stem])}
+    runs["second"] = cluster.map(str, runs["first"]).wait().resubmit()
+    eventually(lambda: stage.runs(0) == 2)
+    module.write_text("DIVISOR = 10")
+    runs[asked].resubmit(code="current")
+    world.sleep(60)
+    stage.open()
+    assert (runs["second"].result(), stage.runs(0)) == (["old 0"], 3)
+
+
 @pytest.mark.parametrize("by_another_process", [False, True])
 def test_a_cancelled_stage_stays_so_until_it_is_resubmitted(world, cluster, stage, by_another_process):
     first = cluster.map(lambda x: 1 / (stage.enter(f"first {x}") - 1), [0, 1], name="first")
