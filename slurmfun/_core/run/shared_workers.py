@@ -67,9 +67,12 @@ class SharedWorkers(Dispatch):
         return bool(self.pool.busy())
 
     def judge(self, jobs: list[TrackedJob]) -> None:
+        # Of two workers with one id, the earlier is judged first, since the slices under that id are its own.
+        earliest = {job.id: job for job in reversed(self.pool.live.values())}
         jobs = [
             job
             for job in jobs
+            if job is earliest[job.id]
             if not job.status.over or _left_by_choice(job) or job.is_elsewhere() or self.all_is_known(job)
         ]
         if self._fence_first(jobs):

@@ -45,8 +45,9 @@ def test_a_run_may_get_the_same_job_id_twice(world, cluster, slurm, stage, worke
     assert [job.wait().id for job in run.jobs] == ["101_0", "101_0", *(["102_0"] if workers else [])]
 
 
-def test_a_new_worker_with_the_id_of_a_lost_one_is_replaced(world, cluster, slurm, stage):
-    with cluster.executor(workers=2, retries=1) as executor:
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_new_worker_with_the_id_of_a_lost_one_is_replaced(world, cluster, slurm, stage, retries):
+    with cluster.executor(workers=2, retries=retries) as executor:
         first = executor.submit(stage.hold, 0)
         eventually(lambda: stage.runs(0))
         world.sleep(10)
@@ -54,8 +55,8 @@ def test_a_new_worker_with_the_id_of_a_lost_one_is_replaced(world, cluster, slur
         others = [executor.submit(stage.hold, number) for number in (1, 2)]
         world.sleep(300)
         stage.open()
-        assert [each.result() for each in (first, *others)] == [0, 1, 2]
-    assert stage.counts(3) == [2, 1, 1]
+        assert (first.exception() is None, [each.result() for each in others]) == (bool(retries), [1, 2])
+    assert stage.counts(3) == [1 + retries, 1, 1]
 
 
 def test_a_listing_from_before_a_suspension_does_not_show_whose_a_job_is(world, cluster, slurm, stage):
