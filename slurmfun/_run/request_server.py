@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from slurmfun._core.run import actions
 from slurmfun._core.run.observations import Done
-from slurmfun._core.run.requests import AddCalls, Adopt, Cancel, Request, RunRequest, next_request
+from slurmfun._core.run.requests import AddCalls, Adopt, Cancel, Request, Resubmit, RunRequest, next_request
 from slurmfun._errors import OptionError, RunNotFoundError, SetupError, SubmitError
 from slurmfun._format.events import Added, Configured, Failed, Requested
 from slurmfun._jobs.site import Site
@@ -95,6 +95,8 @@ class RequestServer:
                 pass
             request.links = []
             await self._write_files(request)
+            if isinstance(request, Resubmit) and request.has_changes:
+                await self._replica.read()  # A result that has come meanwhile may have been used, so it must stand.
             await self._append(request)
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not await directory.exists(directory.root):

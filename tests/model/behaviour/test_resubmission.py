@@ -59,6 +59,26 @@ def test_a_result_that_the_replaced_function_still_stores_is_void(world, cluster
         assert cluster.attach(resubmitted.id).result() == ["new 0", "new 1"]
 
 
+def test_a_result_that_is_passed_on_while_a_correction_is_uploaded_stands(world, cluster, slurm, stage):
+    def upload_slowly(name, calls):
+        if name != "write" or world.clock.process is world.process:
+            return 0
+        world.delay_request = lambda name, calls: 0
+        stage.open()
+        return 15
+
+    slurm.linger_seconds = 60  # The ledger has the result only once its job, or the run, has ended.
+    first = cluster.map(lambda x: time.sleep(500) if x else fails_then_holds(stage, x), [0, 1])
+    second = cluster.map(str, first)
+    second.calls[0].exception()
+    second.resubmit()
+    eventually(lambda: stage.runs(0) == 2)
+    with world.script():
+        world.delay_request = upload_slowly
+        cluster.attach(first.id).resubmit(fn=functools.partial(corrected, stage))
+    assert (second.result()[0], first.result()[0]) == ("old 0", "old 0")
+
+
 @pytest.mark.parametrize("workers", [None, 1])
 def test_a_resubmitted_call_is_not_running_in_its_old_job(world, cluster, slurm, stage, workers):
     slurm.jobs_ignore_sigterm = True
