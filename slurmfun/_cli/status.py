@@ -50,6 +50,8 @@ def describe(inspected: InspectedRun, *, driven: bool) -> Text:
     ]
     if reused := sum(len(calls) for calls, _ in snapshot.reused):
         lines[-1].append(f" ({reused:,} reused)")
+    if why := snapshot.why_run_again():
+        lines.append(Text(f"Cache: {one_line(why)}"))
     if not snapshot.done and (remarks := wording.remarks(progress)):
         lines.append(Text(one_line(remarks)))
     groups, reports = failure_groups(snapshot), inspected.reports(_MOST_REPORTS)
@@ -100,6 +102,7 @@ def _as_json(inspected: InspectedRun, *, driven: bool) -> dict[str, Any]:
     return facts(inspected) | {
         "driven": driven,
         "follow_up": (follow_up := inspected.follow_up()) and follow_up._asdict(),
+        "run_again": inspected.snapshot.why_run_again() or None,
         "stale": progress.stale,
         "waiting": dict(progress.reasons),
         "expected_start": progress.expected_start,

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -60,27 +59,38 @@ class Fingerprinter:
         self._sources = ModuleDigests()
         self._inputs_may_change = inputs_may_change
         self._hasher = Hasher(self._take_apart)
-        self._occurrences: Counter[bytes] = Counter()
-        self._code_seen: dict[str, object] = {}
+        self._occurrences: dict[bytes, int] = {}
+        self._seen_in_calls: dict[str, object] = {}
+        self._files: dict[File, Node] = {}
         self._in_progress: set[int] = set()
         self._listing: set[str] = set()
 
     def add_call(self, row: tuple[Any, ...]) -> None:
+        is_numbers = type(row) is tuple and values.NUMBERS.issuperset(map(type, row))
+        digest = graph.digest_of_atoms((row, [])) if is_numbers else self._digest_of_row(row)
+        if earlier := self._occurrences.get(digest, 0):  # The k-th of equal calls matches only the k-th.
+            self.calls += hashlib.sha256(b"%s%d" % (digest, earlier)).digest()[:FINGERPRINT_BYTES]
+        else:
+            self.calls += digest[:FINGERPRINT_BYTES]
+        self._occurrences[digest] = earlier + 1
+        if self._inputs_may_change:
+            self._hasher.forget()
+
+    def _digest_of_row(self, row: tuple[Any, ...]) -> bytes:
         try:
-            digest = self._digest_of_call(tuple(row), getattr(row, "kwargs", {}), is_plain=values.is_plain(row))
+            return self._digest_of_call(tuple(row), getattr(row, "kwargs", {}), is_plain=values.is_plain(row))
         except Exception as error:
             call, named = len(self.calls) // FINGERPRINT_BYTES, {**dict(enumerate(row)), **getattr(row, "kwargs", {})}
             if isinstance(error, OptionError | SubmitError):
                 raise  # A File is missing, or cannot be read.
             raise self._error({f"argument {name!r} of call {call}": each for name, each in named.items()}) from error
-        self._occurrences[digest] += 1  # The k-th of equal calls matches only the k-th.
-        self.calls += hashlib.sha256(b"%s%d" % (digest, self._occurrences[digest])).digest()[:FINGERPRINT_BYTES]
-        if self._inputs_may_change:
-            self._hasher.forget()
 
     def _digest_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_plain: bool) -> bytes:
         given = (*args, *kwargs.values())
-        if is_plain and not self._named_in_script(given) and not (self._counts_code and self._sources.named_by(given)):
+        may_name_code = str in map(type, given) and (
+            self._named_in_script(given) or (self._counts_code and self._sources.named_by(given))
+        )
+        if is_plain and not may_name_code:
             return graph.digest_of_atoms((args, sorted(kwargs.items())))
         return self._hasher.digest(Node("call", (args, contents.keywords(kwargs))))
 
@@ -103,7 +113,7 @@ class Fingerprinter:
         self._add_surroundings(found, environment)
         facts = self._counted(found.facts(with_surroundings=True))
         digests = self._digests({name: fact.value for name, fact in facts.items()})
-        explained = self._digests(self._code_seen.copy()) | digests
+        explained = self._digests(self._seen_in_calls.copy()) | digests
         order = sorted(explained, key=lambda name: name in facts and not facts[name].is_code)
         family = hashlib.sha256(ascii(name).encode()).hexdigest()[:16]
         return Identity(family, _key_of(digests), {name: explained[name][:8] for name in order[:_MOST_FACTS_EXPLAINED]})
@@ -123,6 +133,10 @@ class Fingerprinter:
                 found.add_data("initargs", arguments)
         return found
 
+    def digest_of_module(self, path: str) -> str | None:
+        """That of its syntax tree, if the function or an argument has led to it. To parse any other is not worth it."""
+        return self._sources.summary(path, "").digest if path in self._sources.read else None
+
     def has_seen_other_code(self, stored: Iterable[tuple[str, bytes | bytearray]]) -> bool:
         """Whether one of these files was edited between being fingerprinted and being stored for the jobs."""
         return self._counts_code and any(self._sources.read.get(path, content) != content for path, content in stored)
@@ -131,8 +145,7 @@ class Fingerprinter:
         found.add_imports(statements.read().imports_for_effect)
         found.add_code("the version of Python", sys.version_info[:2])
         found.add_code("python=", environment.python)
-        if environment.packages:
-            found.add_code("packages=", environment.packages)
+        found.add_code("packages=", bool(environment.packages))  # Each call's record has the libraries that it used.
         found.add_code("setup=", environment.setup)
         found.add_code("env=", contents.keywords(environment.env))
         if context := process_settings.capture().get("decimal"):
@@ -183,6 +196,8 @@ class Fingerprinter:
         if issubclass(type(obj), Handle):
             run, call, _ = target_of(obj)
             return Node("input", (run.fingerprint(call),))
+        if type(obj) is File:
+            return self._file(obj)
         node = obj if is_code(obj) else contents.take_apart(obj)
         if type(node) is not Node:
             return self._definition(node)
@@ -191,16 +206,23 @@ class Fingerprinter:
             node = node._replace(children=[*node.children, Node("named", in_script)])
         if self._counts_code and (texts := self._sources.named_by(node.children)):
             (uses := Uses()).add_texts(texts)
-            self._code_seen |= (files := self._sources.digests(uses))
+            self._seen_in_calls |= (files := self._sources.digests(uses))
             node = node._replace(kind=f"{node.kind} with {sorted(files.items())}")
         return node
+
+    def _file(self, file: File) -> Node:
+        """It is read once, as the pickler lists it once. Its name counts too, since the function can see that."""
+        if file not in self._files:
+            self._files[file] = node = contents.of_file(file)
+            self._seen_in_calls[os.path.relpath(file.path)] = node
+        return self._files[file]
 
     def _definition(self, obj: Any) -> Node:
         """One that is made inside a function has no name of its own, so its code counts even under a label."""
         name, found = qualified_name(obj), self._new_list()
         found.follow(name.rpartition(".")[2], obj)
         facts = self._counted(found.facts(), also=found.local_code if "<locals>" in name else ())
-        self._code_seen |= {name: fact.value for name, fact in facts.items() if fact.is_code}
+        self._seen_in_calls |= {name: fact.value for name, fact in facts.items() if fact.is_code}
         return Node(
             f"definition of {name}", (contents.keywords({repr(name): fact.value for name, fact in facts.items()}),)
         )

@@ -6,6 +6,7 @@ next, or with the layout of their memory.
 
 import dis
 import functools
+import hashlib
 import itertools
 import pickle
 import sys
@@ -36,10 +37,6 @@ def take_apart(obj: Any) -> Node | Importable:
     cls = type(obj)
     if special := _BY_CLASS.get(cls) or _BY_NAME.get((str(cls.__module__).partition(".")[0], cls.__name__)):
         return special(obj)
-    if cls is File:  # Its name counts too, since the function can see that.
-        listing = list_files(str(obj.path))
-        digests = file_digests.digests(listing)
-        return Node("file", (listing.name, repr([(path, digests.get(path)) for path in listing.entries])))
     if cls in sharing.WEAK_CONTAINERS:
         return _node_of(obj, sharing.reduce_weak(obj))
     if reductions.is_member(obj):  # Pickle has only its name.
@@ -48,6 +45,13 @@ def take_apart(obj: Any) -> Node | Importable:
     if isinstance(obj, set | frozenset) and not reductions.pickles_itself(cls):
         return Node("set", (cls, Node("items", list(obj), is_ordered=False), obj.__getstate__()))
     return _reduced(obj)
+
+
+def of_file(file: File) -> Node:
+    listing = list_files(str(file.path))
+    digests = file_digests.digests(listing)
+    content = repr([(path, digests.get(path)) for path in listing.entries])
+    return Node("file", (listing.name, hashlib.sha256(content.encode()).hexdigest()))
 
 
 def _reduced(obj: Any) -> Node | Importable:
@@ -149,6 +153,11 @@ def _torch_storage(storage: Any) -> Node:
     return Node("storage", (getattr(storage, "dtype", None), str(storage.device)), content=[storage_bytes(storage)])
 
 
+def _numba_state(pickled: Any) -> Node:
+    """That of a compiled function has a random id in it."""
+    return Node("numba", (pickled.ctor, keywords({k: v for k, v in pickled.states.items() if k != "uuid"})))
+
+
 _BY_CLASS: dict[type, Callable[[Any], Node]] = {
     Node: lambda node: node,
     tuple: lambda items: Node("tuple", items),
@@ -175,6 +184,7 @@ _BY_NAME: dict[tuple[str, str], Callable[[Any], Node]] = {
     ("pandas", "ArrowStringArray"): _arrow_array,
     ("torch", "TypedStorage"): _torch_storage,
     ("torch", "UntypedStorage"): _torch_storage,
+    ("numba", "_CustomPickled"): _numba_state,
     # It also has the address of its class.
     ("pydantic", "Decorator"): lambda each: Node("validator", (each.cls_var_name, each.func, each.info)),
 }

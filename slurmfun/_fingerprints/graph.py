@@ -142,7 +142,7 @@ def _digests_in_cycle(component: list[_Visit], own: dict[int, bytes]) -> dict[in
 
 def digest_of_atoms(value: tuple[Any, ...]) -> bytes:
     """This is far quicker than a Hasher, but only for tuples and lists that end in atoms."""
-    return _hash(b"atoms", _atom(value))
+    return hashlib.sha256(b"atoms" + marshal.dumps(value, _MARSHAL_VERSION)).digest()
 
 
 def _atom(value: Any) -> bytes:

@@ -93,7 +93,8 @@ _EVENTS: dict[str, tuple[type[Event], Value]] = {
     "Requested": _event(
         events.Requested,
         "calls edition:settings resources attempt retries continues after reason new_lane:new_pool held inputs lineage "
-        "replaces_code",
+        "replaces_code miss",
+        miss=Value(read=lambda miss: miss and tuple(miss)),
         held=Value(read=lambda held: held and Held(held)),
     ),
     "Opened": _event(events.Opened, "batch calls slices"),

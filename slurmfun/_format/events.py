@@ -127,6 +127,7 @@ class Requested(Event):
     inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
     replaces_code: bool = False  # Then no result that an earlier batch has yet to show counts for these calls.
+    miss: tuple[int, list[str]] | None = None  # How many of them have earlier results that no longer hold, and why.
 
 
 @dataclass
@@ -191,7 +192,7 @@ class Retired(Event):
 
 @dataclass
 class PoolClosed(Event):
-    """An executor will add no more calls to this pool, so its workers need not wait for any."""
+    """No more calls will come to this pool, so its workers need not wait for any."""
 
     pool: int
 

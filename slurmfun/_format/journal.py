@@ -18,13 +18,14 @@ from zlib import crc32
 
 from slurmfun._format import archive
 
-VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK = range(1, 11)
+VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK, WARNING = range(1, 12)
 
 _HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
 PAYLOAD_AT = _HEADER.size
 _SECONDS_AT, _SIZE_AT = 5, 17
 _SIZE = struct.Struct(f"<{_SIZE_AT}xQ")
 _CRC = struct.Struct("<I")
+CRC_BYTES = _CRC.size
 _pack_header, _pack_crc = _HEADER.pack, _CRC.pack
 _OVERHEAD = _HEADER.size + _CRC.size
 # Any bytes followed by their own CRC-32 have this CRC-32. Each record's starts from it, and so ends

@@ -25,6 +25,7 @@ PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes t
 SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of the script that the call came from.
 INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
 UPLOADS_VARIABLE = "SLURMFUN_UPLOADS"  # And this, which is the folder with the copies of the user's files.
+TRAIL_VARIABLE = "SLURMFUN_TRAIL"  # And this, with `cache=`, so that they can tell it what they read.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -54,6 +55,20 @@ class Manifest(TypedDict):
 class CacheFile(TypedDict):
     facts: dict[str, str]  # A short digest of each thing that went into the key, to explain a miss.
     classes: dict[str, list[str]]  # By key, the module and qualified name of each class, even if it is a local one.
+    modules: dict[str, str] | None  # By its path, a digest of each of the run's modules. Release 0.2.0 has stored none.
+
+
+class RecordingPlan(TypedDict):
+    """What a job needs in order to record the dependencies of its calls."""
+
+    counts_code: bool  # It does not under a label.
+    directory: str
+    variables: dict[str, str]  # The state of each one that the job is submitted with.
+    commands: list[str]  # The texts of the options that may name files and variables, such as `setup`.
+    path: list[str]
+    packages: bool  # Whether the job runs in an environment that slurmfun has built.
+    container: bool  # Whether it may run in a container.
+    is_local: bool
 
 
 class Assignment(TypedDict):
@@ -86,6 +101,7 @@ class Assignment(TypedDict):
     has_inbox: bool
     gives_back: bool  # Whether a worker gives back the rest of a slice that turns out to be slow.
     adopted: list[str]  # The workers of an executor's earlier run that are to move here.
+    recording: RecordingPlan | None  # None unless the run has `cache=`.
 
 
 class BatchFile(TypedDict):

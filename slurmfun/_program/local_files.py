@@ -21,6 +21,7 @@ from slurmfun._program import values
 
 # A file that is written twice within one tick of its file system's clock keeps its time of change.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+_MANY_FILES = 100
 
 # Over SSH a job gets a copy. On a shared disk it gets the file itself, which under `cache=` must not have changed.
 Route = Literal["copy", "unchanged", "as it is"]
@@ -169,11 +170,9 @@ def path_of(origin: str, key: str, stamp: str) -> object:
         return File(origin)
     if (uploads := os.environ.get(UPLOADS_VARIABLE)) is None:  # The call is being run in the driver's process.
         return pathlib.Path(origin)
-    if stamp and list_files(origin).stamp() != stamp:
-        raise SlurmfunError(
-            f"{origin} has changed since the call was submitted, and the cache would take the result for that of the "
-            "earlier content. Start the map again."
-        )
+    if stamp:
+        check(origin, stamp)
+        _stamps[os.path.normpath(origin)] = stamp
     if not key:
         return pathlib.Path(origin)
     if not (copy := pathlib.Path(uploads, key, _name_of(origin))).exists():
@@ -182,3 +181,36 @@ def path_of(origin: str, key: str, stamp: str) -> object:
             "map again, which uploads it again."
         )
     return copy
+
+
+_stamps: dict[str, str] = {}
+_latest: dict[str, tuple[FileTree, str, float]] = {}  # A large folder's listing, its stamp, and when that is too old.
+
+
+def take_stamps() -> dict[str, str]:
+    """Those of the files that have been loaded since this was last asked, and that must stay as they are."""
+    taken = _stamps.copy()
+    _stamps.clear()
+    return taken
+
+
+def check(origin: str, stamp: str) -> None:
+    if not is_as_stamped(origin, stamp):
+        raise SlurmfunError(
+            f"{origin} has changed since the call was submitted, and the cache would take the result for that of the "
+            "earlier content. Start the map again."
+        )
+
+
+def is_as_stamped(origin: str, stamp: str, inside: str = "") -> bool:
+    """A large folder is listed only so often that this takes little time. The file `inside` is always looked at."""
+    try:
+        listing, found, expiry = _latest.get(origin, (FileTree(origin, {}), "", 0))
+        if (began := time.monotonic()) > expiry:
+            found = (listing := list_files(origin)).stamp()
+            if len(listing.entries) > _MANY_FILES:
+                _latest[origin] = listing, found, began + 10 * (time.monotonic() - began)
+        entry = listing.entries.get(inside)
+        return found == stamp and (entry is None or Entry.of(os.stat(origin + inside)) == entry)
+    except (OptionError, OSError):
+        return False

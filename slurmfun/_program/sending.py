@@ -24,6 +24,17 @@ from slurmfun._program.surroundings.reached import SEARCHED_BYTES, Mentions, Sur
 from slurmfun._program.surroundings.script_state import StatePickler
 
 _PLAIN_INPUTS = {"builtins", "collections", "itertools", "array", "numpy", "pandas"}  # Modules of such iterables.
+_CALL_A_FUNCTION = {
+    "map",
+    "starmap",
+    "filter",
+    "filterfalse",
+    "callable_iterator",
+    "accumulate",
+    "takewhile",
+    "dropwhile",
+    "groupby",
+}
 _MOST_WATCHED = 20  # Each generator that a job watches adds about 40 µs to a call.
 
 _stand_ins: weakref.WeakValueDictionary[tuple[int, int], FunctionType] = weakref.WeakValueDictionary()
@@ -253,4 +264,8 @@ def runs_code(iterables: Iterable[object]) -> bool:
 
 
 def _may_be_run(obj: object, by: object) -> bool:
-    return isinstance(obj, Iterator) or (callable(obj) and type(by).__name__ in ("map", "starmap", "filter"))
+    """Python's own iterators also go through any object that has `__getitem__`, and call a function for each item."""
+    kind = type(by).__name__
+    if isinstance(obj, Iterator) or kind in ("iterator", "reversed"):
+        return True
+    return callable(obj) and kind in _CALL_A_FUNCTION

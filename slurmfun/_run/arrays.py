@@ -5,7 +5,6 @@ with its own, or a driver that has given up looking for it. Any other array leav
 for a job whose id was lost only saves waste, and is not what keeps a call from running twice.
 """
 
-import posixpath
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.model import Submission, TrackedJob
 from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
-from slurmfun._core.run.view import Variables
+from slurmfun._core.run.view import Variables, variables_for
 from slurmfun._format import claims
 from slurmfun._format.status import SbatchReply
 from slurmfun._jobs.listings import OwnedJob
@@ -23,6 +22,7 @@ from slurmfun._jobs.scheduler import JobRequest
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.watch import Watch
 from slurmfun._loop import Background
+from slurmfun._run import job_conditions
 from slurmfun._run.exclusions import Exclusions
 from slurmfun._run.replica import Replica
 from slurmfun._site.link import despite_outages
@@ -55,14 +55,18 @@ class Arrays:
         site, state, layout = self._site, self._replica.state, self._replica.directory.layout
         cwd = await site.full_path(submission.pool.settings.environment.cwd)
         resources = await site.with_full_paths(start_conditions.resources_for(state, submission))
-        start_in = posixpath.normpath(posixpath.join(cwd, str(resources.get("chdir", "."))))
-        await self._replica.directory.write_submission(state.manifest, submission, start_in)
-        variables = self._variables()
+        settings, variables = (
+            submission.pool.settings,
+            variables_for(submission.pool.settings_number, self._variables()),
+        )
+        conditions = await job_conditions.of(site, settings, resources, variables)
+        plan = job_conditions.recording_plan(site, state.manifest["id"], settings, resources, conditions)
+        await self._replica.directory.write_submission(state.manifest, submission, conditions.directory, plan)
         request = JobRequest(
             script=layout.script(submission.id),
             resources=resources,
             cwd=cwd,
-            environment=variables[max(first for first in variables if first <= submission.pool.settings_number)],
+            environment=variables,
             tasks=submission.request.tasks if submission.request.as_array else None,
             throttle=submission.request.throttle,
             logs=layout.logs(submission.id),

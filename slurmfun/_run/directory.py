@@ -11,8 +11,19 @@ from slurmfun._core.run.model import Batch, Pool, Submission
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox, upgrades
+from slurmfun._format.dependencies import records
 from slurmfun._format.events import Location
-from slurmfun._format.layout import FORMAT, RELATIVE, Assignment, BatchFile, Files, Layout, Manifest, forwarding_beside
+from slurmfun._format.layout import (
+    FORMAT,
+    RELATIVE,
+    Assignment,
+    BatchFile,
+    Files,
+    Layout,
+    Manifest,
+    RecordingPlan,
+    forwarding_beside,
+)
 from slurmfun._format.settings import idle_seconds, jobs_stop_on_error
 from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
@@ -143,7 +154,9 @@ class RunDirectory:
                 path = forwarding_beside(submission.adopted_script)
                 await self.link.call(files.write, posixpath.dirname(path), path, address)
 
-    async def write_submission(self, manifest: Manifest, submission: Submission, start_in: str) -> None:
+    async def write_submission(
+        self, manifest: Manifest, submission: Submission, start_in: str, recording: RecordingPlan | None = None
+    ) -> None:
         """Put in place all that the jobs of a submission need."""
         id, pool, request = submission.id, submission.pool, submission.request
         function, modules, policy = pool.settings.program.function, pool.settings.program.modules, pool.policy
@@ -176,6 +189,7 @@ class RunDirectory:
             has_inbox=pool.inbox is not None,
             gives_back=manifest["executor"] and not policy.chunksize,
             adopted=list(submission.jobs),
+            recording=recording,
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         # A job makes its own folder of journals if it can, which shows that it has started.
@@ -186,4 +200,4 @@ class RunDirectory:
             f"{journals}/": b"",
             f"{RELATIVE.logs(id)}/": b"",
         }
-        await self.write(contents)
+        await self.write(contents | ({f"{records.FOLDER}/": b""} if recording else {}))

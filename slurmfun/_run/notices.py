@@ -75,6 +75,8 @@ class Notices:
             logger.warning("%s%s", self._prefix, memory_warning(kept))
         if snapshot.node_without_sbatch and not snapshot.done:
             self.warn_once("sbatch", sbatch_warning(snapshot.node_without_sbatch))
+        if snapshot.cache_warning:
+            self.warn_once(f"cache {self._id}", snapshot.cache_warning)
         earlier, self._told = self._told, snapshot
         for ended in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[ended.start]

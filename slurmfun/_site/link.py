@@ -27,7 +27,7 @@ _LOGIN_SECONDS = 180  # This leaves time to find a phone and type a one-time cod
 
 _LOADER = """\
 import sys, types
-for name in "slurmfun", "slurmfun._format", "slurmfun._site":
+for name in "slurmfun", "slurmfun._format", "slurmfun._format.dependencies", "slurmfun._site", "slurmfun._site.cache":
     sys.modules[name] = types.ModuleType(name)
 for name, source in {sources!r}:
     sys.modules[name] = module = types.ModuleType(name)

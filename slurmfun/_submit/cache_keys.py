@@ -37,7 +37,11 @@ def store(
     if fingerprinter.has_seen_other_code((path.removeprefix(folder), data) for path, data in files.items()):
         raise SerializationError("a module was edited while the calls were being pickled. Start the map again.")
     classes = {key: [str(each.__module__), each.__qualname__] for key, each in sender.table.items()}
-    files[RELATIVE.cache] = json.dumps(CacheFile(facts=identity.facts, classes=classes)).encode()
+    sources = settings.program.modules.sources
+    modules = {
+        path: fingerprinter.digest_of_module(path) or sources[path][1] for path in sources if path.endswith(".py")
+    }
+    files[RELATIVE.cache] = json.dumps(CacheFile(facts=identity.facts, classes=classes, modules=modules)).encode()
     files[RELATIVE.fingerprints] = fingerprints.encode(fingerprinter.calls)
     return CacheKey(family=identity.family, key=identity.key)
 

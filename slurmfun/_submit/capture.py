@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from slurmfun._errors import OptionError, SerializationError
+from slurmfun._format import function_parts
 from slurmfun._format.descriptions import CALLS_PER_BLOCK
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._format.settings import Function
@@ -144,7 +145,13 @@ def new_sender(fn: Callable[..., Any], options: Layer, iterables: tuple[Any, ...
 
 
 def pack_function(
-    sender: Sender, calls: int, folder: int = 0, earlier: Sequence[Function] = (), *, keeps_initializer: bool = False
+    sender: Sender,
+    calls: int,
+    folder: int = 0,
+    earlier: Sequence[Function] = (),
+    *,
+    keeps_initializer: bool = False,
+    in_parts: bool = False,
 ) -> tuple[Function, Files]:
     """The function, with the definitions that it and the arguments carry, `earlier` ones included."""
     # The arguments of a resubmitted call should get today's classes and functions, which may be what was corrected.
@@ -164,7 +171,8 @@ def pack_function(
             raise unpicklable.refusal(sender.function, error) from error
         what = "the initializer, or one of initargs," if sender.initializer else "a class or function in the arguments"
         raise SerializationError(f"{what} cannot be pickled: {error}") from error
-    files[RELATIVE.function(folder)] = b"".join(pickles)
+    path = RELATIVE.function(folder)
+    files |= function_parts.split(path, pickles) if in_parts else {path: b"".join(pickles)}
     return function._replace(classes=function.classes | ({kept: ["", ""]} if kept else {})), files
 
 

@@ -11,6 +11,7 @@ from slurmfun._format.layout import Layout
 from slurmfun._worker import reporter
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from pathlib import Path
 
 # Files in a start's signal directory. The batch script makes and reads them too.
@@ -50,8 +51,6 @@ class Context:
 
     __module__ = "slurmfun"
 
-    index: int
-    """The call's place in the input."""
     attempt: int
     """1 on the first try; retries, requeues, continuations and resubmissions each add one."""
     job_id: str
@@ -69,17 +68,27 @@ class Context:
         writer: reporter.Reporter | None,
         reported: dict[str, Any],
     ) -> None:
-        self.index, self.attempt = -1, 0
+        self.position, self.attempt = -1, 0
+        self.on_use: Callable[[str], None] | None = None  # With `cache=`, it hears of `index` and `dir`.
         self.job_id, self.rank, self.size = job_id, rank, size
         self._layout, self._signals, self._reporter = layout, signals, writer
         self._reported = reported  # What the running call has reported. The worker empties it when the call ends.
+
+    @property
+    def index(self) -> int:
+        """The call's place in the input."""
+        if self.on_use:
+            self.on_use("index")
+        return self.position
 
     @property
     def dir(self) -> Path:
         """The call's own directory, kept across attempts and shared by its ranks."""
         from pathlib import Path
 
-        path = Path(self._layout.call_dir(self.index))
+        if self.on_use:
+            self.on_use("dir")
+        path = Path(self._layout.call_dir(self.position))
         path.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -105,10 +114,10 @@ class Context:
         is_first = not self._reported
         self._reported.update(values)
         if is_first and self._reporter:
-            self._reporter.begin(self.index, self.attempt, self._reported)
+            self._reporter.begin(self.position, self.attempt, self._reported)
 
     def __repr__(self) -> str:
-        return f"<Context of call {self.index}, attempt {self.attempt}, in job {self.job_id}>"
+        return f"<Context of call {self.position}, attempt {self.attempt}, in job {self.job_id}>"
 
 
 active: Context | None = None
@@ -116,7 +125,7 @@ active: Context | None = None
 
 def current() -> Context:
     """The call that this code is running in."""
-    if active is None or active.index < 0:
+    if active is None or active.position < 0:
         raise SlurmfunError(
             "slurmfun.current() works only inside a function that slurmfun is running. "
             "To try one on this machine, use Cluster.local() or call.run_here()."

@@ -76,7 +76,7 @@ def _as_in_a_job(call: StoredCall) -> Iterator[None]:
     limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
     with tempfile.TemporaryDirectory(prefix="slurmfun-call-") as scratch, warnings.catch_warnings():
         context.active = context.Context(Layout(scratch), "here", 0, 1, None, None, {})
-        context.active.index, context.active.attempt = call.index, 1
+        context.active.position, context.active.attempt = call.index, 1
         sys.path += added
         os.environ.update(call.settings.environment.env)
         try:

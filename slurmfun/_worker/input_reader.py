@@ -41,6 +41,10 @@ class InputReader:
             self._names = names
             os.environ[INPUTS_VARIABLE] = json.dumps(names)
 
+    def runs(self) -> set[str]:
+        """The ids of the runs from which results have been read."""
+        return {os.path.basename(file["run"]) for file in self._files.values()}
+
     def value(self, run: str, call: int | None) -> Any:
         file = self._files.get(run) or self._read_file(run)
         if call is None:

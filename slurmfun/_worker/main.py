@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     import asyncio
 
     from slurmfun._program.pickling.packing import Packer
+    from slurmfun._worker.dependencies.recording import Recording
     from slurmfun._worker.giving_back import SliceTimer
 
 _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child processes may follow.
@@ -83,6 +84,7 @@ class Worker:
         self._interruptions = Interruptions(job, ranks=self._size, may_guess=assignment["guesses_from_text"])
         self._event_loop: asyncio.Runner | None = None
         self._timer: SliceTimer | None = None
+        self._recording: Recording | None = None
         self._exit_code = 0
 
     def _enter_run(self, layout: Layout, submission: int, assignment: Assignment) -> None:
@@ -122,6 +124,8 @@ class Worker:
                 self._run_slices()
         if self._event_loop:
             self._event_loop.close()
+        if self._recording:
+            self._recording.close()
         self._leave_run(self._recorder, self._reporter)
         if self._exit_code in (EXIT_RAISED, EXIT_INTERRUPTED) and self._assignment["ranked"]:
             say(f"{RAISED_LINE}\n")
@@ -168,13 +172,18 @@ class Worker:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
             sys.modules["__main__"] = self._program.loader.module
+            self._start_recording()
             initializer = self._program.start()
             spawned.offer(self._layout.root, self._assignment["function"])
             if initializer:
                 doing = "failed in the initializer"
+                if self._recording:
+                    self._recording.before_initializer(initializer)
                 if type(started := initializer()) is CoroutineType:
                     self._run_coroutine(started)
             self._program.started()
+            if self._recording:
+                self._recording.started(self._program.function)
         except BaseException as error:
             from slurmfun._worker import failures
 
@@ -186,6 +195,16 @@ class Worker:
             self._recorder.note(journal.BROKEN, text=words, words=words)
             self._exit_code = EXIT_BROKEN
         return not self._exit_code
+
+    def _start_recording(self) -> None:
+        if plan := self._assignment.get("recording"):
+            from slurmfun._worker.dependencies.recording import Recording
+
+            def warn(words: str) -> None:
+                self._recorder.note_during_call(journal.WARNING, words=words)
+
+            self._recording = Recording(self._layout, self._assignment, plan, self._context, self._inputs.runs, warn)
+            self._recording.start()
 
     def _run_slices(self) -> None:
         if self._assignment["gives_back"] and self._assignment["has_inbox"] and not self._timer:
@@ -219,7 +238,7 @@ class Worker:
         program, loader, dumps, numbers = self._program, self._program.loader, pickle.dumps, values.NUMBERS
         self._start = process.StartingPoint()
         self._interruptions.forget_oom_kills()
-        skips, now, timer = work.skips or None, clock(), self._timer
+        skips, now, timer, recording = work.skips or None, clock(), self._timer, self._recording
         check_skips_at = now + CHECK_SKIPS_EVERY
         for span in work.calls.spans():
             self._recorder.note(journal.BEGIN, work.first, batch=work.batch, next=span.start)
@@ -235,10 +254,12 @@ class Worker:
                 if skips is not None and index in skips:
                     self._recorder.note(journal.SKIPPED, index)
                     continue
-                running.index, began = index, now
+                running.position, began = index, now
                 try:
                     args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
                     args = values_for(args, columns) if columns else args
+                    if recording:
+                        recording.begin(args)
                     began = clock()
                     value = program.function(*args) if type(args) is tuple else program.function(*args, **args.kwargs)
                     if type(value) is CoroutineType:
@@ -253,13 +274,15 @@ class Worker:
                 except BaseException as error:
                     now = clock()
                     loader.generators_drawn_from()  # The next call is not to blame for what this one has drawn.
+                    if recording:
+                        recording.abandon()
                     self._record_exception(error, work, now - began)
                     if self._must_leave():
                         return
                 else:
                     if self._reported:
                         self._end_reports()
-                    record(index, now - began, parts)
+                    record(index, now - began, recording.finish(value, parts) if recording else parts)
                     del parts
                 self._start.restore()
                 args = value = None  # Two large results should not be in memory at once.
@@ -312,7 +335,7 @@ class Worker:
         if sign:
             say(f"slurmfun: the exception above may be due to the end of the job, as {sign}\n")
         note = failures.describe(error) | ({"interrupted": True} if sign else {})
-        self._recorder.note(journal.RAISED, self._context.index, seconds, rest, **note)
+        self._recorder.note(journal.RAISED, self._context.position, seconds, rest, **note)
         self._exit_code = EXIT_INTERRUPTED if sign else EXIT_RAISED
         if not sign and self._assignment.get("stops_on_error") and self._assignment["batch"] is not None:
             self._claimer.skip_all(work.batch)
@@ -332,7 +355,7 @@ class Worker:
         counted = context.TERMINATED not in self._signals.seen(fresh=True)
         if counted and work.continues >= limit:
             return TimeLimitError(f"the call on {_node()} asked to continue more than max_continues={limit} times")
-        self._recorder.note(journal.CONTINUE, self._context.index, seconds, counted=counted)
+        self._recorder.note(journal.CONTINUE, self._context.position, seconds, counted=counted)
         self._signals.send(context.CONTINUING)
         return None
 

@@ -12,6 +12,8 @@ from slurmfun._modules import history
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _DEFAULTS_VARIABLE = "SLURMFUN_DEFAULT_THREADS"  # By this a nested map's job tells our defaults from the user's values.
 
+_getcwd = os.getcwd  # With `cache=`, that of `os` is replaced by one which is far slower.
+
 
 def limit_threads(cpus: int | None, *, is_local: bool, ranks_here: int) -> None:
     """Numerical libraries would start a thread for each core of the node, of which the job may have only one."""
@@ -60,7 +62,7 @@ class StartingPoint:
 
 def _directory() -> str:
     try:
-        return os.getcwd()
+        return _getcwd()
     except FileNotFoundError:
         return ""
 

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from slurmfun._errors import SerializationError
-from slurmfun._format import arguments
+from slurmfun._format import arguments, function_parts
 from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
 from slurmfun._modules import history, import_hook
 from slurmfun._program import process_settings, values
@@ -46,7 +46,7 @@ class StoredProgram:
     def start(self) -> Callable[[], object] | None:
         """Load what all calls share. This gives the initializer, if there is one."""
         path = self._layout.call_functions if self._folder is None else self._layout.function(self._folder)
-        with open(path, "rb") as file:
+        with function_parts.open_function(path) as file:
             self._load_state(file)
             self._load_function(file)
         self._set_up_messages()

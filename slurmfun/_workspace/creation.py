@@ -27,11 +27,12 @@ from slurmfun._provision.prerequisites import NOTHING, Prerequisites
 from slurmfun._run.draft import Draft
 from slurmfun._run.open_run import OpenRun, inspect
 from slurmfun._run.orders import Create
-from slurmfun._site import cache
+from slurmfun._site.cache import index
 from slurmfun._site.link import despite_outages
 from slurmfun._submit import cache_keys, capture, describing, settings
 from slurmfun._submit.code import capture_code
 from slurmfun._workspace import same_map
+from slurmfun._workspace.cache import large_files
 from slurmfun._workspace.catalog import Catalog, new_id, prefix_for
 from slurmfun._workspace.reference import RunRef, attach_hint
 from slurmfun._workspace.stages.links import Links
@@ -88,7 +89,7 @@ def start_map(
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
     sender.mentions.add([files[RELATIVE.arguments]])
-    function, function_files = capture.pack_function(sender, count)
+    function, function_files = capture.pack_function(sender, count, in_parts=bool(policy.cache))
     links.add_function(0, sender.function_inputs)
     files |= function_files
     pickled = capture.pickled_code(files, sender.code, sender.imported, sender.searched)
@@ -212,6 +213,9 @@ async def _upload(run: OpenRun, new: NewRun, draft: Draft) -> None:
         await _unless_cancelled(run, new.links.until_stored(), "the stages before it were being stored")
         await draft.make_folder()  # By this, a mark shows that its stage is on the way.
         draft.link(await new.links.link_to(run.view.root))
+    if key := new.manifest["cache"]:
+        await draft.make_folder()
+        await large_files.link_from_earlier_runs(draft.directory, key, new.files)
     await draft.upload()
 
 
@@ -232,7 +236,7 @@ async def _offer_results(id: str, key: CacheKey, draft: Draft) -> None:
     await draft.take_lease()
     link, layout = draft.directory.link, draft.directory.layout
     try:
-        await link.call(cache.add_to_index, layout.cache_index(key["family"]), key["key"], id)
+        await link.call(index.add_to_index, layout.cache_index(key["family"]), key["key"], id)
     except OSError as error:
         logger.warning("later runs will not find the results of run %s, as the cache's index is damaged: %s", id, error)
 

@@ -1,7 +1,7 @@
 """What one run can give to another through the cache: results that it has stored, and results that are on their way."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from slurmfun._core.run.outcomes import Returned
@@ -10,6 +10,8 @@ from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.view import RunView
 from slurmfun._format.events import Held
 from slurmfun._format.ranges import Ranges
+
+_MOST_REASONS = 1000
 
 
 class Match(NamedTuple):
@@ -33,6 +35,7 @@ class Match(NamedTuple):
 class Offer(NamedTuple):
     stored: list[tuple[Match, Returned]]
     coming: list[Match]
+    outdated: list[tuple[Match, str]]  # Results that are stored but no longer hold, each with the reason.
 
 
 def calls_of(matches: Iterable[Match]) -> Ranges:
@@ -43,7 +46,7 @@ def calls_of(matches: Iterable[Match]) -> Ranges:
 
 
 def offer(earlier: RunView, to: Snapshot, matches: Iterable[Match]) -> Offer:
-    found, snapshot = Offer([], []), earlier.snapshot
+    found, snapshot = Offer([], [], []), earlier.snapshot
     is_older = (snapshot.manifest["created"], snapshot.id) < (to.manifest["created"], to.id)
     under_way = functools.cache(functools.partial(_under_way, earlier, is_older=is_older))
     for match in (each for each in matches if each.calls_there[-1] < snapshot.size):
@@ -54,15 +57,32 @@ def offer(earlier: RunView, to: Snapshot, matches: Iterable[Match]) -> Offer:
                 job = None if outcome.job is None else snapshot.jobs[outcome.job]
                 if not (job and snapshot.is_kept_despite_memory(job)):
                     found.stored.append((match.part(span), outcome))
+            elif isinstance(outcome, Returned) and snapshot.batches[outcome.batch].lineage != match.lineage:
+                found.outdated.append((match.part(span), "an input has been computed again"))
     return found
 
 
-def releases(run: Snapshot, offers: Iterable[Offer]) -> Release:
-    """The request that lets the held calls run, apart from those whose results are on offer."""
-    promised = Ranges()
+def releases(run: Snapshot, offers: Sequence[Offer], changes: str) -> Release:
+    """The request that lets the held calls run, apart from those whose results are on offer.
+
+    `changes` says how the run differs from an earlier one, which explains the calls that no offer has.
+    """
+    promised, moves = Ranges(), []
     for each in offers:
         promised |= calls_of([*each.coming, *(match for match, _ in each.stored)])
-    return Release([Move(batch.id, batch.pending - promised, {}) for batch in run.held_for(Held.CACHE)])
+    outdated = [item for each in offers for item in each.outdated]
+    for batch in run.held_for(Held.CACHE):
+        calls, explained = batch.pending - promised, Ranges()
+        reasons: dict[str, None] = {}
+        for match, reason in outdated if calls else ():
+            if len(calls.within(match.start, match.stop)) > len(explained.within(match.start, match.stop)):
+                explained |= calls.within(match.start, match.stop)
+                reasons[reason] = None
+        if changes and calls - explained:
+            explained, reasons = calls, {changes: None} | reasons
+        miss = (len(explained), list(reasons)[:_MOST_REASONS]) if explained else None
+        moves.append(Move(batch.id, calls, {"miss": miss}))
+    return Release(moves)
 
 
 def _is_offered(run: Snapshot, batch: int, lineage: str) -> bool:

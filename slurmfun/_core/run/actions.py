@@ -95,7 +95,9 @@ class Plan:
 
     def request(self, batch: Batch, calls: Ranges, resources: Resources | None = None, **changes: Any) -> None:
         """Move calls to a new batch. Calls that get the same changes share one, and so share an array."""
-        request = replace(batch.request, calls=Ranges(), after=[], new_pool=False, held=None, replaces_code=False)
+        request = replace(
+            batch.request, calls=Ranges(), after=[], new_pool=False, held=None, replaces_code=False, miss=None
+        )
         request = replace(request, resources=batch.pool.resources if resources is None else resources, **changes)
         key = json.dumps(vars(request) | {"calls": None}, sort_keys=True)
         if key not in self._requests:

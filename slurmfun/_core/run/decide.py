@@ -50,7 +50,7 @@ def decide(state: RunState, context: Circumstances) -> list[Action]:
     if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
         steps += [round.take_back_calls, round.judge_jobs, round.retry_exceptions, round.open_batches]
         steps += [round.end_abandoned_calls, round.submit]
-    for step in (*steps, round.tend_open_pools, round.dismiss_jobs):
+    for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs):
         step()
         if round.plan.events:
             return round.plan.actions()
@@ -174,6 +174,13 @@ class _Round:
                 self.plan.events.append(events.PoolClosed(pool.id))
             elif jobs := warm_workers.near_time_limit(pool, self.context.cluster_time):
                 self.plan.events.append(events.Retired(jobs))
+
+    def release_waiting_workers(self) -> None:
+        """The held calls that they wait for may end without a job, and then no batch says that it is the last."""
+        pools = {each.pool: None for each in self.state.jobs.live_submissions.values() if not each.batch}
+        for pool in () if self.state.manifest["executor"] else pools:
+            if pool.awaits_held_calls and not pool.expects_more():
+                self.plan.events.append(events.PoolClosed(pool.id))
 
     def judge_jobs(self) -> None:
         state, add = self.state, self.plan.events.append

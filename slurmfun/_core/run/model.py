@@ -37,6 +37,7 @@ class Pool:
     jobs: dict[str, TrackedJob] = field(default_factory=dict)  # If Slurm has given an id twice, this has the later job.
     live: dict[int, TrackedJob] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
     is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
+    awaits_held_calls: bool = False  # Whether its workers have been told that more calls are to come.
     inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
     inbox_written: int = 0  # How many of the messages this process has written.
     deaths_in_a_row: int = 0  # How many workers have died in their first call since any call last ended.

@@ -41,7 +41,7 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
                 note.get("words") or f"could not load the function: {note['text']}",
                 True,
             )
-        case kinds.REPORTING:
+        case kinds.REPORTING | kinds.WARNING:
             journal.offset = record.stop
             return True  # It comes in the middle of a call, whose output began earlier.
         case kinds.GIVEN_BACK:

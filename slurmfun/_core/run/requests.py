@@ -101,7 +101,7 @@ class Resubmit(RunRequest):
                     retries=0,
                     continues=0,
                     reason="",
-                    held=Held.INPUTS if state.needs or state.input_jobs else None,  # The inputs may have moved.
+                    held=_held_again(state, batch, changed[base]),
                     replaces_code=_code_of(changed[base]) != _code_of(batch.pool.settings),
                 )
         new = list(changed.values())
@@ -129,6 +129,13 @@ class Resubmit(RunRequest):
 
     def _chosen(self, state: RunState, failed: Ranges, outcome: Raised | Aborted) -> Ranges:
         return _among(failed, self.calls)
+
+
+def _held_again(state: RunState, batch: Batch, settings: Settings) -> Held | None:
+    """The inputs may have moved. And a call that has failed while it waited for the cache may still be found there."""
+    if state.needs or state.input_jobs:
+        return Held.INPUTS
+    return Held.CACHE if batch.request.held is Held.CACHE and settings.policy.cache else None
 
 
 def _code_of(settings: Settings) -> object:

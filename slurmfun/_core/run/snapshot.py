@@ -25,6 +25,7 @@ from slurmfun._log import plural
 from slurmfun._options import Resources
 
 _MOST_AWAITED = 3
+_MOST_REASONS = 3
 
 
 class PoolSnapshot(NamedTuple):
@@ -175,6 +176,7 @@ class Snapshot:
     copied_classes: Mapping[str, str]
     generations: tuple[int, ...]  # For each of the settings.
     node_without_sbatch: str
+    cache_warning: str
     journals_closed: int
     first_submitted: float | None
     refusal: Failure | None
@@ -292,10 +294,19 @@ class Snapshot:
 
     def warnings(self) -> list[str]:
         """What is said wherever the run is shown."""
-        memory = [memory_warning(self.kept_despite_memory)] if self.kept_despite_memory else []
-        return memory + (
-            [sbatch_warning(self.node_without_sbatch)] if self.node_without_sbatch and not self.done else []
-        )
+        memory = self.kept_despite_memory and memory_warning(self.kept_despite_memory)
+        sbatch = self.node_without_sbatch and not self.done and sbatch_warning(self.node_without_sbatch)
+        return [each for each in (memory, sbatch, self.cache_warning) if each]
+
+    def why_run_again(self) -> str:
+        """In one line, how many calls could not reuse the results that earlier runs have of them, and why."""
+        misses = [each.miss for each in self.batches if each.miss]
+        if not misses:
+            return ""
+        count, reasons = sum(count for count, _ in misses), list(dict.fromkeys(r for _, its in misses for r in its))
+        more = [f"and {plural(len(reasons) - _MOST_REASONS, 'more change')}"] if len(reasons) > _MOST_REASONS else []
+        which = "nothing reused" if count >= self.size else f"{count:,} of {self.size:,} run again"
+        return f"{which}: {'; '.join([*reasons[:_MOST_REASONS], *more])}"
 
     def endings_since(self, earlier: Snapshot | None) -> tuple[range, ...]:
         """The calls that have ended since then. If the state has been built afresh, these are all that have ended."""

@@ -20,7 +20,7 @@ from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
 from slurmfun._core.run.submit_limit import Queue, SubmitLimit
 from slurmfun._format import events, inbox, owners
 from slurmfun._format.events import Cause, Event, Failure, Record
-from slurmfun._format.journal import REPORTING, VALUE
+from slurmfun._format.journal import REPORTING, VALUE, WARNING
 from slurmfun._format.layout import Manifest
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.reports import Values
@@ -51,6 +51,7 @@ class RunState:
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
         self.input_owners: dict[str, owners.Owner] = {}  # Which job each id in `input_jobs` means, where that is known.
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
+        self.cache_warning = ""  # Why a job has found that a result of its own cannot be reused.
         self.generation = -1  # How many times the run has been resubmitted.
         self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
         self._generation_of: list[int] = []  # For each of the settings.
@@ -131,6 +132,7 @@ class RunState:
             copied_classes=self.class_files,
             generations=tuple(self._generation_of),
             node_without_sbatch=self.node_without_sbatch,
+            cache_warning=self.cache_warning,
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
             refusal=self.refusal,
@@ -174,8 +176,8 @@ class RunState:
                         retired.retired = True
                         self._tell_workers(retired.submission.pool, inbox.RETIRE, retired.id)
                 case events.PoolClosed(pool):
-                    self.pools[pool].is_open = False
-                    self.open_pools.remove(self.pools[pool])
+                    self.pools[pool].is_open = self.pools[pool].awaits_held_calls = False
+                    self.open_pools = [each for each in self.open_pools if each.is_open]
                     self._tell_workers(self.pools[pool], inbox.END)
                 case events.PassedOn(jobs):
                     self.jobs.pass_on(jobs)
@@ -281,6 +283,7 @@ class RunState:
 
     def _open_batch(self, batch: Batch, calls: Ranges, slices: list[int]) -> None:
         self.calls.open(batch, calls, slices)
+        batch.pool.awaits_held_calls = batch.pool.expects_more()
         self.to_write.add(batch)
         if batch.pool.inbox:
             self.inboxes_to_write.add(batch.pool)
@@ -357,6 +360,8 @@ class RunState:
                 new.append(record)
                 if record.kind == REPORTING:
                     self.jobs.reporting.append(journal)
+                elif record.kind == WARNING:
+                    self.cache_warning = note["words"]
                 self._journals_closed += journal.closed
                 if "lacks_sbatch" in note:
                     self.node_without_sbatch = journal.node

@@ -16,6 +16,11 @@ REPORTS_SHOWN = 4  # The progress display has those of this many calls.
 Variables = Mapping[str, str] | None  # Those that jobs inherit. None stands for those of a login on the cluster.
 
 
+def variables_for(settings: int, variables: Mapping[int, Variables]) -> Variables:
+    """Those of the jobs that have the settings with this number."""
+    return variables[max(first for first in variables if first <= settings)]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class RunView:
     root: str  # The path of the run directory, on the cluster.

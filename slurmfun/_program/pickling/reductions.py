@@ -67,6 +67,8 @@ def reduce(obj: Any) -> Any:
         return rebuilding.cell, ()
     if issubclass(cls, ModuleType) and is_importable(obj):
         return importlib.import_module, (obj.__name__,)
+    if cls.__name__ in ("PosixPath", "PurePosixPath") and cls.__module__.startswith("pathlib"):
+        return cls, (str(obj),)  # In one piece, a path into a call's folder can be changed when its result is reused.
     if cls is object:
         return _reduce_sentinel(obj)
     if is_cached_by_value(obj):

@@ -38,6 +38,7 @@ async def _download(run: OpenRun, settings: Settings) -> Layout:
     wanted |= {RELATIVE.classes(each.program.function.folder) for each in run.snapshot.settings}
     wanted |= {f"{RELATIVE.code(modules.folder or 0)}/{path}" for path in modules.sources}
     sizes = await storage.directory.link.call(files.sizes, storage.directory.root)
+    wanted |= {path for path in sizes if path.startswith(f"{RELATIVE.function(function.folder)}-")}
     atexit.register(shutil.rmtree, root := tempfile.mkdtemp(prefix="slurmfun-run-"), ignore_errors=True)
 
     async def write(pieces: list[Location], contents: list[bytes | None]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from slurmfun._core.between import offers
@@ -16,7 +17,10 @@ from slurmfun._jobs.monitor import SLOWEST
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.open_run import OpenRun
 from slurmfun._run.orders import Depth
-from slurmfun._site import cache, files
+from slurmfun._site import files
+from slurmfun._site.cache import checking, copying
+from slurmfun._site.cache.checking import Present
+from slurmfun._site.cache.stored import Piece
 
 _BYTES_AT_ONCE = 32 << 20
 _PIECES_AT_ONCE = 5000
@@ -31,14 +35,16 @@ async def read_cache_file(directory: RunDirectory) -> CacheFile:
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
         data = await directory.link.call(files.read, directory.layout.cache)
         stored = json.loads(data or b"")
-        return CacheFile(facts=dict(stored["facts"]), classes=dict(stored["classes"]))
-    return CacheFile(facts={}, classes={})
+        return CacheFile(facts=dict(stored["facts"]), classes=dict(stored["classes"]), modules=stored.get("modules"))
+    return CacheFile(facts={}, classes={}, modules={})
 
 
 class EarlierRun:
-    def __init__(self, run: OpenRun, matches: list[Match]) -> None:
+    def __init__(self, run: OpenRun, matches: list[Match], present: Callable[[int], Awaitable[Present]]) -> None:
+        """`present` gives what the jobs of one of the new run's batches would have."""
         self.run = run
-        self.offer = Offer([], matches)
+        self.offer = Offer([], matches, [])
+        self._present = present
         self._began = self._ask_slurm_at = time.monotonic()
 
     async def update(self, new: Snapshot) -> None:
@@ -53,29 +59,53 @@ class EarlierRun:
             self._ask_slurm_at = now + min(SLOWEST, _ASK_SLURM_AGAIN_AFTER + (now - self._began) / 10)
             await run.inspect(Depth.SCHEDULER)
             offer = offers.offer(run.view, new, waiting)
-        self.offer = Offer(self.offer.stored + offer.stored, offer.coming)
+        stored, outdated = await self._check(offer.stored)
+        self.offer = Offer(self.offer.stored + stored, offer.coming, self.offer.outdated + offer.outdated + outdated)
+
+    async def _check(self, stored: Stored) -> tuple[Stored, list[tuple[Match, str]]]:
+        """Sort results into those that still hold, and those for which something has changed."""
+        holding: Stored = []
+        outdated, source = [], self.run.storage.directory
+        groups: list[tuple[Present, Stored]] = []
+        for match, outcome in stored:
+            if (present := await self._present(match.batch)) != (groups and groups[-1][0]):
+                groups.append((present, []))
+            groups[-1][1].append((match, outcome))
+        for present, group in groups:
+            pieces = [_piece(match, outcome) for match, outcome in group]
+            verdicts = await source.link.call(checking.find_outdated, source.root, pieces, tuple(present))
+            for (match, outcome), stretches in zip(group, verdicts, strict=True):
+                there = match.there
+                for count, reason in stretches:
+                    part, there = match.part(range(there, there + count)), there + count
+                    if reason:
+                        outdated.append((part, reason))
+                    else:
+                        holding.append((part, outcome))
+        return holding, outdated
 
     def is_awaited(self, call: int | None) -> bool:
         """Whether we wait for the job with this call. A worker has none of its own, and may run any."""
         return call is None or any(call in match.calls_there for match in self.offer.coming)
 
     def withdraw(self) -> None:
-        self.offer = Offer([], [])
+        self.offer = Offer([], [], self.offer.outdated)
 
     async def copy_some(self, to: RunDirectory) -> Reused:
         """Take some stored results off the offer, and copy them. Those that are damaged are left out."""
         source, link = self.run.storage.directory, to.link
         origin, stored = await self._take_some(to)
         pieces = [_piece(match, outcome) for match, outcome in stored]
-        copied = await link.call(cache.copy_results, to.root, RELATIVE.reused, source.root, pieces)
+        copied = await link.call(copying.copy_results, to.root, RELATIVE.reused, source.root, pieces)
         copies: list[Copy] = []
         for (match, outcome), found in zip(stored, copied, strict=True):
             if found:
                 skipped = match.there - outcome.calls.start
                 seconds = outcome.seconds[4 * skipped : 4 * (skipped + match.stop - match.start)]
                 _append(copies, Copy(match.batch, match.start, seconds, list(map(Location._make, found[0])), found[1]))
+            else:
+                self.offer.outdated.append((match, checking.DAMAGED))
         intact = [match for (match, _), found in zip(stored, copied, strict=True) if found]
-        await link.call(cache.link_call_folders, to.layout.calls, source.layout.calls, [each[1:4] for each in intact])
         pairs = (pair for match in intact for pair in enumerate(match.calls_there, match.start))
         reports = [(index, values) for index, there in pairs if (values := self.run.view.report_of(there))]
         return Reused(origin, copies, reports)
@@ -106,15 +136,14 @@ class EarlierRun:
             class_files = [path for path, pickled_by in snapshot.class_files.items() if pickled_by == version]
             origin = Origin(maker[0], version, names, class_files, maker[1])
         paths = [source.root + path for path in dict.fromkeys(origin.class_files)]
-        return origin._replace(class_files=await to.link.call(cache.copy_classes, to.root, RELATIVE.reused, paths))
+        return origin._replace(class_files=await to.link.call(copying.copy_classes, to.root, RELATIVE.reused, paths))
 
 
 def _piece(match: Match, outcome: Returned) -> tuple[Any, ...]:
-    """As `cache.copy_results` takes it."""
-    stored = outcome.numbers_in_records
-    start = stored.start + match.there - outcome.calls.start
-    chosen = start, start + match.stop - match.start
-    return match.start, chosen, (stored.start, stored.stop), [tuple(each) for each in outcome.locations]
+    """It is a plain tuple, as only those reach the helper."""
+    numbers, locations = outcome.numbers_in_records, [(path, start, stop) for path, start, stop in outcome.locations]
+    size, skipped = match.stop - match.start, match.there - outcome.calls.start
+    return tuple(Piece(match.start, match.there, size, skipped, (numbers.start, numbers.stop), locations))
 
 
 def _append(copies: list[Copy], copy: Copy) -> None:

@@ -6,13 +6,14 @@ Both are entries in the ledger, so any driver can take over. Whatever goes wrong
 
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator, Iterator
 
 from slurmfun._core.between import offers
 from slurmfun._core.between.offers import Match
-from slurmfun._core.run.requests import Request, Store
+from slurmfun._core.run.requests import Fail, Request, Store
 from slurmfun._errors import ConnectError, SlurmfunError
-from slurmfun._format.events import Held
+from slurmfun._format.events import Cause, Failed, Failure, Held
 from slurmfun._format.layout import RELATIVE, CacheKey
 from slurmfun._format.ranges import Ranges
 from slurmfun._jobs.slurm.replies import stuck_warning
@@ -20,12 +21,12 @@ from slurmfun._log import logger, plural
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.open_run import OpenRun
 from slurmfun._run.orders import ShowCacheSource
-from slurmfun._site import cache
-from slurmfun._workspace.cache.earlier_run import EarlierRun, read_cache_file
+from slurmfun._site.cache import copying, index
+from slurmfun._workspace.cache import misses
+from slurmfun._workspace.cache.earlier_run import EarlierRun
+from slurmfun._workspace.cache.present import Presents
 from slurmfun._workspace.finder import Finder
 from slurmfun._workspace.watched_runs import WatchedRuns
-
-_CHANGES_NAMED = 3
 
 
 class Reuse:
@@ -36,7 +37,10 @@ class Reuse:
         self._earlier: list[EarlierRun] = []
         self._index: list[tuple[str, str]] = []  # The other runs whose function has the same name, newest first.
         self._searched: set[int] = set()  # The batches that the earlier runs have been matched with.
-        self._has_told = False
+        self._presents = Presents(run)
+        self._changes = ""  # How the run differs from the most likely earlier one.
+        self._without_room_since: float | None = None
+        self._has_told = self._has_warned = False
 
     async def requests(self) -> AsyncIterator[Request]:
         """This does a bounded amount of the work, and asks for another tick if there is more."""
@@ -48,23 +52,42 @@ class Reuse:
         earlier = self._earlier
         yield self._releases(earlier)  # This comes first, so that new calls queue while old results are copied.
         if source := next((each for each in earlier if each.offer.stored), None):
-            if copied := await self._copy_some(source):
+            try:
+                copied = await self._copy_some(source)
+            except OSError as error:
+                yield self._wait_for_room(error)
+                return
+            self._without_room_since = None
+            if copied:
                 yield copied
             yield self._releases(earlier)
         self._searched = batches
         self._show_what_is_awaited([each for each in earlier if each.offer.coming])
         if any(each.offer.stored for each in earlier) and self._run.snapshot.held:
             self._run.follow()
-        elif not self._has_told and not self._run.snapshot.awaiting_inputs:
-            self._has_told = True
-            await self._tell_the_user()
+        elif not self._run.snapshot.awaiting_inputs:
+            self._tell_the_user()
 
     def stop(self) -> None:
         self._watched.clear()
+        self._presents.forget()
         self._earlier, self._searched = [], set()
 
     def _releases(self, earlier: list[EarlierRun]) -> Request:
-        return offers.releases(self._run.snapshot, (each.offer for each in earlier))
+        return offers.releases(self._run.snapshot, [each.offer for each in earlier], self._changes)
+
+    def _wait_for_room(self, error: OSError) -> Request:
+        """To run the calls instead would cost days, and fill the same disk. Resubmitting them asks the cache again."""
+        snapshot, now = self._run.snapshot, time.monotonic()
+        self._without_room_since = self._without_room_since or now
+        if now < self._without_room_since + snapshot.settings[-1].policy.fs_timeout:
+            self._run.notices.warn_once("room", f"there is no room to copy the results that it reuses: {error}")
+            return Fail([])
+        self._without_room_since = None
+        failure = Failure(
+            Cause.REFUSED, f"cannot copy its result from an earlier run: {error}. Make room, and resubmit"
+        )
+        return Fail([Failed(batch.id, batch.pending, failure) for batch in snapshot.held_for(Held.CACHE)])
 
     @property
     def _key(self) -> CacheKey:
@@ -88,15 +111,17 @@ class Reuse:
         self.stop()
         self._index = []
         with _as_a_miss():
-            index = await link.call(cache.read_index, layout.cache_index(self._key["family"]), layout.workdir)
-            self._index = [(key, id) for key, id in index if id != self._run.view.id]
+            listed = await link.call(index.read_index, layout.cache_index(self._key["family"]), layout.workdir)
+            self._index = [(key, id) for key, id in listed if id != self._run.view.id]
             paths = [layout.of_run(id) + RELATIVE.fingerprints for key, id in self._index if key == self._key["key"]]
-            paths = [paths[position] for position in await link.call(cache.rank, layout.fingerprints, paths)]
+            paths = [paths[position] for position in await link.call(index.rank, layout.fingerprints, paths)]
             while paths and (wanted := self._held_apart_from(found)):
-                position, matches = await link.call(cache.first_match, layout.fingerprints, paths, wanted)
+                position, matches = await link.call(index.first_match, layout.fingerprints, paths, wanted)
                 if matches:
                     found |= await self._add_run(os.path.dirname(paths[position]), matches)
                 del paths[: position + 1]
+        is_all_found = not self._held_apart_from(found)
+        self._changes = "" if is_all_found else await misses.changes(self._own, self._key["key"], self._index)
 
     def _held_apart_from(self, found: Ranges) -> list[tuple[int, int, int]]:
         batches = self._run.snapshot.held_for(Held.CACHE)
@@ -109,7 +134,7 @@ class Reuse:
             Match(batch, start, stop, there, snapshot.batches[batch].lineage) for batch, start, stop, there in rows
         ]
         with _as_a_miss():
-            earlier = EarlierRun(await self._finder.open_at(root, self._run), matches)
+            earlier = EarlierRun(await self._finder.open_at(root, self._run), matches, self._presents.of_batch)
             await earlier.update(snapshot)
             if any(earlier.offer):
                 self._earlier.append(earlier)
@@ -142,9 +167,15 @@ class Reuse:
                     self._run.notices.warn_once(job.status.reason, warning)
                     break
 
-    async def _tell_the_user(self) -> None:
-        """A change that makes everything run again is a warning, since it may not have been meant."""
+    def _tell_the_user(self) -> None:
+        """A change that makes calls run again is a warning, since it may not have been meant."""
         snapshot, inform = self._run.snapshot, self._run.notices.inform
+        if not self._has_warned and (why := snapshot.why_run_again()):
+            self._has_warned = True
+            logger.warning("run %s: %s", snapshot.id, why)
+        if self._has_told:
+            return
+        self._has_told = True
         reused = sum(len(calls) for calls, _ in snapshot.reused)
         parts = [f"reused {reused:,} of {plural(snapshot.size, 'result')}"] if reused else []
         if snapshot.held:
@@ -154,39 +185,20 @@ class Reuse:
             inform("; ".join(parts))
         elif not self._index:
             inform(f"nothing reused: there is no earlier run of {snapshot.manifest['function']} with cache=")
-        elif changes := await self._changes():
-            logger.warning("run %s: nothing reused: %s", snapshot.id, _have_changed(changes))
-        else:
+        elif not self._has_warned:
             inform("nothing reused: no earlier run has a result for these arguments")
-
-    async def _changes(self) -> list[str]:
-        """The names of the things that differ from what the most likely earlier run had."""
-        same = [id for key, id in self._index if key == self._key["key"]]
-        other = RunDirectory(self._own.link, self._own.layout.of_run(same[0] if same else self._index[0][1]))
-        earlier, now = (await read_cache_file(other))["facts"], (await read_cache_file(self._own))["facts"]
-        names = [name for name in now if earlier.get(name, now[name]) != now[name]]
-        if not same and not names:
-            added_or_removed = [name for name in now | earlier if (name in now) != (name in earlier)]
-            names = added_or_removed if earlier and added_or_removed else ["the function"]
-        return ["cache="] if "cache=" in names else names  # Then the other facts cannot be compared.
-
-
-def _have_changed(names: list[str]) -> str:
-    if len(names) == 1:
-        return f"{names[0]} has changed"
-    if len(names) > _CHANGES_NAMED:
-        names = [*names[:_CHANGES_NAMED], f"{len(names) - _CHANGES_NAMED:,} more"]
-    return f"{', '.join(names[:-1])} and {names[-1]} have changed"
 
 
 @contextlib.contextmanager
 def _as_a_miss(earlier: EarlierRun | None = None) -> Iterator[None]:
-    """A link that has dropped is no reason to run anything again, so that error is passed on."""
+    """A dropped link or a full disk is no reason to run anything again, so those errors are passed on."""
     try:
         yield
     except ConnectError:
         raise
     except (SlurmfunError, OSError) as error:
+        if getattr(error, "errno", None) in copying.NO_ROOM:
+            raise
         logger.debug("the cache passes over an earlier run: %s", error)
         if earlier:
             earlier.withdraw()

@@ -20,7 +20,8 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.stage_inputs import InputFile
 from slurmfun._jobs.external import ExternalJob
 from slurmfun._run.open_run import OpenRun
-from slurmfun._site import cache, files
+from slurmfun._site import files
+from slurmfun._site.cache import copying
 from slurmfun._workspace.finder import Finder
 from slurmfun._workspace.watched_runs import WatchedRuns
 
@@ -176,7 +177,7 @@ class HeldCalls:
         own = self._stage.storage.directory
         for path in (root + path for path in snapshot.class_files if root + path not in self._copied):
             try:
-                [self._copied[path]] = await own.link.call(cache.copy_classes, own.root, RELATIVE.reused, [path])
+                [self._copied[path]] = await own.link.call(copying.copy_classes, own.root, RELATIVE.reused, [path])
             except FileNotFoundError:  # The calls that need one of its classes fail, and say so.
                 continue
         stored = snapshot.class_files.items()

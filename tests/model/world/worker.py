@@ -17,6 +17,8 @@ from slurmfun._format.layout import Layout
 from slurmfun._program import process_settings
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._worker import context, frozen, main, recorder, slices, usage
+from slurmfun._worker.dependencies import memory, names
+from slurmfun._worker.dependencies.recording import Recording
 from slurmfun._worker.interruptions import Interruptions
 from world import internals, threads
 from world.clock import Killed
@@ -171,7 +173,7 @@ class _Program(main.StoredProgram):
     def _call(self, /, *args, **kwargs):
         clock, running = self._world.clock, context.active
         job = clock.process.job
-        job.attempt = attempt = Attempt(os.path.basename(running._layout.root), running.index, job.id, clock.now)
+        job.attempt = attempt = Attempt(os.path.basename(running._layout.root), running.position, job.id, clock.now)
         self._world.note_attempt(attempt)
         try:
             return self._function(*args, **kwargs)
@@ -202,6 +204,10 @@ def _constant_replacements():
         (main, "gc", SimpleNamespace(freeze=nothing)),
         (main, "faulthandler", SimpleNamespace(enable=nothing)),
         (usage, "Meter", lambda: SimpleNamespace(read=dict)),
+        # Hooks would stay in the real process. So a call's record has only what its values name, and its own folder.
+        (Recording, "_watch_process", nothing),
+        (names, "reached_by", lambda function: names.Found([], [], [])),
+        (memory, "of_user", nothing),
         # All processes share their modules, and their settings for warnings and logging.
         (frozen, "set_up_imports", nothing),
         (ScriptLoader, "change", nothing),

@@ -1,0 +1,135 @@
+"""All that has been sighted during one call, and the entries that follow from it."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from slurmfun._format.dependencies import path_states, records
+from slurmfun._format.dependencies.records import Entry
+from slurmfun._program import local_files
+from slurmfun._worker.dependencies import memory, sightings
+from slurmfun._worker.dependencies.call_files import UnfitError, Use, folders_in_use, parents_of
+from slurmfun._worker.dependencies.callers import Caller
+from slurmfun._worker.dependencies.entries import Entries, RecentContent
+from slurmfun._worker.dependencies.observer import TOO_MANY
+from slurmfun._worker.dependencies.places import Places
+from slurmfun._worker.dependencies.sightings import Sighting
+
+
+class Surroundings(NamedTuple):
+    """What all calls of a worker have in common."""
+
+    places: Places
+    entries: Entries
+    content: RecentContent
+    logs: set[str]  # The files that stay open for writing, or that calls only append to.
+    temporary_folders: set[str]
+
+
+class Finding(NamedTuple):
+    entries: list[Entry]
+    is_lasting: bool  # Whether they are known to count for the worker's later calls.
+    may_be_kept: bool  # Whether they do so if the call has left anything in the worker's memory.
+
+
+class CurrentCall:
+    def __init__(self, around: Surroundings) -> None:
+        self.began = time.time()
+        self.has_unseen_code = False
+        self.own_folder = ""  # It is known once the call has asked for it.
+        self.marked: dict[str, str] = {}  # The stamp of each `File`, by its path. Those count by their fingerprints.
+        self.sightings: list[Sighting] = []
+        self._around = around
+        self._uses: dict[str, Use] = {}  # By their full paths.
+        self._others: dict[Sighting, None] = {}
+        self._library_marks: dict[int, tuple[dict[str, Any], list[object], list[Use]]] = {}
+
+    def add(self, sighting: Sighting, caller: Caller | None = None) -> None:
+        """With a `caller`, the libraries that are reading the file are watched for whether they keep what it has."""
+        if len(self._uses) + len(self._others) > 2 * records.MOST_FILES:  # Each child has a limit of its own.
+            self._others[Sighting(records.UNFIT, TOO_MANY, "", sighting.is_lasting)] = None
+            return
+        self.sightings.append(sighting)
+        if sighting.how == sightings.UNSEEN_CODE:
+            self.has_unseen_code = True
+        elif sighting.how not in sightings.USES:
+            self._others[sighting] = None
+        else:
+            use = self._uses.setdefault(self._around.places.full(sighting.name), Use(sighting.state))
+            use.add(sighting)
+            for namespace in caller.libraries if caller and sighting.how == sightings.READ else ():
+                if id(namespace) not in self._library_marks:
+                    self._library_marks[id(namespace)] = namespace, memory.of_library(namespace), []
+                self._library_marks[id(namespace)][2].append(use)
+
+    def has_written(self, path: str) -> bool:
+        return path in self._uses and self._uses[path].is_output
+
+    def findings(self, sources: set[str]) -> Iterator[Finding]:
+        """`sources` are the script and the originals of the user's modules, which count as code."""
+        for namespace, marks, read in list(self._library_marks.values()):
+            for use in read if memory.of_library(namespace) != marks else ():
+                use.is_lasting = True
+        uses = self._uses.copy()
+        if any((each.how, each.name) == (records.UNFIT, TOO_MANY) for each in list(self._others)):
+            uses = {path: use for path, use in uses.items() if use.is_lasting}
+        explained = folders_in_use(uses)
+        uses = {path: use for path, use in uses.items() if self._counts(path, use, sources)}
+        for path, use in uses.items():
+            try:
+                entries = self._entries_for(path, use, explained)
+            except UnfitError as error:
+                entries = [Entry(records.UNFIT, str(error))]
+            is_input = not use.is_output
+            yield Finding(entries, use.is_lasting and is_input, is_input and not use.is_given)
+        for sighting in list(self._others):
+            may_be_kept = sighting.how != records.INDEX
+            yield Finding(self._around.entries.for_sighting(sighting), sighting.is_lasting, may_be_kept)
+
+    def _counts(self, path: str, use: Use, sources: set[str]) -> bool:
+        around = self._around
+        if use.is_log and not os.path.isdir(path):
+            around.logs.add(path)
+        if sightings.TEMPORARY_FOLDER in use.hows and os.path.isdir(path):
+            around.temporary_folders.add(path)
+        if (path in around.logs and use.read is None) or (use.hows == {sightings.IN_CODE} and not self.has_unseen_code):
+            return False
+        if path in sources and use.hows.isdisjoint({sightings.READ, sightings.IN_ARGUMENTS, sightings.WRITTEN}):
+            return False
+        if self.own_folder and f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(self.own_folder)}/"):
+            return False
+        return sightings.IN_RESULT in use.hows or not self._is_temporary(path, use)
+
+    def _is_temporary(self, path: str, use: Use) -> bool:
+        for folder in path, *parents_of(path):
+            is_new = folder in self._uses and sightings.TEMPORARY_FOLDER in self._uses[folder].hows
+            if is_new or folder in self._around.temporary_folders:
+                return True
+        return sightings.TEMPORARY in use.hows
+
+    def _entries_for(self, path: str, use: Use, explained: set[str]) -> list[Entry]:
+        around = self._around
+        if origin := next((each for each in (path, *parents_of(path)) if each in self.marked), None):
+            if not local_files.is_as_stamped(origin, self.marked[origin], inside=path.removeprefix(origin)):
+                raise UnfitError(f"{origin} changed while the call was running")
+            use.states(use.state_now(path), self.began)
+            return []
+        after = use.state_now(path)
+        if after == path_states.FOLDER and around.places.holds_the_program(path):
+            return []
+        names = {os.path.realpath(path)} if self.own_folder and path.startswith(self.own_folder) else use.names
+        entries = [around.entries.for_path(name, state) for name in names for state in use.states(after, self.began)]
+        if use.is_output or sightings.IN_RESULT in use.hows:  # Nobody makes these again for a later run's stages.
+            entries = [each._replace(kind=records.FILE) if each.kind == records.INPUT else each for each in entries]
+        is_pattern = after == path_states.MISSING and "*" in use.name
+        folder = re.sub(r"/[^/]*\*.*", "", path) if is_pattern else path
+        is_unexplained = (is_pattern or after == path_states.FOLDER) and folder not in explained
+        if is_unexplained and use.stands_for_its_content(has_unseen_code=self.has_unseen_code):
+            is_made = sightings.IN_RESULT in use.hows or not (is_pattern or use.before)
+            entries += around.content.entries_for(use.name, math.inf if is_made else self.began)
+        return entries
