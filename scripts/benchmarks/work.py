@@ -58,3 +58,14 @@ def checksum_of(path: str) -> int:
 
 def check_doubled(inputs: Iterable[float], results: Iterable[float]) -> None:
     assert all(result == 2 * x for x, result in zip(inputs, results, strict=True)), "a result is wrong"
+
+
+def read_number(path: str) -> int:
+    with open(path) as file:
+        return int(file.read())
+
+
+def read_byte(path: str, offset: int) -> int:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(1)[0]

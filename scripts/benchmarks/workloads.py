@@ -34,7 +34,14 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "stall": _stall(size(50)),
             "stall-packed": _stall(size(1_000_000), jobs=4),
         },
-        "cache": {"all-cached": _all_cached(size(10_000), size(1000)), "fingerprint": _fingerprint(size(10**9))},
+        "cache": {
+            "all-cached": _all_cached(size(10_000), size(1000)),
+            "own-files": _own_files(size(10_000)),
+            "large-file": _large_file(2 * 10**9),
+            "first-time": _first_time(size(100_000)),
+            "record-size": _record_size(),
+            "fingerprint": _fingerprint(size(10**9)),
+        },
         "pipelines": {
             "hand-over": _hand_over(max(2, size(8))),
             "large-values": _large_values(size(2 * 10**9)),
@@ -188,6 +195,34 @@ def _all_cached(calls: int, runs: int) -> Workload:
         ]
     }
     return Workload(f"A sweep of {calls:,} cached calls, beside {runs:,} other runs", trials, [_time(Target("2 s", 2))])
+
+
+def _own_files(calls: int) -> Workload:
+    rows = [_time(Target("2 s", 2)), Row("first", "time of the run that computed them", "s")]
+    trials = {OURS: Trial("caching.own_files", calls=calls)}
+    return Workload(f"{calls:,} cached calls that each read a small file of their own", trials, rows)
+
+
+def _large_file(size: int) -> Workload:
+    rows = [_time(), Row("read", "read by the driver and its helper", "MB", (Target("100 MB", 100),))]
+    trials = {OURS: Trial("caching.large_file", size=size)}
+    return Workload(f"100 cached calls that read one unchanged file of {size / 1e9:g} GB", trials, rows)
+
+
+def _first_time(calls: int) -> Workload:
+    trials = {
+        label: Trial("caching.first_time", calls=calls, cache=cache)
+        for label, cache in [(OURS, True), ("no cache", False)]
+    }
+    return _short_race(f"{calls:,} trivial calls with cache=True, the first time", trials, [_time()])
+
+
+def _record_size() -> Workload:
+    rows = [
+        Row("size", "a call's record", "kB", (Target("10 kB", 10),)),
+        Row("files", "files that four jobs share", ""),
+    ]
+    return Workload("A call that imports PyTorch", {OURS: Trial("caching.record_size")}, rows)
 
 
 def _fingerprint(size: int) -> Workload:
