@@ -102,6 +102,7 @@ class Assignment(TypedDict):
     gives_back: bool  # Whether a worker gives back the rest of a slice that turns out to be slow.
     adopted: list[str]  # The workers of an executor's earlier run that are to move here.
     recording: RecordingPlan | None  # None unless the run has `cache=`.
+    foreign_variables: list[str]  # Those that another process has given otherwise than the calls were to have them.
 
 
 class BatchFile(TypedDict):

@@ -61,7 +61,9 @@ class Arrays:
         )
         conditions = await job_conditions.of(site, settings, resources, variables)
         plan = job_conditions.recording_plan(site, state.manifest["id"], settings, resources, conditions)
-        await self._replica.directory.write_submission(state.manifest, submission, conditions.directory, plan)
+        await self._replica.directory.write_submission(
+            state.manifest, submission, conditions.directory, plan, conditions.foreign
+        )
         request = JobRequest(
             script=layout.script(submission.id),
             resources=resources,

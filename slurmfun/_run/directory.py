@@ -5,7 +5,7 @@ import functools
 import json
 import posixpath
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from slurmfun._core.run.model import Batch, Pool, Submission
 from slurmfun._core.run.state import RunState
@@ -155,7 +155,12 @@ class RunDirectory:
                 await self.link.call(files.write, posixpath.dirname(path), path, address)
 
     async def write_submission(
-        self, manifest: Manifest, submission: Submission, start_in: str, recording: RecordingPlan | None = None
+        self,
+        manifest: Manifest,
+        submission: Submission,
+        start_in: str,
+        recording: RecordingPlan | None = None,
+        foreign: Sequence[str] = (),
     ) -> None:
         """Put in place all that the jobs of a submission need."""
         id, pool, request = submission.id, submission.pool, submission.request
@@ -190,6 +195,7 @@ class RunDirectory:
             gives_back=manifest["executor"] and not policy.chunksize,
             adopted=list(submission.jobs),
             recording=recording,
+            foreign_variables=list(foreign),
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         # A job makes its own folder of journals if it can, which shows that it has started.

@@ -3,6 +3,7 @@
 import hashlib
 import posixpath
 import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from slurmfun._core.run.view import Variables
@@ -16,18 +17,29 @@ from slurmfun._options import Resources
 class JobConditions(NamedTuple):
     directory: str
     values: dict[str, str]  # Of the variables.
+    foreign: list[str]  # The variables that this process would give otherwise than the one that asked for the calls.
 
 
 async def of(site: Site, settings: Settings, resources: Resources, inherited: Variables) -> JobConditions:
     environment = settings.environment
     chdir = (await site.with_full_paths(resources)).get("chdir", ".")
     directory = posixpath.normpath(posixpath.join(await site.full_path(environment.cwd), str(chdir)))
-    if not settings.policy.cache:
-        return JobConditions(directory, {})
     if inherited is None:
         inherited = (await site.link.connect()).environment
     texts = f"{environment.setup}\n{resources.get('export', '')}"
-    return JobConditions(directory, variable_states.values_for_job(inherited, environment.env, texts))
+    values = variable_states.values_for_job(inherited, environment.env, texts)
+    return JobConditions(directory, values, _foreign(environment.inherited, inherited, values))
+
+
+def _foreign(states: dict[str, str] | None, inherited: Mapping[str, str], values: dict[str, str]) -> list[str]:
+    """One that `env=` or `setup=` gives its value is the same whoever submits the job."""
+    names = [] if states is None else variable_states.listed({*states, *values})
+    return [
+        name
+        for name in names
+        if values.get(name) == inherited.get(name)
+        and not variable_states.still_holds(name, (states or {}).get(name, variable_states.UNSET), values)
+    ]
 
 
 def recording_plan(

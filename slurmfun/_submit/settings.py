@@ -1,6 +1,7 @@
 """How options become a run's stored settings, and the checks that depend on their values or on the place."""
 
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from slurmfun._errors import OptionError
+from slurmfun._format.dependencies import variables
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Policy
 from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize, rules, several_tasks
@@ -27,8 +29,20 @@ def with_absolute_paths(layer: Layer) -> Layer:
     return layer | {"ship": paths} if paths else layer
 
 
-def for_new_run(options: Layer, *, remote: bool) -> tuple[Environment, Policy]:
-    environment = Environment(default_python(remote=remote), "~" if remote else os.getcwd())
+def inherited_states(inherited: Mapping[str, str] | None) -> dict[str, str] | None:
+    """By these, another process that submits the run's jobs can tell which of its own variables differ."""
+    return None if inherited is None else _states_of(tuple(inherited.items()))
+
+
+@functools.lru_cache(maxsize=1)  # An executor asks for each group of calls.
+def _states_of(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    values, salt = variables.values_for_job(dict(items), {}, ""), os.urandom(4).hex()
+    return {name: variables.state_of(name, values, salt) for name in variables.listed(values)}
+
+
+def for_new_run(options: Layer, inherited: Mapping[str, str] | None, *, remote: bool) -> tuple[Environment, Policy]:
+    directory = "~" if remote else os.getcwd()
+    environment = Environment(default_python(remote=remote), directory, inherited=inherited_states(inherited))
     return override(environment, Policy(), with_absolute_paths(options), remote=remote)
 
 

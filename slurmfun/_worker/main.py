@@ -118,6 +118,10 @@ class Worker:
         ranks_here = process.ranks_on_this_node() if self._assignment["ranked"] else 1
         process.limit_threads(self._assignment["cpus"], is_local=self._assignment["is_local"], ranks_here=ranks_here)
         process.refuse_breakpoints()
+        if foreign := self._assignment.get("foreign_variables"):
+            from slurmfun._worker.dependencies import foreign_variables
+
+            foreign_variables.refuse(foreign)
         if self._set_up():
             self._run_slices()
             while self._claimer.has_ended and self._exit_code != EXIT_INTERRUPTED and self._move_on():
@@ -190,7 +194,7 @@ class Worker:
             if self._recorder.in_forked_child:
                 raise
             words = failures.why_not_started(
-                error.as_error() if isinstance(error, process.Breakpoint) else error, doing, self._program.loader
+                error.as_error() if isinstance(error, process.Refusal) else error, doing, self._program.loader
             )
             self._recorder.note(journal.BROKEN, text=words, words=words)
             self._exit_code = EXIT_BROKEN
@@ -327,7 +331,7 @@ class Worker:
             if refusal is None:
                 return
             error = refusal.with_traceback(error.__traceback__)
-        if isinstance(error, process.Breakpoint):
+        if isinstance(error, process.Refusal):
             error = error.as_error()
         sign = self._sign_of_interruption(error, own_output)
         self._recorder.flush_log()

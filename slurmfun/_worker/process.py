@@ -67,21 +67,21 @@ def _directory() -> str:
         return ""
 
 
-class Breakpoint(BaseException):
-    """This is no Exception, so that the call's `except Exception` cannot hide it."""
+class Refusal(BaseException):
+    """Why a call may not go on. This is no Exception, so that the call's `except Exception` cannot hide it."""
 
     def as_error(self) -> SlurmfunError:
-        return SlurmfunError(
-            "breakpoint() cannot stop in a job, which has no terminal. Remove it, or run the call where there is one, "
-            "with call.run_here() or `slurmfun debug RUN INDEX`."
-        ).with_traceback(self.__traceback__)
+        return SlurmfunError(*self.args).with_traceback(self.__traceback__)
 
 
 def refuse_breakpoints() -> None:
     """A job has no terminal. PYTHONBREAKPOINT can still turn breakpoints off, or name a debugger that needs none."""
 
     def refuse(*_: object, **__: object) -> None:
-        raise Breakpoint
+        raise Refusal(
+            "breakpoint() cannot stop in a job, which has no terminal. Remove it, or run the call where there is one, "
+            "with call.run_here() or `slurmfun debug RUN INDEX`."
+        )
 
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = refuse

@@ -133,7 +133,7 @@ async def _workdir(catalog: Catalog) -> Finding:
 def _environment(site: Site, options: Layer) -> Environment:
     """How a job would start Python. A profile's other options need not make sense until a map adds its own."""
     relevant = {name: options[name] for name in rules.stored_in("Environment") if name in options}
-    return settings.for_new_run(relevant, remote=bool(site.host))[0]
+    return settings.for_new_run(relevant, None, remote=bool(site.host))[0]
 
 
 async def _python(site: Site, options: Layer) -> Finding:

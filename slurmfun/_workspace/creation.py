@@ -58,7 +58,7 @@ def start_map(
 ) -> tuple[RunRef, object]:
     """Also gives what must stay alive for results to find their classes."""
     site = catalog.site
-    environment, policy = settings.for_new_run(options, remote=bool(site.host))
+    environment, policy = settings.for_new_run(options, catalog.variables, remote=bool(site.host))
     resources, per_call = resources_of(options), options.get("per_call")
     if per_call is None:
         settings.check(policy, resources, 0, local=site.is_local)

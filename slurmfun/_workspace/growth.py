@@ -47,7 +47,7 @@ class GrowingRun:
     ) -> AddCalls:
         """The calls get the modules, the directory and the variables that the process has now, as a map would."""
         site, options, resources = catalog.site, self._options, resources_of(self._options)
-        environment, policy = settings.for_new_run(options, remote=bool(site.host))
+        environment, policy = settings.for_new_run(options, catalog.variables, remote=bool(site.host))
         settings.check(policy, resources, len(payloads), local=site.is_local)
         links, calls = Links(site), range(self.size, self.size + len(payloads))
         links.add_after(after, calls)

@@ -41,11 +41,13 @@ def prepare(
     count, batches = _concerned(view, calls, has_changes=has_changes)
     layer = settings.with_absolute_paths(layer)
     function = new_modules = requirements = packages = None
-    has_same_key = False
+    has_same_key, variables = False, site.capture_environment()
+    inherited = settings.inherited_states(variables)
 
     def change(latest: Settings) -> Settings:
         """This is tried now, to refuse a mistake at once, and is used when the request's turn comes."""
         environment, policy = settings.override(latest.environment, latest.policy, layer, remote=bool(site.host))
+        environment = dataclasses.replace(environment, inherited=inherited)
         capture.check_count(count, packed=bool(policy.workers))
         for batch in batches:
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
@@ -123,7 +125,7 @@ def prepare(
         change=change,
         files=files,
         link=links.events_for if links else None,
-        variables=site.capture_environment(),
+        variables=variables,
         prerequisites=Prerequisites(requirements, sender.files_to_upload() if sender else {}),
     )
     return request, sender

@@ -9,11 +9,11 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from slurmfun._modules import import_hook
-from slurmfun._worker.dependencies import callers
+from slurmfun._worker.dependencies import callers, variable_hook
 from slurmfun._worker.dependencies.observer import Observer
 from slurmfun._worker.dependencies.sightings import TEMPORARY, TEMPORARY_FOLDER
 
@@ -25,7 +25,10 @@ def install(observer: Observer) -> None:
     _listen_to_audit_events(observer)
     _wrap_file_functions(observer)
     _wrap_path_functions(observer)
-    _watch_variables(observer)
+    variable_hook.install(
+        lambda name, _: observer.attempt(observer.read_variable, name),
+        lambda: observer.attempt(observer.list_variables),
+    )
     sys.meta_path.insert(0, _Finder(observer))
 
 
@@ -149,27 +152,6 @@ def _wrap_path_functions(observer: Observer) -> None:
     _Wrapper("fspath", fspath)
     os.path.join = join
     import_hook.when_imported("pathlib", wrap_paths)
-
-
-def _watch_variables(observer: Observer) -> None:
-    class Variables(type(os.environ)):  # type: ignore[misc]
-        def __getitem__(self, name: Any) -> Any:
-            if listed.get(id(name)) is not name:
-                observer.attempt(observer.read_variable, name)
-            return super().__getitem__(name)
-
-        def __iter__(self) -> Iterator[Any]:
-            observer.attempt(observer.list_variables)
-            names = list(super().__iter__())
-            listed.clear()
-            listed.update({id(name): name for name in names})
-            return iter(names)
-
-    listed: dict[
-        int, object
-    ] = {}  # The names of the latest listing. To look one of those up is to go through them all.
-    Variables.__name__ = Variables.__qualname__ = type(os.environ).__name__
-    os.environ.__class__ = os.environb.__class__ = Variables
 
 
 class _Finder:

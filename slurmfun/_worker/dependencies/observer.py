@@ -242,10 +242,8 @@ class Observer:
 
     # Variables
 
-    def read_variable(self, name: Any) -> None:
-        if not isinstance(name, str | bytes):
-            return
-        name, caller = os.fsdecode(name), callers.find()
+    def read_variable(self, name: str) -> None:
+        caller = callers.find()
         if name == "PWD":
             self.ask_for_directory()
         elif caller.who is Who.USER or (caller.who is Who.LIBRARY and not variables.OF_THE_SESSION.fullmatch(name)):

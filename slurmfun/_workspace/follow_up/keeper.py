@@ -226,7 +226,7 @@ class Keeper:
         for root in new:
             prospect = None if self._is_follow_up_job else await chains.prospect(site, root)
             if prospect and prospect.problem:
-                words = "run %s was not being carried on: %s. This process takes it over, and gives its own variables."
+                words = "run %s was not being carried on: %s. This process takes it over."
                 logger.warning(words, os.path.basename(root), prospect.problem)
             await chains.move_run(site, root, chain.folder)
         self._new = [root for root in self._new if root not in new and root in self.runs]

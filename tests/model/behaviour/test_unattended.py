@@ -190,8 +190,10 @@ def test_a_watcher_takes_over_when_the_follow_up_is_lost(world, cluster, slurm, 
     world.sleep(100)
     slurm("scancel", slurm.follow_ups()[0].id)
     stage.open()
-    assert run.result() == [["shell"]]
-    assert "has been lost. This process takes it over, and gives its own variables" in caplog.text
+    with pytest.raises(slurmfun.SlurmfunError, match="reads the variable V, and its job was submitted by a process"):
+        run.result()
+    assert "has been lost. This process takes it over" in caplog.text
+    assert run.resubmit().result() == [["shell"]]
 
 
 def test_a_watcher_does_not_take_over_while_slurm_is_down(world, cluster, slurm, stage):
@@ -558,3 +560,17 @@ def test_an_executor_submits_new_calls_after_another_process_has_resubmitted(wor
         was_done = new.done()
         stage.open()
         assert (was_done, new.result(), held.result()) == (True, 1, 1)
+
+
+def test_a_resubmission_that_a_running_follow_up_submits_never_gets_the_old_variables(world, cluster, slurm, stage):
+    with world.script(V="A"):
+        cluster.map(lambda x: time.sleep(30) or 1 / 0 if x else stage.hold(0), [0, 1], name="r", unattended=True)
+    [job] = slurm.follow_ups()
+    eventually(lambda: job.state == "RUNNING")
+    world.sleep(2)
+    with world.script(V="B"):
+        cluster.attach("r").resubmit([1], fn=lambda _: os.environ["V"])
+    stage.open()
+    world.until_queue_is_empty()
+    with pytest.raises(slurmfun.SlurmfunError, match="reads the variable V"):
+        cluster.attach("r").result(0)

@@ -17,7 +17,7 @@ from slurmfun._format.layout import Layout
 from slurmfun._program import process_settings
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._worker import context, frozen, main, recorder, slices, usage
-from slurmfun._worker.dependencies import memory, names
+from slurmfun._worker.dependencies import memory, names, variable_hook
 from slurmfun._worker.dependencies.recording import Recording
 from slurmfun._worker.interruptions import Interruptions
 from world import internals, threads
@@ -206,6 +206,7 @@ def _constant_replacements():
         (usage, "Meter", lambda: SimpleNamespace(read=dict)),
         # Hooks would stay in the real process. So a call's record has only what its values name, and its own folder.
         (Recording, "_watch_process", nothing),
+        (variable_hook, "install", lambda on_read, _: setattr(threads.clock.process, "on_variable", on_read)),
         (names, "reached_by", lambda function: names.Found([], [], [])),
         (memory, "of_user", nothing),
         # All processes share their modules, and their settings for warnings and logging.
@@ -216,11 +217,20 @@ def _constant_replacements():
     ]
 
 
+_real_read = type(os.environ).__getitem__
 _places_of_say = internals.places_of(recorder.say)
 
 
 def replacements(world):
+    def read_variable(variables, name):
+        """Each process has a hook of its own."""
+        if on_read := getattr(world.clock.process, "on_variable", None):
+            value = variables._data.get(os.fsencode(name))
+            on_read(os.fsdecode(name), value and os.fsdecode(value))
+        return _real_read(variables, name)
+
     return [
+        (type(os.environ), "__getitem__", read_variable),
         *_constant_replacements(),
         (main, "Recorder", functools.partial(_Recorder, world)),
         (main, "StoredProgram", functools.partial(_Program, world)),
