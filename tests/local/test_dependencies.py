@@ -363,3 +363,30 @@ def test_the_wrapped_functions_behave_as_the_real_ones(cached):
 def test_a_map_without_the_cache_records_nothing(cluster):
     run = cluster.map(lambda _: (type(os.stat).__name__, any("dependencies" in name for name in sys.modules)), [0])
     assert (run.result(), (run.path / "dependencies").exists()) == ([("builtin_function_or_method", False)], False)
+
+
+ASKS_LATER = """
+    def read(name):
+        try:
+            return os.environ.copy() and os.getenv(name)
+        except Exception:
+            return "hidden"
+    options = {"name": "asked", "env": {"GIVEN": "1"}, "setup": "[[ $GO ]] || sleep 100", "workers": 1}
+    cluster.map(read, ["SAME", "OTHER", "GIVEN", "NEW"], **options).submitted()
+    os._exit(0)
+"""
+CARRIES_ON = """
+    for outcome in cluster.attach("asked").result(return_exceptions=True):
+        print(str(outcome).partition(",")[0])
+"""
+
+
+def test_a_call_is_never_given_the_variable_of_another_process(place, scripts):
+    scripts.run(ASKS_LATER, place=place, env={"SAME": "1", "OTHER": "1", "GIVEN": "a"})
+    printed = scripts.run(CARRIES_ON, place=place, env={"SAME": "1", "OTHER": "2", "GIVEN": "b", "NEW": "1", "GO": "1"})
+    assert printed.stdout.splitlines() == [
+        "1",
+        "the call reads the variable OTHER",
+        "1",
+        "the call reads the variable NEW",
+    ]

@@ -1,9 +1,11 @@
 """`cache=` with real scripts, classes and ranks. What it decides is tested in model/behaviour/test_cache.py."""
 
 import dataclasses
+import os
 import signal
+from pathlib import Path
 
-from support import eventually, locally, on_login_node
+from support import eventually, locally, on_login_node, on_slurm
 
 import slurmfun
 
@@ -105,3 +107,51 @@ def test_sweeps_that_start_together_all_get_right_results(place, scripts):
     inputs = [range(6), range(5, -1, -1), range(3, 9)]
     started = [scripts.start(code.format(each), place=place) for each in inputs]
     assert [each.communicate(timeout=200)[0].strip() for each in started] == [str([x * x for x in xs]) for xs in inputs]
+
+
+READS = """
+    import lab, logging
+    def read(number):
+        return lab.GAIN * int(open(f"{folder}/{{number}}").read()) + int(os.environ["OFFSET"])
+    run = cluster.map(read, [0, 1], cache="v1", env={{"OFFSET": "{offset}"}}, workers={workers})
+    print(run.result(), [call.cached for call in run.calls])
+"""
+LAB = """
+import pathlib
+GAIN = int(pathlib.Path(__file__).with_name("gain.txt").read_text())
+"""
+
+
+@on_slurm
+def test_what_the_jobs_have_read_is_checked_where_they_run(place, scripts):
+    def run(offset=0, workers=None):
+        done = scripts.run(READS.format(folder=folder, offset=offset, workers=workers), place=place)
+        return done.stdout.strip(), done.stderr.rpartition(": ")[2].replace(f"{scripts.directory}/", "").strip()
+
+    (folder := place.workdir / "only on the cluster").mkdir(parents=True)
+    (scripts.directory / "lab").mkdir()
+    for path, text in (folder / "0", "1"), (folder / "1", "2"), ("lab/__init__.py", LAB), ("lab/gain.txt", "1"):
+        (scripts.directory / path).write_text(text)
+    assert run() == ("[1, 2] [False, False]", "")
+    (folder / "1").write_text("3")
+    assert run(workers=1) == ("[1, 3] [True, False]", "runs/only on the cluster/1 has changed")
+    (scripts.directory / "lab/gain.txt").write_text("2")
+    assert run(workers=1) == ("[2, 6] [False, False]", "lab/gain.txt has changed")
+    assert run(offset=1, workers=1)[0] == "[3, 7] [False, False]"
+    assert run() == ("[2, 6] [True, True]", "")
+
+
+@on_login_node
+def test_what_any_rank_has_read_counts(cluster):
+    def read():
+        (slurmfun.current().dir / str(rank := slurmfun.current().rank)).touch()
+        with open(f"input-{rank}") as file:
+            return file.read()
+
+    found = []
+    for texts in "aa", "aa", "ab":
+        for rank, text in enumerate(texts):
+            Path(f"input-{rank}").write_text(text)
+        call = cluster.options(cache=True, launch="srun", ntasks=2).submit(read)
+        found.append(("".join(call.by_rank()), call.cached, sorted(os.listdir(call.download()))))
+    assert found == [(texts, hit, ["0", "1"]) for texts, hit in [("aa", False), ("aa", True), ("ab", False)]]

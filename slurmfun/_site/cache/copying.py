@@ -136,7 +136,7 @@ def _link(old: str, new: str) -> None:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
-    now, modified = time.time_ns(), os.stat(new).st_mtime_ns
+    now, modified = int(time.time() * 10**9), os.stat(new).st_mtime_ns
     os.utime(new, ns=(now, now - (now - modified) % path_states.DAY_NANOSECONDS if modified < now else modified))
 
 

@@ -1,8 +1,13 @@
 """Reusing results with `cache=`. Which calls count as the same is tested in unit/test_fingerprints.py."""
 
+import errno
 import functools
 import logging
+import os
+import random
+import re
 import shutil
+import time
 
 import numpy
 import pytest
@@ -12,6 +17,7 @@ import slurmfun
 from slurmfun import OptionError, SerializationError
 from slurmfun._api.access import access_of
 from slurmfun._display.progress import progress_of
+from slurmfun._fingerprints import contents
 
 both_kinds_of_job = pytest.mark.parametrize("options", [{}, {"workers": 2}], ids=["job per call", "workers"])
 
@@ -269,3 +275,172 @@ def test_bad_input_is_named_and_starts_nothing(cluster):
     with pytest.raises(OptionError, match="an executor cannot have cache"):
         cluster.executor(cache=True)
     assert cluster.runs() == []
+
+
+def size_of(path):
+    return os.path.getsize(path)
+
+
+@with_and_without_ssh
+def test_an_outdated_result_gives_way_to_that_of_an_older_run(cluster, cli, tmp_path):
+    paths = [tmp_path / name for name in "ab"]
+    found = []
+    for text in "1", "22", "1":
+        paths[0].write_text(text)
+        paths[1].write_text("same")
+        run = cluster.map(size_of, paths, cache=True)
+        found.append((run.result(), cached(run), cli.json("status", run.id)["run_again"]))
+    words = found[1][2]
+    assert found == [([1, 4], [False, False], None), ([2, 4], [False, True], words), ([1, 4], [True, True], None)]
+    assert re.fullmatch(r"1 of 2 run again: \S*a has changed", words)
+
+
+def test_a_result_that_was_waited_for_is_checked_when_it_comes(cluster, stage, tmp_path):
+    (path := tmp_path / "input").write_text("1")
+    first = cluster.map(lambda path: stage.hold(path.read_text()), [path], cache=True)
+    eventually(lambda: stage.runs(0))
+    second = cluster.map(lambda path: stage.hold(path.read_text()), [path], cache=True).submitted()
+    path.write_text("2")
+    stage.open()
+    assert (first.result(), second.result()) == (["1"], ["2"])
+
+
+def test_the_index_counts_once_the_call_asks_for_it(cluster, caplog):
+    def draw(x):
+        return x, slurmfun.current().index
+
+    cluster.map(draw, "ab", cache=True).wait()
+    run = cluster.map(draw, "acb", cache=True)
+    assert (run.result(), cached(run)) == ([("a", 0), ("c", 1), ("b", 2)], [True, False, False])
+    assert "1 of 3 run again: current().index has changed" in caplog.text
+
+
+def test_files_are_not_judged_while_a_dependency_may_yet_write_them(cluster, tmp_path, caplog):
+    (path := tmp_path / "input").write_text("1")
+    cluster.map(size_of, [path], cache=True).wait()
+    writer = cluster.submit(lambda: time.sleep(20) or path.write_text("22")).run.submitted()
+    assert cluster.map(size_of, [path], cache=True, dependency=f"afterok:{writer.jobs[0].id}").result() == [2]
+    assert "dependency=" in caplog.text
+
+
+def save(size):
+    folder = slurmfun.current().dir
+    (path := folder / "model").write_bytes(bytes(size))
+    (folder / "latest").symlink_to(path)
+    return {"path": path, "words": f"saved in {folder}.", "padding": bytes(size)}
+
+
+@pytest.mark.parametrize("size", [1, 2 << 20])
+def test_a_calls_folder_moves_with_its_result(cluster, size):
+    first = cluster.map(save, [size, 2], cache=True).wait()
+    second = cluster.map(save, [2, size], cache=True).wait()
+    first.delete()
+    third = cluster.map(save, [3, 2, size], cache=True).wait()
+    second.delete()
+    folder, result = third.path / "calls/2", third.result()[2]
+    assert result == {"path": folder / "model", "words": f"saved in {folder}.", "padding": bytes(size)}
+    assert (cached(third), (folder / "latest").read_bytes()) == ([False, True, True], bytes(size))
+    assert bool((folder / "model").stat().st_mode & 0o222) is (size == 1)
+
+
+def test_a_path_that_cannot_be_moved_is_a_miss(cluster):
+    def save_as_bytes(_):
+        return bytes(slurmfun.current().dir)
+
+    runs = [cluster.map(save_as_bytes, [0], cache=True).wait() for _ in range(2)]
+    assert [run.result() for run in runs] == [[bytes(run.path / "calls/0")] for run in runs]
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_text("x")], ids=["purged", "edited"])
+def test_a_call_whose_own_files_are_not_as_it_left_them_runs_again(cluster, harm):
+    harm(cluster.map(save, [1], cache=True).result()[0]["path"])
+    run = cluster.map(save, [1], cache=True)
+    assert (run.result()[0]["path"].read_bytes(), cached(run)) == (bytes(1), [False])
+
+
+def test_a_stage_that_reads_an_earlier_ones_file_is_reused_after_the_old_runs_are_deleted(cluster):
+    def pipeline():
+        saved = cluster.map(save, [1], cache=True)
+        return cluster.map(lambda each: each["path"].read_bytes(), saved, cache=True).wait(), saved
+
+    first, _ = pipeline(), pipeline()
+    for run in first:
+        run.delete()
+    assert [cached(run) for run in pipeline()] == [[True], [True]]
+
+
+def test_what_a_rerun_shares_takes_no_space_and_is_as_young_as_the_rest(cluster):
+    def sweep(table):
+        return cluster.map(lambda index: (table[index], bytes(2 << 20)), [0], cache=True).wait()
+
+    table = random.Random(0).randbytes(6 << 20)
+    first = sweep(table)
+    for path in first.path.rglob("*"):
+        os.utime(path, (old := time.time() - 13 * 86400, old), follow_symlinks=False)
+    second = sweep(table)
+    statuses = [path.stat() for path in second.path.rglob("*") if path.is_file()]
+    assert sum(each.st_size for each in statuses if each.st_nlink == 1) < 2 << 20
+    assert min(each.st_mtime for each in statuses if each.st_nlink > 1) > time.time() - 2 * 86400
+    assert second.calls[0].run_here()[0] == table[0]
+
+
+@pytest.mark.parametrize("seconds", [30, 300])
+def test_a_full_disk_makes_nothing_run_again(world, cluster, square, stage, seconds):
+    def refuse(process, request, arguments):
+        if request == "copy_results" and world.now < until:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    cluster.map(square, [3], cache=True).wait()
+    until = world.now + seconds
+    world.before_disk.append(refuse)
+    run = cluster.map(square, [3], cache=True).wait()
+    if seconds > 120:
+        with pytest.raises(slurmfun.SubmitError, match="No space left"):
+            run.result()
+        world.sleep(seconds)
+    assert (run.resubmit().result(), stage.runs(3)) == ([9], 1)
+
+
+def test_a_worker_does_not_wait_for_calls_that_have_been_reused(world, cluster, square):
+    cluster.map(square, [1], cache=True).wait()
+    world.delay_request = lambda name, calls: 3 * (name == "copy_results")
+    [job] = cluster.map(square, [1, 2], cache=True, workers=1, idle="1h").wait().jobs
+    began = world.now
+    assert (job.wait().state, world.now < began + 60) == ("finished", True)
+
+
+def test_checking_many_files_takes_as_many_requests_as_checking_few(world, cluster, tmp_path):
+    def requests_for(count):
+        paths = [tmp_path / f"{count}-{number}" for number in range(count)]
+        for path in paths:
+            path.touch()
+        cluster.map(size_of, paths, cache=True, workers=1, chunksize=count).wait()
+        names = []
+        world.delay_request = lambda name, calls: names.append(name) or 0
+        assert all(cached(cluster.map(size_of, paths, cache=True).wait()))
+        return names.count("find_outdated"), names.count("copy_results")
+
+    assert requests_for(3) == requests_for(300) == (1, 1)
+
+
+def test_an_iterator_over_a_reader_that_reuses_its_buffer_gets_no_false_hit(cluster):
+    class Frames:
+        def __init__(self, step):
+            self.step, self.buffer = step, [0] * 300
+
+        def __getitem__(self, index):
+            self.buffer[0] = range(3)[index] * self.step
+            return self.buffer
+
+    for step in 1, 100:
+        assert cluster.map(max, iter(Frames(step)), cache=True).result() == [0, step, 2 * step]
+
+
+def test_a_marked_folder_is_listed_once_however_many_calls_have_it(cluster, tmp_path, monkeypatch, caplog):
+    (folder := tmp_path / "data").mkdir()
+    listings, list_files = [], contents.list_files
+    monkeypatch.setattr(contents, "list_files", lambda origin: listings.append(origin) or list_files(origin))
+    for text in "12":
+        (folder / "file").write_text(text)
+        cluster.map(lambda folder, _: 0, [slurmfun.File(folder)] * 5, range(5), cache=True, workers=1).wait()
+    assert (len(listings), "nothing reused: data has changed" in caplog.text) == (2, True)

@@ -17,7 +17,7 @@ from slurmfun._format.layout import Layout
 from slurmfun._program import process_settings
 from slurmfun._program.script_loader import ScriptLoader
 from slurmfun._worker import context, frozen, main, recorder, slices, usage
-from slurmfun._worker.dependencies import memory, names, variable_hook
+from slurmfun._worker.dependencies import callers, memory, names, variable_hook
 from slurmfun._worker.dependencies.recording import Recording
 from slurmfun._worker.interruptions import Interruptions
 from world import internals, threads
@@ -207,6 +207,7 @@ def _constant_replacements():
         # Hooks would stay in the real process. So a call's record has only what its values name, and its own folder.
         (Recording, "_watch_process", nothing),
         (variable_hook, "install", lambda on_read, _: setattr(threads.clock.process, "on_variable", on_read)),
+        (callers, "_PLUMBING", callers._PLUMBING | {"world"}),
         (names, "reached_by", lambda function: names.Found([], [], [])),
         (memory, "of_user", nothing),
         # All processes share their modules, and their settings for warnings and logging.

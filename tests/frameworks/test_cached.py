@@ -1,0 +1,47 @@
+"""Scripts for large libraries reuse their results, and notice what those libraries read in compiled code."""
+
+from pathlib import Path
+
+from support import locally
+
+pytestmark = locally
+
+KERNELS = """
+import numba
+@numba.njit
+def cube(x): return x ** 3
+"""
+
+SCRIPT = """
+    import numba, polars
+    from kernels import cube
+    from loguru import logger
+    @numba.njit
+    def square(x): return x * x
+    def compiled(x):
+        logger.info("begun")
+        return square(x) + cube(x)
+    def lazy(frame):
+        return frame.collect().item()
+    def saved(x):
+        import torch
+        torch.save(torch.tensor(x), f"{x}.pt")
+        return int(torch.load(f"{x}.pt") * polars.read_csv(f"gain{x}.csv").item())
+    maps = [(compiled, [2]), (lazy, [polars.scan_csv("gain1.csv")]), (saved, [1])]
+    runs = [cluster.map(*each, cache=True) for each in maps]
+    print([(run.result()[0], run.calls[0].cached) for run in runs])
+    assert sum(path.stat().st_size for path in runs[2].path.glob("dependencies/*")) < 10_000
+"""
+
+
+def test_results_are_reused_until_a_file_changes(place, scripts):
+    (scripts.directory / "kernels.py").write_text(KERNELS)
+    printed = []
+    for gain in 1, 1, 2:
+        Path("gain1.csv").write_text(f"gain\n{gain}\n")
+        printed.append(scripts.run(SCRIPT, place=place).stdout.strip())
+    assert printed == [
+        "[(12, False), (1, False), (1, False)]",
+        "[(12, True), (1, True), (1, True)]",
+        "[(12, True), (2, False), (2, False)]",
+    ]
