@@ -168,6 +168,17 @@ def in_a_shell(number):
     return subprocess.check_output(f"tr -d x<'{number}/data'|cat", shell=True)
 
 
+def through_a_temporary_link(number):
+    with tempfile.TemporaryDirectory() as folder:
+        os.symlink(os.path.abspath(str(number)), f"{folder}/link")
+        return pathlib.Path(folder, "link/data").read_text()
+
+
+def in_a_shell_that_changes_directory_and_writes(number):
+    subprocess.run(f"cd {number}; cat da?a > ../{number}/out", shell=True, check=True)
+    return pathlib.Path(f"{number}/out").read_text()
+
+
 def by_a_shells_pattern(number):
     return len(subprocess.check_output(f"ls {number}/listed/below/*", shell=True).split())
 
@@ -229,8 +240,37 @@ def in_a_global():
     return _table[0]
 
 
+@functools.cache
+def _store():
+    return {}
+
+
+def in_what_a_cache_has_given():
+    if not _store():
+        _store()["text"] = _text(100)
+    return _store()["text"]
+
+
+_slots = [None] * 200
+
+
+def in_a_large_container():
+    _slots[150] = _slots[150] or _text(100)
+    return _slots[150]
+
+
 def in_a_librarys_cache():
     return linecache.getline(f"{100}/data", 1)
+
+
+KEEPERS = [
+    under_functools_cache,
+    in_a_dict,
+    in_a_global,
+    in_what_a_cache_has_given,
+    in_a_large_container,
+    in_a_librarys_cache,
+]
 
 
 def read_own_and_kept(kept, number):

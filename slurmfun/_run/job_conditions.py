@@ -38,7 +38,7 @@ def _foreign(states: dict[str, str] | None, inherited: Mapping[str, str], values
         name
         for name in names
         if values.get(name) == inherited.get(name)
-        and not variable_states.still_holds(name, (states or {}).get(name, variable_states.UNSET), values)
+        and not variable_states.has_state(name, (states or {}).get(name, variable_states.UNSET), values)
     ]
 
 

@@ -118,10 +118,6 @@ class Worker:
         ranks_here = process.ranks_on_this_node() if self._assignment["ranked"] else 1
         process.limit_threads(self._assignment["cpus"], is_local=self._assignment["is_local"], ranks_here=ranks_here)
         process.refuse_breakpoints()
-        if foreign := self._assignment.get("foreign_variables"):
-            from slurmfun._worker.dependencies import foreign_variables
-
-            foreign_variables.refuse(foreign)
         if self._set_up():
             self._run_slices()
             while self._claimer.has_ended and self._exit_code != EXIT_INTERRUPTED and self._move_on():
@@ -176,7 +172,7 @@ class Worker:
         try:
             frozen.set_up_imports(self._layout, self._assignment)
             sys.modules["__main__"] = self._program.loader.module
-            self._start_recording()
+            self._watch_dependencies()
             initializer = self._program.start()
             spawned.offer(self._layout.root, self._assignment["function"])
             if initializer:
@@ -200,7 +196,7 @@ class Worker:
             self._exit_code = EXIT_BROKEN
         return not self._exit_code
 
-    def _start_recording(self) -> None:
+    def _watch_dependencies(self) -> None:
         if plan := self._assignment.get("recording"):
             from slurmfun._worker.dependencies.recording import Recording
 
@@ -209,6 +205,10 @@ class Worker:
 
             self._recording = Recording(self._layout, self._assignment, plan, self._context, self._inputs.runs, warn)
             self._recording.start()
+        if foreign := self._assignment.get("foreign_variables"):
+            from slurmfun._worker.dependencies import foreign_variables
+
+            foreign_variables.refuse(foreign)
 
     def _run_slices(self) -> None:
         if self._assignment["gives_back"] and self._assignment["has_inbox"] and not self._timer:

@@ -1,10 +1,13 @@
 """What a job with `cache=` records. This needs real processes, since the model cannot install the hooks."""
 
+import contextlib
 import dataclasses
+import fcntl
 import functools
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,15 +72,78 @@ def test_only_the_calls_whose_files_have_changed_run_again(cached, caplog, shell
     assert (read().result(), ran(read())) == ([1, 1, 1, 1], [])
 
 
-@pytest.mark.parametrize("kept", ["under_functools_cache", "in_a_dict", "in_a_global", "in_a_librarys_cache"])
+@pytest.mark.parametrize("kept", readers.KEEPERS)
 def test_what_a_worker_has_kept_counts_for_its_later_calls(cached, kept):
-    read = functools.partial(cached.map, functools.partial(readers.read_own_and_kept, getattr(readers, kept)), range(3))
+    read = functools.partial(cached.map, functools.partial(readers.read_own_and_kept, kept), range(3))
     fill([0, 1, 2, 100], 1)
     read().wait()
     fill([1], 2)
     assert ran(read()) == [1]
     fill([100], 2)
     assert read().result() == [(1, 2), (2, 2), (1, 2)]
+
+
+def test_a_later_call_that_is_given_a_kept_file_depends_on_what_was_kept(cached, stage):
+    def read(path, kept, number):
+        if not kept:
+            kept.append(path.read_text())
+            stage.hold(number)
+        return kept[0]
+
+    start = functools.partial(cached.map, functools.partial(read, Path("0/data"), []), range(3))
+    fill([0], 1)
+    first = start()
+    eventually(lambda: stage.runs(0))
+    fill([0], 2)
+    stage.open()
+    assert (first.result(), start().result()) == (["1"] * 3, ["2"] * 3)
+
+
+def test_a_file_that_stays_open_is_watched_for_changes(cached, stage):
+    def initialize():
+        readers.FILE = open(f"{0}/data", "rb", buffering=0)  # noqa: SIM115
+
+    start = functools.partial(cached.map, lambda x: stage.hold(x) and readers.FILE.read(), [1], initializer=initialize)
+    fill([0], 1)
+    first = start()
+    eventually(lambda: stage.runs(0))
+    fill([0], 2)
+    stage.open()
+    first.wait()
+    fill([0], 1)
+    assert (first.result(), start().result()) == ([b"2"], [b"1"])
+
+
+def test_another_program_of_the_same_name_is_noticed(cached, monkeypatch):
+    for version in "12":
+        (program := Path(version, "tool").absolute()).parent.mkdir()
+        program.write_text(f"#!/bin/sh\necho {version}")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+        assert cached.map(subprocess.getoutput, ["tool"]).result() == [version]
+    monkeypatch.setenv("PATH", "/nowhere", prepend=os.pathsep)
+    assert ran(cached.map(subprocess.getoutput, ["tool"])) == []
+
+
+def test_recording_takes_neither_a_lock_nor_an_alarm_from_the_call(cached):
+    def hold_a_lock(_):
+        with open("locked", "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            os.path.getsize("locked")
+            other = "import fcntl; fcntl.lockf(open('locked', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+            return subprocess.run([sys.executable, "-I", "-c", other], check=False).returncode
+
+    def wait_for_alarms(count):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        for _ in range(count):
+            with contextlib.suppress(ZeroDivisionError):
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                while not os.path.exists("never"):
+                    pass
+        return count
+
+    Path("locked").write_text("content")
+    assert (cached.map(hold_a_lock, [0]).result(), cached.map(wait_for_alarms, [10]).result(100)) == ([1], [10])
 
 
 def test_what_the_initializer_has_read_counts(cached):
@@ -290,19 +356,23 @@ def test_a_module_that_only_a_data_file_names_counts(place, scripts):
     assert printed == ["1 False", "1 True", "22 False"]
 
 
-def test_an_earlier_attempts_reads_count_for_a_call_that_goes_on_from_a_checkpoint(cluster):
+def test_an_earlier_attempts_reads_count_for_a_call_that_goes_on_from_a_checkpoint(cluster, monkeypatch):
     def train(_):
         if not (checkpoint := slurmfun.current().dir / "checkpoint").exists():
-            checkpoint.write_text(readers.with_open(0))
+            checkpoint.write_text(readers.with_open(0) + os.environ["RATE"])
             os._exit(1)
         return checkpoint.read_text()
 
     start = functools.partial(cluster.map, train, [0], cache=True)
     fill([0], 1)
-    assert start().wait().resubmit().result() == ["1"]
+    monkeypatch.setenv("RATE", "a")
+    assert start().wait().resubmit().result() == ["1a"]
     assert ran(start()) == []
     fill([0], 2)
-    assert start().wait().resubmit().result() == ["2"]
+    run = start().wait()
+    monkeypatch.setenv("RATE", "b")
+    assert run.resubmit().result() == ["2a"]
+    assert start().wait().resubmit().result() == ["2b"]
 
 
 def test_a_large_file_is_never_read_by_the_cache(cached):
@@ -371,7 +441,7 @@ ASKS_LATER = """
             return os.environ.copy() and os.getenv(name)
         except Exception:
             return "hidden"
-    options = {"name": "asked", "env": {"GIVEN": "1"}, "setup": "[[ $GO ]] || sleep 100", "workers": 1}
+    options = {"name": "asked", "env": {"GIVEN": "1"}, "setup": "[[ $GO ]] || sleep 100", "workers": 1, "cache": True}
     cluster.map(read, ["SAME", "OTHER", "GIVEN", "NEW"], **options).submitted()
     os._exit(0)
 """
@@ -383,7 +453,11 @@ CARRIES_ON = """
 
 def test_a_call_is_never_given_the_variable_of_another_process(place, scripts):
     scripts.run(ASKS_LATER, place=place, env={"SAME": "1", "OTHER": "1", "GIVEN": "a"})
-    printed = scripts.run(CARRIES_ON, place=place, env={"SAME": "1", "OTHER": "2", "GIVEN": "b", "NEW": "1", "GO": "1"})
+    printed = scripts.run(
+        CARRIES_ON,
+        place=place,
+        env={"SAME": "1", "OTHER": "2", "GIVEN": "b", "NEW": "1", "GO": "1", "XDG_CACHE_HOME": "/nowhere"},
+    )
     assert printed.stdout.splitlines() == [
         "1",
         "the call reads the variable OTHER",

@@ -70,11 +70,13 @@ def releases(run: Snapshot, offers: Sequence[Offer], changes: str) -> Release:
     promised, moves = Ranges(), []
     for each in offers:
         promised |= calls_of([*each.coming, *(match for match, _ in each.stored)])
-    outdated = [item for each in offers for item in each.outdated]
+    outdated: dict[int, list[tuple[Match, str]]] = {}  # By batch.
+    for match, reason in (item for each in offers for item in each.outdated):
+        outdated.setdefault(match.batch, []).append((match, reason))
     for batch in run.held_for(Held.CACHE):
         calls, explained = batch.pending - promised, Ranges()
         reasons: dict[str, None] = {}
-        for match, reason in outdated if calls else ():
+        for match, reason in outdated.get(batch.id, ()):
             if len(calls.within(match.start, match.stop)) > len(explained.within(match.start, match.stop)):
                 explained |= calls.within(match.start, match.stop)
                 reasons[reason] = None

@@ -6,6 +6,8 @@ not be read. Otherwise the digest decides, so a file that was only touched is th
 
 from __future__ import annotations
 
+import contextlib
+import fnmatch
 import functools
 import glob
 import hashlib
@@ -33,32 +35,39 @@ def of_path(path: str, *, is_own: bool = False, most_hashed: int = LARGEST_HASHE
         if not stat.S_ISREG(status.st_mode):
             return FOLDER if stat.S_ISDIR(status.st_mode) else PIPE
         size, stamp = status.st_size, _stamp(status, is_own=is_own)
-        if size > most_hashed:
+        if size > most_hashed or _is_open(status):
             time.sleep(min(_TICK_SECONDS, max(0, status.st_ctime + _TICK_SECONDS - time.time())))
             return f"{size} {stamp} {_NO_DIGEST}"
-        if status.st_ctime + (_TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS) > time.time():
-            return f"{size} {stamp}{_TOO_RECENT} {_digest_of(path)}"
-        return f"{size} {stamp} {_remembered_digest(path, _stamp(status, is_own=False))}"
+        return f"{size} {stamp}{_TOO_RECENT if _is_recent(status) else ''} {_digest_for(path, status)}"
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return MISSING
-    except OSError:
+    except OSError as error:
+        if error.errno is None:  # A signal handler has raised it.
+            raise
         return UNREADABLE
+
+
+def _is_open(status: os.stat_result) -> bool:
+    """To close any descriptor of a file gives up all of the process's locks on it, such as those of SQLite."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, os.stat(descriptor)):
+                return True
+    return False
 
 
 def still_holds(path: str, state: str, *, is_own: bool = False) -> bool:
     """Whether the path has the same content as it had in this state."""
     try:
         status = _fresh_status(path)
+        if not stat.S_ISREG(status.st_mode):
+            return state == FOLDER and stat.S_ISDIR(status.st_mode)
+        if not state.startswith(f"{status.st_size} "):
+            return False
+        _, stamp, digest = state.split()
+        return stamp == _stamp(status, is_own=is_own) or (digest != _NO_DIGEST and digest == _digest_for(path, status))
     except OSError:
         return state == of_path(path)
-    if not stat.S_ISREG(status.st_mode):
-        return state == FOLDER and stat.S_ISDIR(status.st_mode)
-    if not state.startswith(f"{status.st_size} "):
-        return False
-    _, stamp, digest = state.split()
-    if stamp == _stamp(status, is_own=is_own):
-        return True
-    return digest != _NO_DIGEST and have_same_content(state, of_path(path))
 
 
 def _fresh_status(path: str) -> os.stat_result:
@@ -104,9 +113,21 @@ def of_listing(folder: str) -> str:
 
 
 def matches_of(pattern: str, directory: str) -> Iterator[str]:
-    """They are relative to the directory if the pattern is."""
+    """The paths that a pattern matches. After `**`, they are all below that have a matching name."""
     prefix = "" if os.path.isabs(pattern) else f"{directory}/"
-    return (path[len(prefix) :] for path in glob.iglob(glob.escape(prefix) + pattern, recursive=True))
+    start, stars, rest = pattern.partition("**")
+    if not stars:
+        yield from (path[len(prefix) :] for path in glob.iglob(glob.escape(prefix) + pattern))
+    for top in glob.iglob(f"{glob.escape(prefix)}{os.path.dirname(start) or '.'}/") if stars else ():
+        for folder, _, names in os.walk(top):  # Unlike glob, this does not follow links round and round.
+            matches = fnmatch.filter(names, os.path.basename(rest) or "*")
+            yield from (os.path.join(folder, name)[len(prefix) :] for name in matches)
+
+
+def program_for(name: str, search_path: str, directory: str) -> str:
+    """Where a command of this name is found on a PATH, or nothing."""
+    paths = (os.path.join(directory, folder, name) for folder in search_path.split(os.pathsep))
+    return next(filter(os.path.isfile, paths), MISSING)
 
 
 def of_names(names: Iterable[str]) -> str:
@@ -125,6 +146,14 @@ def _stamp(status: os.stat_result, *, is_own: bool) -> str:
     if is_own:
         return f"{status.st_mtime_ns % DAY_NANOSECONDS:x}"
     return f"{status.st_mtime_ns:x}:{status.st_ctime_ns:x}:{status.st_ino:x}"
+
+
+def _is_recent(status: os.stat_result) -> bool:
+    return status.st_ctime + (_TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS) > time.time()
+
+
+def _digest_for(path: str, status: os.stat_result) -> str:
+    return _digest_of(path) if _is_recent(status) else _remembered_digest(path, _stamp(status, is_own=False))
 
 
 @functools.lru_cache(maxsize=4096)

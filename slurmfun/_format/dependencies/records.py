@@ -21,6 +21,7 @@ MOST_FILES = 50_000
 FILE = "file"  # What was at a path, which may have been nothing.
 LISTING = "listing"  # The names in a folder.
 PATTERN = "pattern"  # The paths that a pattern such as "data/*.csv" matched.
+PROGRAM = "program"  # Where a command was found on the PATH.
 LINK = "link"  # Where a symbolic link led.
 OWN = "own"  # A file in the call's own folder, by the rest of its path.
 INPUT = "input"  # A file in the folder of an earlier stage's call.

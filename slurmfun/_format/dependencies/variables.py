@@ -9,16 +9,16 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
-# Slurm and slurmfun set these for each job.
+# Slurm and slurmfun set these for each job, whatever it is submitted with.
 OF_THE_JOB = re.compile(
-    r"(SLURM|SBATCH_|SRUN_|SALLOC_|PMIX?_)\w*|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
-    r"|TMPDIR|HOSTNAME|ENVIRONMENT|MASTER_(ADDR|PORT)|(LOCAL_)?RANK|WORLD_SIZE"
+    r"(SLURM[_D]|SLURMFUN_|SBATCH_|SRUN_|SALLOC_|PMIX?_)\w*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"|ZE_AFFINITY_MASK|TMPDIR|HOSTNAME"
 )
 # These differ from one login or terminal to the next. They count only if the user's code asks for one by its name.
 OF_THE_SESSION = re.compile(
-    r"_|(OLD)?PWD|PATH|SHLVL|PS\d|COLUMNS|LINES|(COLOR)?TERM\w*|(WAYLAND_)?DISPLAY|XAUTHORITY|WINDOW\w*|STY|TMUX\w*"
-    r"|(SSH|XDG_SESSION|XDG_RUNTIME|DBUS|VSCODE|JPY|JUPYTERHUB|PYDEVD|PYTEST|GPG|BASH_FUNC|_+LMOD|_ModuleTable)_?.*"
-    r"|KRB5CCNAME|GIT_ASKPASS|BROWSER|UV_RUN_RECURSION_DEPTH|TEMP|TMP"
+    r"_|(OLD)?PWD|PATH|SHLVL|PS\d|COLUMNS|LINES|(COLOR)?TERM|TERMCAP|(WAYLAND_)?DISPLAY|XAUTHORITY|WINDOW(ID)?|STY"
+    r"|TMUX(_PANE)?|KRB5CCNAME|GIT_ASKPASS|BROWSER|UV_RUN_RECURSION_DEPTH|TEMP|TMP|TERM_(PROGRAM|SESSION)\w*"
+    r"|(SSH|XDG_SESSION|XDG_RUNTIME|DBUS|VSCODE|JPY|JUPYTERHUB|PYDEVD|PYTEST|GPG|BASH_FUNC|_+LMOD)_.*|_ModuleTable.*"
 )
 UNSET = ""
 
@@ -35,7 +35,7 @@ def state_of(name: str, values: Mapping[str, str], salt: str) -> str:
     return f"{salt}:{_digest([salt, name, values[name]])}" if name in values else UNSET
 
 
-def still_holds(name: str, state: str, values: Mapping[str, str]) -> bool:
+def has_state(name: str, state: str, values: Mapping[str, str]) -> bool:
     return state_of(name, values, state.partition(":")[0]) == state
 
 

@@ -100,10 +100,13 @@ class _Checker:
             now = self._importable.state_of(module, searched)
             return "" if now == state else imports.describe_change(module, state, now)
         if kind == records.VARIABLE:
-            return "" if variables.still_holds(name, state, present.variables) else f"the variable {name} has changed"
+            return "" if variables.has_state(name, state, present.variables) else f"the variable {name} has changed"
         if kind == records.VARIABLE_NAMES:
             is_same = variables.state_of_names(present.variables) == state
             return "" if is_same else "a variable has been added, and the call goes through them all"
+        if kind == records.PROGRAM:
+            now = path_states.program_for(name, present.variables.get("PATH", ""), present.directory)
+            return "" if now == state else f"the command {name} was {state} and is {now or 'not found'}"
         if kind == records.DIRECTORY:
             return "" if name == present.directory else f"the directory was {name} and is {present.directory}"
         if kind == records.SHARED:

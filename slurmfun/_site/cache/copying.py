@@ -57,7 +57,7 @@ class _Copier:
     def _copy_rank(self, piece: Piece, location: Location, number: int) -> Location:
         if piece.is_large(location):
             old = self._copy_files(self._stored.records_of(piece, location)[0], piece.first, piece.there)
-            if not (old and _contains(self._stored.root + location[0], *location[1:], relocation.mark_of(old))):
+            if not (old and _contains(self._stored.root + location[0], *location[1:], relocation.sign_of(old))):
                 return self._link_record(*location)
         start = len(self.data)
         for offset, payload in enumerate(map(bytes, self._stored.payloads(piece, location))):

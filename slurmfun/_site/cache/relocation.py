@@ -34,13 +34,13 @@ def relocate_text(text: str, old: str, new: str) -> str:
     return re.sub(f"(?:{'|'.join(map(re.escape, spellings))})(?!\\d)", lambda _: new, text) if spellings else text
 
 
-def mark_of(folder: str) -> bytes:
+def sign_of(folder: str) -> bytes:
     """What any path into a call's folder has in it, however the work directory is spelt."""
     return os.fsencode(_end_of(folder))
 
 
 def names(data: bytes, folder: str) -> bool:
-    return re.search(re.escape(mark_of(folder)) + rb"(?!\d)", data) is not None
+    return re.search(re.escape(sign_of(folder)) + rb"(?!\d)", data) is not None
 
 
 def _end_of(folder: str) -> str:

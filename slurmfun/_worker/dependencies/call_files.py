@@ -27,7 +27,8 @@ class Use:
         self.is_lasting = False
 
     def add(self, sighting: Sighting) -> None:
-        is_made = WRITTEN in self.hows or (self.before == MISSING != sighting.state and self.hows & NAMINGS)
+        has_appeared = self.before == MISSING and sighting.state != MISSING
+        is_made = WRITTEN in self.hows or (has_appeared and not self.hows.isdisjoint(NAMINGS))
         if sighting.how == READ and self.read is None and not is_made:
             self.read = sighting.state
         if sighting.how == LOOKED_FOR and WRITTEN not in self.hows:
@@ -47,12 +48,18 @@ class Use:
     @property
     def is_log(self) -> bool:
         """Whether it is only appended to, or was opened for writing by code whose work outlasts the call."""
-        return self.is_output and (WRITTEN not in self.hows or (self.is_lasting and IN_RESULT not in self.hows))
+        return self.is_output and (WRITTEN not in self.hows or self.is_lasting)
 
     @property
     def is_given(self) -> bool:
         """Whether the arguments or the function name it, as those of any other call that needs it would."""
         return not self.hows.isdisjoint({sightings.IN_ARGUMENTS, sightings.IN_DATA})
+
+    @property
+    def is_pattern(self) -> bool:
+        """A question mark or a bracket is taken for a wildcard only in a command."""
+        wildcards = "*?[" if sightings.IN_COMMAND in self.hows else "*"
+        return self.before == MISSING and any(each in self.name for each in wildcards)
 
     def state_now(self, path: str) -> str:
         """A file that was not worth a digest before is not worth one now."""
@@ -76,7 +83,7 @@ class Use:
             return {MISSING, after}
         if is_changed_by_call:
             return set() if self.before == after == MISSING else {after}
-        is_made_unseen = self.before == MISSING or IN_RESULT in self.hows
+        is_made_unseen = self.before == MISSING or (IN_RESULT in self.hows and not self.is_given)
         return self._unless_changed(after, is_same=is_made_unseen or path_states.have_same_content(self.before, after))
 
     def _unless_changed(self, state: str, *, is_same: bool) -> set[str]:
@@ -86,17 +93,25 @@ class Use:
 
     def stands_for_its_content(self, *, has_unseen_code: bool) -> bool:
         """Whether a folder or a pattern is named in such a way that any of its files may matter."""
-        is_product = IN_RESULT in self.hows and (WRITTEN in self.hows or "/" in self.name)
-        return is_product or (has_unseen_code and bool(self.hows & NAMINGS - {IN_RESULT}))
+        is_product = IN_RESULT in self.hows and (WRITTEN in self.hows or "/" in self.name) and not self.is_pattern
+        is_named = not self.hows.isdisjoint(NAMINGS - {IN_RESULT}) and sightings.MATCHED not in self.hows
+        return is_product or (has_unseen_code and is_named) or sightings.IN_COMMAND in self.hows
 
 
-def folders_in_use(uses: dict[str, Use]) -> set[str]:
-    """The folders in which the call was seen to use a file. That explains why they were named."""
-    folders: set[str] = set()
+def explained_folders(uses: dict[str, Use]) -> set[str]:
+    """The folders in which the call was seen to use a file, which explains why they were named.
+
+    A program may read all of a folder that it is given, so for that an output in it is no explanation.
+    """
+    with_inputs: set[str] = set()
+    with_outputs: set[str] = set()
     for path, use in uses.items():
-        if use.hows - {sightings.IN_DATA, sightings.IN_CODE} and (use.is_output or os.path.isfile(path)):
-            folders.update(parents_of(path))
-    return folders
+        if use.is_output or (use.before == MISSING and os.path.isfile(path)):
+            with_outputs.update(parents_of(path))
+        elif use.hows - {sightings.IN_DATA, sightings.IN_CODE} and os.path.isfile(path):
+            with_inputs.update(parents_of(path))
+    in_commands = {path for path, use in uses.items() if sightings.IN_COMMAND in use.hows and WRITTEN not in use.hows}
+    return with_inputs | (with_outputs - in_commands)
 
 
 def parents_of(path: str) -> Iterator[str]:

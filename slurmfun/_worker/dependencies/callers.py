@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import itertools
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -46,10 +48,41 @@ class Caller(NamedTuple):
     libraries: list[dict[str, Any]]  # The globals of the libraries' modules on the stack.
 
 
+USER = Caller(Who.USER, is_lasting=False, imports_a_library=False, libraries=[])
+
+_is_ours = threading.local()
+
+
+@contextlib.contextmanager
+def not_looking() -> Iterator[None]:
+    """What this thread does meanwhile is slurmfun's own."""
+    was_ours, _is_ours.now = is_slurmfun(), True
+    try:
+        yield
+    finally:
+        _is_ours.now = was_ours
+
+
+def is_slurmfun() -> bool:
+    return getattr(_is_ours, "now", False)
+
+
+def is_from_other_code(error: BaseException) -> bool:
+    """Whether this was raised by code that has only interrupted ours, as the handler of an alarm does."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and not (is_standard(trace.tb_frame) or _name_of(trace.tb_frame).startswith("slurmfun."))
+
+
+def _name_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def find() -> Caller:
     who, is_lasting, imports_a_library, libraries = None, False, None, []
     for frame in _frames():
-        module = str(frame.f_globals.get("__name__"))
+        module = _name_of(frame)
         its = _who_is(module)
         who = who or its
         if frame.f_code.co_name == "<module>" and module != "__main__":
@@ -74,13 +107,13 @@ def reads_source() -> bool:
 
 def is_standard(frame: FrameType) -> bool:
     """Whether the frame is one of the standard library's."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+    return _name_of(frame).partition(".")[0] in sys.stdlib_module_names
 
 
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if not str(frame.f_globals.get("__name__")).startswith(_HOOKS):
+        if not _name_of(frame).startswith(_HOOKS):
             yield frame
         frame = frame.f_back
 
@@ -100,7 +133,7 @@ def _who_is(module: str) -> Who | None:
 def is_users(module: object) -> bool:
     """Code whose module is not imported has travelled by value, or was loaded from its file."""
     top = str(module).partition(".")[0]
-    return top == "__mp_main__" or top not in sys.modules or ownership.is_users(top)
+    return top in ("__mp_main__", "<run_path>") or top not in sys.modules or ownership.is_users(top)
 
 
 def is_cached(namespace: dict[str, Any], qualified_name: str) -> bool:

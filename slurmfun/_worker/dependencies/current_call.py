@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from slurmfun._format.dependencies import path_states, records
 from slurmfun._format.dependencies.records import Entry
 from slurmfun._program import local_files
 from slurmfun._worker.dependencies import memory, sightings
-from slurmfun._worker.dependencies.call_files import UnfitError, Use, folders_in_use, parents_of
+from slurmfun._worker.dependencies.call_files import UnfitError, Use, explained_folders, parents_of
 from slurmfun._worker.dependencies.callers import Caller
 from slurmfun._worker.dependencies.entries import Entries, RecentContent
 from slurmfun._worker.dependencies.observer import TOO_MANY
@@ -29,6 +28,7 @@ class Surroundings(NamedTuple):
     content: RecentContent
     logs: set[str]  # The files that stay open for writing, or that calls only append to.
     temporary_folders: set[str]
+    kept: dict[str, str]  # The files that a call was given and may have kept, each with its state when it was read.
 
 
 class Finding(NamedTuple):
@@ -41,25 +41,22 @@ class CurrentCall:
     def __init__(self, around: Surroundings) -> None:
         self.began = time.time()
         self.has_unseen_code = False
+        self.asked_for: set[str] = set()  # The attributes of `current()` that it has used.
         self.own_folder = ""  # It is known once the call has asked for it.
-        self.marked: dict[str, str] = {}  # The stamp of each `File`, by its path. Those count by their fingerprints.
-        self.sightings: list[Sighting] = []
+        self.stamps: dict[str, str] = {}  # The stamp of each `File`, by its path. Those count by their fingerprints.
+        self.sightings: dict[Sighting, None] = {}
         self._around = around
         self._uses: dict[str, Use] = {}  # By their full paths.
-        self._others: dict[Sighting, None] = {}
         self._library_marks: dict[int, tuple[dict[str, Any], list[object], list[Use]]] = {}
 
     def add(self, sighting: Sighting, caller: Caller | None = None) -> None:
         """With a `caller`, the libraries that are reading the file are watched for whether they keep what it has."""
-        if len(self._uses) + len(self._others) > 2 * records.MOST_FILES:  # Each child has a limit of its own.
-            self._others[Sighting(records.UNFIT, TOO_MANY, "", sighting.is_lasting)] = None
-            return
-        self.sightings.append(sighting)
+        if len(self._uses) > 2 * records.MOST_FILES:  # Each child has a limit of its own.
+            sighting = Sighting(records.UNFIT, TOO_MANY, "", sighting.is_lasting)
+        self.sightings[sighting] = None
         if sighting.how == sightings.UNSEEN_CODE:
             self.has_unseen_code = True
-        elif sighting.how not in sightings.USES:
-            self._others[sighting] = None
-        else:
+        elif sighting.how in sightings.USES:
             use = self._uses.setdefault(self._around.places.full(sighting.name), Use(sighting.state))
             use.add(sighting)
             for namespace in caller.libraries if caller and sighting.how == sightings.READ else ():
@@ -70,15 +67,29 @@ class CurrentCall:
     def has_written(self, path: str) -> bool:
         return path in self._uses and self._uses[path].is_output
 
+    @property
+    def has_read(self) -> bool:
+        return any(use.read is not None for use in list(self._uses.values()))
+
+    @property
+    def has_filled_a_cache(self) -> bool:
+        return any(use.read is not None and use.is_lasting for use in list(self._uses.values()))
+
+    def keep_given_files(self) -> None:
+        """A later call that is given one of these may use what this one has read, although the file has changed."""
+        given = {path: use.read for path, use in self._uses.copy().items() if use.is_given and use.read is not None}
+        self._around.kept.update(given)
+
     def findings(self, sources: set[str]) -> Iterator[Finding]:
         """`sources` are the script and the originals of the user's modules, which count as code."""
         for namespace, marks, read in list(self._library_marks.values()):
             for use in read if memory.of_library(namespace) != marks else ():
                 use.is_lasting = True
         uses = self._uses.copy()
-        if any((each.how, each.name) == (records.UNFIT, TOO_MANY) for each in list(self._others)):
+        others = [each for each in list(self.sightings) if each.how not in {*sightings.USES, sightings.UNSEEN_CODE}]
+        if any((each.how, each.name) == (records.UNFIT, TOO_MANY) for each in others):
             uses = {path: use for path, use in uses.items() if use.is_lasting}
-        explained = folders_in_use(uses)
+        explained = explained_folders(uses)
         uses = {path: use for path, use in uses.items() if self._counts(path, use, sources)}
         for path, use in uses.items():
             try:
@@ -87,9 +98,8 @@ class CurrentCall:
                 entries = [Entry(records.UNFIT, str(error))]
             is_input = not use.is_output
             yield Finding(entries, use.is_lasting and is_input, is_input and not use.is_given)
-        for sighting in list(self._others):
-            may_be_kept = sighting.how != records.INDEX
-            yield Finding(self._around.entries.for_sighting(sighting), sighting.is_lasting, may_be_kept)
+        for kind, name, state, is_lasting in others:
+            yield Finding([Entry(kind, name, state)], is_lasting, may_be_kept=kind != records.INDEX)
 
     def _counts(self, path: str, use: Use, sources: set[str]) -> bool:
         around = self._around
@@ -97,11 +107,13 @@ class CurrentCall:
             around.logs.add(path)
         if sightings.TEMPORARY_FOLDER in use.hows and os.path.isdir(path):
             around.temporary_folders.add(path)
-        if (path in around.logs and use.read is None) or (use.hows == {sightings.IN_CODE} and not self.has_unseen_code):
+        if path in around.logs and use.read is None and sightings.IN_RESULT not in use.hows:
+            return False
+        if use.hows == {sightings.IN_CODE} and not self.has_unseen_code:
             return False
         if path in sources and use.hows.isdisjoint({sightings.READ, sightings.IN_ARGUMENTS, sightings.WRITTEN}):
             return False
-        if self.own_folder and f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(self.own_folder)}/"):
+        if self.own_folder and around.places.is_in(path, self.own_folder):
             return False
         return sightings.IN_RESULT in use.hows or not self._is_temporary(path, use)
 
@@ -114,22 +126,24 @@ class CurrentCall:
 
     def _entries_for(self, path: str, use: Use, explained: set[str]) -> list[Entry]:
         around = self._around
-        if origin := next((each for each in (path, *parents_of(path)) if each in self.marked), None):
-            if not local_files.is_as_stamped(origin, self.marked[origin], inside=path.removeprefix(origin)):
+        if origin := next((each for each in (path, *parents_of(path)) if each in self.stamps), None):
+            if not local_files.is_as_stamped(origin, self.stamps[origin], inside=path.removeprefix(origin)):
                 raise UnfitError(f"{origin} changed while the call was running")
             use.states(use.state_now(path), self.began)
             return []
         after = use.state_now(path)
         if after == path_states.FOLDER and around.places.holds_the_program(path):
+            if sightings.IN_COMMAND in use.hows and path not in explained:
+                raise UnfitError(f"a command was given {use.name}, and all of that folder cannot be checked")
             return []
-        names = {os.path.realpath(path)} if self.own_folder and path.startswith(self.own_folder) else use.names
-        entries = [around.entries.for_path(name, state) for name in names for state in use.states(after, self.began)]
+        states = use.states(after, self.began)
+        if use.read is None and not use.is_output and path in around.kept:
+            states.add(around.kept[path])
+        entries = [around.entries.for_path(name, state) for name in use.names for state in states]
         if use.is_output or sightings.IN_RESULT in use.hows:  # Nobody makes these again for a later run's stages.
             entries = [each._replace(kind=records.FILE) if each.kind == records.INPUT else each for each in entries]
-        is_pattern = after == path_states.MISSING and "*" in use.name
-        folder = re.sub(r"/[^/]*\*.*", "", path) if is_pattern else path
-        is_unexplained = (is_pattern or after == path_states.FOLDER) and folder not in explained
+        is_unexplained = path not in explained if after == path_states.FOLDER else use.is_pattern and not after
         if is_unexplained and use.stands_for_its_content(has_unseen_code=self.has_unseen_code):
-            is_made = sightings.IN_RESULT in use.hows or not (is_pattern or use.before)
+            is_made = sightings.IN_RESULT in use.hows or not (use.is_pattern or use.before)
             entries += around.content.entries_for(use.name, math.inf if is_made else self.began)
         return entries

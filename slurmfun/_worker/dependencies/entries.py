@@ -33,16 +33,17 @@ class Entries:
         """`inputs` gives the ids of the runs whose results the calls have been given."""
         self._layout, self._assignment, self._plan, self._places = layout, assignment, plan, places
         self._inputs = inputs
+        self._first_variables = dict(os.environ)
 
     def for_path(self, name: str, state: str) -> Entry:
-        """A later run has its own copy of a shipped file, and its own earlier stages."""
+        """The entry for a path. A later run has its own copy of a shipped file, and its own earlier stages."""
         run, rest = self._places.in_run(self._places.full(name)) or ("", "")
         if rest.startswith("/editions/") and self._layout.root.endswith(f"/{run}"):
             return Entry(records.SHIPPED, rest.partition("/code/")[2], state)
         return Entry(records.INPUT if run and run in self._inputs() else records.FILE, name, state)
 
     def for_sighting(self, sighting: Sighting) -> list[Entry]:
-        """For one that is not the use of a path."""
+        """The entries for a sighting that is not the use of a path."""
         kind, name, state, _ = sighting
         known = self._plan["variables"]
         if kind == records.VARIABLE_NAMES:
@@ -50,6 +51,8 @@ class Entries:
             return [*each, Entry(kind, "", variables.state_of_names(known))]
         if kind == records.VARIABLE:
             return [] if variables.OF_THE_JOB.fullmatch(name) else [Entry(kind, name, known.get(name, variables.UNSET))]
+        if kind == records.PROGRAM and not variables.has_state("PATH", known.get("PATH", ""), self._first_variables):
+            return self.for_sighting(Sighting(records.VARIABLE, "PATH"))  # A later run cannot know the job's own.
         if kind == records.DIRECTORY:
             return [Entry(kind, self._plan["directory"])]
         if kind == records.MODULE:
@@ -86,7 +89,7 @@ class Entries:
             return dict(json.load(file)["modules"])
 
     def for_content(self, name: str, unchanged_since: float) -> list[Entry]:
-        """For all that is in a folder, or that matches a pattern. Only the first files get digests."""
+        """The entries for all that is in a folder, or that matches a pattern. Only the first files get digests."""
         entries, full = [], self._places.full
         if os.path.isdir(top := full(name)):
             paths = [name + path.removeprefix(top) for path in _within_limit(_walk(top, follows_links=True))]
@@ -106,7 +109,7 @@ class Entries:
         return entries
 
     def for_own_folder(self, folder: str, is_complete: Callable[[str], bool]) -> Iterator[Entry]:
-        """A file that another rank may still be writing must only be there."""
+        """The entries for `current().dir`. A file that another rank may still be writing must only be there."""
         for path in _within_limit(_walk(folder, follows_links=False)):
             if os.path.islink(path):
                 state = records.ANY_LINK

@@ -16,7 +16,12 @@ def refuse(foreign: list[str]) -> None:
     given = {name: os.environ.get(name) for name in foreign}
 
     def check(name: str, value: str | None) -> None:
-        if name in given and value == given[name] and callers.find().who is callers.Who.USER:
+        if (
+            name in given
+            and value == given[name]
+            and not callers.is_slurmfun()
+            and callers.find().who is callers.Who.USER
+        ):
             raise Refusal(
                 f"the call reads the variable {name}, and its job was submitted by a process in which that differs "
                 "from what it was when the call was made. Resubmit the call from a process with the right value, or "

@@ -26,8 +26,8 @@ def install(observer: Observer) -> None:
     _wrap_file_functions(observer)
     _wrap_path_functions(observer)
     variable_hook.install(
-        lambda name, _: observer.attempt(observer.read_variable, name),
-        lambda: observer.attempt(observer.list_variables),
+        lambda name, _: observer.safely(observer.read_variable, name),
+        lambda: observer.safely(observer.list_variables),
     )
     sys.meta_path.insert(0, _Finder(observer))
 
@@ -42,13 +42,16 @@ def _listen_to_audit_events(observer: Observer) -> None:
         "os.scandir": lambda path: observer.list_folder(path, with_entries=True),
         "os.rename": lambda old, new, old_at, new_at: observer.move(_at(old, old_at), _at(new, new_at)),
         "os.link": lambda old, new, old_at, new_at: observer.link(_at(old, old_at), _at(new, new_at)),
-        "os.symlink": lambda _, new, at: observer.write(_at(new, at)),
+        "os.symlink": lambda target, new, at: observer.make_link(target, _at(new, at)),
         "os.remove": lambda path, at: observer.write(_at(path, at)),
         "os.rmdir": lambda path, at: observer.write(_at(path, at)),
         "os.mkdir": lambda path, _, at: observer.write(_at(path, at)),
         "os.truncate": lambda path, _: observer.write(path),
         "tempfile.mkstemp": lambda path: observer.make_temporary(TEMPORARY, path),
         "tempfile.mkdtemp": lambda path: observer.make_temporary(TEMPORARY_FOLDER, path),
+        "glob.glob": lambda pattern, _: observer.match(pattern),
+        "pathlib.Path.glob": lambda _, pattern: observer.match(pattern),
+        "pathlib.Path.rglob": lambda _, pattern: observer.match(pattern),
         "sqlite3.connect": observer.open_database,
         "ctypes.dlopen": observer.load_compiled,
         "import": lambda _, file, *__: observer.load_compiled(file) if file else None,
@@ -60,7 +63,7 @@ def _listen_to_audit_events(observer: Observer) -> None:
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:
-            observer.attempt(handlers[event], *arguments)
+            observer.safely(handlers[event], *arguments)
 
     sys.addaudithook(audit)
 
@@ -93,7 +96,7 @@ class _Wrapper:
 def _wrap_file_functions(observer: Observer) -> None:
     def wrap(name: str, note: Callable[[Any], None]) -> None:
         def function(path: Any, *arguments: Any, **keywords: Any) -> Any:
-            observer.attempt(lambda: note(_at(path, keywords.get("dir_fd"))))
+            observer.safely(lambda: note(_at(path, keywords.get("dir_fd"))))
             return real(path, *arguments, **keywords)
 
         real = getattr(os, name)
@@ -101,12 +104,12 @@ def _wrap_file_functions(observer: Observer) -> None:
 
     def open_at(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         """Its audit event does not say which folder the path starts from."""
-        observer.attempt(lambda: observer.open(_at(path, dir_fd), flags))
-        with observer.not_looking():
+        observer.safely(lambda: observer.open(_at(path, dir_fd), flags))
+        with callers.not_looking():
             return real_open(path, flags, mode, dir_fd=dir_fd)
 
     def getcwd() -> str:
-        observer.attempt(observer.ask_for_directory)
+        observer.safely(observer.ask_for_directory)
         return real_getcwd()
 
     for name in "stat", "lstat", "access":
@@ -129,22 +132,25 @@ def _wrap_path_functions(observer: Observer) -> None:
     def fspath(path: Any) -> Any:
         text = real_fspath(path)
         if observer.has_unseen_code:
-            observer.attempt(note, text)
+            observer.safely(note, text)
         return text
 
     @functools.wraps(real_join)
     def join(*parts: Any) -> Any:
         path = real_join(*parts)
         if observer.has_unseen_code:
-            observer.attempt(note, path)
+            observer.safely(note, path)
         return path
 
     def wrap_paths() -> None:
-        @functools.wraps(real_text := (cls := sys.modules["pathlib"].PurePath).__str__)
+        cls = sys.modules["pathlib"].PurePath
+        real_text = cls.__str__
+
+        @functools.wraps(real_text)
         def as_text(path: Any) -> str:
             text: str = real_text(path)
             if observer.has_unseen_code:
-                observer.attempt(note, text)
+                observer.safely(note, text)
             return text
 
         cls.__str__ = as_text
@@ -162,4 +168,4 @@ class _Finder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if path is None:
-            self._observer.attempt(self._observer.import_module, name)
+            self._observer.safely(self._observer.import_module, name)

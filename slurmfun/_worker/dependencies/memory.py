@@ -10,41 +10,53 @@ import gc
 from collections import deque
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurmfun._modules import ownership
 from slurmfun._program.values import NUMBERS
 from slurmfun._worker.dependencies import callers
 
 _MOST_OBJECTS = 20_000
-_LARGEST_ENTERED = 100  # Of a larger container, only the size is noted.
+_LARGEST_ENTERED = 100  # Of a larger container, the items are not looked into.
 _DEPTH_IN_LIBRARIES = 3
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
-def of_user(function: object) -> list[object]:
-    """Marks that differ if the function, the script or one of the user's modules holds anything else."""
+class Marks(NamedTuple):
+    """They differ if the function, the script or one of the user's modules holds anything else."""
+
+    outside_caches: list[object]
+    in_caches: list[object]  # Those of what the functions under `functools.cache` hold.
+
+
+def of_user(function: object) -> Marks:
     namespaces = [ownership.script(), *map(vars, ownership.users_modules().values())]
-    waiting: list[tuple[Any, int]] = [
-        (each, 0) for each in (function, *(value for names in namespaces for value in _values(names)))
-    ]
+    marks, caches = _marks_of([function, *(value for names in namespaces for value in _values(names))])
+    held = [part for each in caches for part in gc.get_referents(each) if part is not each.__wrapped__]
+    return Marks(marks, _marks_of([*held, *(each.cache_info().misses for each in caches)])[0])
+
+
+def _marks_of(roots: list[object]) -> tuple[list[object], list[Any]]:
+    """This also gives the functions under `functools.cache` that it has met, and does not look into those."""
+    waiting: list[tuple[Any, int]] = [(each, 0) for each in roots]
     marks: list[object] = []
-    seen: set[int] = set()
+    caches, seen = [], set()
     for obj, depth in waiting:
         cls = type(obj)
-        marks.append(hash(obj) if cls in NUMBERS or cls is str else id(obj))
-        if cls in NUMBERS or cls is str or id(obj) in seen:
+        is_atom = cls in NUMBERS or cls is str
+        marks.append(hash(obj) if is_atom else id(obj))
+        if is_atom or marks[-1] in seen:
             continue
-        seen.add(id(obj))
+        seen.add(marks[-1])
         if len(waiting) > _MOST_OBJECTS:
-            return [object()]  # When in doubt, it has changed.
+            return [object()], []  # When in doubt, it has changed.
         if cls is ownership.CACHED_FUNCTION:
-            marks.append(_misses_of(obj))
+            caches.append(obj)
         elif cls in _CONTAINERS and len(obj) > _LARGEST_ENTERED:
-            marks.append(len(obj))
+            marks.append(hash(tuple(map(id, gc.get_referents(obj)))) if len(obj) <= _MOST_OBJECTS else len(obj))
         elif (depth := _depth_in(obj, depth)) <= _DEPTH_IN_LIBRARIES:
             waiting += [(part, depth) for part in _parts_of(obj)]
-    return marks
+    return marks, caches
 
 
 def of_library(namespace: dict[str, Any]) -> list[object]:
@@ -54,13 +66,6 @@ def of_library(namespace: dict[str, Any]) -> list[object]:
 
 def _values(namespace: Any) -> list[Any]:
     return [value for name, value in list(namespace.items()) if not str(name).startswith("__")]
-
-
-def _misses_of(cached: Any) -> int:
-    """The reads that fill most caches are known from the stack, which spares the rest of what the call has read."""
-    inner = cached.__wrapped__
-    is_known = type(inner) is FunctionType and callers.is_cached(inner.__globals__, inner.__code__.co_qualname)
-    return 0 if is_known else int(cached.cache_info().misses)
 
 
 def _depth_in(obj: object, depth: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from slurmfun._format.dependencies import path_states
 from slurmfun._program.values import NUMBERS, Arguments
 from slurmfun._worker.dependencies import callers
 
@@ -22,7 +22,7 @@ _LARGEST_STATE_BYTES = 1 << 20
 _LOOKS_LIKE_A_PATH = re.compile(r"(?!\w+://)(\S*\w/\S*|/\w\S*|\S*\.[A-Za-z]\w{0,9})")
 _QUOTED = re.compile(r"""['"]([^'"\s]+\.\w+)['"]""")
 _RUN_OF_TEXT = re.compile(r"[^\x00-\x1f\ufffd]{4,}")
-_WORD = re.compile(r"""(>>|>)?\s*(?:'([^']*)'|"([^"]*)"|([^\s;&|<>()'"=]+))""")
+_WORD = re.compile(r"""\s*(>>|>|\bcd |\bmkdir (?:-p )?)?\s*(?:'([^']*)'|"([^"]*)"|([^\s;&|<>()'"=]+))""")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _MACHINERY = ("logging", "loguru", "threading", "slurmfun", "weakref", "_io", "os")
 
@@ -32,23 +32,30 @@ class Command(NamedTuple):
     written: list[str]
     appended: list[str]
     variables: list[str]
+    programs: dict[str, str]  # Where each of its words is found on the PATH, if it is.
 
 
 def in_command(words: list[str], directory: str) -> Command:
     """The first word is the program. Any word may also be a line for a shell, or an option such as `--input=a.csv`."""
-    command = Command([], [], [], [name for word in words for name in _VARIABLE.findall(word)])
-    texts = set(words)
-    for redirection, *spellings in (match for word in words for match in _WORD.findall(word)):
+    command = Command([], [], [], [name for word in words for name in _VARIABLE.findall(word)], {})
+    texts, directories = set(words), [directory]
+    for before, *spellings in (match for word in words for match in _WORD.findall(word)):
         text = os.path.expanduser(os.path.expandvars("".join(spellings)))
-        if redirection:
-            (command.written if redirection == ">" else command.appended).append(os.path.join(directory, text))
+        if before == ">>":
+            command.appended.append(os.path.join(directory, text))
+        elif before.startswith((">", "mkdir")):
+            command.written.append(os.path.join(directory, text))
+        elif before:  # The rest of the line starts from that folder, and perhaps not all of it.
+            directories.append(os.path.join(directory, text))
         else:
             texts.update([text, *text.split(","), text[2:] if re.match(r"-\w", text) else text])
     texts.discard("")
-    command.named.extend(_that_lead_somewhere({os.path.join(directory, text) for text in texts}, set()))
-    folders = os.environ.get("PATH", "").split(os.pathsep)
+    command.named.extend(
+        _that_lead_somewhere({os.path.join(start, text) for start in directories for text in texts}, set())
+    )
     for text in (each for each in texts if re.fullmatch(r"[\w.+-]+", each)):
-        command.named.extend(itertools.islice(filter(os.path.isfile, (f"{folder}/{text}" for folder in folders)), 1))
+        if path := path_states.program_for(text, os.environ.get("PATH", ""), os.getcwd()):
+            command.programs[text] = path
     return command
 
 
@@ -183,6 +190,6 @@ def _that_lead_somewhere(texts: set[str], paths: set[str]) -> list[str]:
         path = os.path.expanduser(text.removeprefix("file://")) if text.startswith(("~/", "file://")) else text
         if (here is None or path.partition("/")[0] in here) and os.path.lexists(path):
             found.append(path)
-        elif _LOOKS_LIKE_A_PATH.fullmatch(path):
+        elif _LOOKS_LIKE_A_PATH.fullmatch(path) or re.fullmatch(r"[\w.-]*\*[\w.*-]*", path):
             missing.append(path)
     return found + (missing if len(missing) <= _MOST_MISSING else [])

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from slurmfun._format.dependencies import imports, path_states, records, variables
@@ -20,8 +20,10 @@ from slurmfun._worker.dependencies.sightings import (
     CHANGES,
     CODE,
     EXISTS,
+    IN_COMMAND,
     IN_RESULT,
     LOOKED_FOR,
+    MATCHED,
     PASSED_ON,
     READ,
     TEMPORARY,
@@ -31,9 +33,12 @@ from slurmfun._worker.dependencies.sightings import (
 )
 
 TOO_MANY = f"a call has used more than {records.MOST_FILES:,} files"
+NOT_WHOLE = "its record could not be made whole ({!r})"
 
+_MOST_MISSING = 1000  # Code that handles more paths than this which lead nowhere is only working with names.
 _NESTED = "a call has started runs of its own, and what those read cannot be seen"
 _MISSED = "missed"
+_DESCRIPTION = re.compile(r"/(\w+)-[^/]*-info/(METADATA|PKG-INFO)$")
 _COMPILED_SOURCE = re.compile(r"__pycache__/([^/.]+)\.[^/]*\.pyc$")
 _NOT_LIBRARIES = {*sys.stdlib_module_names, "slurmfun", "cloudpickle", "sitecustomize", "usercustomize"}
 
@@ -42,44 +47,36 @@ class Observer:
     def __init__(self, places: Places, plan: RecordingPlan, report: Callable[[Sighting, Caller | None], None]) -> None:
         self.has_unseen_code = False
         self._places, self._plan, self._report = places, plan, report
-        self._is_busy = threading.local()
         self._seen: dict[str, set[tuple[str, bool]]] = {}  # For each name, how it was used, and whether that lasts.
         self._may_hash = path_states.LARGEST_HASHED_BYTES  # Of the files that are not known to be read.
+        self._missing = 0  # How many of the paths that were handled have led nowhere.
+        self._links: tuple[str, ...] = ()  # Those that the call has made, each with a slash after it.
         packages = [each for each in sys.path if each.startswith(sys.prefix)]
         meanings = {imports.DRIVERS_PATH: plan["path"], imports.PACKAGES: packages}
         self._importable = imports.Importable(plan["directory"], meanings)
 
     def forget(self) -> None:
         """Another call begins, for which everything is new."""
-        self._seen, self._may_hash = {}, path_states.LARGEST_HASHED_BYTES
+        self._seen, self._may_hash, self._missing, self._links = {}, path_states.LARGEST_HASHED_BYTES, 0, ()
 
-    @contextlib.contextmanager
-    def not_looking(self) -> Iterator[None]:
-        """What this thread does meanwhile is slurmfun's own."""
-        was_busy, self._is_busy.now = getattr(self._is_busy, "now", False), True
-        try:
-            yield
-        finally:
-            self._is_busy.now = was_busy
-
-    def attempt(self, note: Callable[..., None], *arguments: Any) -> None:
+    def safely(self, note: Callable[..., None], *arguments: Any) -> None:
         """Whatever goes wrong in noting something must cost the reuse of the result, and never the result."""
-        if getattr(self._is_busy, "now", False):
+        if callers.is_slurmfun():
             return
-        self._is_busy.now = True
-        try:
-            note(*arguments)
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                self._report(Sighting(records.UNFIT, f"its record could not be made whole ({error!r})", "", True), None)
-        finally:
-            self._is_busy.now = False
+        with callers.not_looking():
+            try:
+                note(*arguments)
+            except Exception as error:
+                if callers.is_from_other_code(error):
+                    raise
+                with contextlib.suppress(OSError):
+                    self._report(Sighting(records.UNFIT, NOT_WHOLE.format(error), is_lasting=True), None)
 
     # Files
 
     def open(self, path: Any, flags: int) -> None:
         if not self._may_count(path):
-            return None
+            return self._read_description(path) if "-info/" in str(path) else None
         caller, access = callers.find(), flags & os.O_ACCMODE
         if caller.who is Who.IMPORTER:
             return self._load_source(path, caller) if access == os.O_RDONLY else None
@@ -106,8 +103,17 @@ class Observer:
         self._use(READ, old, callers.find())
         self.write(new)
 
+    def make_link(self, target: Any, link: Any) -> None:
+        """What is read through it counts by its real path, since the link may be gone by the end of the call."""
+        self.write(link)
+        self._use(PASSED_ON, os.path.join(os.path.dirname(os.fsdecode(link)), os.fsdecode(target)), callers.find())
+        self._links += (f"{os.path.abspath(os.fsdecode(link))}/",)
+
+    def match(self, pattern: Any) -> None:
+        self._use(MATCHED, pattern, callers.find())
+
     def make_temporary(self, how: str, path: Any) -> None:
-        self._use(how, path, Caller(Who.USER, True, False, []))
+        self._use(how, path, callers.USER._replace(is_lasting=True))
 
     def list_folder(self, path: Any, *, with_entries: bool) -> None:
         """The entries that `os.scandir` gives can tell their sizes without another event."""
@@ -132,12 +138,16 @@ class Observer:
             self._use(records.FILE, f"{path}-wal", caller)
 
     def handle_path(self, path: Any) -> None:
-        if self._may_count(path) and not (caller := callers.find()).imports_a_library:
+        if not self._may_count(path):
+            return
+        is_missing = not os.path.lexists(path)
+        self._missing += is_missing and path not in self._seen
+        if not (is_missing and self._missing > _MOST_MISSING) and not (caller := callers.find()).imports_a_library:
             self._use(PASSED_ON, path, caller, takes_folders=caller.who is Who.USER and not caller.is_lasting)
 
     def name(self, how: str, path: str, *, is_lasting: bool = False) -> None:
         """A value or the function's code has this path."""
-        self._use(how, path, Caller(Who.USER, is_lasting, False, []))
+        self._use(how, path, callers.USER._replace(is_lasting=is_lasting))
 
     def ask_for_directory(self) -> None:
         caller = callers.find()
@@ -157,6 +167,8 @@ class Observer:
         is_moved = not os.path.isabs(name) and not (self._places.is_in_its_directory and _cwd() == self._places.start)
         name = os.path.join(_cwd(), name) if is_moved else name
         full = self._places.full(name)
+        if how not in CHANGES and f"{full}/".startswith(self._links):
+            name = full = os.path.realpath(full)
         if (how, caller.is_lasting) in self._seen.get(name, ()) or not self._places.counts(full):
             return
         if caller.who is Who.LIBRARY and self._is_librarys_own(how, full, caller):
@@ -212,11 +224,14 @@ class Observer:
             return
         self._note(UNSEEN_CODE, "", caller)
         command = names.in_command([os.fsdecode(word) for word in words if word], os.fsdecode(directory or ""))
-        for how, paths in (APPENDED, command.appended), (WRITTEN, command.written), (PASSED_ON, command.named):
+        for how, paths in (APPENDED, command.appended), (WRITTEN, command.written), (IN_COMMAND, command.named):
             for path in paths:
                 self._use(how, path, caller._replace(who=Who.USER))
         for name in command.variables:
             self._note(records.VARIABLE, name, caller)
+        for name, path in command.programs.items():
+            self._use(PASSED_ON, path, caller._replace(who=Who.USER))
+            self._report(Sighting(records.PROGRAM, name, path, caller.is_lasting), None)
 
     def load_compiled(self, file: Any) -> None:
         caller = callers.find()._replace(who=Who.USER, is_lasting=True)
@@ -233,6 +248,11 @@ class Observer:
             self._note(records.MODULE, in_run[1], caller)
         elif self._plan["counts_code"] or not source.endswith(".py"):
             self._use(CODE, source, caller._replace(who=Who.USER))
+
+    def _read_description(self, path: Any) -> None:
+        """To ask for a library's version is as good as to import it."""
+        if (match := _DESCRIPTION.search(os.fsdecode(path))) and not callers.find().imports_a_library:
+            self.import_module(match[1].lower())
 
     def import_module(self, name: str) -> None:
         if name not in _NOT_LIBRARIES and self._plan["counts_code"]:

@@ -68,6 +68,11 @@ class Places:
         match = self._in_a_run.fullmatch(path)
         return (match[1], match[3] or "") if match else None
 
+    def is_in(self, path: str, folder: str) -> bool:
+        """Whether the path is this folder of a run or lies in it, however the work directory is spelt."""
+        found, wanted = self.in_run(path), self.in_run(folder)
+        return found is not None and wanted is not None and f"{''.join(found)}/".startswith(f"{''.join(wanted)}/")
+
     def is_the_machines(self, path: str) -> bool:
         return path.startswith(_MACHINE) and not self.is_near(path)
 

@@ -12,22 +12,24 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slurmfun._format.dependencies import records, variables
+from slurmfun._format.dependencies import path_states, records, variables
 from slurmfun._format.dependencies.records import Entry
 from slurmfun._format.layout import Assignment, Layout, RecordingPlan
 from slurmfun._modules import ownership
 from slurmfun._program import local_files
 from slurmfun._program.values import NUMBERS
 from slurmfun._worker.context import Context
-from slurmfun._worker.dependencies import children, hooks, memory, names, sightings, trails
+from slurmfun._worker.dependencies import callers, children, hooks, memory, names, sightings, trails
 from slurmfun._worker.dependencies.call_files import UnfitError
 from slurmfun._worker.dependencies.callers import Caller
 from slurmfun._worker.dependencies.current_call import CurrentCall, Surroundings
 from slurmfun._worker.dependencies.entries import Entries, RecentContent
 from slurmfun._worker.dependencies.function_names import FunctionNames
-from slurmfun._worker.dependencies.observer import TOO_MANY, Observer
+from slurmfun._worker.dependencies.observer import NOT_WHOLE, TOO_MANY, Observer
 from slurmfun._worker.dependencies.places import Places
 from slurmfun._worker.dependencies.sightings import Sighting
+
+_CHECK_EVERY = 0.05
 
 
 class Recording:
@@ -44,23 +46,26 @@ class Recording:
         self._has_later_calls = assignment["batch"] is None
         places = Places(layout.root, plan, os.getcwd())
         self._entries = entries = Entries(layout, assignment, plan, places, inputs)
-        self._around = Surroundings(places, entries, RecentContent(entries), set(), set())
+        self._around = Surroundings(places, entries, RecentContent(entries), set(), set(), {})
         self._observer = Observer(places, plan, self._take)
         self._named = FunctionNames(self._observer)
         self._call = CurrentCall(self._around)
         self._lasting: set[Entry] = set()
+        self._lasting_files: dict[str, str] = {}  # The state of each, by its name.
+        self._next_check = 0.0
         self._common: list[Entry] = []  # The lasting entries, in short.
         self._usual_record = b""  # That of a call which has used nothing of its own.
         self._function: object = None
-        self._marks: list[object] = []  # Of the worker's memory, after the last call that had inputs.
-        self._marked: dict[str, str] = {}  # The stamp of each `File` in the function.
+        self._marks = memory.Marks([], [])  # Of the worker's memory, after the last call that had inputs.
+        self._stamps: dict[str, str] = {}  # The stamp of each `File` in the function.
         self._children = trails.Reader(f"{layout.root}{records.FOLDER}/.{os.urandom(8).hex()}")
         self._attempts: trails.Reader | None = None  # The trail of the call, once it has its own folder.
+        self._needless: trails.Reader | None = None  # That of an earlier call, once its result is stored.
         self._is_in_child = self._has_children = self._has_unseen_code = self._has_warned = False
 
     def start(self) -> None:
         """This comes before any of the user's code is loaded."""
-        self._context.on_use = lambda what: self._observer.attempt(self._use_context, what)
+        self._context.on_use = self._hear_of_context
         self._watch_process()
 
     def _watch_process(self) -> None:
@@ -69,12 +74,12 @@ class Recording:
         os.register_at_fork(after_in_child=self._become_child, after_in_parent=self._expect_children)
         hooks.install(observer)
         for name in [name for name in sys.modules if "." not in name and not name.startswith("_")]:
-            observer.attempt(observer.import_module, name)
-        observer.attempt(self._note_commands)
+            observer.safely(observer.import_module, name)
+        observer.safely(self._note_commands)
 
     def _note_commands(self) -> None:
         command = names.in_command(self._plan["commands"], "")
-        for path in filter(os.path.isfile, command.named):
+        for path in filter(os.path.isfile, [*command.named, *command.programs.values()]):
             if os.path.realpath(path) != os.path.realpath(sys.executable):
                 self._observer.name(sightings.IN_DATA, path)
         for name in variables.listed(command.variables):
@@ -82,15 +87,19 @@ class Recording:
 
     def before_initializer(self, initializer: object) -> None:
         named = FunctionNames(self._observer)
-        self._observer.attempt(named.add, initializer)
-        self._observer.attempt(named.note, True)
+        self._observer.safely(named.add, initializer)
+        self._observer.safely(named.note, True)
 
     def started(self, function: object) -> None:
         """All that was sighted until now is lasting."""
-        self._function, self._marked = function, local_files.take_stamps()
-        self._call.marked = self._marked
-        self._observer.attempt(self._named.add, function)
+        self._function, self._stamps = function, local_files.take_stamps()
+        self._call.stamps = self._stamps
+        self._observer.safely(self._named.add, function)
         self._end(None, is_all_lasting=True)
+        self._observer.safely(self._note_memory)
+
+    def _note_memory(self) -> None:
+        self._marks = memory.of_user(self._function) if self._has_later_calls else self._marks
 
     def begin(self, arguments: Any) -> None:
         """This raises if a `File` in the function has changed since the run was submitted."""
@@ -100,16 +109,15 @@ class Recording:
         is_plain = is_plain and (type(arguments) is tuple or NUMBERS.issuperset(map(type, arguments.kwargs.values())))
         if is_plain and not self._named.has_paths and self._context.attempt == 1:
             return
-        call.marked = self._marked | local_files.take_stamps()
-        self._observer.attempt(self._look_ahead, arguments)
-        with self._observer.not_looking():
-            for origin in self._marked if len(self._marked) <= FunctionNames.FEW else ():
-                local_files.check(origin, self._marked[origin])
+        call.stamps = self._stamps | local_files.take_stamps()
+        self._observer.safely(self._look_ahead, arguments)
+        with callers.not_looking():
+            for origin in self._stamps if len(self._stamps) <= FunctionNames.FEW else ():
+                local_files.check(origin, self._stamps[origin])
 
     def _look_ahead(self, arguments: Any) -> None:
         if self._context.attempt > 1:
-            for sighting in trails.earlier_attempts(self._attempts_path()):
-                self._call.add(sighting._replace(is_lasting=False))
+            self._recall_earlier_attempts()
         found = names.in_arguments(arguments)
         for how, paths in (sightings.IN_ARGUMENTS, found.in_data), (sightings.IN_CODE, found.in_code):
             for path in paths:
@@ -117,8 +125,18 @@ class Recording:
         self._named.add(*found.classes)
         self._named.note(self._has_unseen_code or not self._usual_record)
 
+    def _recall_earlier_attempts(self) -> None:
+        for _, sighting in trails.Reader(self._attempts_path()).news():
+            if sighting.how != trails.OTHER_TRAIL:
+                self._call.add(sighting._replace(is_lasting=False))
+            elif sighting.name != self._children.path:  # A worker that was killed has not taken these in.
+                for _, each in trails.Reader(sighting.name).news():
+                    self._take(each._replace(is_lasting=False))
+
     def finish(self, value: object, pickled: Sequence[bytes]) -> Sequence[bytes]:
         """The pieces of a result's pickle, followed by the call's record."""
+        if self._lasting_files and time.time() > self._next_check:
+            self._observer.safely(self._check_lasting_files)
         may_have_children = self._has_children or "subprocess" in sys.modules
         if (
             type(value) in NUMBERS
@@ -128,10 +146,10 @@ class Recording:
             return (pickled[0] + self._usual_record,)
         if self._is_in_child:  # It has returned into the worker, which ends it.
             return pickled
-        attempts, record = self._attempts, self._end(value)
-        if attempts:
-            attempts.remove()
-        return (*pickled, record)
+        if self._needless:
+            self._needless.remove()
+        self._needless = self._attempts
+        return (*pickled, self._end(value))
 
     def abandon(self) -> None:
         """The call has raised. What it has left in the worker still counts for later calls."""
@@ -139,15 +157,21 @@ class Recording:
             self._end(None)
 
     def close(self) -> None:
-        self._children.remove()
+        for trail in filter(None, (self._children, self._needless)):
+            trail.remove()
 
     def _take(self, sighting: Sighting, caller: Caller | None = None) -> None:
         if self._is_in_child:
             trails.append(self._children.path, [sighting])
             return
-        self._call.add(sighting, caller if self._has_later_calls else None)
-        if self._attempts:
-            trails.append(self._attempts.path, [sighting])
+        resolved = [sighting]
+        if sighting.how not in sightings.USES:  # A later attempt may have other variables.
+            resolved = [Sighting(*each, sighting.is_lasting) for each in self._entries.for_sighting(sighting)]
+        new = [each for each in resolved if each not in self._call.sightings]
+        for each in new:
+            self._call.add(each, caller if self._has_later_calls else None)
+        if self._attempts and new:
+            trails.append(self._attempts.path, new)
 
     def _become_child(self) -> None:
         self._is_in_child = True
@@ -156,10 +180,15 @@ class Recording:
     def _expect_children(self) -> None:
         self._has_children = True
 
+    def _hear_of_context(self, what: str) -> None:
+        if what not in self._call.asked_for:
+            self._call.asked_for.add(what)
+            self._observer.safely(self._use_context, what)
+
     def _use_context(self, what: str) -> None:
         if what == "index":
             self._take(Sighting(records.INDEX, str(self._context.position)))
-        elif not self._call.own_folder:
+        else:
             self._call.own_folder = self._layout.call_dir(self._context.position)
             self._attempts = trails.Reader(self._attempts_path())
             earlier = [Sighting(trails.OTHER_TRAIL, self._children.path), *(Sighting(*each) for each in self._common)]
@@ -169,16 +198,16 @@ class Recording:
         return f"{self._layout.root}{records.FOLDER}/.call-{self._context.position}.{self._context.rank}"
 
     def _end(self, value: object, *, is_all_lasting: bool = False) -> bytes:
-        self._observer.attempt(self._look_back, value)
+        self._observer.safely(self._look_back, value)
         call, self._call, self._attempts = self._call, CurrentCall(self._around), None
-        self._call.marked = self._marked
+        self._call.stamps = self._stamps
         self._observer.forget()
-        with self._observer.not_looking():
+        with callers.not_looking():
             try:
                 own = self._entries_of(call, is_all_lasting=is_all_lasting)
             except Exception as error:
                 own = []
-                self._common.append(Entry(records.UNFIT, f"its record could not be made whole ({error!r})"))
+                self._common.append(Entry(records.UNFIT, NOT_WHOLE.format(error)))
         self._usual_record = b"" if is_all_lasting else records.encode(self._common)
         return records.encode([*self._common, *own])
 
@@ -200,8 +229,9 @@ class Recording:
         """Those that count for this call alone. The others are added to the lasting ones."""
         sources = {origin for path, origin in self._entries.origins.items() if path.endswith(".py")}
         findings = list(call.findings({*sources, str(ownership.script().get("__file__"))}))
-        is_kept = is_all_lasting or any(each.may_be_kept and each.entries for each in findings)
-        is_kept = is_kept and (self._has_changed_memory() or is_all_lasting)
+        has_inputs = call.has_read or any(each.may_be_kept and each.entries for each in findings)
+        if is_kept := has_inputs and not is_all_lasting and self._has_changed_memory(call):
+            call.keep_given_files()
         lasting: set[Entry] = set()
         own: set[Entry] = set()
         for each in findings:
@@ -227,16 +257,31 @@ class Recording:
             self._warn(f"{error}, so its result will not be reused")
             return [Entry(records.UNFIT, str(error))]
 
-    def _has_changed_memory(self) -> bool:
+    def _has_changed_memory(self, call: CurrentCall) -> bool:
+        """What was read to fill a cache is lasting anyway, so that change spares the rest of what was read."""
         if not self._has_later_calls:
             return False
         earlier, self._marks = self._marks, memory.of_user(self._function)
+        if call.has_filled_a_cache:
+            return self._marks.outside_caches != earlier.outside_caches
         return self._marks != earlier
+
+    def _check_lasting_files(self) -> None:
+        """A call may read a file that is still open from the start of its worker, with no event."""
+        began = time.time()
+        for name, state in self._lasting_files.items():
+            now = path_states.of_path(self._around.places.full(name), most_hashed=path_states.hashed_bytes(state))
+            if not path_states.have_same_content(state, now):
+                self._take(Sighting(records.UNFIT, f"{name} changed while the call was running", is_lasting=True))
+        self._next_check = time.time() + max(_CHECK_EVERY, 10 * (time.time() - began))
 
     def _add_lasting(self, new: set[Entry]) -> None:
         if len(self._lasting) + len(new) > 2 * records.MOST_FILES:
             new = {Entry(records.UNFIT, TOO_MANY)} - self._lasting
         self._lasting |= new
+        self._lasting_files |= {
+            name: state for kind, name, state in new if kind == records.FILE and path_states.is_file(state)
+        }
         self._common += sorted(new)
         # The first are stored apart however few they are, since most calls will have no others.
         self._common = self._entries.in_short(self._common)

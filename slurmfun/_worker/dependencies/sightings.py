@@ -5,20 +5,22 @@ from typing import NamedTuple
 # How a path was used. Any other sighting has a kind of entry in that place, and goes into the record as it is.
 READ = "read"
 LOOKED_FOR = "looked for"  # The user's code has asked whether it exists, and may act on the answer.
+MATCHED = "matched"  # It is a pattern that Python has matched, so the folders that it lists are seen.
 WRITTEN = "written"
 APPENDED = "appended"
 TEMPORARY = "temporary"
 TEMPORARY_FOLDER = "temporary folder"  # All that is in it is temporary too.
 # These say only that a path was named, so that compiled code or another program may have read or written it.
-PASSED_ON = "passed on"  # It is in a command, or some code has handled it as a path.
+PASSED_ON = "passed on"  # Some code has handled it as a path.
+IN_COMMAND = "in command"
 IN_ARGUMENTS = "in arguments"
 IN_DATA = "in data"
 IN_CODE = "in code"
 IN_RESULT = "in result"
 
-NAMINGS = frozenset({PASSED_ON, IN_ARGUMENTS, IN_DATA, IN_CODE, IN_RESULT})
+NAMINGS = frozenset({PASSED_ON, IN_COMMAND, IN_ARGUMENTS, IN_DATA, IN_CODE, IN_RESULT})
 CHANGES = frozenset({WRITTEN, APPENDED, TEMPORARY, TEMPORARY_FOLDER})
-USES = NAMINGS | CHANGES | {READ, LOOKED_FOR}
+USES = NAMINGS | CHANGES | {READ, LOOKED_FOR, MATCHED}
 
 CODE = "code"  # A file of code was loaded, which is not one of the run's own copies.
 UNSEEN_CODE = "unseen code"  # Compiled code or another program is in use, which opens files without Python's knowing.

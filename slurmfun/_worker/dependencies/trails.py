@@ -22,19 +22,13 @@ def append(path: str, sightings: list[Sighting]) -> None:
         file.write("".join(f"{json.dumps([os.getpid(), *each])}\n" for each in sightings).encode())
 
 
-def earlier_attempts(path: str) -> Iterator[Sighting]:
-    """A worker that was killed has not taken in the sightings of its children."""
-    for _, sighting in Reader(path).news():
-        yield from earlier_attempts(sighting.name) if sighting.how == OTHER_TRAIL else [sighting]
-
-
 class Reader:
     def __init__(self, path: str) -> None:
         self.path = path
         self._offset = 0
 
     def news(self) -> Iterator[tuple[bool, Sighting]]:
-        """Each with whether the process that has written it is still there."""
+        """The new sightings, each after whether the process that has written it is still there."""
         alive: dict[int, bool] = {}
         with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
             file.seek(self._offset)

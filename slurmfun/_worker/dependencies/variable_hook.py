@@ -9,13 +9,12 @@ from typing import Any
 
 def install(on_read: Callable[[str, str | None], None], on_listing: Callable[[], None]) -> None:
     """`on_read` gets the name and the value of each variable that is asked for by name, whether or not it is set."""
-    listed: dict[
-        int, object
-    ] = {}  # The names of the latest listing. To look one of those up is to go through them all.
+    # To look up the very text that a listing has given is part of going through them all.
+    listed: dict[int, object] = {}
 
     class Variables(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: Any) -> Any:
-            if isinstance(name, str | bytes) and listed.get(id(name)) is not name:
+            if isinstance(name, str | bytes) and listed.pop(id(name), None) is not name:
                 value = self._data.get(os.fsencode(name))
                 on_read(os.fsdecode(name), None if value is None else os.fsdecode(value))
             return super().__getitem__(name)
@@ -24,7 +23,8 @@ def install(on_read: Callable[[str, str | None], None], on_listing: Callable[[],
             on_listing()
             names = list(super().__iter__())
             listed.clear()
-            listed.update({id(name): name for name in names})
+            # Python has only one object for each text of one letter.
+            listed.update({id(name): name for name in names if len(name) > 1 or name == "_"})
             return iter(names)
 
     Variables.__name__ = Variables.__qualname__ = type(os.environ).__name__

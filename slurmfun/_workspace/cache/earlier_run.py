@@ -68,7 +68,8 @@ class EarlierRun:
         outdated, source = [], self.run.storage.directory
         groups: list[tuple[Present, Stored]] = []
         for match, outcome in stored:
-            if (present := await self._present(match.batch)) != (groups and groups[-1][0]):
+            present = await self._present(match.batch)
+            if not groups or present != groups[-1][0]:
                 groups.append((present, []))
             groups[-1][1].append((match, outcome))
         for present, group in groups:

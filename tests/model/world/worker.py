@@ -209,7 +209,7 @@ def _constant_replacements():
         (variable_hook, "install", lambda on_read, _: setattr(threads.clock.process, "on_variable", on_read)),
         (callers, "_PLUMBING", callers._PLUMBING | {"world"}),
         (names, "reached_by", lambda function: names.Found([], [], [])),
-        (memory, "of_user", nothing),
+        (memory, "of_user", lambda function: memory.Marks([], [])),
         # All processes share their modules, and their settings for warnings and logging.
         (frozen, "set_up_imports", nothing),
         (ScriptLoader, "change", nothing),

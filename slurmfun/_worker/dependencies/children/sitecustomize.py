@@ -1,4 +1,4 @@
-"""Python runs this as it starts, in a child of a call with `cache=`. Any version of Python must be able to read it."""
+"""Python runs this as it starts, in a child of a call with `cache=`. Any Python 3 must be able to read it."""
 
 import json
 import os
