@@ -80,7 +80,8 @@ def after_changing_directory(number):
 
 def through_a_temporary_copy(number):
     with tempfile.TemporaryDirectory() as folder:
-        return pathlib.Path(shutil.copy(f"{number}/data", folder)).read_text()
+        shutil.copy(f"{number}/data", folder)
+        return pathlib.Path(folder, *os.listdir(folder)).read_text()
 
 
 def through_a_resolved_link(number):
@@ -177,6 +178,24 @@ def through_a_temporary_link(number):
 def in_a_shell_that_changes_directory_and_writes(number):
     subprocess.run(f"cd {number}; cat da?a > ../{number}/out", shell=True, check=True)
     return pathlib.Path(f"{number}/out").read_text()
+
+
+def in_a_program_that_runs_in_the_folder(number):
+    with open(f"{number}/log", "w") as log:
+        subprocess.run(["sh"], input=b"cat data; touch made", cwd=str(number), stdout=log, check=True)
+    return pathlib.Path(f"{number}/log").read_text()
+
+
+def in_a_program_that_is_given_the_start_of_its_name(number):
+    return subprocess.check_output(["sh", "-c", 'cut -c9 "$0".py', f"{number}/plugin{number}"])
+
+
+def in_a_library_that_is_given_the_folder(number):
+    import numpy
+
+    assert pathlib.Path(f"{number}/sized/file").read_text()
+    numpy.lib.npyio.DataSource(str(number))  # It takes the folder as a reader of datasets does.
+    return read_in_c(f"{number}/" + "atad"[::-1])
 
 
 def by_a_shells_pattern(number):

@@ -57,7 +57,7 @@ def recording_plan(
         counts_code=counts_code,
         directory=conditions.directory,
         variables={name: variable_states.state_of(name, conditions.values, salt) for name in conditions.values},
-        commands=[environment.setup, *code],
+        commands=[environment.setup, "$TZ", *code],  # The C library reads that one for Python.
         path=modules.path,
         packages=bool(environment.packages),
         container=bool(starters),

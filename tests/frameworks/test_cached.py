@@ -25,8 +25,10 @@ SCRIPT = """
         return frame.collect().item()
     def saved(x):
         import torch
-        torch.save(torch.tensor(x), f"{x}.pt")
-        return int(torch.load(f"{x}.pt") * polars.read_csv(f"gain{x}.csv").item())
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        step = torch.compile(lambda tensor: tensor * len(os.path.join(os.fspath("a"))), backend="eager")
+        torch.save([step(torch.tensor(x)), time.time()], f"{x}.pt")
+        return int(torch.load(f"{x}.pt")[0] * polars.read_csv(f"gain{x}.csv").item())
     maps = [(compiled, [2]), (lazy, [polars.scan_csv("gain1.csv")]), (saved, [1])]
     runs = [cluster.map(*each, cache=True) for each in maps]
     print([(run.result()[0], run.calls[0].cached) for run in runs])
@@ -37,11 +39,11 @@ SCRIPT = """
 def test_results_are_reused_until_a_file_changes(place, scripts):
     (scripts.directory / "kernels.py").write_text(KERNELS)
     printed = []
-    for gain in 1, 1, 2:
+    for gain in 1, 2, 2:
         Path("gain1.csv").write_text(f"gain\n{gain}\n")
         printed.append(scripts.run(SCRIPT, place=place).stdout.strip())
     assert printed == [
         "[(12, False), (1, False), (1, False)]",
-        "[(12, True), (1, True), (1, True)]",
         "[(12, True), (2, False), (2, False)]",
+        "[(12, True), (2, True), (2, True)]",
     ]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
+import inspect
 import logging
 import os
 import shutil
@@ -209,6 +210,13 @@ def test_outputs_must_be_as_the_call_left_them(cached, caplog):
         "4 of 5 run again: out/0.renamed is gone; out/1.copied has changed; out/2.redirected is gone; and 1 more change"
     )
     assert warnings_in(caplog) == [words]
+
+
+def test_an_output_that_a_program_writes_over_is_told_from_an_input_that_it_changes(cached):
+    commands = ["dd if=/dev/urandom of=output.bin count=1 status=none", "sed -i s/^/x/ input.txt"]
+    for name in "output.bin", "input.txt":
+        Path(name).write_text("old")
+    assert [ran(cached.map(os.system, commands)) for _ in range(2)] == [[0, 1], [1]]
 
 
 def test_a_call_that_changes_its_own_input_always_runs(cached):
@@ -425,9 +433,13 @@ def test_the_wrapped_functions_behave_as_the_real_ones(cached):
         with pytest.raises(FileNotFoundError):
             Files().status("missing")
         same = [pickle.loads(pickle.dumps(each)) is each for each in (os.stat, os.getcwd, os.path.join)]
-        return same, shutil.rmtree.avoids_symlink_attacks, os.environ.copy() == dict(os.environ)
+        return (
+            [*same, inspect.isbuiltin(os.fspath)],
+            shutil.rmtree.avoids_symlink_attacks,
+            os.environ.copy() == dict(os.environ),
+        )
 
-    assert cached.map(use, [0]).result() == [([True] * 3, True, True)]
+    assert cached.map(use, [0]).result() == [([True] * 4, True, True)]
 
 
 def test_a_map_without_the_cache_records_nothing(cluster):

@@ -44,9 +44,5 @@ def listed(names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if not OF_THE_SESSION.fullmatch(name))
 
 
-def state_of_names(names: Iterable[str]) -> str:
-    return _digest(listed(names))
-
-
 def _digest(texts: list[str]) -> str:
     return hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]

@@ -102,8 +102,8 @@ class _Checker:
         if kind == records.VARIABLE:
             return "" if variables.has_state(name, state, present.variables) else f"the variable {name} has changed"
         if kind == records.VARIABLE_NAMES:
-            is_same = variables.state_of_names(present.variables) == state
-            return "" if is_same else "a variable has been added, and the call goes through them all"
+            added = (each for each in variables.listed(present.variables) if f" {each} " not in f" {state} ")
+            return _first(f"the variable {each} has been added, and the call goes through them all" for each in added)
         if kind == records.PROGRAM:
             now = path_states.program_for(name, present.variables.get("PATH", ""), present.directory)
             return "" if now == state else f"the command {name} was {state} and is {now or 'not found'}"

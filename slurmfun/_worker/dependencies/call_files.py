@@ -37,6 +37,18 @@ class Use:
         self.hows.add(sighting.how)
         self.is_lasting |= sighting.is_lasting
 
+    def note_first_use(self, how: str) -> None:
+        """This is what compiled code or a program has done, before anything that Python has seen."""
+        if how == sightings.FIRST_READ and self.read is None and path_states.is_file(self.before):
+            self.read = self.before
+        elif how == sightings.FIRST_WRITTEN and APPENDED not in self.hows and self.read is None:
+            self.hows.add(WRITTEN)
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether a program or a library has got it whole. Then it may read any of a folder's files."""
+        return not self.hows.isdisjoint({sightings.IN_COMMAND, sightings.HANDED_OVER})
+
     @property
     def name(self) -> str:
         return min(self.names, key=len)
@@ -101,17 +113,18 @@ class Use:
 def explained_folders(uses: dict[str, Use]) -> set[str]:
     """The folders in which the call was seen to use a file, which explains why they were named.
 
-    A program may read all of a folder that it is given, so for that an output in it is no explanation.
+    Nothing explains one that was handed over whole, unless the call has made it to write into.
     """
     with_inputs: set[str] = set()
     with_outputs: set[str] = set()
     for path, use in uses.items():
         if use.is_output or (use.before == MISSING and os.path.isfile(path)):
             with_outputs.update(parents_of(path))
-        elif use.hows - {sightings.IN_DATA, sightings.IN_CODE} and os.path.isfile(path):
+        elif use.hows - {sightings.IN_DATA, sightings.IN_CODE, LOOKED_FOR} and os.path.isfile(path):
             with_inputs.update(parents_of(path))
-    in_commands = {path for path, use in uses.items() if sightings.IN_COMMAND in use.hows and WRITTEN not in use.hows}
-    return with_inputs | (with_outputs - in_commands)
+    handed_over = {path for path, use in uses.items() if use.is_handed_over}
+    made_for_outputs = {path for path in handed_over & with_outputs if WRITTEN in uses[path].hows}
+    return (with_inputs | with_outputs) - handed_over | made_for_outputs
 
 
 def parents_of(path: str) -> Iterator[str]:

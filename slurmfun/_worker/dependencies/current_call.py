@@ -47,6 +47,7 @@ class CurrentCall:
         self.sightings: dict[Sighting, None] = {}
         self._around = around
         self._uses: dict[str, Use] = {}  # By their full paths.
+        self._made: set[str] = set()  # The paths that were made or written over, with no read before that.
         self._library_marks: dict[int, tuple[dict[str, Any], list[object], list[Use]]] = {}
 
     def add(self, sighting: Sighting, caller: Caller | None = None) -> None:
@@ -63,6 +64,14 @@ class CurrentCall:
                 if id(namespace) not in self._library_marks:
                     self._library_marks[id(namespace)] = namespace, memory.of_library(namespace), []
                 self._library_marks[id(namespace)][2].append(use)
+
+    def note_first_uses(self, first_uses: dict[str, str]) -> None:
+        self._made = {path for path, how in first_uses.items() if how == sightings.FIRST_WRITTEN}
+        for path in first_uses.keys() & self._uses.keys():
+            self._uses[path].note_first_use(first_uses[path])
+
+    def _is_made_here(self, path: str) -> bool:
+        return self.has_written(path) or not self._made.isdisjoint([path, *parents_of(path)])
 
     def has_written(self, path: str) -> bool:
         return path in self._uses and self._uses[path].is_output
@@ -99,7 +108,13 @@ class CurrentCall:
             is_input = not use.is_output
             yield Finding(entries, use.is_lasting and is_input, is_input and not use.is_given)
         for kind, name, state, is_lasting in others:
-            yield Finding([Entry(kind, name, state)], is_lasting, may_be_kept=kind != records.INDEX)
+            if kind not in (records.LISTING, records.LINK) or not self._is_its_own(self._around.places.full(name)):
+                yield Finding([Entry(kind, name, state)], is_lasting, may_be_kept=kind != records.INDEX)
+
+    def _is_its_own(self, path: str) -> bool:
+        """Whether the path is temporary, or was made and removed again by the call."""
+        is_made = self.has_written(path) and self._uses[path].before == path_states.MISSING
+        return self._is_temporary(path) or (is_made and not os.path.lexists(path))
 
     def _counts(self, path: str, use: Use, sources: set[str]) -> bool:
         around = self._around
@@ -115,14 +130,14 @@ class CurrentCall:
             return False
         if self.own_folder and around.places.is_in(path, self.own_folder):
             return False
-        return sightings.IN_RESULT in use.hows or not self._is_temporary(path, use)
+        return sightings.IN_RESULT in use.hows or not self._is_temporary(path)
 
-    def _is_temporary(self, path: str, use: Use) -> bool:
+    def _is_temporary(self, path: str) -> bool:
         for folder in path, *parents_of(path):
             is_new = folder in self._uses and sightings.TEMPORARY_FOLDER in self._uses[folder].hows
             if is_new or folder in self._around.temporary_folders:
                 return True
-        return sightings.TEMPORARY in use.hows
+        return path in self._uses and sightings.TEMPORARY in self._uses[path].hows
 
     def _entries_for(self, path: str, use: Use, explained: set[str]) -> list[Entry]:
         around = self._around
@@ -145,5 +160,5 @@ class CurrentCall:
         is_unexplained = path not in explained if after == path_states.FOLDER else use.is_pattern and not after
         if is_unexplained and use.stands_for_its_content(has_unseen_code=self.has_unseen_code):
             is_made = sightings.IN_RESULT in use.hows or not (use.is_pattern or use.before)
-            entries += around.content.entries_for(use.name, math.inf if is_made else self.began)
+            entries += around.content.entries_for(use.name, math.inf if is_made else self.began, self._is_made_here)
         return entries

@@ -18,6 +18,8 @@ from slurmfun._worker.dependencies.places import Places
 from slurmfun._worker.dependencies.sightings import CODE, Sighting
 
 _LOOKS_AT_ITS_PATH = re.compile(rb"\b(__file__|__path__|__spec__|resources|get_data|getfile|resource_filename)\b")
+_CALLS_FOLDER = re.compile(rb"/([^/]{1,255})(/calls/\d+)")
+_LARGEST_SEARCHED_BYTES = 1 << 20
 _MOST_INLINE = 20
 
 
@@ -48,7 +50,7 @@ class Entries:
         known = self._plan["variables"]
         if kind == records.VARIABLE_NAMES:
             each = [Entry(records.VARIABLE, name, known[name]) for name in variables.listed(known)]
-            return [*each, Entry(kind, "", variables.state_of_names(known))]
+            return [*each, Entry(kind, "", " ".join(variables.listed(known)))]
         if kind == records.VARIABLE:
             return [] if variables.OF_THE_JOB.fullmatch(name) else [Entry(kind, name, known.get(name, variables.UNSET))]
         if kind == records.PROGRAM and not variables.has_state("PATH", known.get("PATH", ""), self._first_variables):
@@ -88,7 +90,7 @@ class Entries:
         with open(self._layout.cache, "rb") as file:
             return dict(json.load(file)["modules"])
 
-    def for_content(self, name: str, unchanged_since: float) -> list[Entry]:
+    def for_content(self, name: str, unchanged_since: float, is_output: Callable[[str], bool]) -> list[Entry]:
         """The entries for all that is in a folder, or that matches a pattern. Only the first files get digests."""
         entries, full = [], self._places.full
         if os.path.isdir(top := full(name)):
@@ -100,7 +102,7 @@ class Entries:
         for path in paths:
             state = path_states.of_path(full(path), most_hashed=may_hash)
             may_hash -= path_states.hashed_bytes(state)
-            if path_states.was_made_since(state, unchanged_since):
+            if path_states.was_made_since(state, unchanged_since) and not is_output(full(path)):
                 raise UnfitError(f"{path} changed while the call was running")
             if state == path_states.FOLDER:
                 entries += self.for_sighting(Sighting(records.LISTING, path, path_states.of_listing(full(path))))
@@ -119,6 +121,16 @@ class Entries:
                 state = records.ANY_FILE
             if state != path_states.PIPE:
                 yield Entry(records.OWN, path.removeprefix(folder), state)
+            if 0 < path_states.hashed_bytes(state) <= _LARGEST_SEARCHED_BYTES and self._inputs():
+                yield from self._for_paths_in(path)
+
+    def _for_paths_in(self, file: str) -> Iterator[Entry]:
+        """A path that is written into a file cannot be moved, so the folder that it leads to must still be there."""
+        with open(file, "rb") as stream:
+            found = set(_CALLS_FOLDER.findall(stream.read()))
+        for run, rest in sorted((os.fsdecode(run), os.fsdecode(rest)) for run, rest in found):
+            if run in self._inputs():
+                yield Entry(records.FILE, self._layout.of_run(run) + rest, path_states.FOLDER)
 
     def in_short(self, entries: list[Entry]) -> list[Entry]:
         return [self.shared(entries)] if len(entries) > _MOST_INLINE else entries
@@ -141,9 +153,9 @@ class RecentContent:
         self._entries = entries
         self._latest: tuple[str, list[Entry], float] = "", [], 0  # A name, its entries, and when those are too old.
 
-    def entries_for(self, name: str, unchanged_since: float) -> list[Entry]:
+    def entries_for(self, name: str, unchanged_since: float, is_output: Callable[[str], bool]) -> list[Entry]:
         if name != self._latest[0] or time.monotonic() > self._latest[2]:
-            began, entries = time.monotonic(), self._entries.for_content(name, unchanged_since)
+            began, entries = time.monotonic(), self._entries.for_content(name, unchanged_since, is_output)
             short, now = self._entries.in_short(entries), time.monotonic()
             self._latest = name, short, now + (10 * (now - began) if len(entries) > 1000 else 0)
         return self._latest[1]

@@ -11,13 +11,12 @@ from slurmfun._worker.dependencies.sightings import IN_CODE, IN_DATA
 
 
 class FunctionNames:
-    FEW = 16  # More paths than this are looked at once for all of a worker's calls, and not for each.
-
     def __init__(self, observer: Observer) -> None:
         self.has_paths = False
         self._observer = observer
         self._roots: dict[int, object] = {}
         self._found = names.Found([], [], [])
+        self._folders_in_code: list[str] = []
         self._modules = 0  # How many of the user's there were when the paths were found.
         self._noted_once: set[str] = set()
 
@@ -34,15 +33,18 @@ class FunctionNames:
 
     def _find(self) -> None:
         self._found, self._modules = names.reached_by(list(self._roots.values())), len(ownership.users_modules())
+        self._folders_in_code = list(filter(os.path.isdir, self._found.in_code))
         self.has_paths = bool(self._found.in_data or self._found.in_code)
 
     def note(self, may_have_unseen_code: bool) -> None:
-        """Python's own events tell which of many paths, or of those in the code, its code has used."""
-        for how, paths in (IN_DATA, self._found.in_data), (IN_CODE, self._found.in_code):
-            if len(paths) <= self.FEW and (how == IN_DATA or may_have_unseen_code):
-                for path in paths:
-                    self._observer.name(how, path)
-            elif self._observer.has_unseen_code and not self._noted_once.issuperset(paths):
+        """Many files are looked at once for all of a worker's calls, and only if compiled code is in use."""
+        in_code = self._found.in_code if may_have_unseen_code else []
+        for how, paths in (IN_DATA, self._found.in_data), (IN_CODE, in_code):
+            for path in paths if len(paths) <= names.FEW else ():
+                self._observer.name(how, path)
+            if len(paths) > names.FEW and self._observer.has_unseen_code and not self._noted_once.issuperset(paths):
                 for path in filter(os.path.isfile, set(paths) - self._noted_once):
                     self._observer.name(how, path, is_lasting=True)
                 self._noted_once.update(paths)
+        for folder in self._folders_in_code if may_have_unseen_code else ():
+            self._observer.name(IN_CODE, folder)

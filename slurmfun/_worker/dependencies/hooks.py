@@ -10,6 +10,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 from slurmfun._modules import import_hook
@@ -76,12 +77,18 @@ def _at(path: Any, folder: int | None) -> Any:
 
 
 class _Wrapper:
-    """Like the builtin function that it replaces, it can be pickled, and does not become a method in a class."""
+    """It passes for the builtin function that it replaces, since libraries such as PyTorch check what they are given.
+
+    Like that one, it can be pickled, and does not become a method in a class.
+    """
+
+    __class__ = BuiltinFunctionType  # type: ignore[assignment]
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         real = getattr(os, name)
         functools.update_wrapper(self, real)
         self.__module__, self._name, self._function = "os", name, function
+        self.__self__, self.__text_signature__ = real.__self__, real.__text_signature__
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             able.update([self] if real in able else [])
         setattr(os, name, self)
@@ -124,10 +131,10 @@ def _wrap_path_functions(observer: Observer) -> None:
     """A library in Python that wraps compiled code nearly always passes a path through one of these."""
     real_fspath, real_join = os.fspath, os.path.join
 
-    def note(path: Any) -> None:
+    def note(path: Any, is_joined: bool = False) -> None:
         frame = callers.innermost()
         if frame.f_code.co_name in _PASS_PATHS_ON or not callers.is_standard(frame):
-            observer.handle_path(path)
+            observer.handle_path(path, is_joined=is_joined)
 
     def fspath(path: Any) -> Any:
         text = real_fspath(path)
@@ -139,7 +146,7 @@ def _wrap_path_functions(observer: Observer) -> None:
     def join(*parts: Any) -> Any:
         path = real_join(*parts)
         if observer.has_unseen_code:
-            observer.safely(note, path)
+            observer.safely(note, path, True)
         return path
 
     def wrap_paths() -> None:

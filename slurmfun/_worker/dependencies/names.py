@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import glob
 import os
 import re
 import sys
@@ -14,6 +15,9 @@ from typing import Any, NamedTuple
 from slurmfun._format.dependencies import path_states
 from slurmfun._program.values import NUMBERS, Arguments
 from slurmfun._worker.dependencies import callers
+from slurmfun._worker.dependencies.sightings import APPENDED, HANDED_OVER, IN_COMMAND, WRITTEN
+
+FEW = 16  # So many paths can be looked at for each call.
 
 _LONGEST_PATH = 4096
 _MOST_MISSING = 1000  # More texts than this that look like paths and lead nowhere are taken for data.
@@ -28,35 +32,31 @@ _MACHINERY = ("logging", "loguru", "threading", "slurmfun", "weakref", "_io", "o
 
 
 class Command(NamedTuple):
-    named: list[str]
-    written: list[str]
-    appended: list[str]
+    uses: list[tuple[str, str]]  # How it may use each path.
     variables: list[str]
     programs: dict[str, str]  # Where each of its words is found on the PATH, if it is.
 
 
 def in_command(words: list[str], directory: str) -> Command:
-    """The first word is the program. Any word may also be a line for a shell, or an option such as `--input=a.csv`."""
-    command = Command([], [], [], [name for word in words for name in _VARIABLE.findall(word)], {})
-    texts, directories = set(words), [directory]
+    """What a command names. Any word may be a line for a shell, or an option such as `--input=a.csv`."""
+    uses, texts, directories = [], set(words), [directory]
     for before, *spellings in (match for word in words for match in _WORD.findall(word)):
         text = os.path.expanduser(os.path.expandvars("".join(spellings)))
-        if before == ">>":
-            command.appended.append(os.path.join(directory, text))
-        elif before.startswith((">", "mkdir")):
-            command.written.append(os.path.join(directory, text))
-        elif before:  # The rest of the line starts from that folder, and perhaps not all of it.
-            directories.append(os.path.join(directory, text))
+        if before.startswith("cd"):
+            directories.append(os.path.join(directories[-1], text))
+        elif before:
+            uses.append((APPENDED if before == ">>" else WRITTEN, os.path.join(directories[-1], text)))
         else:
             texts.update([text, *text.split(","), text[2:] if re.match(r"-\w", text) else text])
-    texts.discard("")
-    command.named.extend(
-        _that_lead_somewhere({os.path.join(start, text) for start in directories for text in texts}, set())
-    )
-    for text in (each for each in texts if re.fullmatch(r"[\w.+-]+", each)):
-        if path := path_states.program_for(text, os.environ.get("PATH", ""), os.getcwd()):
-            command.programs[text] = path
-    return command
+    paths = {os.path.join(start, text) for start in directories for text in texts if text and "\0" not in text}
+    # Some tools are given "reference" and read "reference.fa" and "reference.index".
+    prefixes = (path for path in paths if "/" in path.strip("/") and not os.path.lexists(path))
+    paths |= {match for path in prefixes for match in glob.glob(f"{glob.escape(path)}.*")}
+    uses += [(IN_COMMAND, path) for path in _that_lead_somewhere(paths, set())]
+    uses += [(HANDED_OVER, each) for each in directories if each]
+    search_path, names = os.environ.get("PATH", ""), (text for text in texts if re.fullmatch(r"[\w.+-]+", text))
+    programs = {name: path for name in names if (path := path_states.program_for(name, search_path, os.getcwd()))}
+    return Command(uses, [name for word in words for name in _VARIABLE.findall(word)], programs)
 
 
 class Found(NamedTuple):
@@ -91,7 +91,7 @@ class _Walk:
     def found(self) -> Found:
         """A path that the code puts together, as with f"data/{name}.h5", is known by its folder."""
         folders = filter(os.path.isdir, {os.path.dirname(text) for text in self.constants if "\0" not in text})
-        in_code = [*_that_lead_somewhere(self.constants, set()), *folders]
+        in_code = [*_that_lead_somewhere(self.constants, set(), most_missing=FEW), *folders]
         return Found(_that_lead_somewhere(self.texts, self.paths), in_code, self._classes)
 
     def _add(self, value: object) -> None:
@@ -178,7 +178,7 @@ def _in_compiled_object(obj: object) -> Iterator[str]:
                     )
 
 
-def _that_lead_somewhere(texts: set[str], paths: set[str]) -> list[str]:
+def _that_lead_somewhere(texts: set[str], paths: set[str], most_missing: int = _MOST_MISSING) -> list[str]:
     """These paths, and those of the texts that name something or look as if they might."""
     if not texts:
         return list(paths)
@@ -192,4 +192,4 @@ def _that_lead_somewhere(texts: set[str], paths: set[str]) -> list[str]:
             found.append(path)
         elif _LOOKS_LIKE_A_PATH.fullmatch(path) or re.fullmatch(r"[\w.-]*\*[\w.*-]*", path):
             missing.append(path)
-    return found + (missing if len(missing) <= _MOST_MISSING else [])
+    return found + (missing if len(missing) <= most_missing else [])

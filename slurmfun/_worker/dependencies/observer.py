@@ -14,19 +14,23 @@ from slurmfun._format.dependencies import imports, path_states, records, variabl
 from slurmfun._format.layout import RecordingPlan
 from slurmfun._worker.dependencies import callers, names
 from slurmfun._worker.dependencies.callers import Caller, Who
+from slurmfun._worker.dependencies.first_uses import FirstUses
 from slurmfun._worker.dependencies.places import Places
 from slurmfun._worker.dependencies.sightings import (
     APPENDED,
     CHANGES,
     CODE,
     EXISTS,
+    HANDED_OVER,
     IN_COMMAND,
     IN_RESULT,
     LOOKED_FOR,
     MATCHED,
+    NAMINGS,
     PASSED_ON,
     READ,
     TEMPORARY,
+    TEMPORARY_FOLDER,
     UNSEEN_CODE,
     WRITTEN,
     Sighting,
@@ -46,6 +50,7 @@ _NOT_LIBRARIES = {*sys.stdlib_module_names, "slurmfun", "cloudpickle", "sitecust
 class Observer:
     def __init__(self, places: Places, plan: RecordingPlan, report: Callable[[Sighting, Caller | None], None]) -> None:
         self.has_unseen_code = False
+        self.first_uses: FirstUses | None = None  # Only the worker's own process has them.
         self._places, self._plan, self._report = places, plan, report
         self._seen: dict[str, set[tuple[str, bool]]] = {}  # For each name, how it was used, and whether that lasts.
         self._may_hash = path_states.LARGEST_HASHED_BYTES  # Of the files that are not known to be read.
@@ -134,15 +139,21 @@ class Observer:
         """SQLite may keep the latest changes in a second file."""
         path, caller = re.sub(r"^file:(//)?|\?.*", "", os.fsdecode(database)), callers.find()
         if path not in ("", ":memory:"):
-            self._use(PASSED_ON, path, caller)
+            self._use(READ, path, caller)
             self._use(records.FILE, f"{path}-wal", caller)
 
-    def handle_path(self, path: Any) -> None:
+    def handle_path(self, path: Any, *, is_joined: bool) -> None:
+        """A folder that comes from `os.path.join` may be only a step on the way to a file."""
         if not self._may_count(path):
             return
         is_missing = not os.path.lexists(path)
         self._missing += is_missing and path not in self._seen
-        if not (is_missing and self._missing > _MOST_MISSING) and not (caller := callers.find()).imports_a_library:
+        if (is_missing and self._missing > _MOST_MISSING) or (caller := callers.find()).imports_a_library:
+            return
+        is_whole = not is_joined and ("*" in os.fsdecode(path) if is_missing else os.path.isdir(path))
+        if caller.who is Who.LIBRARY and is_whole and self._places.may_hold_data(self._places.full(os.fsdecode(path))):
+            self._use(HANDED_OVER, path, caller)
+        else:
             self._use(PASSED_ON, path, caller, takes_folders=caller.who is Who.USER and not caller.is_lasting)
 
     def name(self, how: str, path: str, *, is_lasting: bool = False) -> None:
@@ -175,6 +186,8 @@ class Observer:
             if how not in (WRITTEN, APPENDED):
                 return
             how = TEMPORARY
+        if caller.who is Who.LIBRARY and how == WRITTEN and self._places.is_new_temporary(full):
+            how = TEMPORARY_FOLDER
         if len(self._seen) > records.MOST_FILES:
             self._note(records.UNFIT, TOO_MANY, caller)
             return
@@ -183,6 +196,11 @@ class Observer:
             return
         if is_moved:
             self._note(records.DIRECTORY, "", caller)
+        may_be_written = how in (HANDED_OVER, IN_COMMAND) or (
+            how in NAMINGS and self.has_unseen_code and path_states.is_file(state)
+        )
+        if self.first_uses and state and may_be_written and not self._places.holds_the_program(full):
+            self.first_uses.watch(full)
         seen = self._seen.setdefault(name, set())
         # A call may be waiting for a missing file, so that is looked at again, and reported once more if it comes.
         key = _MISSED if (how, state) == (LOOKED_FOR, path_states.MISSING) else how, caller.is_lasting
@@ -224,9 +242,8 @@ class Observer:
             return
         self._note(UNSEEN_CODE, "", caller)
         command = names.in_command([os.fsdecode(word) for word in words if word], os.fsdecode(directory or ""))
-        for how, paths in (APPENDED, command.appended), (WRITTEN, command.written), (IN_COMMAND, command.named):
-            for path in paths:
-                self._use(how, path, caller._replace(who=Who.USER))
+        for how, path in command.uses:
+            self._use(how, path, caller._replace(who=Who.USER))
         for name in command.variables:
             self._note(records.VARIABLE, name, caller)
         for name, path in command.programs.items():

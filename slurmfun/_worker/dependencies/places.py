@@ -33,7 +33,8 @@ class Places:
         libraries = [each for each in sys.path if ownership.is_installed(each) or _STANDARD_ZIP.search(each)]
         self._left_out = _as_prefixes([*_SYSTEM, *libraries, *map(os.path.realpath, libraries)])
         temporary = ["/tmp", "/var/tmp", "/dev/shm", os.environ.get("TMPDIR"), os.environ.get("SLURM_TMPDIR")]
-        self._on_the_node = _as_prefixes(each for each in temporary if each and self._is_on_the_node(each))
+        self._temporary = {os.path.normpath(each) for each in temporary if each}
+        self._on_the_node = _as_prefixes(filter(self._is_on_the_node, self._temporary))
         home = os.path.expanduser("~")
         self._caches = _as_prefixes([os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"])
         self._near = _as_prefixes([self.start, home])
@@ -79,6 +80,16 @@ class Places:
     def is_near(self, path: str) -> bool:
         """Whether it is in the job's directory or in the user's home."""
         return path.startswith(self._near)
+
+    def may_hold_data(self, folder: str) -> bool:
+        """False for those that libraries go to by themselves, such as the folders of their settings."""
+        is_general = folder in self._temporary or f"{folder}/" in self._near
+        return not (is_general or "/." in folder.removeprefix(self.start) or self.is_the_machines(folder)) or bool(
+            self.in_run(folder)
+        )
+
+    def is_new_temporary(self, path: str) -> bool:
+        return os.path.dirname(path) in self._temporary and not os.path.lexists(path)
 
     def is_in_a_cache(self, path: str) -> bool:
         return path.startswith(self._caches) and not self.start.startswith(self._caches)

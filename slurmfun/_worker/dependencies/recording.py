@@ -24,6 +24,7 @@ from slurmfun._worker.dependencies.call_files import UnfitError
 from slurmfun._worker.dependencies.callers import Caller
 from slurmfun._worker.dependencies.current_call import CurrentCall, Surroundings
 from slurmfun._worker.dependencies.entries import Entries, RecentContent
+from slurmfun._worker.dependencies.first_uses import FirstUses
 from slurmfun._worker.dependencies.function_names import FunctionNames
 from slurmfun._worker.dependencies.observer import NOT_WHOLE, TOO_MANY, Observer
 from slurmfun._worker.dependencies.places import Places
@@ -72,6 +73,7 @@ class Recording:
         observer = self._observer
         children.invite(self._layout.root, self._plan, self._around.places.start, self._children.path)
         os.register_at_fork(after_in_child=self._become_child, after_in_parent=self._expect_children)
+        observer.first_uses = FirstUses()
         hooks.install(observer)
         for name in [name for name in sys.modules if "." not in name and not name.startswith("_")]:
             observer.safely(observer.import_module, name)
@@ -79,7 +81,8 @@ class Recording:
 
     def _note_commands(self) -> None:
         command = names.in_command(self._plan["commands"], "")
-        for path in filter(os.path.isfile, [*command.named, *command.programs.values()]):
+        named = [path for how, path in command.uses if how == sightings.IN_COMMAND]
+        for path in filter(os.path.isfile, [*named, *command.programs.values()]):
             if os.path.realpath(path) != os.path.realpath(sys.executable):
                 self._observer.name(sightings.IN_DATA, path)
         for name in variables.listed(command.variables):
@@ -112,7 +115,7 @@ class Recording:
         call.stamps = self._stamps | local_files.take_stamps()
         self._observer.safely(self._look_ahead, arguments)
         with callers.not_looking():
-            for origin in self._stamps if len(self._stamps) <= FunctionNames.FEW else ():
+            for origin in self._stamps if len(self._stamps) <= names.FEW else ():
                 local_files.check(origin, self._stamps[origin])
 
     def _look_ahead(self, arguments: Any) -> None:
@@ -174,7 +177,7 @@ class Recording:
             trails.append(self._attempts.path, new)
 
     def _become_child(self) -> None:
-        self._is_in_child = True
+        self._is_in_child, self._observer.first_uses = True, None
         self._observer.forget()
 
     def _expect_children(self) -> None:
@@ -219,11 +222,17 @@ class Recording:
         self._has_unseen_code = self._call.has_unseen_code = (
             self._call.has_unseen_code or self._observer.has_unseen_code
         )
-        if self._function is not None and self._context.position >= 0:
-            self._named.look_again()
-            self._named.note(self._has_unseen_code)
-        for path in names.in_result(value):
-            self._observer.name(sightings.IN_RESULT, path)
+        if first_uses := self._observer.first_uses:  # This comes before slurmfun itself reads any of those files.
+            self._call.note_first_uses(first_uses.take())
+        self._observer.first_uses = None
+        try:
+            if self._function is not None and self._context.position >= 0:
+                self._named.look_again()
+                self._named.note(self._has_unseen_code)
+            for path in names.in_result(value):
+                self._observer.name(sightings.IN_RESULT, path)
+        finally:
+            self._observer.first_uses = first_uses
 
     def _entries_of(self, call: CurrentCall, *, is_all_lasting: bool) -> list[Entry]:
         """Those that count for this call alone. The others are added to the lasting ones."""

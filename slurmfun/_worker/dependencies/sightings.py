@@ -12,13 +12,17 @@ TEMPORARY = "temporary"
 TEMPORARY_FOLDER = "temporary folder"  # All that is in it is temporary too.
 # These say only that a path was named, so that compiled code or another program may have read or written it.
 PASSED_ON = "passed on"  # Some code has handled it as a path.
+HANDED_OVER = "handed over"  # A library has been given this folder or pattern, or a program runs in it.
 IN_COMMAND = "in command"
 IN_ARGUMENTS = "in arguments"
 IN_DATA = "in data"
 IN_CODE = "in code"
 IN_RESULT = "in result"
+# These come at the end of the call, for a path that was named.
+FIRST_READ = "first read"
+FIRST_WRITTEN = "first written"
 
-NAMINGS = frozenset({PASSED_ON, IN_COMMAND, IN_ARGUMENTS, IN_DATA, IN_CODE, IN_RESULT})
+NAMINGS = frozenset({PASSED_ON, HANDED_OVER, IN_COMMAND, IN_ARGUMENTS, IN_DATA, IN_CODE, IN_RESULT})
 CHANGES = frozenset({WRITTEN, APPENDED, TEMPORARY, TEMPORARY_FOLDER})
 USES = NAMINGS | CHANGES | {READ, LOOKED_FOR, MATCHED}
 

@@ -17,7 +17,7 @@ from slurmfun._format.events import Cause, Failed, Failure, Held
 from slurmfun._format.layout import RELATIVE, CacheKey
 from slurmfun._format.ranges import Ranges
 from slurmfun._jobs.slurm.replies import stuck_warning
-from slurmfun._log import logger, plural
+from slurmfun._log import logger, plural, printable
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.open_run import OpenRun
 from slurmfun._run.orders import ShowCacheSource
@@ -172,7 +172,7 @@ class Reuse:
         snapshot, inform = self._run.snapshot, self._run.notices.inform
         if not self._has_warned and (why := snapshot.why_run_again()):
             self._has_warned = True
-            logger.warning("run %s: %s", snapshot.id, why)
+            logger.warning("run %s: %s", snapshot.id, " ".join(printable(why).splitlines()))
         if self._has_told:
             return
         self._has_told = True

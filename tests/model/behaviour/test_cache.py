@@ -444,3 +444,18 @@ def test_a_marked_folder_is_listed_once_however_many_calls_have_it(cluster, tmp_
         (folder / "file").write_text(text)
         cluster.map(lambda folder, _: 0, [slurmfun.File(folder)] * 5, range(5), cache=True, workers=1).wait()
     assert (len(listings), "nothing reused: data has changed" in caplog.text) == (2, True)
+
+
+def test_a_file_that_names_a_deleted_stage_is_made_again(cluster):
+    def list_input(saved):
+        (path := slurmfun.current().dir / "list").write_text(str(saved["path"]))
+        return path
+
+    def pipeline():
+        saved = cluster.map(save, [1], cache=True)
+        return cluster.map(list_input, saved, cache=True).wait(), saved
+
+    first, _ = pipeline(), pipeline()
+    for run in first:
+        run.delete()
+    assert os.path.exists(pipeline()[0].result()[0].read_text())
