@@ -19,6 +19,8 @@ T = TypeVar("T", Environment, Policy)
 
 MAX_SLICES = 1_000_000
 
+_SALT = os.urandom(4).hex()
+
 
 def default_python(*, remote: bool) -> str:
     return "python3" if remote else shlex.quote(sys.executable)
@@ -36,8 +38,8 @@ def inherited_states(inherited: Mapping[str, str] | None) -> dict[str, str] | No
 
 @functools.lru_cache(maxsize=1)  # An executor asks for each group of calls.
 def _states_of(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    values, salt = variables.values_for_job(dict(items), {}, ""), os.urandom(4).hex()
-    return {name: variables.state_of(name, values, salt) for name in variables.listed(values)}
+    values = variables.values_for_job(dict(items), {}, "")
+    return {name: variables.state_of(name, values, _SALT) for name in variables.listed(values)}
 
 
 def for_new_run(options: Layer, inherited: Mapping[str, str] | None, *, remote: bool) -> tuple[Environment, Policy]:

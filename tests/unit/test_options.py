@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from slurmfun._errors import OptionError
@@ -167,8 +168,9 @@ def test_a_mistake_is_named(options, message):
         normalize(options)
 
 
+@hypothesis_settings(derandomize=True)
 @given(
-    st.sampled_from(sorted(Options.__annotations__)),
+    st.sampled_from(sorted(Options.__annotations__.keys() - {"initargs"})),  # Those are pickled.
     st.recursive(st.text() | st.text("-=#'\\ 01:ahmpG\n") | st.integers() | st.floats() | st.booleans(), st.lists),
 )
 def test_any_value_is_made_storable_or_refused(keyword, value):

@@ -242,6 +242,7 @@ class AddCalls(RunRequest):
         # Calls bring their own functions and classes, so new ones need no new workers.
         same_pools = not self.has_new_variables and settings._replace(program=latest.program) == latest
         same_pools &= settings.program.modules == latest.program.modules
+        same_pools &= settings.environment.inherited == latest.environment.inherited
         changed = not same_pools or settings != latest
         pool = state.pool_for(len(state.settings) - 1, self.resources) if same_pools else None
         calls, batch = Ranges([self.calls.start, self.calls.stop]), len(state.batches)
