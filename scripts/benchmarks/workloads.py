@@ -214,7 +214,8 @@ def _first_time(calls: int) -> Workload:
         label: Trial("caching.first_time", calls=calls, cache=cache)
         for label, cache in [(OURS, True), ("no cache", False)]
     }
-    return _short_race(f"{calls:,} trivial calls with cache=True, the first time", trials, [_time()])
+    row = _time(Target("1.6 x no cache", times=1.6, of="no cache"))
+    return _short_race(f"{calls:,} trivial calls with cache=True, the first time", trials, [row])
 
 
 def _record_size() -> Workload:

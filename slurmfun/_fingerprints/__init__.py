@@ -66,8 +66,11 @@ class Fingerprinter:
         self._listing: set[str] = set()
 
     def add_call(self, row: tuple[Any, ...]) -> None:
-        is_numbers = type(row) is tuple and values.NUMBERS.issuperset(map(type, row))
-        digest = graph.digest_of_atoms((row, [])) if is_numbers else self._digest_of_row(row)
+        kwargs = getattr(row, "kwargs", {})
+        if values.NUMBERS.issuperset(map(type, (*row, *kwargs.values()))):  # They can name nothing, and never fail.
+            digest = graph.digest_of_atoms((tuple(row), sorted(kwargs.items())))
+        else:
+            digest = self._digest_of_row(row)
         if earlier := self._occurrences.get(digest, 0):  # The k-th of equal calls matches only the k-th.
             self.calls += hashlib.sha256(b"%s%d" % (digest, earlier)).digest()[:FINGERPRINT_BYTES]
         else:
@@ -87,10 +90,7 @@ class Fingerprinter:
 
     def _digest_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_plain: bool) -> bytes:
         given = (*args, *kwargs.values())
-        may_name_code = str in map(type, given) and (
-            self._named_in_script(given) or (self._counts_code and self._sources.named_by(given))
-        )
-        if is_plain and not may_name_code:
+        if is_plain and not self._named_in_script(given) and not (self._counts_code and self._sources.named_by(given)):
             return graph.digest_of_atoms((args, sorted(kwargs.items())))
         return self._hasher.digest(Node("call", (args, contents.keywords(kwargs))))
 

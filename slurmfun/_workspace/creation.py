@@ -64,7 +64,7 @@ def start_map(
         settings.check(policy, resources, 0, local=site.is_local)
     if_exists = options.get("if_exists", "error") if "name" in options else "new"
 
-    if not site.host and not policy.cache:  # If every result is reused, Slurm is not needed at all.
+    if not site.host:
         soon(site.warm_up)
     groups = settings.PerCall(resources)
     if callable(per_call):

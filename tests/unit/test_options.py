@@ -71,11 +71,13 @@ def test_formats():
     assert {n_bytes: format_size(n_bytes) for n_bytes in sizes} == sizes
 
 
+@hypothesis_settings(derandomize=True)
 @given(st.floats(0, 1e9))
 def test_a_formatted_duration_parses_back(seconds):
     assert parse_duration(format_duration(seconds), "time") == pytest.approx(seconds, rel=0.05, abs=1e-6)
 
 
+@hypothesis_settings(derandomize=True)
 @given(st.integers(0, 2**60))
 def test_a_formatted_size_parses_back(n_bytes):
     assert parse_size(format_size(n_bytes), "mem") == pytest.approx(n_bytes / 2**20, rel=0.06, abs=1.1)

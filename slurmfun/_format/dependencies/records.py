@@ -63,8 +63,14 @@ def size_in(end: bytes | memoryview) -> int:
     return int(_END.unpack(end[-END_BYTES:])[0]) + END_BYTES
 
 
-def record_in(payload: bytes | memoryview) -> bytes:
-    return bytes(payload[len(payload) - size_in(payload) :])
+def records_in(payloads: Iterable[bytes | memoryview]) -> list[bytes]:
+    """The record at the end of each. Most are the same as the one before, which is quicker to see."""
+    found, record = [], b""
+    for payload in payloads:
+        if not record or payload[-len(record) :] != record:
+            record = bytes(payload[len(payload) - size_in(payload) :])
+        found.append(record)
+    return found
 
 
 def decode(record: bytes) -> list[Entry]:

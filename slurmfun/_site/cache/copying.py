@@ -56,12 +56,15 @@ class _Copier:
 
     def _copy_rank(self, piece: Piece, location: Location, number: int) -> Location:
         if piece.is_large(location):
-            old = self._copy_files(self._stored.records_of(piece, location)[0], piece.first, piece.there)
-            if not (old and _contains(self._stored.root + location[0], *location[1:], relocation.sign_of(old))):
+            folder = self._copy_files(self._stored.records_of(piece, location)[0], piece.first, piece.there)
+            if not (folder and _contains(self._stored.root + location[0], *location[1:], relocation.sign_of(folder))):
                 return self._link_record(*location)
         start = len(self.data)
-        for offset, payload in enumerate(map(bytes, self._stored.payloads(piece, location))):
-            old = self._copy_files(records.record_in(payload), piece.first + offset, piece.there + offset)
+        payloads = self._stored.payloads(piece, location)
+        for offset, (payload, record) in enumerate(zip(map(bytes, payloads), records.records_in(payloads))):  # noqa: B905
+            old = record not in self._without_files and self._copy_files(
+                record, piece.first + offset, piece.there + offset
+            )
             if old and relocation.names(payload, old):
                 payload = relocation.relocate(payload, old, f"{self._root}/calls/{piece.first + offset}")
             self.data += journal.frame(journal.VALUE, number + offset, 0, 0, payload)
@@ -69,8 +72,6 @@ class _Copier:
 
     def _copy_files(self, record: bytes, index: int, there: int) -> str | None:
         """Copy the entries that the record shares with others, and the call's folder. Gives that, if it has one."""
-        if record in self._without_files:
-            return None
         entries = records.decode(record)
         for name in self._stored.shared_names(entries, self._shared):
             path = f"{records.FOLDER}/{name}"

@@ -47,7 +47,7 @@ class StoredResults:
     def records_of(self, piece: Piece, location: Location) -> list[bytes]:
         """Of a large result, only the end is read."""
         if not piece.is_large(location):
-            return list(map(records.record_in, self.payloads(piece, location)))
+            return records.records_in(self.payloads(piece, location))
         path, end = self.root + location[0], location[2] - journal.CRC_BYTES
         size = records.size_in(files.read(path, end - records.END_BYTES, end) or b"")
         return [files.read(path, max(location[1], end - size), end) or b""]
