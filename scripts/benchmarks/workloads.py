@@ -214,6 +214,7 @@ def _first_time(calls: int) -> Workload:
         label: Trial("caching.first_time", calls=calls, cache=cache)
         for label, cache in [(OURS, True), ("no cache", False)]
     }
+    # That is 1.2 times what it was before jobs recorded anything, when the fingerprints alone made it 1.37.
     row = _time(Target("1.6 x no cache", times=1.6, of="no cache"))
     return _short_race(f"{calls:,} trivial calls with cache=True, the first time", trials, [row])
 

@@ -1,8 +1,4 @@
-"""Making the record of each of a worker's calls.
-
-What a worker reads as it imports modules, runs the initializer or fills a cache may serve its later calls. Such
-entries are *lasting*: they go into the record of every call from then on.
-"""
+"""Making the record of each of a worker's calls, from what is sighted while it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slurmfun._format.dependencies import path_states, records, variables
+from slurmfun._format.dependencies import records, variables
 from slurmfun._format.dependencies.records import Entry
 from slurmfun._format.layout import Assignment, Layout, RecordingPlan
 from slurmfun._modules import ownership
@@ -26,11 +22,10 @@ from slurmfun._worker.dependencies.current_call import CurrentCall, Surroundings
 from slurmfun._worker.dependencies.entries import Entries, RecentContent
 from slurmfun._worker.dependencies.first_uses import FirstUses
 from slurmfun._worker.dependencies.function_names import FunctionNames
+from slurmfun._worker.dependencies.lasting import Lasting
 from slurmfun._worker.dependencies.observer import NOT_WHOLE, TOO_MANY, Observer
 from slurmfun._worker.dependencies.places import Places
 from slurmfun._worker.dependencies.sightings import Sighting
-
-_CHECK_EVERY = 0.05
 
 
 class Recording:
@@ -51,10 +46,7 @@ class Recording:
         self._observer = Observer(places, plan, self._take)
         self._named = FunctionNames(self._observer)
         self._call = CurrentCall(self._around)
-        self._lasting: set[Entry] = set()
-        self._lasting_files: dict[str, str] = {}  # The state of each, by its name.
-        self._next_check = 0.0
-        self._common: list[Entry] = []  # The lasting entries, in short.
+        self._lasting = Lasting(entries, places)
         self._usual_record = b""  # That of a call which has used nothing of its own.
         self._function: object = None
         self._marks = memory.Marks([], [])  # Of the worker's memory, after the last call that had inputs.
@@ -138,7 +130,7 @@ class Recording:
 
     def finish(self, value: object, pickled: Sequence[bytes]) -> Sequence[bytes]:
         """The pieces of a result's pickle, followed by the call's record."""
-        if self._lasting_files and time.time() > self._next_check:
+        if time.time() > self._lasting.next_check:
             self._observer.safely(self._check_lasting_files)
         may_have_children = self._has_children or "subprocess" in sys.modules
         if (
@@ -194,7 +186,10 @@ class Recording:
         else:
             self._call.own_folder = self._layout.call_dir(self._context.position)
             self._attempts = trails.Reader(self._attempts_path())
-            earlier = [Sighting(trails.OTHER_TRAIL, self._children.path), *(Sighting(*each) for each in self._common)]
+            earlier = [
+                Sighting(trails.OTHER_TRAIL, self._children.path),
+                *(Sighting(*each) for each in self._lasting.in_short),
+            ]
             trails.append(self._attempts.path, [*earlier, *self._call.sightings])
 
     def _attempts_path(self) -> str:
@@ -210,9 +205,9 @@ class Recording:
                 own = self._entries_of(call, is_all_lasting=is_all_lasting)
             except Exception as error:
                 own = []
-                self._common.append(Entry(records.UNFIT, NOT_WHOLE.format(error)))
-        self._usual_record = b"" if is_all_lasting else records.encode(self._common)
-        return records.encode([*self._common, *own])
+                self._lasting.in_short.append(Entry(records.UNFIT, NOT_WHOLE.format(error)))
+        self._usual_record = b"" if is_all_lasting else records.encode(self._lasting.in_short)
+        return records.encode([*self._lasting.in_short, *own])
 
     def _look_back(self, value: object) -> None:
         for is_alive, sighting in self._children.news():
@@ -246,8 +241,8 @@ class Recording:
         for each in findings:
             is_lasting = is_all_lasting or each.is_lasting or (is_kept and each.may_be_kept)
             (lasting if is_lasting else own).update(each.entries)
-        self._add_lasting(lasting - self._lasting)
-        own -= self._lasting
+        self._lasting.add(lasting, store_apart=not self._usual_record)  # Most calls will have only the first ones.
+        own -= self._lasting.all
         if Entry(records.UNFIT, TOO_MANY) in own | lasting and not self._has_warned:
             self._has_warned = True
             self._warn(f"{TOO_MANY}, so its result will not be reused")
@@ -276,23 +271,5 @@ class Recording:
         return self._marks != earlier
 
     def _check_lasting_files(self) -> None:
-        """A call may read a file that is still open from the start of its worker, with no event."""
-        began = time.time()
-        for name, state in self._lasting_files.items():
-            now = path_states.of_path(self._around.places.full(name), most_hashed=path_states.hashed_bytes(state))
-            if not path_states.have_same_content(state, now):
-                self._take(Sighting(records.UNFIT, f"{name} changed while the call was running", is_lasting=True))
-        self._next_check = time.time() + max(_CHECK_EVERY, 10 * (time.time() - began))
-
-    def _add_lasting(self, new: set[Entry]) -> None:
-        if len(self._lasting) + len(new) > 2 * records.MOST_FILES:
-            new = {Entry(records.UNFIT, TOO_MANY)} - self._lasting
-        self._lasting |= new
-        self._lasting_files |= {
-            name: state for kind, name, state in new if kind == records.FILE and path_states.is_file(state)
-        }
-        self._common += sorted(new)
-        # The first are stored apart however few they are, since most calls will have no others.
-        self._common = self._entries.in_short(self._common)
-        if len(self._common) > 1 and not self._usual_record:
-            self._common = [self._entries.shared(self._common)]
+        for name in self._lasting.changed_files():
+            self._take(Sighting(records.UNFIT, f"{name} changed while the call was running", is_lasting=True))
