@@ -138,8 +138,9 @@ class _Relations:
             folder = "" if run.submitted_here or run.snapshot.done else others.folder_with(root)
         if not folder or (keeper and folder == keeper.chain.folder) or not await others.carrying(root, folder):
             return False
-        # That job does not wait for what was resubmitted here, so it is told when calls that were revived are ready.
-        if was_resubmitted_here and follow_ups.has_calls_to_submit(run.view):
+        # That job does not wait for what was resubmitted here, and does not know that its own process has been killed.
+        is_unaware = was_resubmitted_here or (run.view.phase is Phase.DRIVING and others.put_off.get(folder))
+        if is_unaware and follow_ups.has_calls_to_submit(run.view):
             progress = follow_ups.progress(each.view for each in coordinator.runs)
             if progress != self._hurried_at:
                 self._hurried_at = progress

@@ -105,6 +105,11 @@ async def has_other_job(site: Site, chain: Chain, id: str) -> bool:
     return status is not None and not status.over
 
 
+def is_only_put_off(chain: Chain, queue: dict[str, Listing]) -> bool:
+    """Whether the chain's job waits for nothing but its time, as it does when its process has been killed."""
+    return any(status.reason == "BeginTime" for status in _jobs_of(chain, queue).values() if not status.over)
+
+
 def _jobs_of(chain: Chain, queue: dict[str, Listing]) -> dict[str, JobStatus]:
     listings = [listing for listing in queue.values() if listing.belongs_to(chain.owner)]
     return {id: status for listing in listings for id, status in listing.jobs.items()}

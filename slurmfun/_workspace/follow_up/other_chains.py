@@ -16,6 +16,7 @@ _CHECK_EVERY = 60
 
 class OtherChains:
     def __init__(self, site: Site) -> None:
+        self.put_off: dict[str, bool] = {}  # For each folder, whether its job was last waiting only for its time.
         self._site = site
         self._sound: dict[str, tuple[Chain, float]] = {}  # By their folders, each with the time of its next check.
         self._checking = asyncio.Lock()  # The runs of one chain share a query.
@@ -41,6 +42,7 @@ class OtherChains:
             return None
         with contextlib.suppress(UnavailableError, TimeoutError):  # Silence does not show that the job is lost.
             queue = await asyncio.wait_for(self._site.scheduler.queue(chain.cluster), ANSWER_SECONDS)
+            self.put_off[folder] = chains.is_only_put_off(chain, queue)
             return None if chains.problem_of(chain, queue) else chain
         return chain
 

@@ -101,6 +101,15 @@ def test_it_is_put_off_while_the_driver_lives_and_takes_over_when_that_is_killed
     assert results_once_complete(world) == ["0", "1"]
 
 
+def test_a_process_that_waits_lets_the_follow_up_of_a_killed_one_start_early(world, cluster, slurm, stage):
+    with world.new_process() as driver:
+        three_stages(cluster, stage).submitted()
+    [job] = slurm.follow_ups()
+    driver.kill()
+    stage.open()
+    assert (cluster.attach("last").result(150), job.started is not None) == (["0", "1"], True)
+
+
 def test_it_takes_over_when_the_connection_is_cut_for_good(world, stage):
     with world.new_process() as driver:
         three_stages(world.new_cluster("host"), stage).submitted()
