@@ -3,6 +3,8 @@
 from joblib import parallel_config
 from support import on_login_node
 
+import slurmfun.joblib  # noqa: F401
+
 
 @on_login_node
 def test_grid_search_gives_the_same_scores_as_locally(place, cluster, wrap):
