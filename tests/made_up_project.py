@@ -43,14 +43,15 @@ DRIVER = """
     def save(path):
         path.write_text("saved {constant}")
         return path
-    def compute(n):
-        return [{constant}, *[{calls}][n]()]
+    def compute(terms, n):
+        return [{constant}, *terms(n)]
+    functions = [{calls}]
     def shown(run):
         return [[each.read_text() if isinstance(each, Path) else each for each in values] for values in run.result()]
     cluster = slurmfun.Cluster.local(workdir="../runs", workers={workers})
-    values = shown(run := cluster.map(compute, range({count}), cache=True, name="cached"))
+    values = shown(run := cluster.map(compute, functions, range({count}), cache=True, name="cached"))
     ran = [call.index for call in run.calls if not call.cached]
-    print(json.dumps([values, shown(cluster.map(compute, range({count}))), ran]))
+    print(json.dumps([values, shown(cluster.map(compute, functions, range({count}))), ran]))
 """
 
 
@@ -86,7 +87,7 @@ class Project:
         (self.folder / name).write_text(str(content))
 
     def _write_code(self):
-        calls = ", ".join(f"lambda: [{', '.join(TERMS[term] for term in terms)}]" for terms in self.terms)
+        calls = ", ".join(f"lambda n: [{', '.join(TERMS[term] for term in terms)}]" for terms in self.terms)
         self._write("model.py", textwrap.dedent(MODEL).format(**self._texts))
         self._write(
             "driver.py", textwrap.dedent(DRIVER).format(calls=calls, workers=self._workers, count=CALLS, **self._texts)
@@ -159,8 +160,9 @@ class Project:
         return self._with("folder")
 
     def change_flag(self):
+        """A program might be told of a folder that the code names, so then all of that folder counts."""
         self._toggle(f"flags/{(n := self.chance.randrange(CALLS))}")
-        return self._with("flag", only=[n])
+        return self._with("flag", only=[n]) | (self._with("flag") & self._with("program"))
 
     def _toggle(self, name):
         path = self.folder / name
