@@ -36,6 +36,27 @@ SCRIPT = """
 """
 
 
+TRACED = """
+    import polars, torch
+    def gain(tensor): return tensor * int(os.environ.get("GAIN", "0")) * len(os.path.join("a"))
+    def traced(x): return int(torch.compile(gain, backend="eager", fullgraph=True)(torch.tensor(x)))
+    def matched(pattern): return polars.read_csv(pattern).item()
+    maps = [(traced, [1, 2]), (matched, ["data/?.csv", "data/[01].csv"])]
+    runs = [cluster.map(*each, cache=True, workers=1) for each in maps]
+    print([(run.result(), sum(call.cached for call in run.calls)) for run in runs])
+"""
+
+
+def test_what_is_read_while_code_is_traced_and_what_a_pattern_matches_count(place, scripts, monkeypatch):
+    Path("data").mkdir()
+    printed = []
+    for gain in 1, 1, 2:
+        monkeypatch.setenv("GAIN", str(gain))
+        Path("data/0.csv").write_text(f"gain\n{gain}\n")
+        printed.append(scripts.run(TRACED, place=place).stdout.strip())
+    assert printed == ["[([1, 2], 0), ([1, 1], 0)]", "[([1, 2], 2), ([1, 1], 2)]", "[([2, 4], 0), ([2, 2], 0)]"]
+
+
 def test_results_are_reused_until_a_file_changes(place, scripts):
     (scripts.directory / "kernels.py").write_text(KERNELS)
     printed = []

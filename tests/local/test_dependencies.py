@@ -219,6 +219,50 @@ def test_an_output_that_a_program_writes_over_is_told_from_an_input_that_it_chan
     assert [ran(cached.map(os.system, commands)) for _ in range(2)] == [[0, 1], [1]]
 
 
+def test_a_file_that_is_appended_to_or_edited_and_then_read_is_no_log_and_no_output(cached):
+    def append(_):
+        with open("python.txt", "a") as file:
+            file.write("1")
+        return Path("python.txt").read_text()
+
+    def edit(command):
+        subprocess.run(command, shell=True, check=True)
+        return Path(command.split()[-1]).read_text()
+
+    Path("edited.txt").write_text("\n")
+    commands = ["sed -i s/^/1/ edited.txt", "printf 1 >> shell.txt; cat shell.txt > copy.txt"]
+    for ones in "1", "11", "111":
+        assert cached.map(append, [0]).result() + cached.map(edit, commands).result() == [ones, f"{ones}\n", ones]
+
+
+def test_a_file_that_a_cached_helper_writes_is_an_output_unless_it_stays_open(cached):
+    @functools.cache
+    def prepare():
+        Path("table").write_text("1")
+        return open("log", "w", buffering=1)
+
+    write = functools.partial(cached.map, lambda number: print(number, file=prepare()), [0])
+    assert (ran(write()), ran(write())) == ([0], [])
+    Path("table").unlink()
+    assert ran(write()) == [0]
+
+
+def test_patterns_and_folders_count_by_all_their_files(cached):
+    def run(command):
+        return int(subprocess.check_output(["bash", "-c", command]))
+
+    commands = [
+        "cat 0/dat?",
+        "cat 0/{data,none} || true",
+        "for name in data; do cat 0/$name; done",
+        "mkdir -p 1 && grep -rh --include=data --exclude-dir=versions '[0-9]' 1 && echo > 1/done",
+    ]
+    for digit, expected in (1, [0, 1, 2, 3]), (1, []), (2, [0, 1, 2, 3]):
+        fill([0, 1] if expected else [], digit)
+        each = cached.map(run, commands)
+        assert (each.result(), ran(each)) == ([digit] * 4, expected)
+
+
 def test_a_call_that_changes_its_own_input_always_runs(cached):
     def count(_):
         number = int(Path("count").read_text()) + 1 if os.path.exists("count") else 1
@@ -424,6 +468,8 @@ def test_the_wrapped_functions_behave_as_the_real_ones(cached):
     def use(_):
         import pickle
 
+        import cloudpickle
+
         class Files:
             status = os.stat
 
@@ -436,7 +482,7 @@ def test_the_wrapped_functions_behave_as_the_real_ones(cached):
         return (
             [*same, inspect.isbuiltin(os.fspath)],
             shutil.rmtree.avoids_symlink_attacks,
-            os.environ.copy() == dict(os.environ),
+            os.environ.copy() == dict(os.environ) == pickle.loads(cloudpickle.dumps(os.environ)),
         )
 
     assert cached.map(use, [0]).result() == [([True] * 4, True, True)]

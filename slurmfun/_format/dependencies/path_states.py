@@ -35,7 +35,7 @@ def of_path(path: str, *, is_own: bool = False, most_hashed: int = LARGEST_HASHE
         if not stat.S_ISREG(status.st_mode):
             return FOLDER if stat.S_ISDIR(status.st_mode) else PIPE
         size, stamp = status.st_size, _stamp(status, is_own=is_own)
-        if size > most_hashed or _is_open(status):
+        if size > most_hashed or is_open(status):
             time.sleep(min(_TICK_SECONDS, max(0, status.st_ctime + _TICK_SECONDS - time.time())))
             return f"{size} {stamp} {_NO_DIGEST}"
         return f"{size} {stamp}{_TOO_RECENT if _is_recent(status) else ''} {_digest_for(path, status)}"
@@ -47,7 +47,7 @@ def of_path(path: str, *, is_own: bool = False, most_hashed: int = LARGEST_HASHE
         return UNREADABLE
 
 
-def _is_open(status: os.stat_result) -> bool:
+def is_open(status: os.stat_result) -> bool:
     """To close any descriptor of a file gives up all of the process's locks on it, such as those of SQLite."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from slurmfun._format.dependencies import path_states
 from slurmfun._format.dependencies.path_states import FOLDER, MISSING, PIPE
-from slurmfun._worker.dependencies import sightings
+from slurmfun._worker.dependencies import names, sightings
 from slurmfun._worker.dependencies.sightings import APPENDED, IN_RESULT, LOOKED_FOR, NAMINGS, READ, WRITTEN, Sighting
 
 
@@ -27,10 +27,11 @@ class Use:
         self.is_lasting = False
 
     def add(self, sighting: Sighting) -> None:
-        has_appeared = self.before == MISSING and sighting.state != MISSING
+        has_appeared = self.before == MISSING and sighting.state != MISSING and APPENDED not in self.hows
         is_made = WRITTEN in self.hows or (has_appeared and not self.hows.isdisjoint(NAMINGS))
-        if sighting.how == READ and self.read is None and not is_made:
-            self.read = sighting.state
+        is_read = sighting.how == READ or (sighting.how == sightings.IN_COMMAND and APPENDED in self.hows)
+        if is_read and self.read is None and not is_made:
+            self.read = self.before if APPENDED in self.hows else sighting.state
         if sighting.how == LOOKED_FOR and WRITTEN not in self.hows:
             self.was_missed = sighting.state == MISSING
         self.names.add(sighting.name)
@@ -39,7 +40,7 @@ class Use:
 
     def note_first_use(self, how: str) -> None:
         """This is what compiled code or a program has done, before anything that Python has seen."""
-        if how == sightings.FIRST_READ and self.read is None and path_states.is_file(self.before):
+        if how == sightings.FIRST_READ and path_states.is_file(self.before):
             self.read = self.before
         elif how == sightings.FIRST_WRITTEN and APPENDED not in self.hows and self.read is None:
             self.hows.add(WRITTEN)
@@ -57,10 +58,11 @@ class Use:
     def is_output(self) -> bool:
         return self.read is None and not self.hows.isdisjoint({WRITTEN, APPENDED})
 
-    @property
-    def is_log(self) -> bool:
-        """Whether it is only appended to, or was opened for writing by code whose work outlasts the call."""
-        return self.is_output and (WRITTEN not in self.hows or self.is_lasting)
+    def is_log(self, path: str) -> bool:
+        """Whether it is only appended to, or is kept open for writing by code whose work outlasts the call."""
+        if self.is_output and WRITTEN in self.hows:
+            return self.is_lasting and os.path.exists(path) and path_states.is_open(os.stat(path))
+        return self.is_output
 
     @property
     def is_given(self) -> bool:
@@ -69,9 +71,7 @@ class Use:
 
     @property
     def is_pattern(self) -> bool:
-        """A question mark or a bracket is taken for a wildcard only in a command."""
-        wildcards = "*?[" if sightings.IN_COMMAND in self.hows else "*"
-        return self.before == MISSING and any(each in self.name for each in wildcards)
+        return self.before == MISSING and names.has_wildcard(self.name)
 
     def state_now(self, path: str) -> str:
         """A file that was not worth a digest before is not worth one now."""
@@ -123,7 +123,7 @@ def explained_folders(uses: dict[str, Use]) -> set[str]:
         elif use.hows - {sightings.IN_DATA, sightings.IN_CODE, LOOKED_FOR} and os.path.isfile(path):
             with_inputs.update(parents_of(path))
     handed_over = {path for path, use in uses.items() if use.is_handed_over}
-    made_for_outputs = {path for path in handed_over & with_outputs if WRITTEN in uses[path].hows}
+    made_for_outputs = {path for path in handed_over & with_outputs if uses[path].before == MISSING}
     return (with_inputs | with_outputs) - handed_over | made_for_outputs
 
 

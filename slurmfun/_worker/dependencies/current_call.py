@@ -118,7 +118,7 @@ class CurrentCall:
 
     def _counts(self, path: str, use: Use, sources: set[str]) -> bool:
         around = self._around
-        if use.is_log and not os.path.isdir(path):
+        if use.is_log(path):
             around.logs.add(path)
         if sightings.TEMPORARY_FOLDER in use.hows and os.path.isdir(path):
             around.temporary_folders.add(path)

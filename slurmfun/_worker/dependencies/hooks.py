@@ -136,17 +136,19 @@ def _wrap_path_functions(observer: Observer) -> None:
         if frame.f_code.co_name in _PASS_PATHS_ON or not callers.is_standard(frame):
             observer.handle_path(path, is_joined=is_joined)
 
+    pass_on = variable_hook.untraced(functools.partial(observer.safely, note))
+
     def fspath(path: Any) -> Any:
         text = real_fspath(path)
         if observer.has_unseen_code:
-            observer.safely(note, text)
+            pass_on(text)
         return text
 
     @functools.wraps(real_join)
-    def join(*parts: Any) -> Any:
-        path = real_join(*parts)
+    def join(a: Any, *parts: Any) -> Any:
+        path = real_join(a, *parts)
         if observer.has_unseen_code:
-            observer.safely(note, path, True)
+            pass_on(path, True)
         return path
 
     def wrap_paths() -> None:
@@ -157,7 +159,7 @@ def _wrap_path_functions(observer: Observer) -> None:
         def as_text(path: Any) -> str:
             text: str = real_text(path)
             if observer.has_unseen_code:
-                observer.safely(note, text)
+                pass_on(text)
             return text
 
         cls.__str__ = as_text

@@ -28,7 +28,12 @@ _QUOTED = re.compile(r"""['"]([^'"\s]+\.\w+)['"]""")
 _RUN_OF_TEXT = re.compile(r"[^\x00-\x1f\ufffd]{4,}")
 _WORD = re.compile(r"""\s*(>>|>|\bcd |\bmkdir (?:-p )?)?\s*(?:'([^']*)'|"([^"]*)"|([^\s;&|<>()'"=]+))""")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+_EXPANDED = re.compile(r"\$?\{[^{}]*\}|\$\w+")  # A shell puts a word in the place of each.
 _MACHINERY = ("logging", "loguru", "threading", "slurmfun", "weakref", "_io", "os")
+
+
+def has_wildcard(text: str) -> bool:
+    return any(each in text for each in "*?[")
 
 
 class Command(NamedTuple):
@@ -48,6 +53,7 @@ def in_command(words: list[str], directory: str) -> Command:
             uses.append((APPENDED if before == ">>" else WRITTEN, os.path.join(directories[-1], text)))
         else:
             texts.update([text, *text.split(","), text[2:] if re.match(r"-\w", text) else text])
+            texts.update(filter(_LOOKS_LIKE_A_PATH.fullmatch, [_EXPANDED.sub("*", text)]))
     paths = {os.path.join(start, text) for start in directories for text in texts if text and "\0" not in text}
     # Some tools are given "reference" and read "reference.fa" and "reference.index".
     prefixes = (path for path in paths if "/" in path.strip("/") and not os.path.lexists(path))
@@ -173,9 +179,8 @@ def _in_compiled_object(obj: object) -> Iterator[str]:
                     each = each.decode(errors="replace")
                 for text in _RUN_OF_TEXT.findall(each) if type(each) is str else ():
                     found = (text, text[1:], text[:-1], text[1:-1])
-                    yield from (
-                        each for each in found if "*" in each or (set("./") & set(each) and os.path.exists(each))
-                    )
+                    paths = (each for each in found if "*" in each or set("./") & set(each))
+                    yield from (each for each in paths if has_wildcard(each) or os.path.exists(each))
 
 
 def _that_lead_somewhere(texts: set[str], paths: set[str], most_missing: int = _MOST_MISSING) -> list[str]:

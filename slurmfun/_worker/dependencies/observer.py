@@ -150,7 +150,7 @@ class Observer:
         self._missing += is_missing and path not in self._seen
         if (is_missing and self._missing > _MOST_MISSING) or (caller := callers.find()).imports_a_library:
             return
-        is_whole = not is_joined and ("*" in os.fsdecode(path) if is_missing else os.path.isdir(path))
+        is_whole = not is_joined and (names.has_wildcard(os.fsdecode(path)) if is_missing else os.path.isdir(path))
         if caller.who is Who.LIBRARY and is_whole and self._places.may_hold_data(self._places.full(os.fsdecode(path))):
             self._use(HANDED_OVER, path, caller)
         else:
@@ -280,7 +280,9 @@ class Observer:
     # Variables
 
     def read_variable(self, name: str) -> None:
+        """A library may keep the value, or keep what a function of the user's has made of it, as `jax.jit` does."""
         caller = callers.find()
+        caller = caller._replace(is_lasting=caller.is_lasting or bool(caller.libraries))
         if name == "PWD":
             self.ask_for_directory()
         elif caller.who is Who.USER or (caller.who is Who.LIBRARY and not variables.OF_THE_SESSION.fullmatch(name)):
