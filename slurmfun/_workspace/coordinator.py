@@ -139,7 +139,9 @@ class _Relations:
         if not folder or (keeper and folder == keeper.chain.folder) or not await others.carrying(root, folder):
             return False
         # That job does not wait for what was resubmitted here, and does not know that its own process has been killed.
-        is_unaware = was_resubmitted_here or (run.view.phase is Phase.DRIVING and others.put_off.get(folder))
+        # Follow-up jobs leave each other alone, or two chains would use up their rounds while neither can go on.
+        is_waiting_user = run.view.phase is Phase.DRIVING and coordinator.submits_only_for is None
+        is_unaware = was_resubmitted_here or (is_waiting_user and others.put_off.get(folder))
         if is_unaware and follow_ups.has_calls_to_submit(run.view):
             progress = follow_ups.progress(each.view for each in coordinator.runs)
             if progress != self._hurried_at:
