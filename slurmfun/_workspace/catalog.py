@@ -99,6 +99,8 @@ class Catalog:
             await run.site.monitor.hear_about({job.cluster for job in run.snapshot.live_jobs})
             await run.next_tick()
         run.raise_error(None if run.view.entries else run.view.error)  # Another thread may have had the error too.
+        if not run.view.entries:  # It would pass for a finished run with no calls.
+            raise ConnectError(f"run {run.view.id} could not be read before this process stopped following it")
 
     async def find(self, name: str) -> OpenRun:
         """By id, or the newest of that name. Only its manifest is read."""

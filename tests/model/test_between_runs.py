@@ -34,6 +34,15 @@ def test_the_scenarios_notice_an_input_that_is_deleted_too_soon(monkeypatch):
     assert any("input is deleted" in broken.promise for seed in seeds for broken in play(seed)[0])
 
 
+def test_a_run_that_was_never_read_gives_no_empty_result():
+    """In this scenario the link is cut during `attach`, and then the process leaves."""
+    assert play(79922)[0] == []
+
+
+def test_follow_up_jobs_do_not_use_up_each_others_rounds():
+    assert play(68251)[0] == []
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_seed_always_takes_the_same_course(seed):
     assert play(seed)[1] == play(seed)[1]
