@@ -3,12 +3,31 @@
 import base64
 import functools
 import hashlib
+import io
 import os
+import tarfile
 import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 PASSWORD = os.urandom(8).hex()  # It is not written out, since this file travels with the runs.
+
+BACKEND = """
+import os, zipfile
+
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    info, origin = f"{NAME}-{VERSION}.dist-info", " ".join(["source", *(config_settings or {}).values()])
+    with zipfile.ZipFile(f"{folder}/{NAME}-{VERSION}-{TAG}.whl", "w") as wheel:
+        wheel.writestr(f"{NAME}.py", f"VERSION, ORIGIN, MPI = {VERSION!r}, {origin!r}, {os.environ.get('MPI')!r}")
+        wheel.writestr(f"{info}/METADATA", open("PKG-INFO").read())
+        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: {TAG}\\n")
+        wheel.writestr(f"{info}/RECORD", "".join(f"{each},,\\n" for each in [*wheel.namelist(), f"{info}/RECORD"]))
+    return os.path.basename(wheel.filename)
+"""
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 class Index:
@@ -36,11 +55,13 @@ class Index:
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
 
     def add(self, name, version, needs=(), tag="py3-none-any"):
-        """Its module has VERSION and TAG, and it comes with a command and a script that print the version."""
+        """Its module has VERSION, TAG and ORIGIN, and it comes with a command and a script that print the version."""
         info, folder = f"{name}-{version}.dist-info", self.directory / "simple" / name
+        values = f"VERSION, TAG, ORIGIN = {version!r}, {tag!r}, {self.directory.name!r}"
         required = "".join(f"Requires-Dist: {each}\n" for each in needs)
         files = {
-            f"{name}/__init__.py": f"VERSION, TAG = {version!r}, {tag!r}\ndef main(): print(VERSION)\n",
+            f"{name}/__init__.py": f"{values}\ndef main(): print(VERSION)\n",
+            f"{name}/rare.py": "",
             f"{name}-{version}.data/scripts/{name}-script": f"#!python\nimport {name}\n{name}.main()\n",
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{required}",
             f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
@@ -51,10 +72,29 @@ class Index:
         with zipfile.ZipFile(path := folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
             for member, text in files.items():
                 wheel.writestr(member, text)
-        with open(folder / "index.html", "a") as page:
-            page.write(
-                f'<a href="{path.name}#sha256={hashlib.sha256(path.read_bytes()).hexdigest()}">{path.name}</a>\n'
-            )
+        return self._list(path)
+
+    def add_source(self, name, version, tag="py3-none-any"):
+        """Its ORIGIN is "source", followed by the settings that it was built with."""
+        files = {
+            "PKG-INFO": f"Metadata-Version: 2.2\nName: {name}\nVersion: {version}\n",
+            "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+            "backend.py": f"NAME, VERSION, TAG = {name!r}, {version!r}, {tag!r}\n{BACKEND}",
+        }
+        (folder := self.directory / "simple" / name).mkdir(exist_ok=True)
+        with tarfile.open(path := folder / f"{name}-{version}.tar.gz", "w:gz") as archive:
+            for member, text in files.items():
+                (entry := tarfile.TarInfo(f"{name}-{version}/{member}")).size = len(text)
+                entry.mtime = 1e9
+                archive.addfile(entry, io.BytesIO(text.encode()))
+        return self._list(path)
+
+    def address(self, path):
+        return f"{self.url}/{path.parent.name}/{path.name}"
+
+    def _list(self, path):
+        with open(path.parent / "index.html", "a") as page:
+            page.write(f'<a href="{path.name}#sha256={sha256(path)}">{path.name}</a>\n')
         return path
 
     def close(self):

@@ -99,3 +99,16 @@ def stumble(stage, errors, x):
     if (starts := stage.enter(x)) <= len(errors):
         raise errors[starts - 1]
     return [x, *versions("beta")]
+
+
+def load(name):
+    __import__(name)
+    return name
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.rglob("*"))
+
+
+def beside(data, index):
+    return data.with_suffix(".idx").read_text(), data.parent == index.parent

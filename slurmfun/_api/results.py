@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -190,7 +191,8 @@ class Results:
             raise errors.SlurmfunError(f"call {index} has a result")
         if isinstance(outcome, Raised):
             error, details = self._load_exception(outcome, item)
-            note = self._note(item, outcome.job, details["log_tail"], details.get("hint", ""), can_be_debugged=True)
+            hint = " ".join(filter(None, [details.get("hint"), _packages_advice(details["traceback"])]))
+            note = self._note(item, outcome.job, details["log_tail"], hint, can_be_debugged=True)
             notes = [*vars(error).get("__notes__", ()), note]
             rebuilding.fill(error, {"__notes__": notes})
             return error
@@ -203,7 +205,8 @@ class Results:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
         can_be_debugged = CAUSES[failure.cause].can_be_debugged
         error = error_for(failure, last and Job(RunJob(run, last)))
-        error.add_note(self._note(item, outcome.job, failure.log_tail, can_be_debugged=can_be_debugged))
+        hint = _packages_advice(failure.message)
+        error.add_note(self._note(item, outcome.job, failure.log_tail, hint, can_be_debugged=can_be_debugged))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
         return error
@@ -260,3 +263,14 @@ class Results:
             command = command_hint(run, "debug", index)
             lines.append(f"To debug it on this machine, use run.calls[{index}].run_here(), or the command `{command}`.")
         return printable("\n".join(lines))
+
+
+def _packages_advice(words: str) -> str:
+    """The `packages=` for a job that has lacked a library of this machine. Many libraries quote its name themselves."""
+    messages = re.findall(r"(?:Import|ModuleNotFound)Error: (?!cannot import name)(.*)", words)
+    if names := [name for message in messages for name in re.findall(r"['`](\w+)['`]", message)]:
+        from slurmfun._provision.packages import distributions
+
+        for requirement in filter(None, map(distributions.requirement_for, names)):
+            return f'This machine has that. Add it to packages=, as in packages=["auto", "{requirement}"].'
+    return ""

@@ -52,7 +52,11 @@ def age_from(text: str, flag: str) -> float:
 
 def packages_from(words: list[str] | None) -> str | list[str] | None:
     """The flag can be repeated, for several requirements."""
-    names_a_file = words and len(words) == 1 and words[0].strip().lower().endswith((".txt", ".in", ".toml", ".lock"))
+    names_a_file = (
+        words
+        and len(words) == 1
+        and words[0].strip().lower().endswith((".txt", ".in", ".toml", ".lock", ".yml", ".yaml"))
+    )
     return words[0] if words and names_a_file else words or None
 
 

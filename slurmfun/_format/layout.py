@@ -24,8 +24,9 @@ PREEMPTED_LINE = "slurmfun: Slurm has chosen this job for preemption"
 PROGRAM_VARIABLE = "SLURMFUN_PROGRAM"  # A worker sets this, for the processes that its call starts.
 SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of the script that the call came from.
 INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
-UPLOADS_VARIABLE = "SLURMFUN_UPLOADS"  # And this, which is the folder with the copies of the user's files.
+RUN_VARIABLE = "SLURMFUN_RUN_DIRECTORY"  # And this, by which they find the copies of the user's files.
 TRAIL_VARIABLE = "SLURMFUN_TRAIL"  # And this, with `cache=`, so that they can tell it what they read.
+COPY_NOTE = "file-"  # The names of such notes start so.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 
@@ -226,6 +227,10 @@ class Layout:
     def uses(self, name: str) -> str:
         """A list of the environments or copies of files that the run needs."""
         return f"{self.root}/uses/{name}"
+
+    def copy_note(self, mark: str) -> str:
+        """The name of the copy that has one of the user's files, and on the next line what that was made from."""
+        return self.uses(COPY_NOTE + mark)
 
     def lock(self, packages: str) -> str:
         return f"{self.root}/locks/{packages}.json"

@@ -16,8 +16,8 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from slurmfun._errors import OptionError, SlurmfunError
-from slurmfun._format.layout import UPLOADS_VARIABLE
-from slurmfun._program import values
+from slurmfun._format.layout import RUN_VARIABLE
+from slurmfun._program import copies, values
 
 # A file that is written twice within one tick of its file system's clock keeps its time of change.
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
@@ -84,13 +84,9 @@ class FileTree(NamedTuple):
     def name(self) -> str:
         return _name_of(self.origin)
 
-    def key(self) -> str:
-        """The name of its copy on a cluster."""
-        return _digest((os.uname().nodename, self))
-
     def stamp(self) -> str:
-        """Unlike the key, this is the same on every machine that shares the disk."""
-        return _digest([(path, entry and entry[:2]) for path, entry in self.entries.items()])
+        """This is the same on every machine that shares the disk."""
+        return digest_of([(path, entry and entry[:2]) for path, entry in self.entries.items()])
 
 
 def list_files(origin: str) -> FileTree:
@@ -123,41 +119,8 @@ def _name_of(origin: str) -> str:
     return os.path.basename(os.path.normpath(origin)) or "root"
 
 
-def _digest(value: object) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
-
-
-class FileSet:
-    """The files that a pickler has met."""
-
-    marker = File
-
-    def __init__(self, route: Route) -> None:
-        self.to_upload: dict[str, FileTree] = {}  # By key.
-        self.error: OptionError | None = None  # It is raised later, so that it does not pass for one of pickling.
-        self._route = route
-        self._marks: dict[str, tuple[str, str]] = {}
-
-    def reduce(self, file: File) -> tuple[Any, ...]:
-        if (origin := str(file.path)) not in self._marks:
-            try:
-                self._marks[origin] = self._mark(origin)
-            except OptionError as error:
-                self._marks[origin], self.error = ("", ""), self.error or error
-        return path_of, (origin, *self._marks[origin])
-
-    def _mark(self, origin: str) -> tuple[str, str]:
-        if not os.path.exists(origin):
-            raise OptionError(
-                f"File({origin!r}) does not exist on this machine. For a file on the cluster, pass its path."
-            )
-        if self._route == "as it is":
-            return "", ""
-        listing = list_files(origin)
-        if self._route == "unchanged":
-            return "", listing.stamp()
-        self.to_upload[key := listing.key()] = listing
-        return key, ""
 
 
 _is_only_shown = ContextVar("is_only_shown", default=False)
@@ -165,22 +128,15 @@ _is_only_shown = ContextVar("is_only_shown", default=False)
 as_given = functools.partial(values.assigned, _is_only_shown, True)
 
 
-def path_of(origin: str, key: str, stamp: str) -> object:
+def path_of(origin: str, mark: str, stamp: str) -> object:
     if _is_only_shown.get():
         return File(origin)
-    if (uploads := os.environ.get(UPLOADS_VARIABLE)) is None:  # The call is being run in the driver's process.
+    if (root := os.environ.get(RUN_VARIABLE)) is None:  # The call is being run in the driver's process.
         return pathlib.Path(origin)
     if stamp:
         check(origin, stamp)
         _stamps[os.path.normpath(origin)] = stamp
-    if not key:
-        return pathlib.Path(origin)
-    if not (copy := pathlib.Path(uploads, key, _name_of(origin))).exists():
-        raise SlurmfunError(
-            f"the cluster's copy of {origin} is gone from {uploads}, perhaps after a purge of old files. Start the "
-            "map again, which uploads it again."
-        )
-    return copy
+    return pathlib.Path(copies.find(root, origin, mark, _name_of(origin)) if mark else origin)
 
 
 _stamps: dict[str, str] = {}

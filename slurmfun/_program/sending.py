@@ -1,5 +1,6 @@
 """Pickling a function and its arguments, so that in the job they share the script's classes and globals."""
 
+import functools
 import gc
 import pickle
 import weakref
@@ -11,9 +12,10 @@ from slurmfun._format.arguments import LARGE_PIECE
 from slurmfun._modules import history, ownership
 from slurmfun._modules.ownership import script
 from slurmfun._program import generators, rebuilding, values
+from slurmfun._program.file_sets import FileSet, Upload
 from slurmfun._program.inputs import Handle, Input
 from slurmfun._program.loader import Loader
-from slurmfun._program.local_files import FileSet, FileTree, Route
+from slurmfun._program.local_files import Route
 from slurmfun._program.pickling import definitions, reductions, unpicklable
 from slurmfun._program.pickling.definitions import LOADER, Part, Step
 from slurmfun._program.pickling.function_packing import FunctionPacker, Initialized
@@ -93,6 +95,7 @@ class Sender:
         *,
         copies_globals: bool = False,
         route: Route = "as it is",
+        scope: str = "",
     ) -> None:
         refuse_second_copy()
         self.function, self.initializer = function, initializer
@@ -107,9 +110,9 @@ class Sender:
         self._packer = FunctionPacker(initialized)
         self._earlier_initializer = initialized and initialized.initializer
         self._packer.inputs = self.function_inputs
-        self._route = route
-        self._packer.files = self._function_files = FileSet(route)
-        self._argument_files = FileSet(route)
+        self._new_file_set = functools.partial(FileSet, route, scope)
+        self._packer.files = self._function_files = self._new_file_set()
+        self._argument_files = self._new_file_set()
         self._arguments: _ArgumentPacker | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
         self._final: tuple[Pass, Surroundings] | None = None
@@ -122,6 +125,7 @@ class Sender:
         plain = b""  # A long text is pickled again below, as a piece of its own that calls can share.
         packer = self._arguments = self._arguments or self._new_argument_packer()
         packer.inputs, packer.files = self.call_inputs, self._argument_files
+        self._argument_files.begin_call()
         try:
             return packer.pack(row)
         except Exception:
@@ -142,13 +146,11 @@ class Sender:
         """Forget the arguments so far, and go on to another call of the same function."""
         if self._arguments:
             self._arguments.keys.clear()
-            self._argument_files = FileSet(self._route)
+            self._argument_files = self._new_file_set()
 
-    def files_to_upload(self) -> dict[str, FileTree]:
+    def files_to_upload(self) -> dict[str, Upload]:
         """This raises if a file that has been met cannot be sent."""
-        if error := self._argument_files.error or self._function_files.error:
-            raise error
-        return self._function_files.to_upload | self._argument_files.to_upload
+        return self._argument_files.uploads_with(self._function_files)
 
     @property
     def imported(self) -> set[str]:

@@ -41,7 +41,7 @@ def explain(error: BaseException, at_home: Versions) -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
             return (
                 f"{name} is not installed for the job's Python, {sys.executable}, while the process that submitted the "
-                f"run has {name} {home}. Install it there, or choose another Python with python= or setup=."
+                f"run has {name} {home}. Give it with packages=, or choose another Python with python= or setup=."
             )
         if (own := here.get(name.lower(), home)) != home:
             return (

@@ -13,12 +13,18 @@ from slurmfun._errors import SubmitError
 from slurmfun._program.local_files import Entry, FileTree
 
 
+def own_cache(name: str) -> Path:
+    """A private folder on this machine, for what can be worked out again."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slurmfun", name)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
+
+
 def digests(listing: FileTree, *, remember: bool = True) -> dict[str, str]:
     """For each file in the listing, by its path there."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slurmfun", "digests")
-    memory, known = cache / hashlib.sha256(os.fsencode(listing.origin)).hexdigest()[:32], {}
+    name, known = hashlib.sha256(os.fsencode(listing.origin)).hexdigest()[:32], {}
     with contextlib.suppress(OSError, ValueError):
-        known = json.loads(memory.read_bytes())
+        known = json.loads((own_cache("digests") / name).read_bytes())
     found: dict[str, list[Any]] = {
         path: known[path] if known.get(path, [])[1:] == list(entry) else [_read_digest(listing, path), *entry]
         for path, entry in listing.entries.items()
@@ -26,8 +32,7 @@ def digests(listing: FileTree, *, remember: bool = True) -> dict[str, str]:
     }
     if remember and found != known:
         with contextlib.suppress(OSError):  # Without it, the files are only read again the next time.
-            cache.mkdir(0o700, parents=True, exist_ok=True)
-            memory.write_text(json.dumps(found))
+            (own_cache("digests") / name).write_text(json.dumps(found))
     return {path: digest for path, (digest, *_) in found.items()}
 
 

@@ -7,13 +7,14 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from slurmfun._program.local_files import FileTree
-    from slurmfun._provision.requirements import Requirements
+    from slurmfun._program.file_sets import Upload
+    from slurmfun._provision.packages.requirements import Requirements
 
 
 class Prerequisites(NamedTuple):
     packages: Requirements | None = None  # None if there are none, or if the run has them already.
-    files: Mapping[str, FileTree] = MappingProxyType({})  # By key.
+    files: Mapping[str, Upload] = MappingProxyType({})  # By name.
+    keeps_old_files: bool = True  # Whether a resubmission runs on the uploaded content of a file that has changed.
 
 
 NOTHING = Prerequisites()

@@ -114,6 +114,11 @@ def replace(root: str, path: str, data: bytes) -> None:
         os.replace(draft, path)
 
 
+def write_if_missing(root: str, path: str, data: bytes) -> None:
+    if not os.path.exists(path):
+        replace(root, path, data)
+
+
 def create(root: str, path: str, data: bytes) -> bool:
     """Create a file, whole and on disk, unless it exists. True if it now holds `data`."""
     with _draft(root, path, data) as draft:

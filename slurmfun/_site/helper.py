@@ -25,6 +25,7 @@ MODULES = (
     "slurmfun._format.archive",
     "slurmfun._format.claims",
     "slurmfun._format.fingerprints",
+    "slurmfun._format.inventory",
     "slurmfun._format.journal",
     "slurmfun._format.logs",
     "slurmfun._format.dependencies.path_states",

@@ -2,17 +2,30 @@
 
 The content of a file is stored once, under its SHA-256. The copy that a job sees is a tree of hard links to those. A
 run names what it uses before it looks for it, so that nothing is removed from under it.
+
+A copy or an environment is built in a folder of its own, and is then published by a symbolic link. It is never changed
+after that. If it loses a file, a new one is built, and the link is replaced.
 """
 
 from __future__ import annotations
 
 import contextlib
+import csv
+import errno
 import glob
 import hashlib
 import os
 import shutil
+import stat
+from typing import TYPE_CHECKING
 
+from slurmfun._format import inventory
 from slurmfun._site import files
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Tree = dict[str, tuple[str, int] | None]  # For each path, its content's name and size. None stands for a folder.
 
 _PIECE_BYTES = 1 << 20
 
@@ -38,31 +51,73 @@ def finish(contents: str, name: str) -> None:
     return None
 
 
-def assemble(contents: str, copy: str, tree: dict[str, str | None]) -> bool:
-    """Give each path below `copy` its content, or make it a folder. False if some content is gone.
+def refresh_copy(link: str, tree: Tree) -> bool:
+    """Whether a copy has all of these and nothing else. A purge of old files is told that they are in use."""
+    expected = {path: content and content[1] for path, content in tree.items()}
+    found: dict[str, int | None] = {}
+    with contextlib.suppress(FileNotFoundError):
+        for folder, folders, names in os.walk(link):
+            found.update({f"{folder[len(link) :]}/{name}": None for name in folders})
+            for name in names:
+                os.utime(f"{folder}/{name}")
+                found[f"{folder[len(link) :]}/{name}"] = _size(f"{folder}/{name}")
+    return found.pop(f"/{inventory.NAME}", None) is not None and found == expected
 
-    Runs share the copy, so its folders are read-only, and what has got into them nevertheless is removed.
-    """
-    folders = ["", *(path for path, name in tree.items() if not name)]
-    for folder in folders:
-        os.makedirs(copy + folder, exist_ok=True)
-        os.chmod(copy + folder, 0o700)
-        for name in os.listdir(copy + folder):
-            if f"{folder}/{name}" not in tree:
-                _remove(f"{copy}{folder}/{name}")
-    for path, content in tree.items():
-        if content:
-            stored = f"{contents}/{content}"
-            try:
-                os.utime(stored)  # Otherwise a purge of old files could take it from under a new run.
-                if os.path.exists(copy + path) and not os.path.samefile(stored, copy + path):
-                    os.unlink(copy + path)
-                _link(stored, copy + path)
-            except FileNotFoundError:
-                return False
-    for folder in folders:
-        os.chmod(copy + folder, 0o500)
+
+def assemble(contents: str, link: str, tree: Tree) -> bool:
+    """Make and publish a copy, whose folders are read-only since runs share it. False if some content is gone."""
+    built = f"{link}-{os.urandom(4).hex()}"
+    folders = [built, *(built + path for path, content in tree.items() if not content)]
+    try:
+        files.make_private(os.path.dirname(os.path.dirname(link)))
+        for folder in folders:
+            os.makedirs(folder, 0o700)
+        for path, content in tree.items():
+            if content:
+                os.utime(f"{contents}/{content[0]}")
+                _link(f"{contents}/{content[0]}", built + path)
+        inventory.write(built)
+        os.chmod(f"{built}/{inventory.NAME}", 0o400)
+        for folder in folders:
+            os.chmod(folder, 0o500 | os.stat(folder).st_mode & stat.S_ISGID)
+        _publish(built, link, lambda: refresh_copy(link, tree))
+    except FileNotFoundError:
+        return False
+    finally:
+        discard_unless_published(built, link)
     return True
+
+
+def _link(stored: str, path: str) -> None:
+    try:
+        os.link(stored, path)
+    except OSError:  # Some file systems have no links across folders, and a file can have only so many.
+        shutil.copy2(stored, path)
+
+
+def _publish(built: str, link: str, is_whole: Callable[[], bool]) -> None:
+    """Of two whole builds, the first is kept. One that is replaced stays for the jobs that have its files open."""
+    try:
+        os.symlink(os.path.basename(built), link)
+    except FileExistsError:
+        if not is_whole():
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(link)
+            os.symlink(os.path.basename(built), draft := f"{os.path.dirname(link)}/.{os.urandom(8).hex()}")
+            os.replace(draft, link)
+
+
+def discard_unless_published(built: str, link: str) -> None:
+    if os.path.realpath(link) != os.path.realpath(built):
+        _remove(built)
+
+
+def give_up(workdir: str, own_files: list[str], copies: list[str]) -> None:
+    """Give back the room that a failed upload has taken. The first of its own files is its note of the copies."""
+    for path in own_files:
+        _remove(path)
+    used = _used(workdir, [])
+    remove_unused(workdir, [path for path in copies if os.path.basename(path) not in used])
 
 
 def _remove(path: str) -> None:
@@ -74,28 +129,35 @@ def _remove(path: str) -> None:
     return shutil.rmtree(path, ignore_errors=True)
 
 
-def _link(stored: str, path: str) -> None:
-    try:
-        os.link(stored, path)
-    except FileExistsError:
-        pass
-    except OSError:  # A file can have only so many links, and a folder may hold more equal files than that.
-        shutil.copy2(stored, path)
+def descriptions_in(prefix: str) -> list[str]:
+    """The folders that describe the installed packages. Some systems keep compiled ones in lib64."""
+    return sorted(set(map(os.path.realpath, glob.glob(f"{glob.escape(prefix)}/lib*/*/site-packages/*.dist-info"))))
 
 
-def publish_environment(built: str, link: str) -> None:
-    """An environment cannot be moved, so a link to it says that it is complete. Of two builds, the first is kept."""
-    if os.path.islink(link) and not is_environment(link):
-        os.unlink(link)
-    with contextlib.suppress(FileExistsError):
-        os.symlink(os.path.basename(built), link)
-    if os.readlink(link) != os.path.basename(built):
-        files.remove(built)
+def has_listed_files(prefix: str) -> bool:
+    """Whether each installed package has the files that it lists."""
+    for description in descriptions_in(prefix):
+        rows = csv.reader(os.fsdecode(files.read(f"{description}/RECORD") or b"RECORD").splitlines())
+        if not all(os.path.exists(f"{description}/../{row[0]}") for row in rows if row and "__pycache__" not in row[0]):
+            return False
+    return True
+
+
+def publish_environment(built: str, link: str, count: int) -> None:
+    """It must have `count` packages. The address that one came from is removed, since it may have a token."""
+    if len(descriptions := descriptions_in(built)) != count:
+        raise OSError(errno.EIO, f"uv has installed {len(descriptions)} of {count} packages", built)
+    for path in (f"{each}/direct_url.json" for each in descriptions):
+        if b"archive_info" in (files.read(path) or b""):
+            os.unlink(path)
+    inventory.write(built, skipped="__pycache__")
+    _publish(built, link, lambda: is_environment(link))
 
 
 def is_environment(link: str) -> bool:
+    """Whether it is whole, and its base interpreter is still there."""
     files.make_private(os.path.dirname(link))
-    return os.path.exists(f"{link}/bin/python") and os.path.exists(f"{link}/pyvenv.cfg")
+    return os.path.exists(f"{link}/bin/python") and inventory.is_whole(link)
 
 
 def unused(workdir: str, except_by: list[str], build_seconds: float) -> dict[str, int]:
@@ -104,10 +166,11 @@ def unused(workdir: str, except_by: list[str], build_seconds: float) -> dict[str
     What a killed process has left counts too, once nothing has been added to it for `build_seconds`.
     """
     used, top = _used(workdir, except_by), glob.escape(workdir)
-    links = [path for path in glob.glob(f"{top}/.environments/*") if os.path.islink(path)]
-    found = [path for path in links + glob.glob(f"{top}/.uploads/copies/*") if os.path.basename(path) not in used]
-    complete = set(map(os.path.realpath, links))
-    builds = [path for path in glob.glob(f"{top}/.environments/*-*") if os.path.realpath(path) not in complete]
+    paths = glob.glob(f"{top}/.environments/*") + glob.glob(f"{top}/.uploads/copies/*")
+    published = {path for path in paths if "-" not in os.path.basename(path)}
+    found = [path for path in published if os.path.basename(path) not in used]
+    complete = set(map(os.path.realpath, published))
+    builds = [path for path in paths if path not in published and os.path.realpath(path) not in complete]
     for path in builds + glob.glob(f"{top}/.uploads/contents/*.part"):
         found += [path] if min(files.ages(workdir, [path]), default=0) > build_seconds else []
     return {

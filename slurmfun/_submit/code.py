@@ -15,6 +15,8 @@ from slurmfun._options import Layer
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._submit.settings import default_python
 
+_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")  # Such a file may name a class of a library.
+
 
 class Code(NamedTuple):
     modules: Modules
@@ -35,7 +37,7 @@ def capture_code(
     """The modules that the run had `earlier` are included."""
     packages, found = None, modules.SourceFiles()
     if options.get("packages") is not None:
-        from slurmfun._provision import distributions, requirements
+        from slurmfun._provision.packages import distributions, requirements
 
         packages = requirements.read(options["packages"])
         _check_is_interpreter(environment.python)
@@ -47,7 +49,8 @@ def capture_code(
         found = modules.collect(pickled, paths, earlier.sources if earlier else {})
     if packages:
         if packages.is_auto:
-            distributions.add_imported(packages, pickled.imported() | found.imported)
+            data = [pickled.pickles, *(text for path, text in found.files.items() if path.endswith(_SETTINGS))]
+            distributions.add_needed(packages, pickled.imported() | found.imported, b"\n".join(data))
         environment = dataclasses.replace(environment, packages=packages.digest())
 
     files: Files = {f"{RELATIVE.code(folder)}/{relative}": data for relative, data in found.files.items()}

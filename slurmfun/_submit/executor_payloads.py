@@ -15,8 +15,9 @@ from slurmfun._format.arguments import FUNCTION_OFFSETS, OFFSET
 from slurmfun._format.layout import RELATIVE, Files
 from slurmfun._program import values
 from slurmfun._program.executor_map import Constant
+from slurmfun._program.file_sets import Upload
 from slurmfun._program.inputs import Handle, Input
-from slurmfun._program.local_files import FileTree, Route
+from slurmfun._program.local_files import Route, digest_of
 from slurmfun._program.pickling import unpicklable
 from slurmfun._program.pickling.function_packing import Initialized
 from slurmfun._program.pickling.packing import can_pickle
@@ -32,7 +33,7 @@ class Pickled(NamedTuple):
     table: Table
     code: set[CodeType]
     inputs: dict[Input, Handle]
-    files: dict[str, FileTree]
+    files: dict[str, Upload]
     imported: set[str]
     searched: bytes
 
@@ -52,7 +53,7 @@ class Payload(NamedTuple):
     function: Pickled
     arguments: list[ArgumentPiece]
     inputs: dict[Input, Handle]  # All that the call needs.
-    files: dict[str, FileTree]  # Those to upload for it.
+    files: dict[str, Upload]  # Those to upload for it.
     imported: set[str]
 
 
@@ -74,12 +75,21 @@ class PayloadPickler:
         self._pieces.clear()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+        """Another call may have the same file with other neighbours, so files that have some get marks of their own."""
+        payload = self._pack(fn, args, kwargs, "")
+        if shared := [
+            name for name, each in payload.files.items() if len(each) > 1 and name not in payload.start.files
+        ]:
+            return self._pack(fn, args, kwargs, digest_of(shared))
+        return payload
+
+    def _pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: str) -> Payload:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
         start = self._start = self._start or self._pack_initializer()
         sent: tuple[Sender | None, dict[frozenset[str], Pickled]]
-        sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") else (None, {})
+        sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") and not scope else (None, {})
         sender, known = sent
-        sender = sender or Sender(fn, initialized=self._initialized, route=self._route)
+        sender = sender or Sender(fn, initialized=self._initialized, route=self._route, scope=scope)
         try:
             sender.restart()
             arguments = list(map(self._copy, sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args)))
@@ -94,7 +104,7 @@ class PayloadPickler:
             if argument := unpicklable.argument_in(Arguments.of(args, kwargs)):
                 raise SerializationError(f"{argument} cannot be pickled: {error}") from error
             raise unpicklable.refusal(fn, error) from error
-        if isinstance(fn, Constant):
+        if isinstance(fn, Constant) and not scope:
             fn.sent = sender, known
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
         return Payload(start, known[keys], arguments, inputs, start.files | sender.files_to_upload(), sender.imported)

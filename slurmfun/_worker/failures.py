@@ -6,10 +6,11 @@ import contextlib
 import json
 import os
 import re
+import sys
 import time
 import traceback
 
-from slurmfun._format import logs
+from slurmfun._format import inventory, logs
 from slurmfun._program import versions
 from slurmfun._program.pickling.packing import Packer
 from slurmfun._program.script_loader import ScriptLoader
@@ -72,6 +73,9 @@ def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str
 
 
 def why_not_loaded(error: BaseException, loader: ScriptLoader) -> str | None:
+    is_built = os.path.exists(f"{sys.prefix}/{inventory.NAME}")
+    if isinstance(error, ImportError) and is_built and not inventory.is_whole(sys.prefix):
+        return "the job's environment has lost files, perhaps in a purge. A resubmission builds it again."
     return versions.explain(error, loader.state["versions"])
 
 

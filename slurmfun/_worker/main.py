@@ -262,6 +262,8 @@ class Worker:
                 try:
                     args: Any = self._load_arguments(data) if isinstance(data, bytes) else data
                     args = values_for(args, columns) if columns else args
+                    if program.folders:
+                        program.check_folders()
                     if recording:
                         recording.begin(args)
                     began = clock()

@@ -14,9 +14,9 @@ from typing import Any
 
 from slurmfun._errors import SerializationError
 from slurmfun._format import arguments, function_parts
-from slurmfun._format.layout import UPLOADS_VARIABLE, Layout
+from slurmfun._format.layout import RUN_VARIABLE, Layout
 from slurmfun._modules import history, import_hook
-from slurmfun._program import process_settings, values
+from slurmfun._program import copies, process_settings, values
 from slurmfun._program.change_log import ChangeLog
 from slurmfun._program.script_loader import ScriptLoader, load_apart
 
@@ -30,6 +30,8 @@ class StoredProgram:
         self.function: Any = None
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
+        self.folders: list[copies.CopiedFolder] = []  # The uploaded ones that the function and the initializer hold.
+        self._initializers_folders: list[copies.CopiedFolder] = []
         self.options = process_settings.OptionSetter()
         self._filters: tuple[object, list[Any]] = None, []  # As the state has them, and as `warnings` does.
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
@@ -37,7 +39,7 @@ class StoredProgram:
         self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
         self._importing: tuple[object, ChangeLog] = None, ChangeLog()  # An import's conditions, and their changes.
         if is_in_job:
-            os.environ[UPLOADS_VARIABLE] = layout.copies
+            os.environ[RUN_VARIABLE] = layout.root
             import_hook.conditions_for = self._around_import
 
     def before_loading(self, state: dict[str, Any]) -> None:
@@ -49,6 +51,7 @@ class StoredProgram:
         with function_parts.open_function(path) as file:
             self._load_state(file)
             self._load_function(file)
+        self._initializers_folders = self.folders
         self._set_up_messages()
         if (key := self.loader.initializer_key) is None:
             return None
@@ -95,6 +98,7 @@ class StoredProgram:
                 spans = zip(self._sizes, self.offsets, strict=True)
                 self._brought_along = [_read(file, offset, size) for size, offset in spans]
         self._layout, self.offsets = layout, ()
+        os.environ[RUN_VARIABLE] = layout.root
 
     def load_arguments(self, data: bytes | memoryview, *, is_executor: bool) -> Any:
         if is_executor:
@@ -105,6 +109,10 @@ class StoredProgram:
         except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
             self.fill_gaps()
         return pickle.loads(data)
+
+    def check_folders(self) -> None:
+        for folder in self.folders:
+            folder.check()
 
     def fill_gaps(self) -> None:
         self.add_classes(map(self._layout.classes, sorted(map(int, os.listdir(self._layout.programs)))))
@@ -165,7 +173,9 @@ class StoredProgram:
 
     def _load_function(self, file: Any) -> None:
         self.function = None
+        copies.take_found()
         self.function = self.loader.load_function(file)
+        self.folders = [*self._initializers_folders, *copies.take_found()]
         self._take_table()
 
     def _set_up_messages(self) -> None:

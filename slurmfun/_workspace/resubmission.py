@@ -118,6 +118,7 @@ def prepare(
     if links or requirements or layer.get("unattended") or layer.get("mirror") is False:
         upgrades.refuse_newer_options(snapshot.manifest)
     links.protect_for(run)
+    keeps_old_files = code is not None and not wants_current
     request = Resubmit(
         calls,
         resources,
@@ -126,7 +127,7 @@ def prepare(
         files=files,
         link=links.events_for if links else None,
         variables=variables,
-        prerequisites=Prerequisites(requirements, sender.files_to_upload() if sender else {}),
+        prerequisites=Prerequisites(requirements, sender.files_to_upload() if sender else {}, keeps_old_files),
     )
     return request, sender
 

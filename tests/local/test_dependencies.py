@@ -305,7 +305,7 @@ def test_variables_count_by_digests(cached, monkeypatch, caplog, place):
             return subprocess.check_output("printf %s $TOKEN", shell=True, text=True)
         if way == "all":
             return "".join(value for name, value in os.environ.items() if name.startswith("TOK"))
-        return os.getenv("TOKEN", "") if way == "name" else os.environ["SLURMFUN_UPLOADS"][:0]
+        return os.getenv("TOKEN", "") if way == "name" else os.environ["SLURMFUN_RUN_DIRECTORY"][:0]
 
     ways = ["none", "name", "program", "all"]
     for value in "", *(secrets := [os.urandom(8).hex() for _ in range(2)]):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import work
 from support import eventually, locally, over_ssh
+from work import beside
 
 import slurmfun
 from slurmfun import File
@@ -119,14 +120,6 @@ def test_a_call_cannot_change_the_folder_that_later_calls_get(cluster, folder):
 
 
 @over_ssh
-def test_a_copy_that_has_been_purged_is_named(place, cluster, folder):
-    run = cluster.map(lambda path: 1 / 0, [File(folder)]).wait()
-    (place.workdir / ".uploads").rename("purged")
-    with pytest.raises(slurmfun.SlurmfunError, match=r"copy of .*my data is gone"):
-        run.resubmit().result()
-
-
-@over_ssh
 def test_an_upload_resumes_after_a_cut_and_after_a_kill_and_damage_is_noticed(place, cluster, reads, scripts):
     Path("big").write_bytes(data := os.urandom(60 * MEGABYTE))
     killed = """
@@ -142,6 +135,7 @@ def test_an_upload_resumes_after_a_cut_and_after_a_kill_and_damage_is_noticed(pl
     assert sum(reads) < 40 * MEGABYTE
     [stored] = place.workdir.glob(".uploads/contents/*")
     stored.unlink()
+    (place.workdir / ".uploads/copies").rename("purged")
     Path(f"{stored}.part").write_bytes(bytes(30 * MEGABYTE))
     assert cluster.submit(work.contents, File("big")).result() == {"big": data}
 
@@ -191,6 +185,70 @@ def test_clean_removes_the_uploads_that_no_run_uses(place, cluster, cli, folder)
     assert "1 upload" in cli("clean", "--older-than", "1d", "--yes")
     assert [path.read_text() for path in place.workdir.glob(".uploads/contents/*")] == ["plain.txt"]
     assert kept.result() == [{"plain.txt": b"plain.txt"}]
+
+
+@pytest.fixture
+def pairs():
+    for name in "ab":
+        Path(f"{name}.dat").write_text("data")
+        Path(f"{name}.idx").write_text(name)
+    return [File("a.dat"), File("b.dat")], [File("a.idx"), File("b.idx")]
+
+
+@over_ssh
+def test_the_files_of_a_call_that_share_a_folder_at_home_share_one_in_the_job(cluster, pairs, folder):
+    data, indexes = pairs
+    runs = [cluster.map(beside, data, indexes), cluster.map(functools.partial(beside, data[0]), indexes)]
+    apart = cluster.submit(lambda *paths: [each.parent for each in paths], data[0], File(folder), File(folder / "ünï"))
+    assert [run.result() for run in runs] == [[("a", True), ("b", True)], [("a", True), ("a", True)]]
+    assert (len(set(apart.result()[:2])), len(set(apart.result()))) == (1, 2)
+
+
+@over_ssh
+def test_each_call_of_an_executor_has_the_neighbours_that_it_was_submitted_with(cluster, pairs, stage):
+    data, indexes = pairs
+    with cluster.executor(workers=1) as executor:
+        executor.submit(stage.hold, 0)
+        futures = [executor.submit(beside, data[0], indexes[0])]
+        eventually(lambda: list(Path("runs").glob("*/uses/file-*")))
+        Path("a.idx").write_text("later")
+        futures += [executor.submit(functools.partial(beside, data[0]), indexes[0])]
+        stage.open()
+        assert [each.result() for each in futures] == [("a", True), ("later", True)]
+
+
+@over_ssh
+def test_a_result_is_not_reused_if_the_call_has_read_the_file_of_another_call(cluster, pairs):
+    data, indexes = pairs
+    for text in "a", "later":
+        Path("a.idx").write_text(text)
+        run = cluster.map(functools.partial(beside, data[0]), [indexes[0], data[1], indexes[0]], cache=True)
+        assert run.result() == [(text, True)] * 3
+    again = cluster.map(functools.partial(beside, data[0]), [indexes[0], data[1]], cache=True).wait()
+    assert [call.cached for call in again.calls] == [True, False]
+
+
+@over_ssh
+def test_a_resubmission_sends_a_file_that_has_been_corrected_unless_the_original_is_asked_for(cluster, caplog):
+    Path("n.txt").write_text("corrupt")
+    run = cluster.map(lambda path: int(path.read_text()), [File("n.txt")]).wait()
+    Path("n.txt").write_text("42")
+    assert "corrupt" in str(run.resubmit(code="original").wait().calls[0].exception())
+    assert (run.resubmit().result(), "n.txt changed after this run was submitted" in caplog.text) == ([42], True)
+
+
+@over_ssh
+@pytest.mark.parametrize("obstacle", ["the cache", "have not ended"])
+def test_a_file_is_not_replaced_under_calls_that_need_its_earlier_content(cluster, stage, obstacle):
+    Path("n.txt").write_text("1")
+    function = lambda path, fails: 1 / 0 if fails else stage.hold(0) or path.read_text()  # noqa: E731
+    run = cluster.map(function, [File("n.txt")] * 2, [True, False], cache=obstacle == "the cache")
+    run.calls[0].exception()
+    Path("n.txt").write_text("2")
+    with pytest.raises(slurmfun.OptionError, match=f"n.txt has changed.*{obstacle}"):
+        run.resubmit().wait()
+    stage.open()
+    assert run.calls[1].result() == "1"
 
 
 def test_the_cache_knows_a_file_by_its_name_and_content(cluster, folder):

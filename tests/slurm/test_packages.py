@@ -1,5 +1,6 @@
 """`packages=` builds the jobs' environment. The packages come from an index of the test's own, apart from one test."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import work
-from package_index import PASSWORD, Index
+from package_index import PASSWORD, Index, sha256
 from support import eventually, locally, on_login_node, over_ssh
 from uv import find_uv_bin
 
@@ -108,24 +109,6 @@ def test_a_requirements_file_works_as_people_save_it(cluster, tmp_path, encoding
     assert versions(cluster, "with space/all.txt") == ["1.0", "2.0", None]
 
 
-@over_ssh
-def test_a_project_its_locks_and_its_folder_each_give_the_environment(place, cluster, index, tmp_path):
-    (project := tmp_path / "project" / "src" / "my_tool").mkdir(parents=True)
-    (project / "__init__.py").write_text("VERSION = 'mine'")
-    project = project.parents[1]
-    (project / "pyproject.toml").write_text(
-        '[project]\nname = "my-tool"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = ["alpha"]'
-    )
-    uv("lock", "--python", sys.executable, cwd=project)
-    uv("export", "--python", sys.executable, "--output-file", "pylock.toml", cwd=project)
-    index.add("beta", "3.0")
-    shutil.rmtree(Path.home() / ".cache/uv")
-    for packages, beta in [("uv.lock", "2.0"), ("pylock.toml", "2.0"), ("pyproject.toml", "3.0")]:
-        assert versions(cluster, project / packages) == ["1.0", beta, None]
-    own = cluster.options(packages=["-e ./project"]).submit(work.versions, "my_tool", "beta")
-    assert (own.result(), has_password(place)) == (["mine", "3.0"], False)
-
-
 def write_project(folder, name, text=""):
     (folder / "src" / name).mkdir(parents=True)
     (folder / "src" / name / "__init__.py").write_text(f"VERSION = {name!r}")
@@ -185,10 +168,107 @@ def test_a_change_to_anything_that_the_requirements_stand_for_is_noticed(cluster
     other.close()
 
 
+@locally
+def test_a_change_to_uvs_variables_to_a_file_that_they_name_or_to_a_folder_of_wheels_is_noticed(
+    cluster, index, monkeypatch
+):
+    assert versions(cluster, ["beta"])[1] == "2.0"
+    with monkeypatch.context() as patch:
+        patch.setenv("UV_RESOLUTION", "lowest")
+        assert versions(cluster, ["beta"])[1] == "1.0"
+    for name in "UV_CONSTRAINT", "PIP_CONSTRAINT":
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "limits.txt")
+            for version in "1.0", "2.0":
+                Path("limits.txt").write_text(f"beta=={version}")
+                assert versions(cluster, ["beta"])[1] == version
+    for version in "1.0", "2.0":
+        monkeypatch.setenv("WANTED", version)
+        assert versions(cluster, ["beta==${WANTED}"])[1] == version
+    Path("wheels").mkdir()
+    for version in "1.0", "2.0":
+        shutil.copy(index.directory / f"simple/beta/beta-{version}-py3-none-any.whl", "wheels")
+        assert versions(cluster, ["--no-index --find-links wheels", "beta"])[1] == version
+
+
+@on_login_node
+def test_what_is_compiled_is_built_once_for_each_setup(cluster, index):
+    index.add_source("parallel", "1.0")
+    for mpi in "open", "other":
+        its = cluster.options(packages=["parallel"], setup=f"export MPI={mpi}")
+        assert its.submit(lambda: __import__("parallel").MPI).result() == mpi
+
+
+@locally
+def test_nothing_is_written_into_the_project_whatever_its_settings_say(cluster, index, tmp_path, monkeypatch):
+    settings = """dependencies = ["beta"]
+        [tool.uv]
+        cache-dir = "cache"
+        pip = { output-file = "requirements.txt", target = "target", prefix = "prefix", universal = true }
+    """
+    write_project(project := tmp_path / "project", "mine", settings)
+    (project / "requirements.txt").write_text("alpha")
+    monkeypatch.chdir(project)
+    before = work.contents(project)
+    for packages, offline in ("pyproject.toml", "0"), ("requirements.txt", "1"):
+        assert versions(cluster.options(env={"UV_OFFLINE": offline}), packages)[1] == "2.0"
+    assert work.contents(project) == before
+
+
 @over_ssh
-def test_a_token_in_an_address_is_not_stored(place, cluster, index):
-    address = f"{index.url}/beta/beta-1.0-py3-none-any.whl?token={PASSWORD}"
-    assert (versions(cluster, [f"beta @ {address}"]), has_password(place)) == ([None, "1.0", None], False)
+def test_a_token_anywhere_in_an_address_is_not_stored_and_yet_the_environment_can_be_built_again(
+    place, cluster, index, stage
+):
+    (index.directory / PASSWORD).symlink_to(".")
+    secret = index.url.replace("/simple", f"/{PASSWORD}/simple")
+    lines = [f"--index-url {secret}", "gamma", f"beta @ {secret}/beta/beta-1.0-py3-none-any.whl?token={PASSWORD}"]
+    third_try = lambda _: 1 / (stage.enter("n") > 2) and work.versions("beta", "gamma")  # noqa: E731
+    run = cluster.map(third_try, [0], packages=lines).wait()
+    assert not has_password(place)
+    shutil.rmtree(place.workdir / ".environments")
+    assert isinstance(run.resubmit().wait().calls[0].exception(), ZeroDivisionError)
+    # Another machine has no addresses, and finds the same files on its own index.
+    shutil.rmtree(place.workdir / ".environments")
+    shutil.rmtree(Path.home() / ".cache/slurmfun")
+    index.add("gamma", "2.0")
+    assert (run.resubmit().result(), has_password(place)) == ([["1.0", "1.0"]], False)
+
+
+@locally
+def test_a_lock_of_format_2_is_built_again(place, cluster, index, stage):
+    run = cluster.map(lambda _: 1 / (stage.enter("n") > 1) and work.versions("beta"), [0], packages=["beta"]).wait()
+    [path] = run.path.glob("locks/*.json")
+    digest = sha256(index.directory / "simple/beta/beta-1.0-py3-none-any.whl")
+    lines = [f"--index-url {index.url}", f"beta==1.0 ; os_name == 'posix' --hash=sha256:{digest}"]
+    path.write_text(json.dumps({"name": json.loads(path.read_text())["name"], "key": "0" * 16, "lock": lines}))
+    assert run.resubmit().result() == [["1.0"]]
+
+
+@locally
+def test_auto_has_what_data_names_and_the_optional_libraries_in_use_and_an_error_names_the_rest(
+    place, scripts, index, tmp_path
+):
+    index.add("table", "1.0", ["beta; extra == 'fast'", "gamma; extra == 'plot'", "checker; extra == 'test'"])
+    for name in "checker", "named", "configured", "unnamed":
+        index.add(name, "1.0")
+    names = ["table", "beta", "gamma", "checker", "named", "configured", "unnamed"]
+    uv("pip", "install", "--python", sys.executable, "--target", site := tmp_path / "site-packages", *names)
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/__init__.py").write_text("def load(text): return __import__(text[::-1]).VERSION")
+    (tmp_path / "lab/model.yaml").write_text("_target_: configured.main")
+    code = f"""
+        sys.path.append({str(site)!r})
+        import table, lab
+        exec("import " + "ateb"[::-1] + ", " + "rekcehc"[::-1], {{}})
+        def load(text, _):
+            return lab.load(text)
+        run = cluster.map(load, {[name[::-1] for name in names]}, ["named.main"] * 7, packages="auto", workers=1)
+        print(*(each if isinstance(each, str) else None for each in run.result(return_exceptions=True)))
+        print(*run.calls[6].exception().__notes__)
+    """
+    said = scripts.run(code, place=place).stdout
+    assert said.startswith("1.0 2.0 None None 1.0 1.0 None\n")
+    assert 'packages=["auto", "unnamed==1.0"]' in said
 
 
 @locally
@@ -318,14 +398,14 @@ def test_map_returns_during_the_build_which_shows_and_can_be_cancelled(place, cl
 @on_login_node
 def test_builds_that_run_at_once_or_are_killed_do_no_harm(place, scripts, index, cli):
     code = "print(*cluster.options(packages=['alpha']).submit(work.versions, 'alpha', 'beta').result())"
-    killer = "[[ ${slurmfun_arguments[2]} = install ]] && kill -9 $DRIVER $PPID $$; :"
+    killer = "[[ ${slurmfun_arguments[4]} = install ]] && kill -9 $DRIVER $PPID $$; :"
     killed = scripts.start(
         f"cluster = cluster.options(setup={killer!r}, env={{'DRIVER': os.getpid()}})\n{code}", place=place
     )
-    assert (killed.wait(), len(environments(place))) == (-9, 1)
+    assert (killed.wait(), len(environments(place))) == (-9, 2)
     racers = [scripts.start(code, place=place) for _ in range(3)]
     assert [racer.communicate()[0] for racer in racers] == ["1.0 2.0\n"] * 3
-    assert len(environments(place)) == 2
+    assert len(environments(place)) == 3  # The killed one has left its scratch folder too.
 
 
 @on_login_node

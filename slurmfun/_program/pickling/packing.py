@@ -27,7 +27,7 @@ from slurmfun._program.pickling.definitions import LOADER, Part, Step
 from slurmfun._program.pickling.ordering import Contents, Survey
 
 if TYPE_CHECKING:
-    from slurmfun._program.local_files import FileSet
+    from slurmfun._program.file_sets import FileSet
 
 _IMPORTABLE = (type, FunctionType, BuiltinFunctionType)
 _ATOMS = values.NUMBERS | {str, bytes}

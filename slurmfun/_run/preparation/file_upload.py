@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from slurmfun._errors import SubmitError
+from slurmfun._errors import SetupError, SubmitError
 from slurmfun._format.events import Location
 from slurmfun._format.layout import Layout
 from slurmfun._options import format_size
-from slurmfun._program.local_files import FileTree
+from slurmfun._program.local_files import FileTree, digest_of
 from slurmfun._provision import file_digests
 from slurmfun._run.directory import RunDirectory
 from slurmfun._site import files, store, transfer
@@ -31,45 +30,63 @@ class Content(NamedTuple):
     size: int
 
 
-async def upload(run: RunDirectory, listings: Sequence[FileTree], tell: Tell, *, remember: bool = True) -> list[str]:
-    """Gives the path of each copy. Only content that the cluster lacks is sent."""
-    copies = [f"{run.layout.copies}/{each.key()}" for each in listings]
-    await run.note_use(os.urandom(8).hex(), copies)
-    async with contextlib.AsyncExitStack() as turns:
-        for copy in sorted(set(copies)):
-            await turns.enter_async_context(_turns.setdefault((run.link, copy), asyncio.Lock()))
-        await _make_copies(run, listings, copies, tell, remember)
-    return [f"{copy}/{listing.name}" for copy, listing in zip(copies, listings, strict=True)]
+class Copy:
+    """What one folder on the cluster is to hold. Making this reads the files, unless their digests are remembered."""
+
+    def __init__(self, listings: Iterable[FileTree], *, remember: bool = True) -> None:
+        self.tree: store.Tree = {}
+        self.contents: dict[str, Content] = {}  # For each content's name, a file that has it.
+        self.versions: dict[str, str] = {}  # For each origin, a digest of all that is in it.
+        for listing in listings:
+            digests = file_digests.digests(listing, remember=remember)
+            own: store.Tree = {}
+            for path, entry in listing.entries.items():
+                own[f"/{listing.name}{path}"] = None
+                if entry:
+                    name = digests[path] + ".x" * entry.is_executable
+                    own[f"/{listing.name}{path}"] = name, entry.size
+                    self.contents[name] = Content(listing, path, entry.size)
+            self.versions[listing.origin] = digest_of(own)
+            self.tree |= own
+        # The wheels of a build lie in another temporary folder each time.
+        self.name = digest_of(sorted(self.versions.items()) if remember else list(self.versions.values()))
 
 
-async def _make_copies(
-    run: RunDirectory, listings: Sequence[FileTree], copies: list[str], tell: Tell, remember: bool
-) -> None:
-    link, layout = run.link, run.layout
-    tell("reading the files")
-    trees, contents = await asyncio.to_thread(_describe, listings, remember)
+@contextlib.asynccontextmanager
+async def uploaded(run: RunDirectory, copies: Sequence[Copy], tell: Tell) -> AsyncIterator[None]:
+    """See to it that these copies are whole. If that fails, or what they are for does, their room is given back."""
+    note, layout = digest_of([copy.name for copy in copies]), run.layout
+    paths = [f"{layout.copies}/{copy.name}" for copy in copies]
+    await run.note_use(note, paths)
+    try:
+        async with contextlib.AsyncExitStack() as turns:
+            for path in sorted(set(paths)):
+                await turns.enter_async_context(_turns.setdefault((run.link, path), asyncio.Lock()))
+            await _make(run.link, layout, dict(zip(paths, copies, strict=True)), tell)
+        yield
+    except (OSError, SetupError, SubmitError):
+        contents = [f"{layout.contents}/{name}.part" for copy in copies for name in copy.contents]
+        await run.link.call(store.give_up, layout.workdir, [layout.uses(note), *contents], paths)
+        raise
+
+
+async def _make(link: Link, layout: Layout, copies: dict[str, Copy], tell: Tell) -> None:
+    are_whole = await link.each(store.refresh_copy, [(path, copy.tree) for path, copy in copies.items()])
+    wanted = {path: copy for (path, copy), is_whole in zip(copies.items(), are_whole, strict=True) if not is_whole}
+    contents = {name: content for copy in wanted.values() for name, content in copy.contents.items()}
     sizes = {name: content.size for name, content in contents.items()}
     for _ in range(_ATTEMPTS):
-        if lacking := await link.call(store.lacking, layout.contents, sizes):
-            await _send(link, layout, contents, lacking, tell)
-            await link.each(store.finish, [(layout.contents, name) for name in lacking])
-        if all(await link.each(store.assemble, [(layout.contents, *each) for each in zip(copies, trees, strict=True)])):
-            return
+        try:
+            if sizes and (lacking := await link.call(store.lacking, layout.contents, sizes)):
+                await _send(link, layout, contents, lacking, tell)
+                await link.each(store.finish, [(layout.contents, name) for name in lacking])
+            if all(await link.each(store.assemble, [(layout.contents, path, it.tree) for path, it in wanted.items()])):
+                return
+        except OSError as error:
+            origins = [origin for copy in wanted.values() for origin in copy.versions]
+            what = f"{', '.join(origins[:3])}{' and others' * (len(origins) > 3)} ({format_size(sum(sizes.values()))})"
+            raise SubmitError(f"cannot upload {what} to {layout.workdir}: {error.strerror}") from None
     raise SubmitError(f"the files that were uploaded to {layout.contents} were damaged there, {_ATTEMPTS} times over")
-
-
-def _describe(listings: Sequence[FileTree], remember: bool) -> tuple[list[dict[str, str | None]], dict[str, Content]]:
-    """For each listing, the name of each path's content; and for each such name, a file that has that content."""
-    trees, contents = [], {}
-    for listing in listings:
-        tree: dict[str, str | None] = {}
-        digests = file_digests.digests(listing, remember=remember)
-        for path, entry in listing.entries.items():
-            tree[f"/{listing.name}{path}"] = name = entry and digests[path] + ".x" * entry.is_executable
-            if entry and name:
-                contents[name] = Content(listing, path, entry.size)
-        trees.append(tree)
-    return trees, contents
 
 
 async def _send(link: Link, layout: Layout, contents: dict[str, Content], lacking: dict[str, int], tell: Tell) -> None:

@@ -41,6 +41,7 @@ NOT_WHOLE = "its record could not be made whole ({!r})"
 
 _MOST_MISSING = 1000  # Code that handles more paths than this which lead nowhere is only working with names.
 _NESTED = "a call has started runs of its own, and what those read cannot be seen"
+_OTHERS_FILE = "a call has used an uploaded file that was given only to another call"
 _MISSED = "missed"
 _DESCRIPTION = re.compile(r"/(\w+)-[^/]*-info/(METADATA|PKG-INFO)$")
 _COMPILED_SOURCE = re.compile(r"__pycache__/([^/.]+)\.[^/]*\.pyc$")
@@ -51,6 +52,7 @@ class Observer:
     def __init__(self, places: Places, plan: RecordingPlan, report: Callable[[Sighting, Caller | None], None]) -> None:
         self.has_unseen_code = False
         self.first_uses: FirstUses | None = None  # Only the worker's own process has them.
+        self.uploads: set[str] | None = None  # The names of the copies that the call was given, if they are known.
         self._places, self._plan, self._report = places, plan, report
         self._seen: dict[str, set[tuple[str, bool]]] = {}  # For each name, how it was used, and whether that lasts.
         self._may_hash = path_states.LARGEST_HASHED_BYTES  # Of the files that are not known to be read.
@@ -180,6 +182,8 @@ class Observer:
         full = self._places.full(name)
         if how not in CHANGES and f"{full}/".startswith(self._links):
             name = full = os.path.realpath(full)
+        if self.uploads and self._places.is_in_other_upload(full, self.uploads):
+            self._note(records.UNFIT, _OTHERS_FILE, caller)
         if (how, caller.is_lasting) in self._seen.get(name, ()) or not self._places.counts(full):
             return
         if caller.who is Who.LIBRARY and self._is_librarys_own(how, full, caller):

@@ -69,6 +69,12 @@ class Places:
         match = self._in_a_run.fullmatch(path)
         return (match[1], match[3] or "") if match else None
 
+    def is_in_other_upload(self, path: str, own: set[str]) -> bool:
+        """Whether the path leads to an uploaded file that has none of these names, or into such a folder."""
+        folder, rest = self.in_run(path) or ("", "")
+        names = rest.split("/")[3:4] if folder == ".uploads" else []  # They follow /copies/COPY.
+        return bool(names) and names[0] not in own and os.path.lexists(path)
+
     def is_in(self, path: str, folder: str) -> bool:
         """Whether the path is this folder of a run or lies in it, however the work directory is spelt."""
         found, wanted = self.in_run(path), self.in_run(folder)

@@ -12,7 +12,7 @@ from slurmfun._format.dependencies import records, variables
 from slurmfun._format.dependencies.records import Entry
 from slurmfun._format.layout import Assignment, Layout, RecordingPlan
 from slurmfun._modules import ownership
-from slurmfun._program import local_files
+from slurmfun._program import copies, local_files
 from slurmfun._program.values import NUMBERS
 from slurmfun._worker.context import Context
 from slurmfun._worker.dependencies import callers, children, hooks, memory, names, sightings, trails
@@ -51,6 +51,7 @@ class Recording:
         self._function: object = None
         self._marks = memory.Marks([], [])  # Of the worker's memory, after the last call that had inputs.
         self._stamps: dict[str, str] = {}  # The stamp of each `File` in the function.
+        self._uploads: set[str] = set()  # The name of each of those that is a copy.
         self._children = trails.Reader(f"{layout.root}{records.FOLDER}/.{os.urandom(8).hex()}")
         self._attempts: trails.Reader | None = None  # The trail of the call, once it has its own folder.
         self._needless: trails.Reader | None = None  # That of an earlier call, once its result is stored.
@@ -89,6 +90,7 @@ class Recording:
         """All that was sighted until now is lasting."""
         self._function, self._stamps = function, local_files.take_stamps()
         self._call.stamps = self._stamps
+        self._uploads = self._observer.uploads = copies.take_names()
         self._observer.safely(self._named.add, function)
         self._end(None, is_all_lasting=True)
         self._observer.safely(self._note_memory)
@@ -105,6 +107,7 @@ class Recording:
         if is_plain and not self._named.has_paths and self._context.attempt == 1:
             return
         call.stamps = self._stamps | local_files.take_stamps()
+        self._observer.uploads = self._uploads | copies.take_names()
         self._observer.safely(self._look_ahead, arguments)
         with callers.not_looking():
             for origin in self._stamps if len(self._stamps) <= names.FEW else ():

@@ -12,13 +12,16 @@ import zipfile
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
-_ADDED_BY_INSTALLER = re.compile(r"[^/]+\.dist-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json)|.*\.pyc")
+from slurmfun._errors import SetupError
+from slurmfun._site import store
+
+_ADDED_BY_INSTALLER = re.compile(r"[^/]+\.dist-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json)")
 _INTERPRETER = re.compile(rb"\A#!(.*python.*|/bin/sh\n'''exec' .*\n' ''')")
 
 
 def repack(prefix: Path, folder: Path) -> None:
     folder.mkdir()
-    for info in prefix.glob("lib/*/site-packages/*.dist-info"):
+    for info in map(Path, store.descriptions_in(str(prefix))):
         _repack_one(info, prefix, folder)
 
 
@@ -27,12 +30,17 @@ def _repack_one(info: Path, prefix: Path, folder: Path) -> None:
     tags = [tag.split("-") for tag in re.findall(r"^Tag: *(\S+)", distribution.read_text("WHEEL") or "", re.MULTILINE)]
     name, _, version = info.stem.rpartition("-")
     tag = "-".join(".".join(sorted(set(part))) for part in zip(*tags, strict=True))
+    if (info / "uv_build.json").exists() and not tag.endswith("-any"):
+        raise SetupError(
+            f"{name} {version} must be compiled where it is to run, and the cluster cannot fetch or build it. Build "
+            "its wheel there, copy that here, and give its path as the requirement."
+        )
     generated = {f"bin/{each.name}" for each in distribution.entry_points if each.group.endswith("_scripts")}
     with zipfile.ZipFile(folder / f"{name.replace('-', '_')}-{version}-{tag}.whl", "w") as wheel:
         for listed in sorted(distribution.files or ()):
             path, member = Path(os.path.normpath(info.parent / listed)), str(listed)
             outside = str(path.relative_to(prefix)) if member.startswith("../") else ""
-            if outside in generated or _ADDED_BY_INSTALLER.fullmatch(member):
+            if outside in generated or _ADDED_BY_INSTALLER.fullmatch(member) or not path.exists():
                 continue
             data = path.read_bytes()
             if outside.startswith("bin/"):

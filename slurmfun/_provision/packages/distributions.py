@@ -17,14 +17,17 @@ from packaging.utils import canonicalize_name
 
 from slurmfun._modules import ownership
 from slurmfun._modules.module_files import imported_in, top_level
-from slurmfun._modules.modules import ROOT_MARK
+from slurmfun._modules.modules import ROOT_MARK, is_named
 from slurmfun._modules.ownership import is_users_script, script
 from slurmfun._program.script import users_names
-from slurmfun._provision.requirements import Requirements
+from slurmfun._provision.packages.requirement_files import Line, without_credentials
+from slurmfun._provision.packages.requirements import Requirements
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.
 # packaging's `Requirement` would refuse a line with --hash, and the loose versions that old packages have.
 _NAME_AND_EXTRAS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[(.*?)\])?")
+_EXTRA = re.compile(r"\bextra\s*==\s*['\"]([^'\"]+)")
+_FOR_DEVELOPERS = re.compile(r"test|dev|doc|lint|check|cov|bench|example|maint|build|typ(e|ing)|^(all|ci)$")
 
 
 class Installed:
@@ -53,12 +56,15 @@ class Installed:
     def needs(self, extra: str) -> Iterator[tuple[str, str]]:
         """What this extra adds, or with "" the distribution itself. Each name comes with "" and with its extras."""
         for requirement in self._requires:
-            conditions: set[str] = set(
-                map(canonicalize_name, re.findall(r"\bextra\s*==\s*['\"]([^'\"]+)", requirement))
-            )
+            conditions: set[str] = set(map(canonicalize_name, _EXTRA.findall(requirement)))
             if extra in (conditions or {""}) and (match := _NAME_AND_EXTRAS.match(requirement)):
                 for each in ("", *re.findall(r"[\w.-]+", match[2] or "")):
                     yield canonicalize_name(match[1]), canonicalize_name(each)
+
+    def optional_needs(self) -> set[str]:
+        """What its extras add, apart from those that are for its own developers."""
+        extras = {canonicalize_name(extra) for each in self._requires for extra in _EXTRA.findall(each)}
+        return {name for extra in extras if not _FOR_DEVELOPERS.search(extra) for name, _ in self.needs(extra)}
 
     @functools.cached_property
     def _requires(self) -> list[str]:
@@ -101,7 +107,7 @@ def code_to_ship(requirements: Requirements, imported: Collection[str]) -> list[
     """The modules of local projects, for `ship=`. Those of an editable install count as the user's own anyway."""
     copied = (each for each in _installed() if each.is_local_project and each.name not in _CARRIED)
     in_use = {name for each in copied for name in each.modules if name in sys.modules or name in imported}
-    return [*sorted(in_use), *(path for folder in requirements.local_projects for path in _package_of(Path(folder)))]
+    return [*sorted(in_use), *(path for folder in requirements.local_projects for path in _package_of(folder))]
 
 
 def _package_of(project: Path) -> Iterator[str]:
@@ -114,22 +120,32 @@ def _package_of(project: Path) -> Iterator[str]:
         yield from filter(os.path.exists, places)
 
 
-def add_imported(requirements: Requirements, imported: Iterable[str]) -> None:
-    """Pin what the user's code imports, and what that needs. A package that the user has named is left to them."""
+def add_needed(requirements: Requirements, imported: Iterable[str], data: bytes) -> None:
+    """Pin what the user's code imports or its data names, and what that needs, unless the user has named it."""
     modules = top_level([*imported, *_imported_by_script()])
-    named = {*map(_name_in, requirements.lines), *_CARRIED}
-    wanted = [each for each in _installed() if each.modules & modules and not each.is_local_project]
-    by_name = _by_name()
-    wanted = [each for each in wanted if each.name not in named and by_name.get(each.name, each) is each]
-    requirements.lines += [each.requirement for each in wanted]
-    # These only constrain, since the cluster's platform may need fewer of them than this one, or more.
+    named = {*(_name_in(line.text) for line in requirements.of_kind("requirement")), *_CARRIED}
+    by_name = {name: each for name, each in _by_name().items() if name not in named}
+    usable = [each for each in by_name.values() if not each.is_local_project]
+    wanted = [each for each in usable if each.modules & modules or any(is_named(name, data) for name in each.modules)]
+    # A library may work otherwise when an optional one is there, as pandas does with pyarrow.
+    loaded = {each.name: each for each in usable if not each.modules.isdisjoint(sys.modules)}
     reached = [(each, "") for each in wanted]
     for each, extra in reached:
-        found = ((by_name[name], its) for name, its in each.needs(extra) if name in by_name and name not in named)
-        reached += [pair for pair in dict.fromkeys(found) if pair not in reached]
+        optional = [loaded[name] for name in each.optional_needs() if name in loaded and loaded[name] not in wanted]
+        wanted += optional
+        found = [(by_name[name], its) for name, its in each.needs(extra) if name in by_name]
+        reached += [pair for pair in dict.fromkeys([*found, *((it, "") for it in optional)]) if pair not in reached]
     needed = list(dict.fromkeys(each for each, _ in reached))
-    requirements.constraints += [each.requirement for each in needed[len(wanted) :] if not each.is_local_project]
+    # The others only constrain, since the cluster's platform may need fewer of them than this one, or more.
+    for each in (each for each in needed if not each.is_local_project):
+        requirements.lines.append(Line("requirement" if each in wanted else "constraint", each.requirement, '"auto"'))
     requirements.remarks = {each.name: remark for each in needed if (remark := each.remark())}
+
+
+def requirement_for(module: str) -> str | None:
+    """That of the library which has this top-level module here."""
+    found = (each for each in _by_name().values() if module in each.modules and not each.is_local_project)
+    return next((without_credentials(each.requirement) for each in found), None)
 
 
 def _by_name() -> dict[str, Installed]:

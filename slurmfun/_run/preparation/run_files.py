@@ -1,0 +1,92 @@
+"""The copies that a run's calls get for each `File`.
+
+A pickle has only a mark for the file. The run has a note for each mark, which names the copy and says what that was
+made from. So a resubmission can repair the copy, or give the mark another one.
+"""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+from typing import NamedTuple
+
+from slurmfun._errors import OptionError
+from slurmfun._format.layout import COPY_NOTE
+from slurmfun._log import logger
+from slurmfun._program.file_sets import Upload
+from slurmfun._program.local_files import list_files
+from slurmfun._run.directory import RunDirectory
+from slurmfun._run.preparation.file_upload import Copy, Tell, uploaded
+from slurmfun._site import files
+
+
+class Note(NamedTuple):
+    host: str
+    origin: str
+    version: str
+
+
+class RunFiles:
+    def __init__(self, tell: Tell) -> None:
+        self._tell = tell
+        self._copies: dict[str, Copy] = {}  # By the upload's name. Its files may have changed since they were read.
+
+    async def provide(self, run: RunDirectory, uploads: dict[str, Upload]) -> None:
+        """A mark that the run has already keeps its copy, in which it may have neighbours."""
+        self._tell("reading the files")
+        new = {name: each for name, each in uploads.items() if name not in self._copies}
+        self._copies |= await asyncio.to_thread(lambda: {name: Copy(each.values()) for name, each in new.items()})
+        await self._upload(run, [(self._copies[name], each) for name, each in uploads.items()], replaces=False)
+
+    async def renew(self, run: RunDirectory, keeps_old: bool, obstacle: str) -> None:
+        """Repair the run's copies from the originals that this machine has.
+
+        Unless it `keeps_old` content, a file that has changed is sent as it is now, or is refused for the `obstacle`.
+        """
+        copies, changed = [], []
+        for notes in (await _read_notes(run)).values():
+            with contextlib.suppress(OptionError):  # Without the original, a call that lacks the copy says so.
+                upload = await asyncio.to_thread(_list_again, notes)
+                copy = await asyncio.to_thread(Copy, upload.values())
+                others = [note for note in notes.values() if copy.versions[note.origin] != note.version]
+                if not (others and keeps_old):
+                    copies.append((copy, upload))
+                    changed += others
+        for note in changed:
+            if reason := obstacle or (note.host != os.uname().nodename and f"it was sent from {note.host}"):
+                raise OptionError(
+                    f"{note.origin} has changed after this run was submitted, and cannot be replaced, as {reason}. Say "
+                    'code="original" to run on what was submitted, or start the map again to run on what is there now.'
+                )
+        if changed:
+            words = '%s changed after this run was submitted, and is sent as it is now; code="original" would keep it'
+            logger.warning(words, changed[0].origin)
+        if copies:
+            await self._upload(run, copies, replaces=bool(changed))
+
+    async def _upload(self, run: RunDirectory, copies: list[tuple[Copy, Upload]], *, replaces: bool) -> None:
+        notes = []
+        for copy, upload in copies:
+            for mark, listing in upload.items():
+                note = Note(os.uname().nodename, listing.origin, copy.versions[listing.origin])
+                text = f"{copy.name}\n{json.dumps(note._asdict())}"
+                notes.append((run.root, run.layout.copy_note(mark), text.encode()))
+        async with uploaded(run, list({copy.name: copy for copy, _ in copies}.values()), self._tell):
+            await run.link.each(files.replace if replaces else files.write_if_missing, notes)
+
+
+def _list_again(notes: dict[str, Note]) -> Upload:
+    return {mark: list_files(note.origin) for mark, note in notes.items()}
+
+
+async def _read_notes(run: RunDirectory) -> dict[str, dict[str, Note]]:
+    """For each copy, the notes that name it, by their marks."""
+    names = await run.link.call(files.listing, run.layout.uses(""), -1, COPY_NOTE) or []
+    texts = await run.link.each(files.read, [(run.layout.uses(name),) for name in names])
+    found: dict[str, dict[str, Note]] = collections.defaultdict(dict)
+    for name, text in zip(names, texts, strict=True):
+        with contextlib.suppress(ValueError, TypeError):
+            copy, fields = (text or b"").decode().splitlines()
+            found[copy][name.removeprefix(COPY_NOTE)] = Note(**json.loads(fields))
+    return found
