@@ -78,10 +78,10 @@ def upload(contender: str, size: int) -> dict[str, float]:
     return {"seconds": seconds, "megabytes": usage.peak_megabytes()}
 
 
-def second_map(packages: str | None) -> dict[str, float]:
+def second_map(packages: str | None, library: str) -> dict[str, float]:
     """Until Slurm has accepted a map in a new process, after an earlier process has made the same one."""
     code = f"""if True:
-        import time, numpy, slurmfun
+        import time, numpy, slurmfun, {library}
         began = time.perf_counter()
         run = slurmfun.Cluster(**{_login(_cluster())!r}).map(numpy.square, [3], packages={packages!r}).submitted()
         print(time.perf_counter() - began)

@@ -52,7 +52,8 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "latency": _latency(size(200)),
             "download": _download(size(500_000_000)),
             "upload": _upload(size(2 * 10**9)),
-            "second-map": _second_map(),
+            "second-map": _second_map("numpy"),
+            "second-map-torch": _second_map("torch"),
         },
         "scale": {
             "submit-limit": _submit_limit(size(2000), size(1500)),
@@ -278,11 +279,12 @@ def _upload(size: int) -> Workload:
     return Workload(f"Uploading a File of {size / 1e9:g} GB", trials, rows)
 
 
-def _second_map() -> Workload:
-    trials = {OURS: Trial("remote.second_map", packages="auto"), "without": Trial("remote.second_map", packages=None)}
+def _second_map(library: str) -> Workload:
+    options = {OURS: "auto", "without": None}
+    trials = {label: Trial("remote.second_map", packages=each, library=library) for label, each in options.items()}
     rows = [Row("first", "the first is submitted after", "s")]
     rows.append(Row("seconds", "the second", "s", (Target("0.3 s more", plus=0.3, of="without"),)))
-    return Workload('Two scripts map with NumPy and `packages="auto"`, over SSH', trials, rows, repeats=5)
+    return Workload(f'Two scripts map with {library} and `packages="auto"`, over SSH', trials, rows, repeats=5)
 
 
 def _submit_limit(tenth: int, limit: int) -> Workload:
