@@ -189,9 +189,10 @@ class Results:
         index, outcome = item.calls.start, item.outcome
         if isinstance(outcome, Returned):
             raise errors.SlurmfunError(f"call {index} has a result")
+        asked = self._ref.snapshot.settings[-1].environment.asked
         if isinstance(outcome, Raised):
             error, details = self._load_exception(outcome, item)
-            hint = " ".join(filter(None, [details.get("hint"), _packages_advice(details["traceback"])]))
+            hint = " ".join(filter(None, [details.get("hint"), _packages_advice(details["traceback"], asked)]))
             note = self._note(item, outcome.job, details["log_tail"], hint, can_be_debugged=True)
             notes = [*vars(error).get("__notes__", ()), note]
             rebuilding.fill(error, {"__notes__": notes})
@@ -205,7 +206,7 @@ class Results:
             failure = failure._replace(message=f"{failure.message} ({job_on(last.id, last.status.nodes)})")
         can_be_debugged = CAUSES[failure.cause].can_be_debugged
         error = error_for(failure, last and Job(RunJob(run, last)))
-        hint = _packages_advice(failure.message)
+        hint = _packages_advice(failure.message, asked)
         error.add_note(self._note(item, outcome.job, failure.log_tail, hint, can_be_debugged=can_be_debugged))
         if outcome.raised:
             error.__cause__ = self._load_exception(outcome.raised, item)[0]
@@ -265,12 +266,15 @@ class Results:
         return printable("\n".join(lines))
 
 
-def _packages_advice(words: str) -> str:
+def _packages_advice(words: str, asked: list[str]) -> str:
     """The `packages=` for a job that has lacked a library of this machine. Many libraries quote its name themselves."""
     messages = re.findall(r"(?:Import|ModuleNotFound)Error: (?!cannot import name)(.*)", words)
-    if names := [name for message in messages for name in re.findall(r"['`](\w+)['`]", message)]:
-        from slurmfun._provision.packages import distributions
+    if not (names := [name for message in messages for name in re.findall(r"['`](\w+)['`]", message)]):
+        return ""
+    from slurmfun._provision.packages import distributions
 
-        for requirement in filter(None, map(distributions.requirement_for, names)):
-            return f'This machine has that. Add it to packages=, as in packages=["auto", "{requirement}"].'
-    return ""
+    if not (requirement := next(filter(None, map(distributions.requirement_for, names)), None)):
+        return ""
+    if len(asked) == 1 and asked[0].lower().endswith((".toml", ".lock")):
+        return f'This machine has that. Add "{requirement}" to the project, and resubmit with packages="{asked[0]}".'
+    return f"This machine has that. Resubmit with packages={json.dumps([*(asked or ['auto']), requirement])}."

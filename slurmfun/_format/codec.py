@@ -82,7 +82,7 @@ _PROGRAM = flat(
     modules=fields(Modules, "code:folder sources path shared_disk"),
 )
 # An option is stored under its own name, which is public and so never changes.
-_ENVIRONMENT = fields(Environment, " ".join(["cwd", "inherited", *stored_in("Environment")]))
+_ENVIRONMENT = fields(Environment, " ".join(["cwd", "inherited", "asked", *stored_in("Environment")]))
 _POLICY = fields(Policy, " ".join(stored_in("Policy")))
 _SETTINGS = flat(Settings, program=_PROGRAM, environment=_ENVIRONMENT, policy=_POLICY)
 

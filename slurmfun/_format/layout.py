@@ -27,6 +27,7 @@ INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
 RUN_VARIABLE = "SLURMFUN_RUN_DIRECTORY"  # And this, by which they find the copies of the user's files.
 TRAIL_VARIABLE = "SLURMFUN_TRAIL"  # And this, with `cache=`, so that they can tell it what they read.
 COPY_NOTE = "file-"  # The names of such notes start so.
+COPY_FILES = "/files"  # The folder in a copy that has the user's files, and nothing of ours.
 
 Files = dict[str, bytes | bytearray]  # New files for a run, by their paths in `RELATIVE`.
 

@@ -35,7 +35,7 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True)
 class Environment:
-    """How a job starts Python. Apart from `cwd`, `packages` and `inherited`, these are the options of those names."""
+    """How a job starts Python. `python`, `setup`, `env` and `ship` are the options of those names."""
 
     python: str
     cwd: str
@@ -43,6 +43,7 @@ class Environment:
     env: dict[str, str] = field(default_factory=dict)
     ship: list[str] | Literal[False] = field(default_factory=list)
     packages: str = ""  # A digest of the requirements, if the jobs run in an environment that slurmfun builds.
+    asked: list[str] = field(default_factory=list, compare=False)  # What `packages=` was, without its secrets.
     # The state of each variable of the process that has asked for the calls. Over SSH the jobs get none of those.
     inherited: dict[str, str] | None = field(default=None, compare=False)
 

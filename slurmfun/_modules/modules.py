@@ -130,7 +130,7 @@ def collect(pickled: PickledCode, extra: Iterable[str], earlier: Sources) -> Sou
     needed_before = roots({path: entry for path, entry in earlier.items() if not is_optional(entry)})
     follow(sorted({*loaded, *needed_before, *imported}), found.add)
     if any(b"metadata" in source for source in found.files.values()):  # A package may look up its own version.
-        found.add(("/".join(path.split("/")[-2:]), path) for path in _editable_metadata(list(found.origins.values())))
+        found.add(("/".join(path.split("/")[-2:]), path) for path in _own_metadata(list(found.origins.values())))
     _add_data(found, unreached)
 
     texts = {text for each in pickled.code for text in names_in(each).texts}
@@ -245,22 +245,23 @@ def _location(name: str) -> str:
     return next(iter(spec.submodule_search_locations or [str(spec.origin)]))
 
 
-def _editable_metadata(origins: list[str]) -> Iterator[str]:
-    """The METADATA of the editable installs that these files belong to."""
+def _own_metadata(origins: list[str]) -> Iterator[str]:
+    """The METADATA of the installed local projects that these files belong to."""
     for root in filter(os.path.isdir, map(os.path.abspath, sys.path)):
-        for metadata, project in _editable_installs(root, os.stat(root).st_mtime_ns).items():
+        for metadata, project in _local_installs(root, os.stat(root).st_mtime_ns).items():
             if any(path.startswith(f"{project}/") for path in origins):
                 yield metadata
 
 
 @functools.lru_cache(maxsize=64)
-def _editable_installs(root: str, changed_at: int) -> dict[str, str]:
-    """The folder of each project, by the path of its METADATA."""
+def _local_installs(root: str, changed_at: int) -> dict[str, str]:
+    """For each project that was installed from a folder, where its code is, by the path of its METADATA."""
     found = {}
     for record in glob.glob(f"{glob.escape(root)}/*.dist-info/direct_url.json"):
         source = json.loads(_read(record))
-        if source.get("dir_info", {}).get("editable"):
-            found[f"{os.path.dirname(record)}/METADATA"] = urllib.parse.unquote(source["url"].removeprefix("file://"))
+        if "dir_info" in source:
+            project = urllib.parse.unquote(source["url"].removeprefix("file://"))
+            found[f"{os.path.dirname(record)}/METADATA"] = project if source["dir_info"].get("editable") else root
     return found
 
 

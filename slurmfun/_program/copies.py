@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import inventory
-from slurmfun._format.layout import Layout
+from slurmfun._format.layout import COPY_FILES, Layout
+
+_FEW_FOLDERS = 20
+_TIME_PER_CHECK = 20  # The checks of more folders than those take at most one part in so many of a worker's time.
 
 
 class CopiedFolder:
@@ -17,10 +21,16 @@ class CopiedFolder:
         self._origin, self._copy = origin, copy
         if (listed := inventory.read(copy)) is None:
             raise _lost(origin, copy)
-        self._names = {path: names for path, names in listed.items() if f"{path}/".startswith(f"/{name}/")}
+        own = f"{COPY_FILES}/{name}/"
+        self._names = {path: names for path, names in listed.items() if f"{path}/".startswith(own)}
         self._changed: dict[str, int] = {}  # For each folder, its time of change when it was last seen to be whole.
+        self._due = 0.0
 
     def check(self) -> None:
+        """One with very many folders is not looked at before each of many short calls."""
+        if (began := time.monotonic()) < self._due:
+            return
+        is_first = not self._changed
         for path, names in self._names.items():
             try:
                 changed = os.stat(self._copy + path).st_ctime_ns
@@ -29,6 +39,8 @@ class CopiedFolder:
             if changed != self._changed.get(path) and not inventory.has_all(self._copy + path, names):
                 raise _lost(self._origin, self._copy)
             self._changed[path] = changed
+        if len(self._names) > _FEW_FOLDERS and not is_first:
+            self._due = began + _TIME_PER_CHECK * (time.monotonic() - began)
 
 
 _folders: dict[str, CopiedFolder] = {}  # By path.
@@ -43,8 +55,10 @@ def find(root: str, origin: str, mark: str, name: str) -> str:
         with open(layout.copy_note(mark)) as note:
             copy = f"{layout.copies}/{note.readline().strip()}"
     except FileNotFoundError:  # In format 2 a copy has its mark for a name, and is a folder without an inventory.
-        copy = f"{layout.copies}/{mark}"
-    if not os.path.exists(path := f"{copy}/{name}"):
+        copy, path = f"{layout.copies}/{mark}", f"{layout.copies}/{mark}/{name}"
+    else:
+        path = f"{copy}{COPY_FILES}/{name}"
+    if not os.path.exists(path):
         raise _lost(origin, copy)
     _names.add(name)
     if os.path.isdir(path) and os.path.islink(copy):

@@ -23,7 +23,7 @@ from slurmfun._format import inventory
 from slurmfun._site import files
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     Tree = dict[str, tuple[str, int] | None]  # For each path, its content's name and size. None stands for a folder.
 
@@ -68,7 +68,7 @@ def assemble(contents: str, link: str, tree: Tree) -> bool:
     """Make and publish a copy, whose folders are read-only since runs share it. False if some content is gone."""
     built = f"{link}-{os.urandom(4).hex()}"
     folders = [built, *(built + path for path, content in tree.items() if not content)]
-    try:
+    with contextlib.suppress(FileNotFoundError), _removed_on_error(built):
         files.make_private(os.path.dirname(os.path.dirname(link)))
         for folder in folders:
             os.makedirs(folder, 0o700)
@@ -81,11 +81,8 @@ def assemble(contents: str, link: str, tree: Tree) -> bool:
         for folder in folders:
             os.chmod(folder, 0o500 | os.stat(folder).st_mode & stat.S_ISGID)
         _publish(built, link, lambda: refresh_copy(link, tree))
-    except FileNotFoundError:
-        return False
-    finally:
-        discard_unless_published(built, link)
-    return True
+        return True
+    return False
 
 
 def _link(stored: str, path: str) -> None:
@@ -97,27 +94,35 @@ def _link(stored: str, path: str) -> None:
 
 def _publish(built: str, link: str, is_whole: Callable[[], bool]) -> None:
     """Of two whole builds, the first is kept. One that is replaced stays for the jobs that have its files open."""
+    with contextlib.suppress(FileExistsError):
+        return os.symlink(os.path.basename(built), link)
+    if os.path.realpath(link) == os.path.realpath(built):
+        return None
+    if is_whole():
+        return _remove(built)
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(link)
+    draft = f"{os.path.dirname(link)}/.{os.urandom(8).hex()}"
+    os.symlink(os.path.basename(built), draft)
+    return os.replace(draft, link)
+
+
+@contextlib.contextmanager
+def _removed_on_error(built: str) -> Iterator[None]:
     try:
-        os.symlink(os.path.basename(built), link)
-    except FileExistsError:
-        if not is_whole():
-            with contextlib.suppress(FileNotFoundError):
-                os.utime(link)
-            os.symlink(os.path.basename(built), draft := f"{os.path.dirname(link)}/.{os.urandom(8).hex()}")
-            os.replace(draft, link)
-
-
-def discard_unless_published(built: str, link: str) -> None:
-    if os.path.realpath(link) != os.path.realpath(built):
+        yield
+    except OSError:
         _remove(built)
+        raise
 
 
-def give_up(workdir: str, own_files: list[str], copies: list[str]) -> None:
-    """Give back the room that a failed upload has taken. The first of its own files is its note of the copies."""
-    for path in own_files:
+def give_up(workdir: str, note: str, copies: list[str], contents: list[str]) -> None:
+    """Give back the room that a failed upload has taken. `note` is its run's note that it uses the copies."""
+    for path in [note, *(f"{each}.part" for each in contents)]:
         _remove(path)
     used = _used(workdir, [])
-    remove_unused(workdir, [path for path in copies if os.path.basename(path) not in used])
+    _remove_unless_used(workdir, [path for path in copies if os.path.basename(path) not in used])
+    _remove_unlinked(contents)
 
 
 def _remove(path: str) -> None:
@@ -145,19 +150,24 @@ def has_listed_files(prefix: str) -> bool:
 
 def publish_environment(built: str, link: str, count: int) -> None:
     """It must have `count` packages. The address that one came from is removed, since it may have a token."""
-    if len(descriptions := descriptions_in(built)) != count:
-        raise OSError(errno.EIO, f"uv has installed {len(descriptions)} of {count} packages", built)
-    for path in (f"{each}/direct_url.json" for each in descriptions):
-        if b"archive_info" in (files.read(path) or b""):
-            os.unlink(path)
-    inventory.write(built, skipped="__pycache__")
-    _publish(built, link, lambda: is_environment(link))
+    if os.path.realpath(link) == os.path.realpath(built):  # This is being repeated after a dropped link.
+        return
+    with _removed_on_error(built):
+        if len(descriptions := descriptions_in(built)) != count:
+            raise OSError(errno.EIO, f"uv has installed {len(descriptions)} of {count} packages", built)
+        for path in (f"{each}/direct_url.json" for each in descriptions):
+            if b"archive_info" in (files.read(path) or b""):
+                os.unlink(path)
+        inventory.write(built, skipped="__pycache__")
+        _publish(built, link, lambda: is_environment(link))
 
 
 def is_environment(link: str) -> bool:
-    """Whether it is whole, and its base interpreter is still there."""
+    """Whether it is whole, and its base interpreter is still there. In format 2 it has a lock, and no inventory."""
     files.make_private(os.path.dirname(link))
-    return os.path.exists(f"{link}/bin/python") and inventory.is_whole(link)
+    if not (os.path.exists(f"{link}/bin/python") and os.path.exists(f"{link}/pyvenv.cfg")):
+        return False
+    return has_listed_files(link) if os.path.exists(f"{link}/lock.txt") else inventory.is_whole(link)
 
 
 def unused(workdir: str, except_by: list[str], build_seconds: float) -> dict[str, int]:
@@ -179,6 +189,12 @@ def unused(workdir: str, except_by: list[str], build_seconds: float) -> dict[str
 
 
 def remove_unused(workdir: str, paths: list[str]) -> None:
+    _remove_unless_used(workdir, paths)
+    stored = glob.glob(f"{glob.escape(workdir)}/.uploads/contents/*")
+    _remove_unlinked([path for path in stored if not path.endswith(".part")])
+
+
+def _remove_unless_used(workdir: str, paths: list[str]) -> None:
     """Each is hidden first. A run that has begun to use it by then is seen afterwards, and it is put back."""
     hidden = {path: f"{os.path.dirname(path)}/.deleted-{os.urandom(8).hex()}" for path in paths}
     for path in paths:
@@ -186,15 +202,18 @@ def remove_unused(workdir: str, paths: list[str]) -> None:
             os.rename(path, hidden[path])
     used = _used(workdir, [])
     for path, aside in hidden.items():
-        if os.path.basename(path) in used:
-            with contextlib.suppress(OSError):  # The run has made it again.
+        if os.path.basename(path) in used and not os.path.lexists(path):  # Otherwise the run has made it again.
+            with contextlib.suppress(OSError):
                 os.rename(aside, path)
                 continue
         _remove(os.path.realpath(aside))
         _remove(aside)
-    for path in glob.glob(f"{glob.escape(workdir)}/.uploads/contents/*"):
+
+
+def _remove_unlinked(contents: list[str]) -> None:
+    for path in contents:
         with contextlib.suppress(FileNotFoundError):
-            if not path.endswith(".part") and os.stat(path).st_nlink == 1:
+            if os.stat(path).st_nlink == 1:
                 os.unlink(path)
 
 

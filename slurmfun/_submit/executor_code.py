@@ -28,13 +28,19 @@ class ExecutorCode:
 
     def capture(self, new: PickledCode, environment: Environment, folder: int, *, remote: bool) -> Code:
         """The code for all the calls so far, given what the new ones mention. It has files only if it has changed."""
+        if "packages" in self._options and (
+            not self._latest or "auto" in map(str.lower, self._latest.environment.asked)
+        ):
+            from slurmfun._provision.packages import distributions
+
+            new = new._replace(modules={*new.modules, *distributions.named_in(new.pickles)})
         has_packages = "packages" not in self._options or self._imported.issuperset(new.modules)
         is_known = has_packages and self._code.issuperset(new.code)
         self._code.update(new.code)
         self._imported.update(new.modules)
         if (latest := self._latest) and is_known and self._watch and self._watch.is_current(new.pickles):
             kept = latest.environment
-            environment = dataclasses.replace(environment, packages=kept.packages, ship=kept.ship)
+            environment = dataclasses.replace(environment, packages=kept.packages, asked=kept.asked, ship=kept.ship)
             return latest._replace(environment=environment, files={})
         began, self._watch = time.time(), None
         pickled = PickledCode(self._code, self._imported, new.pickles)

@@ -53,7 +53,7 @@ def prepare(
             settings.check(policy, merge(batch.resources, resources), count, local=site.is_local)
         program = Program(function or latest.program.function, new_modules or latest.program.modules)
         if packages:
-            environment = dataclasses.replace(environment, packages=packages)
+            environment = dataclasses.replace(environment, packages=packages.packages, asked=packages.asked)
         if packages or environment.python != latest.environment.python:  # Another Python has its own libraries.
             program = program._replace(
                 modules=program.modules._replace(path=modules.without_libraries(program.modules.path))
@@ -103,7 +103,7 @@ def prepare(
         if wants_current:
             new_modules = current.modules
             files |= current.files
-        packages = current.environment.packages if requirements else None
+        packages = current.environment if requirements else None
         needed = modules.roots(stored.sources).keys()
         found = needed & modules.roots(current.modules.sources).keys()
         if wants_current and fn is None and expected.environment.ship is not False and needed and not found:

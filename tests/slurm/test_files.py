@@ -229,6 +229,23 @@ def test_a_result_is_not_reused_if_the_call_has_read_the_file_of_another_call(cl
 
 
 @over_ssh
+def test_a_result_is_not_reused_if_the_call_has_listed_the_files_of_other_calls(cluster, pairs):
+    data, _ = pairs
+    neighbours = functools.partial(lambda first, _: sorted(os.listdir(first.parent)), File("a.idx"))
+    assert cluster.map(neighbours, data, cache=True).result()[0] == ["a.dat", "a.idx", "b.dat"]
+    assert cluster.map(neighbours, data[:1], cache=True).result() == [["a.dat", "a.idx"]]
+
+
+@over_ssh
+def test_a_corrected_file_is_not_passed_over_because_its_neighbour_is_gone(cluster, pairs):
+    run = cluster.map(lambda *_: 1 / 0, *pairs).wait()
+    Path("a.dat").write_text("corrected")
+    Path("a.idx").unlink()
+    with pytest.raises(slurmfun.OptionError, match=r"a\.dat has changed.*a\.idx is gone"):
+        run.resubmit().wait()
+
+
+@over_ssh
 def test_a_resubmission_sends_a_file_that_has_been_corrected_unless_the_original_is_asked_for(cluster, caplog):
     Path("n.txt").write_text("corrupt")
     run = cluster.map(lambda path: int(path.read_text()), [File("n.txt")]).wait()

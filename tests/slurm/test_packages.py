@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,7 @@ def test_auto_takes_the_drivers_versions_and_local_projects_travel_as_code(place
         shutil.unpack_archive(index.add(name, "1.0+own", ["beta"]), site, "zip")
         shutil.rmtree(index.directory / "simple" / name)
     (site / "mine-1.0+own.dist-info/direct_url.json").write_text('{"url": "file:///gone", "dir_info": {}}')
+    (site / "mine/__init__.py").write_text("import importlib.metadata\nVERSION = importlib.metadata.version('mine')")
     start = f"sys.path.append({str(site)!r})\nimport alpha, mine\n"
     submit = "cluster.options(packages='auto').submit(work.versions, 'alpha', 'beta', 'gamma', 'mine')"
     assert scripts.run(f"{start}print({submit}.result())", place=place).stdout == "['1.0', '1.0', None, '1.0+own']\n"
@@ -155,10 +157,17 @@ def test_a_change_to_anything_that_the_requirements_stand_for_is_noticed(cluster
         "    head = 'Metadata-Version: 2.1\\nName: mine\\nVersion: 1\\nRequires-Dist: '\n"
         "    (info / 'METADATA').write_text(head + open('requirements.txt').read())\n"
         "    return info.name\n"
+        "prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel\n"
     )
     for version in "1.0", "2.0":
         (project / "requirements.txt").write_text(f"beta=={version}")
         assert versions(cluster, project / "pyproject.toml")[1] == version
+    uv("lock", "--python", sys.executable, "--no-cache", cwd=project)
+    assert versions(cluster, project / "uv.lock")[1] == "2.0"
+    (project / "requirements.txt").write_text("beta==2.0\nRequires-Dist: gamma")
+    with pytest.raises(slurmfun.SetupError, match="uv lock"):
+        versions(cluster, project / "uv.lock")
+    (project / "requirements.txt").write_text("beta==2.0")
     assert versions(cluster, ["gamma", project / "requirements.txt"]) == [None, "2.0", "1.0"]
     monkeypatch.delenv("UV_DEFAULT_INDEX")
     (other := Index(tmp_path / "other")).add("gamma", "9.0")
@@ -181,7 +190,7 @@ def test_a_change_to_uvs_variables_to_a_file_that_they_name_or_to_a_folder_of_wh
             patch.setenv(name, "limits.txt")
             for version in "1.0", "2.0":
                 Path("limits.txt").write_text(f"beta=={version}")
-                assert versions(cluster, ["beta"])[1] == version
+                assert versions(cluster, ["beta", "gamma"])[1] == version
     for version in "1.0", "2.0":
         monkeypatch.setenv("WANTED", version)
         assert versions(cluster, ["beta==${WANTED}"])[1] == version
@@ -235,13 +244,58 @@ def test_a_token_anywhere_in_an_address_is_not_stored_and_yet_the_environment_ca
 
 
 @locally
-def test_a_lock_of_format_2_is_built_again(place, cluster, index, stage):
-    run = cluster.map(lambda _: 1 / (stage.enter("n") > 1) and work.versions("beta"), [0], packages=["beta"]).wait()
-    [path] = run.path.glob("locks/*.json")
+def test_an_environment_of_format_2_is_used_while_it_is_whole_and_is_built_again_after_that(place, cluster, index):
+    run = cluster.map(lambda _: int("/".join(work.versions("beta"))), [0], packages=["beta"]).wait()
+    [path], [built] = run.path.glob("locks/*.json"), environments(place)
     digest = sha256(index.directory / "simple/beta/beta-1.0-py3-none-any.whl")
-    lines = [f"--index-url {index.url}", f"beta==1.0 ; os_name == 'posix' --hash=sha256:{digest}"]
-    path.write_text(json.dumps({"name": json.loads(path.read_text())["name"], "key": "0" * 16, "lock": lines}))
-    assert run.resubmit().result() == [["1.0"]]
+    address = index.url.replace(f"me:{PASSWORD}@", "")
+    lines = [f"--index-url {address}", f"beta==1.0 ; os_name == 'posix' --hash=sha256:{digest}"]
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps({"name": record["name"], "key": record["key"], "lock": lines}))
+    (built / ".slurmfun-inventory").rename(built / "lock.txt")
+    shutil.rmtree(Path.home() / ".cache/slurmfun")
+    assert "'2.0'" in str(run.resubmit().wait().calls[0].exception())
+    next(built.rglob("rare.py")).unlink()
+    assert "'1.0'" in str(run.resubmit().wait().calls[0].exception())
+
+
+@over_ssh
+def test_no_secret_of_the_settings_is_stored_and_no_token_is_shown(place, cluster, index):
+    Path("uv.toml").write_text(f'extra-build-variables.beta.TOKEN = "{PASSWORD}"')
+    assert (versions(cluster, ["beta"])[1], has_password(place)) == ("2.0", False)
+    host = index.url.rpartition("@")[2].removesuffix("/simple")
+    for line in f"beta @ http://{host}/{PASSWORD}/beta-1.0-py3-none-any.whl", f"-i http://me:a#b/{PASSWORD}@{host}":
+        with pytest.raises(slurmfun.SetupError, match=host) as caught:
+            versions(cluster, [line, "beta"])
+        assert PASSWORD not in str(caught.value)
+
+
+@locally
+def test_a_wheel_of_the_same_name_in_another_directory_is_another_wheel(cluster, index, monkeypatch, tmp_path):
+    for version in "1.0", "2.0":
+        (tmp_path / version).mkdir()
+        monkeypatch.chdir(tmp_path / version)
+        shutil.copy(index.add("own", "1.0", [f"beta=={version}"]), ".")
+        assert versions(cluster, ["own-1.0-py3-none-any.whl"])[1] == version
+
+
+@locally
+def test_a_project_that_is_edited_while_it_is_resolved_is_resolved_again(cluster, index, tmp_path, monkeypatch):
+    write_project(project := tmp_path / "project", "mine", 'dependencies = ["beta==1.0"]')
+    index.gate.clear()
+    run = cluster.map(abs, [1], packages=["./project"])
+    eventually(lambda: index.downloads)
+    (project / "pyproject.toml").write_text((project / "pyproject.toml").read_text().replace("==1.0", "==2.0"))
+    index.gate.set()
+    assert (run.result(), versions(cluster, ["./project"])[1]) == ([1], "2.0")
+
+
+@locally
+def test_an_error_says_what_to_add_to_the_packages_that_the_run_has(cluster):
+    Path("needs.txt").write_text("beta")
+    run = cluster.map(work.load, ["attrs"], packages="needs.txt")
+    expected = f'packages=["-r needs.txt", "attrs=={metadata.version("attrs")}"]'
+    assert expected in run.calls[0].exception().__notes__[-1]
 
 
 @locally
@@ -265,10 +319,12 @@ def test_auto_has_what_data_names_and_the_optional_libraries_in_use_and_an_error
         run = cluster.map(load, {[name[::-1] for name in names]}, ["named.main"] * 7, packages="auto", workers=1)
         print(*(each if isinstance(each, str) else None for each in run.result(return_exceptions=True)))
         print(*run.calls[6].exception().__notes__)
+        with cluster.executor(workers=1, packages="auto") as executor:
+            print(*[executor.submit(load, *each).result() for each in [("elbat", ""), ("deman", "named.main")]])
     """
     said = scripts.run(code, place=place).stdout
     assert said.startswith("1.0 2.0 None None 1.0 1.0 None\n")
-    assert 'packages=["auto", "unnamed==1.0"]' in said
+    assert ('packages=["auto", "unnamed==1.0"]' in said, said.endswith("1.0 1.0\n")) == (True, True)
 
 
 @locally
@@ -406,6 +462,16 @@ def test_builds_that_run_at_once_or_are_killed_do_no_harm(place, scripts, index,
     racers = [scripts.start(code, place=place) for _ in range(3)]
     assert [racer.communicate()[0] for racer in racers] == ["1.0 2.0\n"] * 3
     assert len(environments(place)) == 3  # The killed one has left its scratch folder too.
+
+
+@on_login_node
+def test_a_driver_that_is_killed_during_a_build_leaves_no_password_behind(place, scripts, index):
+    Path("uv.toml").write_text(f'index = [{{ url = "{index.url}" }}]')
+    killer = "[[ ${slurmfun_arguments[4]} = install ]] && kill -9 $DRIVER; :"
+    options = f"packages=['beta'], setup={killer!r}, env={{'DRIVER': os.getpid()}}"
+    assert scripts.start(f"cluster.map(abs, [1], {options}).result()", place=place).wait() == -9
+    eventually(lambda: not list(place.workdir.glob(".environments/*/pyproject.toml")))
+    assert not has_password(place)
 
 
 @on_login_node

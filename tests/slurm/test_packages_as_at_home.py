@@ -70,6 +70,14 @@ CASES = {
     "project": {"pyproject.toml": WITH_SOURCES},
     "project with its lock": {"pyproject.toml": WITH_SOURCES, "uv.lock": None},
     "uv.lock": {"uv.lock": None, "pyproject.toml": WITH_SOURCES},
+    "workspace without a project": {
+        "pyproject.toml": '[dependency-groups]\ndev = ["gamma"]\n[tool.uv.workspace]\nmembers = ["parts/*"]',
+        "parts/study/pyproject.toml": f'{PROJECT}dependencies = ["alpha"]',
+    },
+    "own index beside one of uv": {
+        "requirements.txt": "-i {private}\ninhouse\nbeta",
+        "uv.toml": 'index = [{{ url = "{public}" }}]',
+    },
     "pylock with groups": {
         "pylock.toml": f"""{LOCK}default-groups = ["default"]{LOCKED_BETA}
             marker = '"default" in dependency_groups'
@@ -109,7 +117,7 @@ def write(index, tmp_path, monkeypatch):
     def write(files):
         for name, text in files.items():
             if text is not None:
-                Path(name).parent.mkdir(exist_ok=True)
+                Path(name).parent.mkdir(parents=True, exist_ok=True)
                 Path(name).write_bytes(textwrap.dedent(text).format(**values).replace("\n", "\r\n").encode())
         if "uv.lock" in files:
             subprocess.run([find_uv_bin(), "lock", "--quiet", "--python", sys.executable], check=True)
@@ -152,7 +160,9 @@ def test_a_job_has_what_pip_or_uv_installs(place, index, far_side, write, tmp_pa
     assert sorted(Path().rglob("*")) == before
     expected = listed(install_at_home(name, index, tmp_path / "reference"))
     assert (found, len(expected) >= 2) == ([expected] * 2, True)
-    sent = [{path.name.partition("-")[0] for path in (tmp_path / each).rglob("copies/*/wheels/*")} for each in "01"]
+    sent = [
+        {path.name.partition("-")[0] for path in (tmp_path / each).rglob("copies/*/files/wheels/*")} for each in "01"
+    ]
     assert (sent[0] < sent[1], sent[1]) == (True, set(expected))
 
 
@@ -166,6 +176,15 @@ REFUSED = {
         r"(no file of beta 2\.0|Hash mismatch).*requirements\.txt, line 1",
     ),
     "a hash that is required": ({"requirements.txt": "--require-hashes\nbeta"}, r"beta has no --hash.*line 1"),
+    "a hash for only some": ({"requirements.txt": "gamma\nbeta==1.0 --hash=sha256:{beta}"}, r"gamma has no --hash"),
+    "another hash for an odd path": (
+        {"requirements.txt": "./run=1/../wheels/beta-1.0-py3-none-any.whl --hash=sha256:{nested}", "run=1/a": ""},
+        r"no file of beta 1\.0",
+    ),
+    "an unknown package of a project": (
+        {"pyproject.toml": f'{PROJECT}dependencies = ["beta", "nonesuch>1"]'},
+        r"pyproject\.toml, line 6: nonesuch>1",
+    ),
     "prefer binary": ({"requirements.txt": "nested\n--prefer-binary"}, r"nested 1\.0 has no wheel.*line 2"),
     "an unknown package": ({"requirements.txt": "-r b.txt", "b.txt": "beta\nNo_Such"}, r"b\.txt, line 2: No_Such"),
     "an option after a package": ({"requirements.txt": "\n\nbeta --only-binary=:all:"}, r"requirements\.txt, line 3"),
@@ -199,6 +218,7 @@ def test_what_cannot_be_installed_as_it_is_written_is_refused_with_the_users_own
 def test_a_lock_that_is_behind_its_project_is_refused_and_is_left_as_it_is(cluster, write, monkeypatch):
     name, lock = write({"uv.lock": None, "pyproject.toml": PROJECT}), Path("uv.lock").read_bytes()
     write({"pyproject.toml": f'{PROJECT}dependencies = ["beta"]'})
+    monkeypatch.setenv("UV_FROZEN", "0")
     with pytest.raises(slurmfun.SetupError, match=r"(?s)uv\.lock cannot be resolved.*uv lock"):
         cluster.map(abs, [1], packages=name).result()
     monkeypatch.setenv("UV_FROZEN", "1")

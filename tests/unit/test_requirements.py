@@ -25,7 +25,7 @@ def no_settings(tmp_path, monkeypatch):
     st.lists(st.sampled_from(["six", ">=1", " ", "#", " # why", "\\\n", "\\\r\n", "\n", "\r\n", "${HOME}", "${NO}"]))
 )
 def test_lines_are_joined_and_numbered_as_pip_does_it(pieces):
-    text = "".join(f"x{piece}" if piece.startswith("\\") else piece for piece in pieces)
+    text = "".join(pieces)
     assert list(requirement_files._joined_lines(text)) == list(preprocess(text))
 
 
@@ -50,7 +50,24 @@ def test_the_file_of_another_tool_is_refused_with_what_to_give_instead(name, adv
         requirements.read(["auto", name])
 
 
-@pytest.mark.parametrize("line", ["--upgrade", "--index-url", "-r one two", "-f 'open"])
+def test_a_project_whose_lock_uv_cannot_follow_is_refused():
+    Path("pyproject.toml").write_text('[project]\nname = "study"')
+    Path("poetry.lock").touch()
+    with pytest.raises(slurmfun.OptionError, match=r"poetry\.lock.*poetry export"):
+        requirements.read("pyproject.toml")
+
+
+def test_only_the_nearest_settings_count_and_those_of_a_workspace_are_its_roots():
+    Path("broken/root/member").mkdir(parents=True)
+    Path("uv.toml").write_text("offline = true")
+    Path("broken/pyproject.toml").write_text("[")
+    Path("broken/root/pyproject.toml").write_text('[tool.uv]\nworkspace.members = ["member"]')
+    Path("broken/root/member/pyproject.toml").write_text("[tool.uv]\npackage = false")
+    found = [settings.uv_tables(Path(each).resolve(), {}) for each in ("broken", "broken/root/member")]
+    assert found == [[{"offline": True}], [{"workspace": {"members": ["member"]}}]]
+
+
+@pytest.mark.parametrize("line", ["-r gone.txt", "--upgrade", "--index-url", "-r one two", "-f 'open"])
 def test_a_wrong_option_is_refused_with_its_line(line):
     Path("needs.txt").write_text(f"six\n{line}")
     with pytest.raises(slurmfun.OptionError, match=r"needs\.txt, line 2"):
@@ -59,7 +76,7 @@ def test_a_wrong_option_is_refused_with_its_line(line):
 
 def test_the_nearest_setting_chooses_the_index(tmp_path, monkeypatch):
     def chosen(*lines):
-        return requirements.read(list(lines)).variables_for_uv().get("UV_DEFAULT_INDEX")
+        return requirements.read(list(lines)).variables_for_resolving().get("UV_DEFAULT_INDEX")
 
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     for folder, name in (Path.home() / ".config/pip", "user"), (tmp_path, "environment"):
@@ -74,9 +91,9 @@ def test_the_nearest_setting_chooses_the_index(tmp_path, monkeypatch):
 
 def test_an_extra_index_of_pip_does_not_let_a_public_package_outrank_one_in_uvs_own_index(monkeypatch):
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://public.test")
-    assert requirements.read([]).variables_for_uv()["UV_INDEX_STRATEGY"] == "unsafe-best-match"
+    assert requirements.read([]).variables_for_resolving()["UV_INDEX_STRATEGY"] == "unsafe-best-match"
     Path("uv.toml").write_text('index = [{ url = "https://private.test" }]')
-    assert "UV_INDEX_STRATEGY" not in requirements.read([]).variables_for_uv()
+    assert "UV_INDEX_STRATEGY" not in requirements.read([]).variables_for_resolving()
 
 
 def test_a_cluster_is_told_of_no_folder_of_this_machine():

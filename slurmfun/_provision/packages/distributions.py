@@ -99,10 +99,6 @@ def _installed_in(roots: tuple[tuple[str, int], ...]) -> list[Installed]:
     return [Installed(each) for root, each in found if ownership.is_installed(root) or each.read_text("RECORD")]
 
 
-def _name_in(requirement: str) -> str | None:
-    return canonicalize_name(match[1]) if (match := _NAME_AND_EXTRAS.match(requirement)) else None
-
-
 def code_to_ship(requirements: Requirements, imported: Collection[str]) -> list[str]:
     """The modules of local projects, for `ship=`. Those of an editable install count as the user's own anyway."""
     copied = (each for each in _installed() if each.is_local_project and each.name not in _CARRIED)
@@ -120,13 +116,19 @@ def _package_of(project: Path) -> Iterator[str]:
         yield from filter(os.path.exists, places)
 
 
-def add_needed(requirements: Requirements, imported: Iterable[str], data: bytes) -> None:
-    """Pin what the user's code imports or its data names, and what that needs, unless the user has named it."""
+def named_in(data: bytes) -> set[str]:
+    """The installed modules that some data names, as "sklearn.svm.SVC" does. "ruamel.yaml" is no file of settings."""
+    names = [(name, each.name.replace("-", ".")) for each in _installed() for name in each.modules]
+    return {name for name, whole in names if is_named(name, data) or (name in whole and is_named(whole, data))}
+
+
+def add_needed(requirements: Requirements, imported: Iterable[str]) -> None:
+    """Pin what the user's code imports, and what that needs, unless the user has named it."""
     modules = top_level([*imported, *_imported_by_script()])
-    named = {*(_name_in(line.text) for line in requirements.of_kind("requirement")), *_CARRIED}
+    named = {*(line.name for line in requirements.of_kind("requirement")), *_CARRIED}
     by_name = {name: each for name, each in _by_name().items() if name not in named}
     usable = [each for each in by_name.values() if not each.is_local_project]
-    wanted = [each for each in usable if each.modules & modules or any(is_named(name, data) for name in each.modules)]
+    wanted = [each for each in usable if each.modules & modules]
     # A library may work otherwise when an optional one is there, as pandas does with pyarrow.
     loaded = {each.name: each for each in usable if not each.modules.isdisjoint(sys.modules)}
     reached = [(each, "") for each in wanted]

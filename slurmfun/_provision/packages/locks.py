@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import tomli_w
 from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 
 from slurmfun._errors import SetupError
 from slurmfun._program.local_files import list_files
 from slurmfun._provision import file_digests
-from slurmfun._provision.packages.requirement_files import Line, without_credentials
+from slurmfun._provision.packages.requirement_files import Line, normal_name, shown, without_credentials
 
 PUBLIC_HOST = "files.pythonhosted.org"
 
@@ -52,7 +51,7 @@ def choose(text: str, folder: Path, markers: Mapping[str, str], name: str) -> Lo
                 else:
                     found.packages.append(_with_full_paths(package, folder))
     except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
-        reason = f"the key {error} is missing" if isinstance(error, KeyError) else without_credentials(str(error))
+        reason = f"the key {error} is missing" if isinstance(error, KeyError) else shown(str(error))
         raise SetupError(f"{name} cannot be used: {reason}") from None
     return found
 
@@ -60,7 +59,10 @@ def choose(text: str, folder: Path, markers: Mapping[str, str], name: str) -> Lo
 def check_fits(table: Mapping[str, Any], markers: Mapping[str, str], name: str) -> None:
     version, environments = markers["python_full_version"], table.get("environments")
     if not SpecifierSet(wanted := table.get("requires-python", "")).contains(version, prereleases=True):
-        raise SetupError(f'{name} has requires-python = "{wanted}", and the jobs have Python {version}')
+        raise SetupError(
+            f'{name} has requires-python = "{wanted}", and the jobs have Python {version}. Allow that version there, '
+            "as `uv pip compile --python-version` does, or name another Python with python=."
+        )
     environments = [environments] if isinstance(environments, str) else environments
     if environments and not any(Marker(each).evaluate(markers) for each in environments):
         raise SetupError(
@@ -104,48 +106,38 @@ def state_of(path: str) -> str:
     return file_digests.digests(list_files(path))[""] if os.access(path, os.R_OK) else ""
 
 
-def name_in(line: Line) -> str:
-    """That of the package that a requirement asks for. For a path or an address, it is that of the file."""
-    first = re.split(r"[\s\[;=<>!~(#?]|@(?![^/]*/[^/])", line.text)[0].rstrip("/")
-    return first.rpartition("/")[2] if re.search(r"/|\.(whl|zip|gz)$", first) else canonicalize_name(first)
-
-
-def is_among(line: Line, names: set[str]) -> bool:
-    return canonicalize_name(name_in(line)) in names
-
-
 def follow_pips_options(packages: list[Package], lines: list[Line]) -> None:
     """uv's resolution passes over the user's hashes, `--require-hashes` and `--prefer-binary`."""
-    options, hashed = {line.kind: line for line in lines}, [line for line in lines if _HASH.search(line.text)]
+    hashed = [line for line in lines if _HASH.search(line.text)]
+    strict = [line for line in lines if line.kind == "require-hashes" or "--hash" in line.text]
+    binary = [line for line in lines if line.kind == "prefer-binary"]
     for package in packages:
-        _keep_hashed(package, hashed, options.get("require-hashes"))
-        if "prefer-binary" in options and "sdist" in package and not package.get("wheels"):
+        names = {normal_name(package["name"])}
+        if "archive" in package:
+            names.add(Line("requirement", address_of(package["archive"]), "").name)
+        if own := [line for line in hashed if line.name in names]:
+            _keep_hashed(package, own)
+        elif strict and "vcs" not in package:
+            raise SetupError(f"{package['name']} has no --hash, and all need one because of {strict[0].place}")
+        if binary and "sdist" in package and "wheels" not in package:
             raise SetupError(
                 f"{package['name']} {package['version']} has no wheel for the jobs' platform, and uv cannot follow "
-                f"--prefer-binary ({options['prefer-binary'].place}). Remove it, or give --only-binary for the package."
+                f"--prefer-binary ({binary[0].place}). Remove it, or give --only-binary for the package."
             )
 
 
-def _keep_hashed(package: Package, lines: list[Line], required_by: Line | None) -> None:
-    """Leave a package only the files whose hashes the user has listed."""
-    names: set[str] = {canonicalize_name(package["name"])}
-    if "archive" in package:
-        names.add(re.split(r"[?#]", urllib.parse.unquote(address_of(package["archive"])))[0].rpartition("/")[2])
-    own = [line for line in lines if urllib.parse.unquote(name_in(line)) in names]
-    if required_by and not own:
-        raise SetupError(f"{package['name']} has no --hash, which --require-hashes asks for ({required_by.place})")
-    if not (allowed := {(kind, digest.lower()) for line in own for kind, digest in _HASH.findall(line.text)}):
-        return
-    package["wheels"] = [each for each in package.get("wheels", ()) if allowed & each.get("hashes", {}).items()]
+def _keep_hashed(package: Package, lines: list[Line]) -> None:
+    """Leave a package only the files whose hashes these lines list."""
+    allowed = {(kind, digest.lower()) for line in lines for kind, digest in _HASH.findall(line.text)}
+    if wheels := [each for each in package.pop("wheels", ()) if allowed & each.get("hashes", {}).items()]:
+        package["wheels"] = wheels
     for kind in _SOURCES:
         if kind in package and not allowed & package[kind].get("hashes", {}).items():
             del package[kind]
-    if not package["wheels"]:
-        del package["wheels"]
     if not sources_of(package):
         raise SetupError(
             f"no file of {package['name']} {package.get('version', '')} for the jobs' platform has a SHA-256 hash that "
-            f"is listed for it ({own[0].place}). Either the list is for another platform, or the package has changed."
+            f"is listed for it ({lines[0].place}). Either the list is for another platform, or the package has changed."
         )
 
 

@@ -1,9 +1,9 @@
 """What slurmfun needs to know of a local project. Its code travels with the run, and uv installs only what it needs."""
 
+import contextlib
 import os
-import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,36 +26,51 @@ def uv_table(project: dict[str, Any]) -> dict[str, Any]:
 
 def is_dynamic(folder: Path) -> bool:
     """Whether only the project's build backend knows its dependencies. That may read any file."""
-    table = read_toml(folder / "pyproject.toml").get("project")
-    return table is None or any("dependencies" in name for name in table.get("dynamic", ()))
+    project = read_toml(folder / "pyproject.toml")
+    if "project" in project:
+        return any("dependencies" in name for name in project["project"].get("dynamic", ()))
+    has_backend = "build-system" in project or "poetry" in project.get("tool", ())
+    return has_backend or any((folder / name).exists() for name in ("setup.py", "setup.cfg"))
 
 
-def lock_of(folder: Path) -> Path | None:
-    """The uv.lock that `uv sync` would use here. That of a workspace lies in a folder above its members."""
-    locks = (each / "uv.lock" for each in (folder, *folder.parents) if os.access(each / "uv.lock", os.R_OK))
-    return next((lock for lock in locks if lock.parent == folder or folder in in_lock(lock)), None)
+def members_of(folder: Path) -> list[Path]:
+    """Those of the workspace whose root this is."""
+    workspace = uv_table(read_toml(folder / "pyproject.toml")).get("workspace", {})
+    listed, excluded = (
+        {path.resolve() for pattern in workspace.get(key, ()) if pattern != "." for path in folder.glob(pattern)}
+        for key in ("members", "exclude")
+    )
+    return sorted(path for path in listed - excluded if (path / "pyproject.toml").exists())
 
 
-def in_lock(lock: Path) -> list[Path]:
-    """The local projects of a uv.lock. To parse all of a large one would delay `map`."""
-    paths = re.findall(r'^source = \{ (?:editable|directory|virtual) = "(.*)" \}', text_of(str(lock)), re.MULTILINE)
-    return [(lock.parent / path).resolve() for path in paths]
+def root_of(folder: Path) -> Path:
+    """The root of the workspace that a project is a member of, or else the project. The lock is there."""
+    for parent in folder.parents:
+        with contextlib.suppress(OptionError):  # uv passes over a file that is not valid.
+            if folder in members_of(parent):
+                return parent
+    return folder
 
 
-def needed_by(folder: Path) -> Iterator[Path]:
-    """The local projects that a project's settings name."""
-    table = uv_table(read_toml(folder / "pyproject.toml"))
-    listed = (each if isinstance(each, list) else [each] for each in table.get("sources", {}).values())
-    paths = [folder / source["path"] for sources in listed for source in sources if "path" in source]
-    paths += [path for pattern in table.get("workspace", {}).get("members", ()) for path in folder.glob(pattern)]
-    return (path.resolve() for path in sorted(paths) if path.is_dir())
+def needed_by(folder: Path) -> list[Path]:
+    """The local projects that a project's settings name, and the other members of its workspace."""
+    root, paths = root_of(folder), []
+    for each in dict.fromkeys([folder, root]):
+        for sources in uv_table(read_toml(each / "pyproject.toml")).get("sources", {}).values():
+            listed = sources if isinstance(sources, list) else [sources]
+            paths += [(each / source["path"]).resolve() for source in listed if "path" in source]
+    return [*filter(os.path.isdir, paths), root, *members_of(root)]
 
 
 def default_groups(project: dict[str, Any], variables: Mapping[str, str]) -> list[str]:
     """The dependency groups that `uv sync` installs."""
-    wanted = uv_table(project).get("default-groups", ["dev"])
-    names = (
-        [] if variables.get("UV_NO_DEFAULT_GROUPS") else dict.fromkeys(["dev", *project.get("dependency-groups", ())])
-    )
-    unwanted = [*variables.get("UV_NO_GROUP", "").split(), *["dev"] * bool(variables.get("UV_NO_DEV"))]
+    wanted = [] if is_on(variables.get("UV_NO_DEFAULT_GROUPS")) else uv_table(project).get("default-groups", ["dev"])
+    unwanted = variables.get("UV_NO_GROUP", "").split()
+    if is_on(variables.get("UV_NO_DEV")):
+        unwanted.append("dev")
+    names = dict.fromkeys(["dev", *project.get("dependency-groups", ())])
     return [name for name in names if (wanted == "all" or name in wanted) and name not in unwanted]
+
+
+def is_on(setting: str | None) -> bool:
+    return (setting or "").strip().lower() in ("1", "true", "yes", "on", "t", "y")

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import urllib.parse
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from slurmfun._errors import OptionError
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._provision.packages import projects, requirement_files, settings
-from slurmfun._provision.packages.requirement_files import Line
+from slurmfun._provision.packages.requirement_files import Line, shown
 
 AUTO = "auto"
 
@@ -30,7 +29,6 @@ _OTHER_FILES = {
     r"setup\.(py|cfg)": 'Give its folder, as in packages=["-e ."]',
     r".*\.(toml|lock)": "Export it as a requirements.txt or a pylock.toml",
 }
-_LOCAL_PATH = re.compile(r"(?:[\w.-]+\s*(?:\[.*?\])?\s*@\s*)?(?:file:(?://)?)?([^\[;#]*)")
 
 
 @dataclass
@@ -40,6 +38,7 @@ class Requirements:
     lines: list[Line] = field(default_factory=list)  # pip's settings come first.
     file: Path | None = None  # A pyproject.toml, a uv.lock or a pylock.toml.
     text: str = ""  # That of the file.
+    lock: Path | None = None  # The uv.lock of the project, if it has one.
     is_auto: bool = False
     is_complete: bool = False  # Whether the lines already name every package.
     local_projects: list[Path] = field(default_factory=list)
@@ -55,46 +54,65 @@ class Requirements:
     def is_pylock(self) -> bool:
         return bool(self.file and _PYLOCK.fullmatch(self.file.name.lower()))
 
-    def variables_for_uv(self) -> dict[str, str]:
-        """With an extra index, pip takes the best version in any. That must not undo the order of uv's own indexes."""
+    def variables_for_resolving(self) -> dict[str, str]:
+        """uv takes a package from the first index that has it, and pip takes the best version in any.
+
+        pip's way must not let a public package outrank one in an index of uv's settings. Nor may such an index outrank
+        the one that a requirements file names.
+        """
         found = settings.with_options(self.variables, self.lines)
         tables = [*self.uv_tables, *(table.get("pip", {}) for table in self.uv_tables)]
-        has_index = any(not index.get("default") for table in tables for index in table.get("index", ()))
-        has_own = has_index or "UV_INDEX" in found or any("index-strategy" in table for table in tables)
-        if self.of_kind("extra-index-url") and not has_own:
+        indexes = [index for table in tables for index in table.get("index", ())]
+        if "UV_INDEX" in found or not all(index.get("default") or index.get("explicit") for index in indexes):
+            first = [line.text for line in self.of_kind("index-url") if line.place != settings.PIPS_SETTINGS][-1:]
+            found |= {"UV_INDEX": " ".join([*first, found.get("UV_INDEX", "")]).strip()} if first else {}
+        elif self.of_kind("extra-index-url") and not any("index-strategy" in table for table in tables):
             found.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         return found
 
+    def variables_for_installing(self) -> dict[str, str]:
+        """An installation is given its part of the settings in a file of our own."""
+        unwanted = (*settings.NOT_FOR_INSTALLING, "UV_CONFIG_FILE", "UV_NO_CONFIG")
+        return {name: value for name, value in self.variables_for_resolving().items() if name not in unwanted}
+
     def digest(self) -> str:
         """That of all which is known of it before the resolution. A new password does not change it."""
-        lines = [line[:2] for line in self.lines]
-        lines.sort(key=lambda line: line if line[0] in ("requirement", "constraint") else ("", ""))
-        has_paths = self.file or any(re.search(r"(^|[\s:])\.|^[^:]*/", text) for _, text in lines)
-        found = [THIS_VERSION, lines, self.text, self.uv_tables, *settings.uv_variables(self.variables)]
-        return digest_of([re.sub(r"(https?://)[^/\s]*@", r"\1", repr(found)), str(has_paths and self.directory)])
+        options = [line[:2] for line in self.lines if line.kind not in ("requirement", "constraint")]
+        wanted = sorted(line[:2] for line in self.of_kind("requirement", "constraint"))
+        paths = list(map(str, self.local_projects))
+        found = [options, wanted, paths, self.text, self.uv_tables, *settings.uv_variables(self.variables)]
+        return digest_of([THIS_VERSION, re.sub(r"(https?://)[^/\s]*@", r"\1", json.dumps(found, default=str))])
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def read(option: str | list[str]) -> Requirements:
+def read(option: str | list[str], directory: Path | None = None) -> Requirements:
+    """`directory` is where uv's settings are, if that is not where the file or the process is."""
     if isinstance(option, list) and len(option) == 1 and _is_whole_file(option[0]):
         option = option[0].strip()
     found = _read_list(option) if isinstance(option, list) else _read_file(Path(option).expanduser())
     found.is_auto = any(line.text.lower() == AUTO for line in found.of_kind("requirement"))
     found.lines = [line for line in found.lines if line.text.lower() != AUTO]
-    for line in found.of_kind("requirement"):
-        path = urllib.parse.unquote(_LOCAL_PATH.findall(line.text)[0]).strip()
-        if re.match(r"\.|.*/", path) and os.path.isdir(path):
-            found.local_projects.append(Path(path).resolve())
-    for folder in found.local_projects:
-        found.local_projects += [each for each in projects.needed_by(folder) if each not in found.local_projects]
+    paths = (line.address.removeprefix("file:").removeprefix("//") for line in found.of_kind("requirement"))
+    waiting, found.local_projects = [*found.local_projects, *(Path(p).resolve() for p in paths if os.path.isdir(p))], []
+    while waiting:
+        if (folder := waiting.pop(0)) not in found.local_projects:
+            found.local_projects.append(folder)
+            waiting += projects.needed_by(folder)
     for path in found.variables.get("UV_CONSTRAINT", "").split():  # uv passes over these if it is given others.
         found.lines += requirement_files.read(path, "constraint")
-    found.uv_tables = settings.uv_tables(found.directory, found.variables)
+    found.uv_tables = settings.uv_tables(directory or found.directory, found.variables)
     found.lines[:0] = settings.pip_lines_here(found.variables, found.uv_tables)
     return found
+
+
+def as_shown(option: str | list[str]) -> list[str]:
+    """The option as a list that may be stored."""
+    if isinstance(option, list):
+        return [shown(each.strip()) for each in option]
+    return [option if option.lower().endswith((".toml", ".lock")) else f"-r {shlex.quote(option)}"]
 
 
 def _is_whole_file(item: str) -> bool:
@@ -107,7 +125,7 @@ def _advice_for(path: Path) -> str | None:
 
 
 def _read_list(items: list[str]) -> Requirements:
-    for item in filter(_is_whole_file, items):
+    if item := next(filter(_is_whole_file, items), None):
         raise OptionError(f"packages: {item} cannot be one of several items. Give it alone, as in packages={item!r}.")
     lines = [
         f"-r {shlex.quote(each.strip())}" if re.fullmatch(r"[^-].*\.(txt|in)\s*", each) else each for each in items
@@ -137,6 +155,10 @@ def _read_file(path: Path) -> Requirements:
         raise OptionError(f"packages: {folder / 'pyproject.toml'} is missing or empty, and uv needs it.")
     if "project" not in project and project.get("tool", {}).get("poetry", {}).get("package-mode") is False:
         raise OptionError(f"packages: only Poetry can read the dependencies of {path}. {_FROM_POETRY}.")
-    lock = projects.lock_of(folder)
-    found.local_projects = list(dict.fromkeys([folder, *(projects.in_lock(lock) if lock else ())]))
+    found.local_projects, found.lock = [folder], projects.root_of(folder) / "uv.lock"
+    if not found.lock.exists():
+        found.lock = None
+        if other := next(filter(Path.exists, [folder / "poetry.lock", folder / "pdm.lock"]), None):
+            anyhow = f'To take the newest versions that the project allows, give packages=["{folder}"]'
+            raise OptionError(f"packages: uv cannot follow {other}. {_advice_for(other)}. {anyhow}.")
     return found

@@ -11,8 +11,13 @@ from typing import Any
 
 import tomli_w
 
+from slurmfun._errors import OptionError
 from slurmfun._provision.packages import projects, requirement_files
 from slurmfun._provision.packages.requirement_files import SWITCHES, Line, is_remote
+
+PIPS_SETTINGS = "pip's settings"
+# An installation from a lock would refuse these, or would add packages of its own.
+NOT_FOR_INSTALLING = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE", "UV_REQUIRE_HASHES", "UV_VENV_SEED")
 
 # For each setting of pip, uv's variable and what separates the values in that. None means that the last one wins.
 _VARIABLES = {
@@ -54,9 +59,9 @@ def pip_lines(texts: Iterable[bytes | None], variables: Mapping[str, str]) -> It
     found |= {name[4:].lower().replace("_", "-"): value for name, value in variables.items() if name.startswith("PIP_")}
     for name in (each for each in _FOLLOWED if each in found):
         is_outranked = name in _VARIABLES and _VARIABLES[name][0] in variables and not _VARIABLES[name][1]
-        is_off = name in SWITCHES and found[name].strip().lower() not in ("1", "true", "yes", "on")
+        is_off = name in SWITCHES and not projects.is_on(found[name])
         if not (is_outranked or is_off or (name == "index-url" and "UV_INDEX_URL" in variables)):
-            yield from (Line(name, value, f"pip's setting {name}") for value in found[name].split())
+            yield from (Line(name, value, PIPS_SETTINGS) for value in found[name].split())
 
 
 def pip_lines_here(variables: Mapping[str, str], uv_tables: list[dict[str, Any]]) -> Iterator[Line]:
@@ -74,17 +79,28 @@ def pip_lines_here(variables: Mapping[str, str], uv_tables: list[dict[str, Any]]
 
 
 def uv_tables(directory: Path, variables: Mapping[str, str]) -> list[dict[str, Any]]:
-    """What is in the files that uv may read, with the nearest first."""
-    tables = []
-    for folder in directory, *directory.parents:
-        tables += [projects.read_toml(folder / "uv.toml")]
-        tables += [projects.uv_table(projects.read_toml(folder / "pyproject.toml"))]
+    """What is in the files that uv reads: the nearest project's, the user's, and the system's."""
+    if named := variables.get("UV_CONFIG_FILE"):
+        return [projects.read_toml(Path(named))]
+    if projects.is_on(variables.get("UV_NO_CONFIG")):
+        return []
     own = variables.get("XDG_CONFIG_HOME") or f"{variables.get('HOME', '')}/.config"
     folders = [own, *(variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
-    tables += [projects.read_toml(Path(folder, "uv/uv.toml")) for folder in folders]
-    if named := variables.get("UV_CONFIG_FILE"):
-        tables = [projects.read_toml(Path(named))]
-    return [] if variables.get("UV_NO_CONFIG") and not named else list(filter(None, tables))
+    tables = [_nearest_table(directory), *(projects.read_toml(Path(each, "uv/uv.toml")) for each in folders)]
+    return list(filter(None, tables))
+
+
+def _nearest_table(directory: Path) -> dict[str, Any]:
+    start = next((each for each in (directory, *directory.parents) if os.path.exists(each / "pyproject.toml")), None)
+    if start and (root := projects.root_of(start)) != start:
+        directory = root
+    for folder in directory, *directory.parents:
+        if os.path.exists(folder / "uv.toml"):
+            return projects.read_toml(folder / "uv.toml")
+        with contextlib.suppress(OptionError):  # uv passes over a pyproject.toml that is not valid.
+            if "uv" in (project := projects.read_toml(folder / "pyproject.toml")).get("tool", ()):
+                return projects.uv_table(project)
+    return {}
 
 
 def uv_variables(variables: Mapping[str, str]) -> Iterator[object]:
@@ -127,10 +143,6 @@ def for_another_machine(variables: Mapping[str, str]) -> dict[str, str]:
 def for_builds(tables: list[dict[str, Any]]) -> dict[str, Any]:
     """The settings that say how packages are built from source."""
     return _chosen(tables, _BUILDS)
-
-
-def for_access(table: dict[str, Any]) -> dict[str, Any]:
-    return _chosen([table], _GIVES_ACCESS)
 
 
 def for_installing(tables: list[dict[str, Any]], setups: Mapping[str, str]) -> str:

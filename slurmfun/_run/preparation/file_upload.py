@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from slurmfun._errors import SetupError, SubmitError
 from slurmfun._format.events import Location
-from slurmfun._format.layout import Layout
+from slurmfun._format.layout import COPY_FILES, Layout
 from slurmfun._options import format_size
 from slurmfun._program.local_files import FileTree, digest_of
 from slurmfun._provision import file_digests
@@ -34,17 +34,17 @@ class Copy:
     """What one folder on the cluster is to hold. Making this reads the files, unless their digests are remembered."""
 
     def __init__(self, listings: Iterable[FileTree], *, remember: bool = True) -> None:
-        self.tree: store.Tree = {}
+        self.tree: store.Tree = {COPY_FILES: None}
         self.contents: dict[str, Content] = {}  # For each content's name, a file that has it.
         self.versions: dict[str, str] = {}  # For each origin, a digest of all that is in it.
         for listing in listings:
             digests = file_digests.digests(listing, remember=remember)
             own: store.Tree = {}
             for path, entry in listing.entries.items():
-                own[f"/{listing.name}{path}"] = None
+                own[f"{COPY_FILES}/{listing.name}{path}"] = None
                 if entry:
                     name = digests[path] + ".x" * entry.is_executable
-                    own[f"/{listing.name}{path}"] = name, entry.size
+                    own[f"{COPY_FILES}/{listing.name}{path}"] = name, entry.size
                     self.contents[name] = Content(listing, path, entry.size)
             self.versions[listing.origin] = digest_of(own)
             self.tree |= own
@@ -65,8 +65,8 @@ async def uploaded(run: RunDirectory, copies: Sequence[Copy], tell: Tell) -> Asy
             await _make(run.link, layout, dict(zip(paths, copies, strict=True)), tell)
         yield
     except (OSError, SetupError, SubmitError):
-        contents = [f"{layout.contents}/{name}.part" for copy in copies for name in copy.contents]
-        await run.link.call(store.give_up, layout.workdir, [layout.uses(note), *contents], paths)
+        contents = [f"{layout.contents}/{name}" for copy in copies for name in copy.contents]
+        await run.link.call(store.give_up, layout.workdir, layout.uses(note), paths, contents)
         raise
 
 
@@ -83,9 +83,10 @@ async def _make(link: Link, layout: Layout, copies: dict[str, Copy], tell: Tell)
             if all(await link.each(store.assemble, [(layout.contents, path, it.tree) for path, it in wanted.items()])):
                 return
         except OSError as error:
+            size = format_size(sum(sizes.values()))
             origins = [origin for copy in wanted.values() for origin in copy.versions]
-            what = f"{', '.join(origins[:3])}{' and others' * (len(origins) > 3)} ({format_size(sum(sizes.values()))})"
-            raise SubmitError(f"cannot upload {what} to {layout.workdir}: {error.strerror}") from None
+            what = f"{origins[0]} and other files" if origins[1:] else origins[0]
+            raise SubmitError(f"cannot upload {what} ({size}) to {layout.workdir}: {error.strerror}") from None
     raise SubmitError(f"the files that were uploaded to {layout.contents} were damaged there, {_ATTEMPTS} times over")
 
 

@@ -19,7 +19,7 @@ from slurmfun._run.preparation.run_files import RunFiles
 from slurmfun._run.replica import Replica
 from slurmfun._site.link import despite_outages
 
-_CHECK_AGAIN_SECONDS = 60
+_CHECK_AGAIN_SECONDS = 10
 
 
 class Preparer:

@@ -46,19 +46,15 @@ class RunFiles:
         """
         copies, changed = [], []
         for notes in (await _read_notes(run)).values():
-            with contextlib.suppress(OptionError):  # Without the original, a call that lacks the copy says so.
-                upload = await asyncio.to_thread(_list_again, notes)
-                copy = await asyncio.to_thread(Copy, upload.values())
-                others = [note for note in notes.values() if copy.versions[note.origin] != note.version]
-                if not (others and keeps_old):
-                    copies.append((copy, upload))
-                    changed += others
-        for note in changed:
-            if reason := obstacle or (note.host != os.uname().nodename and f"it was sent from {note.host}"):
-                raise OptionError(
-                    f"{note.origin} has changed after this run was submitted, and cannot be replaced, as {reason}. Say "
-                    'code="original" to run on what was submitted, or start the map again to run on what is there now.'
-                )
+            upload = await asyncio.to_thread(_list_again, notes)
+            copy = await asyncio.to_thread(Copy, upload.values())
+            others = [notes[mark] for mark in upload if copy.versions[notes[mark].origin] != notes[mark].version]
+            if others and not keeps_old:
+                _check_can_replace(others[0], obstacle, [note for mark, note in notes.items() if mark not in upload])
+                changed += others
+            # Without all of the originals, a call that lacks the copy says so.
+            if len(upload) == len(notes) and not (others and keeps_old):
+                copies.append((copy, upload))
         if changed:
             words = '%s changed after this run was submitted, and is sent as it is now; code="original" would keep it'
             logger.warning(words, changed[0].origin)
@@ -77,7 +73,24 @@ class RunFiles:
 
 
 def _list_again(notes: dict[str, Note]) -> Upload:
-    return {mark: list_files(note.origin) for mark, note in notes.items()}
+    """The originals that this machine still has."""
+    found = {}
+    for mark, note in notes.items():
+        with contextlib.suppress(OptionError):
+            found[mark] = list_files(note.origin)
+    return found
+
+
+def _check_can_replace(note: Note, obstacle: str, gone: list[Note]) -> None:
+    if note.host != os.uname().nodename:
+        obstacle = f"it was sent from {note.host}"
+    elif gone:
+        obstacle = f"{gone[0].origin} is gone, which was sent with it"
+    if obstacle:
+        raise OptionError(
+            f"{note.origin} has changed after this run was submitted, and cannot be replaced, as {obstacle}. Say "
+            'code="original" to run on what was sent, or start the map again to run on what is there now.'
+        )
 
 
 async def _read_notes(run: RunDirectory) -> dict[str, dict[str, Note]]:

@@ -182,7 +182,7 @@ class Observer:
         full = self._places.full(name)
         if how not in CHANGES and f"{full}/".startswith(self._links):
             name = full = os.path.realpath(full)
-        if self.uploads and self._places.is_in_other_upload(full, self.uploads):
+        if self.uploads and self._places.shows_other_upload(full, self.uploads, is_listed=how == records.LISTING):
             self._note(records.UNFIT, _OTHERS_FILE, caller)
         if (how, caller.is_lasting) in self._seen.get(name, ()) or not self._places.counts(full):
             return

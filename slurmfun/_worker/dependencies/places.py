@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 
 from slurmfun._format.dependencies import imports
-from slurmfun._format.layout import Layout, RecordingPlan
+from slurmfun._format.layout import COPY_FILES, Layout, RecordingPlan
 from slurmfun._modules import ownership
 
 _SYSTEM = ["/proc", "/sys", "/dev", "/etc", "/bin", "/sbin", "/lib", "/lib64"]
@@ -16,6 +16,7 @@ _SYSTEM += [f"/usr/{each}" for each in ("bin", "sbin", "lib", "lib64", "libexec"
 # Libraries look here for what the machine has, and a node may differ from the login node in that.
 _MACHINE = ("/usr/", "/opt/", "/var/", "/run/", "/.")
 _STANDARD_ZIP = re.compile(r"/python\d+\.zip$")
+_IN_A_COPY = re.compile(rf"\.uploads/copies/[^/]+{COPY_FILES}(?:/([^/]+).*)?", re.DOTALL)
 _SLURMFUNS = (
     r"(\.(packages|environments|uploads|cache-index|follow-ups|mirrors|draft-[^/]*)|[^/]*-\d{8}-\d{6}-[0-9a-f]+)"
 )
@@ -69,11 +70,11 @@ class Places:
         match = self._in_a_run.fullmatch(path)
         return (match[1], match[3] or "") if match else None
 
-    def is_in_other_upload(self, path: str, own: set[str]) -> bool:
-        """Whether the path leads to an uploaded file that has none of these names, or into such a folder."""
-        folder, rest = self.in_run(path) or ("", "")
-        names = rest.split("/")[3:4] if folder == ".uploads" else []  # They follow /copies/COPY.
-        return bool(names) and names[0] not in own and os.path.lexists(path)
+    def shows_other_upload(self, path: str, own: set[str], *, is_listed: bool) -> bool:
+        """Whether the path leads to an uploaded file that has none of these names, or is a folder that lists one."""
+        if not (found := _IN_A_COPY.fullmatch("".join(self.in_run(path) or ()))) or not os.path.lexists(path):
+            return False
+        return found[1] not in own if found[1] else is_listed and not own.issuperset(os.listdir(path))
 
     def is_in(self, path: str, folder: str) -> bool:
         """Whether the path is this folder of a run or lies in it, however the work directory is spelt."""

@@ -6,11 +6,10 @@ An environment is named by its lock and its base interpreter, and is never chang
 """
 
 import asyncio
-import contextlib
+import functools
 import json
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from slurmfun._errors import SetupError
 from slurmfun._format.settings import Environment
@@ -48,23 +47,32 @@ async def provide(
         requirements = None  # Some calls of an executor's run have an earlier environment.
     path = layout.resolution(environment.name()) if requirements else layout.lock(environment.packages)
     async with _turns.setdefault((site, path), asyncio.Lock()):
-        stored = await link.call(files.read, path)
-        record: Any = {}
-        with contextlib.suppress(ValueError):
-            record = json.loads(stored or "{}")
-        if requirements and record and not await asyncio.to_thread(records.is_current, record):
-            record = {}
-        if not requirements and not record:
-            raise SetupError(f"{path} is missing, which should have the run's packages. Resubmit with packages=.")
-        is_settled = record.get("name") == environment.name() and not (requirements and record["is_dynamic"])
-        if not (is_settled and await _use(run, environment, record["key"])):
-            try:
-                asked = requirements or await asyncio.to_thread(records.requirements_of, record)
-                record = await _build(site, run, environment, asked, record.get("lock", []), tell, inform)
-            except SetupError as error:
-                raise error if requirements else SetupError(f"{error}\n{_REBUILT_WITHOUT_CREDENTIALS}") from None
+        record = await _read_record(run, path, requirements)
+        is_settled = record and record["name"] == environment.name() and not (requirements and record["is_dynamic"])
+        if not (record and is_settled and await _use(run, environment, record["key"])):
+            build = functools.partial(_build, site, run, environment, tell, inform, record["lock"] if record else [])
+            record = await build(requirements) if requirements else await _build_again(build, record, path)
             await link.call(files.replace, layout.workdir, path, json.dumps(record).encode())
     await link.call(files.replace, run.root, layout.lock(environment.packages), json.dumps(record).encode())
+
+
+async def _read_record(run: RunDirectory, path: str, requirements: Requirements | None) -> Record | None:
+    """None if it is lost, or if the requirements no longer mean what they did."""
+    stored = await run.link.call(files.read, path)
+    try:
+        record: Record = json.loads(stored or "")
+    except ValueError:
+        return None
+    return record if not requirements or await asyncio.to_thread(records.is_current, record, requirements) else None
+
+
+async def _build_again(build: Callable[[Requirements], Awaitable[Record]], record: Record | None, path: str) -> Record:
+    if record is None:
+        raise SetupError(f"{path} is missing, which should have the run's packages. Resubmit with packages=.")
+    try:
+        return await build(await asyncio.to_thread(records.requirements_of, record))
+    except SetupError as error:
+        raise SetupError(f"{error}\n{_REBUILT_WITHOUT_CREDENTIALS}") from None
 
 
 async def _use(run: RunDirectory, environment: Environment, key: str) -> bool:
@@ -77,10 +85,10 @@ async def _build(
     site: Site,
     run: RunDirectory,
     environment: Environment,
-    requirements: Requirements,
-    earlier: list[str],
     tell: Tell,
     inform: Callable[[str], None],
+    earlier: list[str],
+    requirements: Requirements,
 ) -> Record:
     """The versions in the `earlier` pins are kept, as far as the requirements allow."""
     async with ClusterSide(site, run, environment, tell) as cluster:
@@ -89,8 +97,10 @@ async def _build(
         with DriverSide(requirements, cluster.platform) as driver:
             python = await cluster.base_python(driver)
             tell("resolving")
+            before = await asyncio.to_thread(records.states_before, requirements)
             lock = await driver.resolve(python, earlier)
-            record = await asyncio.to_thread(records.make, requirements, lock, environment, [python, cluster.platform])
+            machine = [python, cluster.platform]
+            record = await asyncio.to_thread(records.make, requirements, before, lock, environment, machine)
             if not await _use(run, environment, record["key"]):
                 count = plural(len(lock.packages), "package")
                 inform(f"an environment with {count} is being built, which later runs will reuse")

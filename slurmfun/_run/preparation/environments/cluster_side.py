@@ -3,9 +3,11 @@
 import asyncio
 import os
 import re
+from collections.abc import Mapping
 from typing import Self
 
 from slurmfun._errors import SetupError
+from slurmfun._format.layout import COPY_FILES
 from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
@@ -21,6 +23,9 @@ from slurmfun._site import files, store
 from slurmfun._site.link import Output
 from slurmfun._submit.settings import default_python
 
+Texts = Mapping[str, str]
+
+_NONE: Texts = {}
 _OLDEST_UV = (0, 13)
 _GLIBC_KNOWN_TO_UV = (17, 28, *range(31, 41))
 # A login node limits its users' threads, and one without a way out should say so soon.
@@ -42,15 +47,15 @@ done"""
 _MACHINE = """\
 echo "slurmfun uv $(uv --version 2>/dev/null) at $(type -P uv)"
 echo "slurmfun machine $(uname -m) $(getconf GNU_LIBC_VERSION)\""""
-# This is given the scratch folder, the environment's folder, and the command. In a project's space, files that are
-# linked from uv's cache would keep the user's own group. If the build is given up meanwhile, its scratch is gone.
-_IN_SCRATCH = """\
+# This is given the scratch folder, the environment's folder, and the command. It outlives a driver that dies or gives
+# the build up, so it tidies up itself: the files in the scratch folder may hold credentials. In a project's space,
+# files that are linked from uv's cache would keep the user's own group.
+_IN_SCRATCH = f"""\
 cd "$1" || exit
-[[ -g . ]] && export UV_LINK_MODE=${UV_LINK_MODE:-copy}
-"${@:3}"
-slurmfun_code=$?
-[[ -d $1 ]] || rm -rf "$2"
-exit $slurmfun_code"""
+trap 'rm -f "$1"/*.*; {{ [[ -d $1 ]] && kill -0 $PPID; }} || rm -rf "$1" "$2"' EXIT
+unset {" ".join(settings.NOT_FOR_INSTALLING)}
+[[ -g . ]] && export UV_LINK_MODE=${{UV_LINK_MODE:-copy}}
+UV_NO_WRAP=1 "${{@:3}}\""""
 
 
 class ClusterSide:
@@ -66,21 +71,21 @@ class ClusterSide:
         self._pythons: list[Interpreter] = []
         self._complaints = ""
         self._uv_path: str | None = None
-        self._published = ""
+        self._is_published = False
 
     async def __aenter__(self) -> Self:
         await self._link.call(files.make_private, self._run.layout.environments)
         await self._link.call(files.make_private, self._scratch)
-        await self._write("pyproject.toml", settings.for_installing([], {}))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._link.call(files.remove, self._scratch)
-        await self._link.call(store.discard_unless_published, self._folder, self._published)
+        if not self._is_published:
+            await self._link.call(files.remove, self._folder)
 
     async def inspect(self, asked: Requirements) -> None:
         site, environment = self._site, self._environment
-        own = (await self._link.connect()).environment if site.host else asked.variables_for_uv()
+        own = (await self._link.connect()).environment if site.host else asked.variables_for_installing()
         self._variables = _UV_DEFAULTS | own | environment.env
         probe = _EVERY_PYTHON if self._may_choose_python else f'{environment.python} -c "$1"'
         output = await self._shell(f"{probe}\n{_MACHINE}", [_PROBE])
@@ -129,8 +134,6 @@ class ClusterSide:
         """Those of PyPI come first, since others may need them to be built."""
         self._tell(f"installing {plural(len(packages), 'package')}")
         self._check(await self._uv(driver, ["venv", "--no-project", "--python", python.path, self._folder]))
-        setups = {each["name"]: digest_of(self._environment.setup) for each in packages if self._environment.setup}
-        await self._write("pyproject.toml", settings.for_installing(driver.requirements.uv_tables, setups))
         unreached, complaints = [], []
         for host in sorted(set(map(locks.host_of, packages)), key=lambda host: (host != locks.PUBLIC_HOST, host)):
             group = [package for package in packages if locks.host_of(package) == host]
@@ -145,24 +148,27 @@ class ClusterSide:
                 await self._carry(driver, python, unreached)
             except SetupError as error:
                 raise SetupError("\n".join([str(error), *complaints[:1]])) from None
-        self._published = path
+        self._is_published = True
         await self._link.call(store.publish_environment, self._folder, path, len(packages))
 
     async def _install_from(self, driver: DriverSide, host: str, packages: list[Package]) -> Output:
         """A cluster may have a mirror of PyPI, so it is asked for those packages by name. The hashes make that safe."""
-        is_public, asked = host == locks.PUBLIC_HOST, driver.requirements
+        is_public, asked, setup = host == locks.PUBLIC_HOST, driver.requirements, self._environment.setup
         name = "pins.txt" if is_public else "pylock.toml"
-        await self._write(name, "\n".join(map(locks.pin_of, packages)) if is_public else locks.as_toml(packages))
-        # Credentials are variables, and not arguments, since any user of a login node can see those.
-        flags, variables = settings.flags(asked.lines, "no-binary", "only-binary"), {}
-        own = asked.of_kind("no-index")
-        if self._site.host:
+        setups = {package["name"]: digest_of(setup) for package in packages if setup}
+        texts = {
+            name: "\n".join(map(locks.pin_of, packages)) if is_public else locks.as_toml(packages),
+            "pyproject.toml": settings.for_installing(asked.uv_tables, setups),
+        }
+        own, variables = asked.of_kind("no-index"), {}
+        if self._site.host:  # Credentials are not arguments, since any user of a login node can see those.
             paths = settings.pip_files(self._variables, self._variables.get("VIRTUAL_ENV", ""))
-            texts = await self._link.each(files.read_if_allowed, [(path,) for path in paths])
-            own = list(settings.pip_lines(texts, self._variables))
+            found = await self._link.each(files.read_if_allowed, [(path,) for path in paths])
+            own = list(settings.pip_lines(found, self._variables))
             variables = settings.with_options(self._variables, own)
-            variables |= {} if is_public else settings.for_another_machine(asked.variables_for_uv())
-        return await self._install(driver, ["-r", name, *flags, *settings.flags(own, "no-index")], variables)
+            variables |= {} if is_public else settings.for_another_machine(asked.variables_for_installing())
+        flags = [*settings.flags(asked.lines, "no-binary", "only-binary"), *settings.flags(own, "no-index")]
+        return await self._install(driver, ["-r", name, *flags], variables, texts)
 
     async def _carry(self, driver: DriverSide, python: Interpreter, packages: list[Package]) -> None:
         self._tell("fetching the wheels here, as the cluster cannot")
@@ -171,36 +177,39 @@ class ClusterSide:
         async with uploaded(self._run, [copy], self._tell):
             self._tell(f"installing {plural(len(packages), 'package')}")
             paths = [f"{self._run.layout.copies}/{copy.name}{path}" for path, content in copy.tree.items() if content]
-            self._check(await self._install(driver, ["--offline", "--no-config", *paths], {}))
+            self._check(await self._install(driver, ["--offline", "--no-config", *paths], {}, {}))
 
-    async def _install(self, driver: DriverSide, arguments: list[str], variables: dict[str, str]) -> Output:
+    async def _install(self, driver: DriverSide, what: list[str], variables: Texts, texts: Texts) -> Output:
         """uv's cache may have been purged in part too, and uv does not notice that."""
-        command = ["pip", "install", "--python", f"{self._folder}/bin/python", "--no-deps", "--compile-bytecode"]
-        output = await self._uv(driver, command + arguments, variables)
+        command = ["pip", "install", "--python", f"{self._folder}/bin/python", "--no-deps", "--compile-bytecode", *what]
+        output = await self._uv(driver, command, variables, texts)
         if output.code == 0 and not await self._link.call(store.has_listed_files, self._folder):
-            return await self._uv(driver, [*command, *arguments, "--no-cache", "--reinstall"], variables)
+            return await self._uv(driver, [*command, "--no-cache", "--reinstall"], variables, texts)
         return output
-
-    async def _write(self, name: str, text: str) -> None:
-        await self._link.call(files.replace, self._scratch, f"{self._scratch}/{name}", text.encode())
 
     def _check(self, output: Output) -> None:
         if output.code != 0:
             raise SetupError(f"the environment cannot be built on {self._place}. uv says:\n{words_of(output)}")
 
-    async def _uv(self, driver: DriverSide, arguments: list[str], variables: dict[str, str] | None = None) -> Output:
+    async def _uv(
+        self, driver: DriverSide, arguments: list[str], variables: Texts = _NONE, texts: Texts = _NONE
+    ) -> Output:
+        """`texts` are the files that the scratch folder is to have, by their names."""
         if self._uv_path is None:
             self._uv_path = path = await driver.uv_for_cluster()
             if self._site.host:
                 copy = await asyncio.to_thread(lambda: Copy([list_files(path)], remember=False))
                 async with uploaded(self._run, [copy], self._tell):
-                    self._uv_path = f"{self._run.layout.copies}/{copy.name}/{os.path.basename(path)}"
+                    self._uv_path = f"{self._run.layout.copies}/{copy.name}{COPY_FILES}/{os.path.basename(path)}"
+        texts = {"pyproject.toml": "[tool.uv]", **texts}  # With that, uv looks for no settings in the folders above.
+        writes = [(self._scratch, f"{self._scratch}/{name}", text.encode()) for name, text in texts.items()]
+        await self._link.each(files.replace, writes)
         command = [self._uv_path, *arguments, "--color=never"]
         return await self._shell(_IN_SCRATCH, [self._scratch, self._folder, *command], variables)
 
-    async def _shell(self, script: str, arguments: list[str], variables: dict[str, str] | None = None) -> Output:
+    async def _shell(self, script: str, arguments: list[str], variables: Texts = _NONE) -> Output:
         """`setup` comes first, since the interpreter that it loads may need its variables."""
         setup = f'slurmfun_arguments=("$@")\nset --\nset -e\n{self._environment.setup}\nset +e'
         command = ["/bin/bash", "-c", f'{setup}\nset -- "${{slurmfun_arguments[@]}}"\n{script}', "slurmfun", *arguments]
         cwd = await self._site.full_path(self._environment.cwd)
-        return await self._link.run(command, self._variables | (variables or {}), UV_SECONDS, cwd=cwd)
+        return await self._link.run(command, {**self._variables, **variables}, UV_SECONDS, cwd=cwd)

@@ -6,12 +6,12 @@ import re
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from packaging.markers import default_environment
-from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from slurmfun._errors import SetupError
@@ -19,7 +19,7 @@ from slurmfun._jobs.site import local_link
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._provision.packages import locks, projects, settings
 from slurmfun._provision.packages.locks import Lock, Package
-from slurmfun._provision.packages.requirement_files import Line, without_credentials
+from slurmfun._provision.packages.requirement_files import Line, normal_name, shown
 from slurmfun._provision.packages.requirements import Requirements
 from slurmfun._run.preparation.environments import wheels
 from slurmfun._site import store
@@ -28,7 +28,7 @@ from slurmfun._site.link import Output
 UV_SECONDS = 3600
 _MOST_WORDS = 3000  # Characters, of what uv has said.
 _MOST_LINES = 5  # Of the user's, in an error.
-_LINUX = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux", "platform_release": ""}
+_LINUX = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux", "platform_release": "0"}
 
 
 class Interpreter(NamedTuple):
@@ -39,7 +39,8 @@ class Interpreter(NamedTuple):
 
 def words_of(output: Output) -> str:
     words = output.err.strip() if output.code is not None else f"uv had not ended after {UV_SECONDS} s"
-    return without_credentials(words)[-_MOST_WORDS:]
+    words, half = shown(words), _MOST_WORDS // 2
+    return words if len(words) <= _MOST_WORDS else f"{words[:half]}\n...\n{words[-half:]}"
 
 
 class DriverSide:
@@ -62,40 +63,47 @@ class DriverSide:
         """The lock for the jobs' Python. uv keeps the versions in the `earlier` pins where it can."""
         asked, markers = self.requirements, self._markers(python)
         name = str(asked.file or "the lock")
-        if asked.file and asked.is_pylock:
+        if asked.is_pylock:
             return locks.choose(asked.text, asked.directory, markers, name)
         versions = filter(None, (re.match(r"([\w.-]+)==(\S+)", line) for line in earlier))
         output = self._write("pylock.toml", locks.as_toml([{"name": each[1], "version": each[2]} for each in versions]))
         arguments = ["--format=pylock.toml", f"--output-file={output}"]
-        arguments += ["--refresh"] * any(map(projects.is_dynamic, asked.local_projects))  # uv would not see a change.
-        if asked.file and projects.lock_of(asked.directory):
-            check = [] if asked.variables.get("UV_FROZEN") else ["--locked"]
+        if any(
+            map(projects.is_dynamic, asked.local_projects)
+        ):  # uv would not see that their dependencies have changed.
+            arguments.append("--no-cache" if asked.lock else "--refresh")
+        if asked.lock:
             own = settings.with_options(asked.variables, asked.of_kind("trusted-host", "cert", "proxy"))
-            await self._resolve(["export", *check, *arguments, "--python", sys.executable], own)
+            check = "--frozen" if projects.is_on(own.pop("UV_FROZEN", "")) else "--locked"
+            await self._resolve(["export", check, *arguments, "--python", sys.executable], own)
         else:
             arguments += settings.flags(asked.lines, "no-index", "pre", "no-binary", "only-binary")
-            arguments += ["--no-universal", *["--no-deps"] * asked.is_complete, *self._target(python)]
-            await self._resolve(["pip", "compile", *self._sources(markers), *arguments], asked.variables_for_uv())
+            arguments += ["--no-universal", "--no-deps" if asked.is_complete else "--deps", *self._target(python)]
+            sources = self._sources(markers)
+            await self._resolve(["pip", "compile", *sources, *arguments], asked.variables_for_resolving())
         text = output.read_text("utf-8")
         if left_out := text.partition("excluded from the output:")[2].replace("#", "").split():
-            raise SetupError(
-                f"uv's setting no-emit-package leaves out {left_out[0]}. Give it on uv's command line instead."
-            )
+            raise SetupError(f"uv's setting no-emit-package leaves out {left_out[0]}. Give it to uv as a flag instead.")
         lock = locks.choose(text, self._folder, markers, name)
         if not asked.file:
             locks.follow_pips_options(lock.packages, asked.lines)
         return lock
 
     def _sources(self, markers: dict[str, str]) -> list[str]:
+        """`uv sync` would write a lock, so for a project without one this names all that it would install."""
         asked, arguments = self.requirements, []
         lines = [line.text for line in asked.of_kind("requirement")]
-        if asked.file:
-            project = projects.read_toml(asked.directory / "pyproject.toml")
-            table = projects.uv_table(project)
-            locks.check_fits(project.get("project", {}) | table, markers, str(asked.file))
-            groups, declared = projects.default_groups(project, asked.variables), project.get("dependency-groups", ())
-            arguments = [str(asked.file), *(f"--group={name}" for name in groups if name in declared)]
-            lines += table.get("dev-dependencies", ()) if "dev" in groups else ()
+        folders = [asked.directory] if asked.file else []
+        for folder in folders:
+            project = projects.read_toml(path := folder / "pyproject.toml")
+            locks.check_fits(project.get("project", {}) | projects.uv_table(project), markers, str(path))
+            if "project" in project or projects.is_dynamic(folder):
+                arguments.append(str(path))
+            else:
+                folders += projects.members_of(folder)
+            groups = projects.default_groups(project, asked.variables)
+            arguments += [f"--group={path}:{name}" for name in groups if name in project.get("dependency-groups", ())]
+            lines += projects.uv_table(project).get("dev-dependencies", ()) if "dev" in groups else ()
         constraints = self._write("constraints.txt", "\n".join(line.text for line in asked.of_kind("constraint")))
         return [*arguments, str(self._write("requirements.txt", "\n".join(lines))), f"--constraint={constraints}"]
 
@@ -104,7 +112,8 @@ class DriverSide:
         asked = self.requirements
         cache = await self._uv(["cache", "dir"], variables, self._folder)
         setuptools = self._write("setup.cfg", f"[egg_info]\negg_base = {self._folder}\n")
-        own = {"UV_CACHE_DIR": cache.out.strip(), "DIST_EXTRA_CONFIG": str(setuptools), "PYTHONDONTWRITEBYTECODE": "1"}
+        own = {"DIST_EXTRA_CONFIG": str(setuptools), "PYTHONDONTWRITEBYTECODE": "1"}
+        own["UV_CACHE_DIR"] = str(self._folder / cache.out.strip())
         output = await self._uv(arguments, variables | own, asked.directory)
         if output.code != 0:
             raise self._error(f"the packages{f' of {asked.file}' if asked.file else ''} cannot be resolved", output)
@@ -131,7 +140,7 @@ class DriverSide:
         for caching in [], ["--no-cache"]:
             prefix = Path(tempfile.mkdtemp(dir=self._folder))
             arguments = ["pip", "install", *what, "--no-deps", f"--prefix={prefix}", *self._target(python), *caching]
-            output = await self._uv(arguments, self.requirements.variables_for_uv(), self._folder)
+            output = await self._uv(arguments, self.requirements.variables_for_installing(), self._folder)
             if output.code == 0 and (caching or await asyncio.to_thread(store.has_listed_files, str(prefix))):
                 return prefix
         raise self._error(failure, output)
@@ -154,23 +163,31 @@ class DriverSide:
 
     async def _uv(self, arguments: list[str], variables: dict[str, str], directory: Path) -> Output:
         command = [find_uv_bin(), *arguments, "--color=never"]
-        return await local_link().run(command, variables, UV_SECONDS, cwd=str(directory))
+        return await local_link().run(command, variables | {"UV_NO_WRAP": "1"}, UV_SECONDS, cwd=str(directory))
 
     def _error(self, failure: str, output: Output) -> SetupError:
         """uv's words, and then the user's own lines that they are about."""
-        asked, words = self.requirements, words_of(output)
+        asked, folder = self.requirements, re.escape(str(self._folder))
         lines: list[Line] = []
-        for kind, number in re.findall(rf"{re.escape(str(self._folder))}/(requirement|constraint)s\.txt:(\d+)", words):
+        for kind, number in re.findall(rf"{folder}/(requirement|constraint)s\.txt:(\d+)", output.err):
             lines += asked.of_kind(kind)[int(number) - 1 :][:1]
-        words = re.sub(rf"`?{re.escape(str(self._folder))}/\w+\.txt[:\d]*`?( at position \d+)?", "the list", words)
-        names: set[str] = set(map(canonicalize_name, re.findall(r"[\w.-]*\w", words)))
-        lines += [each for each in asked.of_kind("requirement", "constraint") if locks.is_among(each, names)]
-        parts = [f"{failure}. uv says:", words]
-        parts += [f"{line.place}: {without_credentials(line.text)[:200]}" for line in lines[:_MOST_LINES]]
+        words = re.sub(r"(?m)^warning: .*(does not contain any|is experimental).*\n", "", words_of(output))
+        words = re.sub(rf"`?{folder}/\w+\.txt[:\d]*`?( at position \d+)?", "the requirements", words)
+        names = set(map(normal_name, re.findall(r"[\w.-]*\w", words)))
+        lines += [line for line in self._own_lines() if line.name in names or (line.address and line.address in words)]
+        parts = [f"{failure}. uv says:", words, *(f"{it.place}: {shown(it.text)[:200]}" for it in lines[:_MOST_LINES])]
         if remarks := [text for name, text in asked.remarks.items() if name in names]:
             advice = 'To take another version or index, name it beside "auto", as in packages=["auto", "torch==2.5.1"]'
             parts.append(f"{'. '.join(remarks)}. {advice}.")
         return SetupError("\n".join(dict.fromkeys(parts)))
+
+    def _own_lines(self) -> Iterator[Line]:
+        asked = self.requirements
+        yield from asked.of_kind("requirement", "constraint")
+        if asked.file and asked.file.name == "pyproject.toml":
+            for number, text in enumerate(asked.text.splitlines(), 1):
+                for item in re.findall(r"""(?:^|[\[,])\s*["'](\w[^"']*)""", text):
+                    yield Line("requirement", item, f"{asked.file}, line {number}")
 
 
 def _own_threading() -> str:

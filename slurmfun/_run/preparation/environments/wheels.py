@@ -48,7 +48,8 @@ def _repack_one(info: Path, prefix: Path, folder: Path) -> None:
             elif outside:
                 member = f"{info.stem}.data/data/{outside}"
             _add(wheel, member, data, is_executable=os.access(path, os.X_OK))
-            csv.writer(record).writerow([member, "", ""])
+            digest = f"{listed.hash.mode}={listed.hash.value}" if listed.hash and not outside else ""
+            csv.writer(record).writerow([member, digest, ""])  # The cache tells two builds of one version by these.
         csv.writer(record).writerow([f"{info.name}/RECORD", "", ""])
         _add(wheel, f"{info.name}/RECORD", record.getvalue().encode(), is_executable=False)
 
