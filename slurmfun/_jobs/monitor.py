@@ -9,7 +9,7 @@ import contextlib
 import time
 
 from slurmfun._errors import ConnectError
-from slurmfun._format.status import JobStatus
+from slurmfun._format.status import UNKNOWN, JobStatus
 from slurmfun._jobs.listings import Listings
 from slurmfun._jobs.scheduler import AccountingOffError, Listing, Scheduler, UnavailableError, array_of
 from slurmfun._jobs.watch import Watch
@@ -50,8 +50,12 @@ class Monitor:
         self._watches.discard(watch)
 
     def live_jobs(self, cluster: str) -> dict[str, JobStatus]:
-        watches = (watch for watch in self._watches if watch.cluster == cluster)
-        return {id: status for watch in watches for id, status in watch.statuses.items() if not status.over}
+        """The state of a job is unknown if it is only in a ledger, and the queue has not been seen to have it."""
+        found = {}
+        for watch in (each for each in self._watches if each.cluster == cluster):
+            live = {id: status for id, status in watch.statuses.items() if not status.over}
+            found |= live if watch.seen_at else dict.fromkeys(live, JobStatus(UNKNOWN))
+        return found
 
     def ask_within(self, seconds: float) -> None:
         """Have the next tick at most this long after the last one."""

@@ -7,7 +7,7 @@ from slurmfun._core.between import needs
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.view import RunView
 from slurmfun._format.settings import Environment
-from slurmfun._format.status import ACTIVE, JobStatus
+from slurmfun._format.status import ACTIVE, UNKNOWN, JobStatus
 from slurmfun._options import Resources, merge
 
 MOST_ROUNDS_WITHOUT_PROGRESS = 8
@@ -82,7 +82,12 @@ class Start(NamedTuple):
 
 
 def any_end(jobs: Mapping[str, JobStatus]) -> str:
-    """A dependency that is met when one of these jobs ends. Of many, it names those that should be first to end."""
+    """A dependency that is met when one of these jobs ends. Of many, it names those that should be first to end.
+
+    One that has left the queue has ended already. Its id may by now be that of someone else's job.
+    """
+    if any(status.state == UNKNOWN for status in jobs.values()):
+        return ""
     running_first = sorted(jobs, key=lambda id: (jobs[id].state not in ACTIVE, len(id), id))
     arrays = dict.fromkeys(id.partition("_")[0] for id in running_first[_MOST_JOBS_NAMED:])
     named = [*running_first[:_MOST_JOBS_NAMED], *list(arrays)[:_MOST_JOBS_NAMED]]
@@ -95,7 +100,7 @@ def after_driver_leaves(runs: Collection[RunView], jobs: Mapping[str, JobStatus]
     A shared worker's results and failures come long before its end. So if a later stage or `stop_on_error` waits for
     those, a job also starts when the first such worker has run for a while longer.
     """
-    if not jobs:
+    if not any_end(jobs):
         return Start(60 << (rounds - 1) if rounds else _SHORTEST_DELAY)
     awaited = {root for run in runs if run.snapshot.awaiting_inputs for root in run.input_roots.values()}
     eager = [run for run in runs if run.root in awaited or run.snapshot.settings[-1].policy.stop_on_error]

@@ -344,6 +344,23 @@ def test_taking_over_spares_a_job_that_has_got_the_old_follow_ups_id(world, clus
     assert (slurm.job(old.id).state, slurm.trespasses) == ("PENDING", [])
 
 
+def test_a_follow_up_does_not_wait_for_a_job_that_has_got_the_id_of_one_of_the_runs(world, cluster, slurm):
+    with world.new_process() as first:
+        cluster.map(abs, [-1], name="last", unattended=True).submitted()
+    first.kill()
+    slurm.lose_state()
+    for _ in range(2):
+        slurm.add_foreign_jobs(2, partition="other")
+    second = world.new_process()
+    second.start(lambda: world.cluster.attach("last"))
+    while not slurm.follow_ups():
+        world.sleep(0.005)
+    world.sleep(0.02)
+    second.leave()  # It has not yet asked the queue about the run's job.
+    world.until_queue_is_empty()
+    assert ([run.done() for run in cluster.runs()], slurm.trespasses) == ([True], [])
+
+
 def test_a_lost_follow_up_is_replaced_a_few_times(cluster, slurm, stage, caplog):
     run = cluster.map(stage.hold, [1], unattended=True).submitted()
     for _ in range(3):
