@@ -28,7 +28,8 @@ from slurmfun._run.directory import DamagedRunError
 from slurmfun._run.open_run import OpenRun
 from slurmfun._run.orders import Depth
 from slurmfun._run.results import download, stored_calls
-from slurmfun._site import files, store
+from slurmfun._site import files
+from slurmfun._site.shared import unused
 from slurmfun._submit import describing
 from slurmfun._worker.process import inspect_node as inspect_node
 from slurmfun._workspace import checks, deleting
@@ -219,11 +220,11 @@ class Inspector:
     def unused(self, without: list[str]) -> dict[str, int]:
         """The environments and uploaded files that no run would use without these runs, with their sizes."""
         site = self._catalog.site
-        return block(site.link.call(store.unused, block(site.full_path(self.workdir)), without, _BUILD_SECONDS))
+        return block(site.link.call(unused.find, block(site.full_path(self.workdir)), without, _BUILD_SECONDS))
 
     def remove_unused(self, paths: list[str]) -> None:
         site = self._catalog.site
-        block(site.link.call(store.remove_unused, block(site.full_path(self.workdir)), paths))
+        block(site.link.call(unused.remove, block(site.full_path(self.workdir)), paths))
 
     def check_site(self) -> Iterator[Finding]:
         return checks.findings(self._catalog, self._defaults, is_local=self._destination.local)

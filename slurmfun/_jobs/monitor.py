@@ -51,7 +51,7 @@ class Monitor:
 
     def live_jobs(self, cluster: str) -> dict[str, JobStatus]:
         """The state of a job is unknown if it is only in a ledger, and the queue has not been seen to have it."""
-        found = {}
+        found: dict[str, JobStatus] = {}
         for watch in (each for each in self._watches if each.cluster == cluster):
             live = {id: status for id, status in watch.statuses.items() if not status.over}
             found |= live if watch.seen_at else dict.fromkeys(live, JobStatus(UNKNOWN))

@@ -198,6 +198,13 @@ def _written_at(path: str) -> float | None:
         return None
 
 
+def size(path: str) -> int | None:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return None
+
+
 def sizes(root: str) -> dict[str, int]:
     """The size of each file below a directory, by its path from there, which starts with a slash."""
     found = {}
@@ -212,6 +219,25 @@ def sizes(root: str) -> dict[str, int]:
 def sizes_in_run(root: str) -> dict[str, int]:
     """The same for a run, with its folded files."""
     return {**sizes(root), **archive.sizes(root)}
+
+
+def list_tree(root: str) -> list[tuple[str, int | str | None, bool]]:
+    """For each path below a folder: its size, or None for a folder, or where a link leads; and whether it can be run.
+
+    A link's target is given from the folder, so one that leaves it starts with two dots.
+    """
+    found: list[tuple[str, int | str | None, bool]] = []
+    for folder, folders, names in os.walk(root):
+        for path in (f"{folder}/{name}" for name in sorted(folders + names)):
+            if os.path.islink(path):
+                found.append(
+                    (path[len(root) + 1 :], os.path.relpath(os.path.realpath(path), os.path.realpath(root)), False)
+                )
+            elif os.path.isdir(path):
+                found.append((path[len(root) + 1 :], None, False))
+            elif os.path.isfile(path):
+                found.append((path[len(root) + 1 :], size(path) or 0, os.access(path, os.X_OK)))
+    return found
 
 
 def publish(draft: str, root: str, prefix: str | None, known: int) -> bool:

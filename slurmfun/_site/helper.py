@@ -39,7 +39,10 @@ MODULES = (
     "slurmfun._site.cache.relocation",
     "slurmfun._site.cache.copying",
     "slurmfun._site.folding",
-    "slurmfun._site.store",
+    "slurmfun._site.shared.publishing",
+    "slurmfun._site.shared.uploads",
+    "slurmfun._site.shared.environments",
+    "slurmfun._site.shared.unused",
     "slurmfun._site.processes",
     "slurmfun._site.helper",
 )

@@ -27,9 +27,10 @@ _LOGIN_SECONDS = 180  # This leaves time to find a phone and type a one-time cod
 
 _LOADER = """\
 import sys, types
-for name in "slurmfun", "slurmfun._format", "slurmfun._format.dependencies", "slurmfun._site", "slurmfun._site.cache":
-    sys.modules[name] = types.ModuleType(name)
+sys.modules["slurmfun"] = types.ModuleType("slurmfun")
 for name, source in {sources!r}:
+    package = name.rpartition(".")[0]
+    sys.modules.setdefault(package, types.ModuleType(package))
     sys.modules[name] = module = types.ModuleType(name)
     exec(compile(source, name, "exec"), vars(module))
 module.serve()

@@ -1,6 +1,5 @@
 """What `packages=` asks for, as it is when the calls are submitted. Resolving it is left to uv, in the background."""
 
-import hashlib
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from slurmfun._errors import OptionError
+from slurmfun._program.local_files import digest_of
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._provision.packages import projects, requirement_files, settings
 from slurmfun._provision.packages.requirement_files import Line, shown
@@ -82,10 +82,6 @@ class Requirements:
         paths = list(map(str, self.local_projects))
         found = [options, wanted, paths, self.text, self.uv_tables, *settings.uv_variables(self.variables)]
         return digest_of([THIS_VERSION, re.sub(r"(https?://)[^/\s]*@", r"\1", json.dumps(found, default=str))])
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def read(option: str | list[str], directory: Path | None = None) -> Requirements:

@@ -13,8 +13,9 @@ from slurmfun._options import format_size
 from slurmfun._program.local_files import FileTree, digest_of
 from slurmfun._provision import file_digests
 from slurmfun._run.directory import RunDirectory
-from slurmfun._site import files, store, transfer
+from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
+from slurmfun._site.shared import unused, uploads
 
 _ATTEMPTS = 3
 
@@ -34,12 +35,12 @@ class Copy:
     """What one folder on the cluster is to hold. Making this reads the files, unless their digests are remembered."""
 
     def __init__(self, listings: Iterable[FileTree], *, remember: bool = True) -> None:
-        self.tree: store.Tree = {COPY_FILES: None}
+        self.tree: uploads.Tree = {COPY_FILES: None}
         self.contents: dict[str, Content] = {}  # For each content's name, a file that has it.
         self.versions: dict[str, str] = {}  # For each origin, a digest of all that is in it.
         for listing in listings:
             digests = file_digests.digests(listing, remember=remember)
-            own: store.Tree = {}
+            own: uploads.Tree = {}
             for path, entry in listing.entries.items():
                 own[f"{COPY_FILES}/{listing.name}{path}"] = None
                 if entry:
@@ -66,21 +67,23 @@ async def uploaded(run: RunDirectory, copies: Sequence[Copy], tell: Tell) -> Asy
         yield
     except (OSError, SetupError, SubmitError):
         contents = [f"{layout.contents}/{name}" for copy in copies for name in copy.contents]
-        await run.link.call(store.give_up, layout.workdir, layout.uses(note), paths, contents)
+        await run.link.call(unused.give_up, layout.workdir, layout.uses(note), paths, contents)
         raise
 
 
 async def _make(link: Link, layout: Layout, copies: dict[str, Copy], tell: Tell) -> None:
-    are_whole = await link.each(store.refresh_copy, [(path, copy.tree) for path, copy in copies.items()])
+    are_whole = await link.each(uploads.refresh_copy, [(path, copy.tree) for path, copy in copies.items()])
     wanted = {path: copy for (path, copy), is_whole in zip(copies.items(), are_whole, strict=True) if not is_whole}
     contents = {name: content for copy in wanted.values() for name, content in copy.contents.items()}
     sizes = {name: content.size for name, content in contents.items()}
     for _ in range(_ATTEMPTS):
         try:
-            if sizes and (lacking := await link.call(store.lacking, layout.contents, sizes)):
+            if sizes and (lacking := await link.call(uploads.lacking, layout.contents, sizes)):
                 await _send(link, layout, contents, lacking, tell)
-                await link.each(store.finish, [(layout.contents, name) for name in lacking])
-            if all(await link.each(store.assemble, [(layout.contents, path, it.tree) for path, it in wanted.items()])):
+                await link.each(uploads.finish, [(layout.contents, name) for name in lacking])
+            if all(
+                await link.each(uploads.assemble, [(layout.contents, path, it.tree) for path, it in wanted.items()])
+            ):
                 return
         except OSError as error:
             size = format_size(sum(sizes.values()))

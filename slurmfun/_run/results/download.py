@@ -9,7 +9,7 @@ from slurmfun._errors import SlurmfunError
 from slurmfun._format.events import Location
 from slurmfun._log import logger, printable
 from slurmfun._run.open_run import OpenRun
-from slurmfun._site import store, transfer
+from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
 
 _FILES_AT_ONCE = 4
@@ -24,7 +24,7 @@ async def download(run: OpenRun, index: int, to: Path | None) -> Path:
     await asyncio.to_thread(_make_folder, target)
     if not run.site.host and target.resolve() == Path(source).resolve():
         return target
-    tree, turns = await directory.link.call(store.list_tree, source), asyncio.Semaphore(_FILES_AT_ONCE)
+    tree, turns = await directory.link.call(files.list_tree, source), asyncio.Semaphore(_FILES_AT_ONCE)
 
     async def copy(name: str, size: int, is_executable: bool) -> None:
         async with turns:

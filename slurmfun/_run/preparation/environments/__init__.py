@@ -22,7 +22,8 @@ from slurmfun._run.preparation.environments.cluster_side import ClusterSide
 from slurmfun._run.preparation.environments.driver_side import DriverSide
 from slurmfun._run.preparation.environments.records import Record
 from slurmfun._run.preparation.file_upload import Tell
-from slurmfun._site import files, store
+from slurmfun._site import files
+from slurmfun._site.shared.environments import is_whole
 
 _REBUILT_WITHOUT_CREDENTIALS = (
     "The run's environment had lost files, and was to be built again from its stored versions. Credentials and "
@@ -78,7 +79,7 @@ async def _build_again(build: Callable[[Requirements], Awaitable[Record]], recor
 async def _use(run: RunDirectory, environment: Environment, key: str) -> bool:
     """Name the environment as the run's, which keeps it from being removed, and then see whether it is whole."""
     await run.note_use(environment.name(), [path := f"{run.layout.environments}/{key}"])
-    return await run.link.call(store.is_environment, path)
+    return await run.link.call(is_whole, path)
 
 
 async def _build(

@@ -11,16 +11,17 @@ from slurmfun._format.layout import COPY_FILES
 from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
-from slurmfun._program.local_files import list_files
+from slurmfun._program.local_files import digest_of, list_files
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._provision.packages import locks, settings
 from slurmfun._provision.packages.locks import Package
-from slurmfun._provision.packages.requirements import Requirements, digest_of
+from slurmfun._provision.packages.requirements import Requirements
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.preparation.environments.driver_side import UV_SECONDS, DriverSide, Interpreter, words_of
 from slurmfun._run.preparation.file_upload import Copy, Tell, uploaded
-from slurmfun._site import files, store
+from slurmfun._site import files
 from slurmfun._site.link import Output
+from slurmfun._site.shared.environments import has_listed_files, publish
 from slurmfun._submit.settings import default_python
 
 Texts = Mapping[str, str]
@@ -149,7 +150,7 @@ class ClusterSide:
             except SetupError as error:
                 raise SetupError("\n".join([str(error), *complaints[:1]])) from None
         self._is_published = True
-        await self._link.call(store.publish_environment, self._folder, path, len(packages))
+        await self._link.call(publish, self._folder, path, len(packages))
 
     async def _install_from(self, driver: DriverSide, host: str, packages: list[Package]) -> Output:
         """A cluster may have a mirror of PyPI, so it is asked for those packages by name. The hashes make that safe."""
@@ -183,7 +184,7 @@ class ClusterSide:
         """uv's cache may have been purged in part too, and uv does not notice that."""
         command = ["pip", "install", "--python", f"{self._folder}/bin/python", "--no-deps", "--compile-bytecode", *what]
         output = await self._uv(driver, command, variables, texts)
-        if output.code == 0 and not await self._link.call(store.has_listed_files, self._folder):
+        if output.code == 0 and not await self._link.call(has_listed_files, self._folder):
             return await self._uv(driver, [*command, "--no-cache", "--reinstall"], variables, texts)
         return output
 

@@ -22,8 +22,8 @@ from slurmfun._provision.packages.locks import Lock, Package
 from slurmfun._provision.packages.requirement_files import Line, normal_name, shown
 from slurmfun._provision.packages.requirements import Requirements
 from slurmfun._run.preparation.environments import wheels
-from slurmfun._site import store
 from slurmfun._site.link import Output
+from slurmfun._site.shared.environments import has_listed_files
 
 UV_SECONDS = 3600
 _MOST_WORDS = 3000  # Characters, of what uv has said.
@@ -141,7 +141,7 @@ class DriverSide:
             prefix = Path(tempfile.mkdtemp(dir=self._folder))
             arguments = ["pip", "install", *what, "--no-deps", f"--prefix={prefix}", *self._target(python), *caching]
             output = await self._uv(arguments, self.requirements.variables_for_installing(), self._folder)
-            if output.code == 0 and (caching or await asyncio.to_thread(store.has_listed_files, str(prefix))):
+            if output.code == 0 and (caching or await asyncio.to_thread(has_listed_files, str(prefix))):
                 return prefix
         raise self._error(failure, output)
 

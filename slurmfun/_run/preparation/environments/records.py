@@ -13,11 +13,12 @@ from typing import TypedDict
 
 from slurmfun._errors import SetupError
 from slurmfun._format.settings import Environment
+from slurmfun._program.local_files import digest_of
 from slurmfun._provision.file_digests import own_cache
 from slurmfun._provision.packages import locks, projects, requirements, settings
 from slurmfun._provision.packages.locks import Lock
 from slurmfun._provision.packages.requirement_files import without_credentials
-from slurmfun._provision.packages.requirements import Requirements, digest_of
+from slurmfun._provision.packages.requirements import Requirements
 
 
 class Record(TypedDict):

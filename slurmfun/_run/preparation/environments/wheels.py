@@ -13,7 +13,7 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from slurmfun._errors import SetupError
-from slurmfun._site import store
+from slurmfun._site.shared.environments import descriptions_in
 
 _ADDED_BY_INSTALLER = re.compile(r"[^/]+\.dist-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json)")
 _INTERPRETER = re.compile(rb"\A#!(.*python.*|/bin/sh\n'''exec' .*\n' ''')")
@@ -21,7 +21,7 @@ _INTERPRETER = re.compile(rb"\A#!(.*python.*|/bin/sh\n'''exec' .*\n' ''')")
 
 def repack(prefix: Path, folder: Path) -> None:
     folder.mkdir()
-    for info in map(Path, store.descriptions_in(str(prefix))):
+    for info in map(Path, descriptions_in(str(prefix))):
         _repack_one(info, prefix, folder)
 
 
