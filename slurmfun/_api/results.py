@@ -277,4 +277,6 @@ def _packages_advice(words: str, asked: list[str]) -> str:
         return ""
     if len(asked) == 1 and asked[0].lower().endswith((".toml", ".lock")):
         return f'This machine has that. Add "{requirement}" to the project, and resubmit with packages="{asked[0]}".'
+    if any("/..." in each for each in asked):  # An address has been cut short.
+        return f'This machine has that. Add "{requirement}" to the packages= that you gave, and resubmit with those.'
     return f"This machine has that. Resubmit with packages={json.dumps([*(asked or ['auto']), requirement])}."

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import inventory
@@ -15,35 +17,54 @@ _TIME_PER_CHECK = 20  # The checks of more folders than those take at most one p
 
 
 class CopiedFolder:
-    """The copy of one of the user's folders. It is listed once, and after that only where it has changed."""
+    """The copy of one of the user's folders. It is listed once, and after that only where it has changed.
+
+    A purge does not wait for a call to end. A file that is gone cannot be opened, but a listing would just be shorter,
+    so each folder is also checked when it is listed. That lets very many folders be checked less often between calls.
+    """
 
     def __init__(self, origin: str, copy: str, name: str) -> None:
         self._origin, self._copy = origin, copy
         if (listed := inventory.read(copy)) is None:
             raise _lost(origin, copy)
         own = f"{COPY_FILES}/{name}/"
-        self._names = {path: names for path, names in listed.items() if f"{path}/".startswith(own)}
+        self._names = {copy + path: names for path, names in listed.items() if f"{path}/".startswith(own)}
         self._changed: dict[str, int] = {}  # For each folder, its time of change when it was last seen to be whole.
         self._due = 0.0
+        self.check()
+        self._due = 0.0  # The first check has taken longer than the others will.
+        if not _by_path:
+            sys.addaudithook(_check_listing)
+        _by_path.update(dict.fromkeys(self._names, self))
 
     def check(self) -> None:
-        """One with very many folders is not looked at before each of many short calls."""
         if (began := time.monotonic()) < self._due:
             return
-        is_first = not self._changed
-        for path, names in self._names.items():
-            try:
-                changed = os.stat(self._copy + path).st_ctime_ns
-            except OSError:
-                raise _lost(self._origin, self._copy) from None
-            if changed != self._changed.get(path) and not inventory.has_all(self._copy + path, names):
-                raise _lost(self._origin, self._copy)
-            self._changed[path] = changed
-        if len(self._names) > _FEW_FOLDERS and not is_first:
+        for path in self._names:
+            self.check_one(path)
+        if len(self._names) > _FEW_FOLDERS:
             self._due = began + _TIME_PER_CHECK * (time.monotonic() - began)
 
+    def check_one(self, path: str) -> None:
+        try:
+            changed = os.stat(path).st_ctime_ns
+        except OSError:
+            changed = -1
+        if changed != self._changed.get(path):
+            self._changed[path] = changed  # The listing below is an event too.
+            if not inventory.has_all(path, self._names[path]):
+                del self._changed[path]
+                self._due = 0
+                raise _lost(self._origin, self._copy)
 
-_folders: dict[str, CopiedFolder] = {}  # By path.
+
+def _check_listing(event: str, arguments: tuple[Any, ...]) -> None:
+    is_listing = event in ("os.listdir", "os.scandir") and isinstance(arguments[0], str | os.PathLike)
+    if is_listing and (path := os.path.normpath(arguments[0])) in _by_path:
+        _by_path[path].check_one(path)
+
+
+_by_path: dict[str, CopiedFolder] = {}  # By the path of each folder in them.
 _found: dict[str, CopiedFolder] = {}
 _names: set[str] = set()
 
@@ -62,8 +83,7 @@ def find(root: str, origin: str, mark: str, name: str) -> str:
         raise _lost(origin, copy)
     _names.add(name)
     if os.path.isdir(path) and os.path.islink(copy):
-        _found[path] = _folders[path] = _folders.get(path) or CopiedFolder(origin, copy, name)
-        _folders[path].check()
+        _found[path] = _by_path.get(path) or CopiedFolder(origin, copy, name)
     return path
 
 

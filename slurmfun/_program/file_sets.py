@@ -55,13 +55,16 @@ class FileSet:
         self.listings[mark := digest_of((self._scope, os.uname().nodename, listing))] = listing
         return mark, ""
 
+    def stems(self) -> set[tuple[str, str]]:
+        return {(home_of(each.origin), each.name.partition(".")[0]) for each in self.listings.values()}
+
     def uploads_with(self, function: "FileSet") -> dict[str, Upload]:
         """The copies for these arguments and for the function's files, which belong to every call. Each has a name."""
         if error := self.error or function.error:
             raise error
         if not (listings := function.listings | self.listings):
             return {}
-        homes = {mark: _home_of(listing.origin) for mark, listing in listings.items()}
+        homes = {mark: home_of(listing.origin) for mark, listing in listings.items()}
         beside_function = {homes[mark] for mark in function.listings}
         groups = {mark: {mark} for mark in listings}
         for marks in [*self._calls, self._in_call, {mark for mark in listings if homes[mark] in beside_function}]:
@@ -74,7 +77,7 @@ class FileSet:
         return {digest_of(marks): {mark: listings[mark] for mark in marks} for marks in distinct}
 
 
-def _home_of(origin: str) -> str:
+def home_of(origin: str) -> str:
     folder, name = os.path.split(origin)
     return origin if name == ".." else os.path.realpath(folder)
 

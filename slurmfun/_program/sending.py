@@ -85,6 +85,7 @@ class Sender:
 
     With `copies_globals`, a function among the arguments takes along its globals as they are at that moment. That is
     for arguments that come from a generator or the like, which may change those between one call and the next.
+    `scopes` are those for the files of the function and of the arguments.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class Sender:
         *,
         copies_globals: bool = False,
         route: Route = "as it is",
-        scope: str = "",
+        scopes: tuple[str, str] = ("", ""),
     ) -> None:
         refuse_second_copy()
         self.function, self.initializer = function, initializer
@@ -110,8 +111,8 @@ class Sender:
         self._packer = FunctionPacker(initialized)
         self._earlier_initializer = initialized and initialized.initializer
         self._packer.inputs = self.function_inputs
-        self._new_file_set = functools.partial(FileSet, route, scope)
-        self._packer.files = self._function_files = self._new_file_set()
+        self._new_file_set = functools.partial(FileSet, route, scopes[1])
+        self._packer.files = self._function_files = FileSet(route, scopes[0])
         self._argument_files = self._new_file_set()
         self._arguments: _ArgumentPacker | None = None
         self._first_try: Pass | None = None  # The function as it was pickled before the arguments, if that will do.
@@ -151,6 +152,10 @@ class Sender:
     def files_to_upload(self) -> dict[str, Upload]:
         """This raises if a file that has been met cannot be sent."""
         return self._argument_files.uploads_with(self._function_files)
+
+    def has_namesake_files(self) -> bool:
+        """Whether a file of the function and one of the arguments differ only in their endings."""
+        return not self._function_files.stems().isdisjoint(self._argument_files.stems())
 
     @property
     def imported(self) -> set[str]:

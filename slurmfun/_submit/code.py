@@ -50,8 +50,7 @@ def capture_code(
     if packages:
         if packages.is_auto:
             data = [pickled.pickles, *(text for path, text in found.files.items() if path.endswith(_SETTINGS))]
-            named = distributions.named_in(b"\n".join(data))
-            distributions.add_needed(packages, pickled.imported() | found.imported | named)
+            distributions.add_needed(packages, pickled.imported() | found.imported, b"\n".join(data))
         asked = requirements.as_shown(options["packages"])
         environment = dataclasses.replace(environment, packages=packages.digest(), asked=asked)
 

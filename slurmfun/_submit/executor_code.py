@@ -23,27 +23,30 @@ class ExecutorCode:
         self.modules, self._options = earlier, options
         self._code: set[CodeType] = set()
         self._imported: set[str] = set()
+        self._named: set[str] = set()  # The libraries that the calls' data has named, for `packages="auto"`.
         self._latest: Code | None = None
         self._watch: _Watch | None = None
 
     def capture(self, new: PickledCode, environment: Environment, folder: int, *, remote: bool) -> Code:
         """The code for all the calls so far, given what the new ones mention. It has files only if it has changed."""
+        named: set[str] = set()
         if "packages" in self._options and (
             not self._latest or "auto" in map(str.lower, self._latest.environment.asked)
         ):
             from slurmfun._provision.packages import distributions
 
-            new = new._replace(modules={*new.modules, *distributions.named_in(new.pickles)})
-        has_packages = "packages" not in self._options or self._imported.issuperset(new.modules)
+            named = distributions.named_in(new.pickles)
+        has_packages = "packages" not in self._options or (self._imported >= set(new.modules) and self._named >= named)
         is_known = has_packages and self._code.issuperset(new.code)
         self._code.update(new.code)
         self._imported.update(new.modules)
+        self._named |= named
         if (latest := self._latest) and is_known and self._watch and self._watch.is_current(new.pickles):
             kept = latest.environment
             environment = dataclasses.replace(environment, packages=kept.packages, asked=kept.asked, ship=kept.ship)
             return latest._replace(environment=environment, files={})
         began, self._watch = time.time(), None
-        pickled = PickledCode(self._code, self._imported, new.pickles)
+        pickled = PickledCode(self._code, self._imported, b"\n".join([new.pickles, *map(str.encode, self._named)]))
         code = capture_code(pickled, self._options, environment, folder, self.modules, remote=remote)
         if latest and code.modules._replace(folder=None) == latest.modules._replace(folder=None):
             code = code._replace(modules=latest.modules, files={})

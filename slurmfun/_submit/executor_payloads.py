@@ -75,21 +75,27 @@ class PayloadPickler:
         self._pieces.clear()
 
     def pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
-        """Another call may have the same file with other neighbours, so files that have some get marks of their own."""
-        payload = self._pack(fn, args, kwargs, "")
-        if shared := [
-            name for name, each in payload.files.items() if len(each) > 1 and name not in payload.start.files
-        ]:
-            return self._pack(fn, args, kwargs, digest_of(shared))
-        return payload
+        """Another call may have the same file with other neighbours, so files that have some get marks of their own.
 
-    def _pack(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: str) -> Payload:
+        With new marks in the function, a worker loads that again and loses what it has cached. So the function's files
+        get some only if the call has a namesake of one, which it may look for from there.
+        """
+        payload, sender = self._pack(fn, args, kwargs, None)
+        shared = [name for name, each in payload.files.items() if len(each) > 1 and name not in payload.start.files]
+        if not shared:
+            return payload
+        scope = digest_of(shared)
+        return self._pack(fn, args, kwargs, (scope if sender.has_namesake_files() else "", scope))[0]
+
+    def _pack(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scopes: tuple[str, str] | None
+    ) -> tuple[Payload, Sender]:
         """As in `map`, the classes that the arguments name go with the function, and share its globals."""
         start = self._start = self._start or self._pack_initializer()
         sent: tuple[Sender | None, dict[frozenset[str], Pickled]]
-        sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") and not scope else (None, {})
+        sent = fn.sent if isinstance(fn, Constant) and hasattr(fn, "sent") and not scopes else (None, {})
         sender, known = sent
-        sender = sender or Sender(fn, initialized=self._initialized, route=self._route, scope=scope)
+        sender = sender or Sender(fn, initialized=self._initialized, route=self._route, scopes=scopes or ("", ""))
         try:
             sender.restart()
             arguments = list(map(self._copy, sender.pack_arguments(Arguments.of(args, kwargs) if kwargs else args)))
@@ -104,10 +110,11 @@ class PayloadPickler:
             if argument := unpicklable.argument_in(Arguments.of(args, kwargs)):
                 raise SerializationError(f"{argument} cannot be pickled: {error}") from error
             raise unpicklable.refusal(fn, error) from error
-        if isinstance(fn, Constant) and not scope:
+        if isinstance(fn, Constant) and not scopes:
             fn.sent = sender, known
         inputs = start.inputs | known[keys].inputs | sender.call_inputs
-        return Payload(start, known[keys], arguments, inputs, start.files | sender.files_to_upload(), sender.imported)
+        files = start.files | sender.files_to_upload()
+        return Payload(start, known[keys], arguments, inputs, files, sender.imported), sender
 
     def _copy(self, data: bytes | memoryview) -> ArgumentPiece:
         if not (digest := identify(data).digest):

@@ -271,6 +271,8 @@ class Worker:
                     if type(value) is CoroutineType:
                         value = self._run_coroutine(value)
                     now = clock()
+                    if recording and program.folders:
+                        recording.require(program.check_folders)
                     if loader.watched and (drawn := loader.generators_drawn_from()):
                         raise SerializationError(SAME_NUMBERS.format(drawn[0]))
                     try:

@@ -30,7 +30,8 @@ class StoredProgram:
         self.function: Any = None
         self.offsets: tuple[int, ...] = ()  # In an executor's run, where the script's state and the function are.
         self.keys: dict[Any, str] = {}  # The definitions that results name by key.
-        self.folders: list[copies.CopiedFolder] = []  # The uploaded ones that the function and the initializer hold.
+        self.folders: list[copies.CopiedFolder] = []  # The uploaded ones that the next call has.
+        self._functions_folders: list[copies.CopiedFolder] = []
         self._initializers_folders: list[copies.CopiedFolder] = []
         self.options = process_settings.OptionSetter()
         self._filters: tuple[object, list[Any]] = None, []  # As the state has them, and as `warnings` does.
@@ -105,10 +106,13 @@ class StoredProgram:
             offsets, data = arguments.split_function(data)
             self.switch_to(offsets)
         try:
-            return pickle.loads(data)
+            loaded = pickle.loads(data)
         except values.UnknownClassError:  # A corrected function may lack classes that the arguments were made with.
             self.fill_gaps()
-        return pickle.loads(data)
+            loaded = pickle.loads(data)
+        finally:
+            self.folders = [*self._functions_folders, *copies.take_found()]
+        return loaded
 
     def check_folders(self) -> None:
         for folder in self.folders:
@@ -175,7 +179,7 @@ class StoredProgram:
         self.function = None
         copies.take_found()
         self.function = self.loader.load_function(file)
-        self.folders = [*self._initializers_folders, *copies.take_found()]
+        self.folders = self._functions_folders = [*self._initializers_folders, *copies.take_found()]
         self._take_table()
 
     def _set_up_messages(self) -> None:

@@ -218,6 +218,23 @@ def test_each_call_of_an_executor_has_the_neighbours_that_it_was_submitted_with(
 
 
 @over_ssh
+def test_a_warm_worker_keeps_a_function_whose_file_lies_beside_those_of_its_calls(cluster, pairs):
+    def count(seen, own, given):
+        seen.append(given.name)
+        return len(seen), given.with_name(own.name).exists()
+
+    Path("model.bin").touch()
+    with cluster.executor(workers=1) as executor:
+        assert list(executor.map(functools.partial(count, [], File("model.bin")), pairs[0])) == [(1, True), (2, True)]
+
+
+@over_ssh
+def test_the_file_of_a_corrected_function_joins_those_of_the_calls(cluster, pairs):
+    run = cluster.map(lambda data: 1 / 0, pairs[0][:1]).wait()
+    assert run.resubmit(fn=functools.partial(beside, index=pairs[1][0])).result() == [("a", True)]
+
+
+@over_ssh
 def test_a_result_is_not_reused_if_the_call_has_read_the_file_of_another_call(cluster, pairs):
     data, indexes = pairs
     for text in "a", "later":

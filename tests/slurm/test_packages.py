@@ -291,6 +291,12 @@ def test_a_project_that_is_edited_while_it_is_resolved_is_resolved_again(cluster
 
 
 @locally
+def test_packages_can_be_added_to_a_file_with_hashes(cluster, index):
+    Path("needs.txt").write_text(f"beta==1.0 --hash=sha256:{sha256(next(index.directory.rglob('beta-1*')))}")
+    assert versions(cluster, ["-r needs.txt", "gamma"]) == [None, "1.0", "1.0"]
+
+
+@locally
 def test_an_error_says_what_to_add_to_the_packages_that_the_run_has(cluster):
     Path("needs.txt").write_text("beta")
     run = cluster.map(work.load, ["attrs"], packages="needs.txt")
@@ -307,6 +313,8 @@ def test_auto_has_what_data_names_and_the_optional_libraries_in_use_and_an_error
         index.add(name, "1.0")
     names = ["table", "beta", "gamma", "checker", "named", "configured", "unnamed"]
     uv("pip", "install", "--python", sys.executable, "--target", site := tmp_path / "site-packages", *names)
+    shutil.unpack_archive(index.add("word", "1.0"), site, "zip")
+    shutil.rmtree(index.directory / "simple/word")
     (tmp_path / "lab").mkdir()
     (tmp_path / "lab/__init__.py").write_text("def load(text): return __import__(text[::-1]).VERSION")
     (tmp_path / "lab/model.yaml").write_text("_target_: configured.main")
@@ -316,7 +324,8 @@ def test_auto_has_what_data_names_and_the_optional_libraries_in_use_and_an_error
         exec("import " + "ateb"[::-1] + ", " + "rekcehc"[::-1], {{}})
         def load(text, _):
             return lab.load(text)
-        run = cluster.map(load, {[name[::-1] for name in names]}, ["named.main"] * 7, packages="auto", workers=1)
+        data = [["named.main", "word"]] * 7
+        run = cluster.map(load, {[name[::-1] for name in names]}, data, packages="auto", workers=1)
         print(*(each if isinstance(each, str) else None for each in run.result(return_exceptions=True)))
         print(*run.calls[6].exception().__notes__)
         with cluster.executor(workers=1, packages="auto") as executor:

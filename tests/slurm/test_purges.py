@@ -87,6 +87,34 @@ def test_a_call_never_runs_on_a_part_of_a_folder_and_a_resubmission_repairs_it(p
 
 
 @over_ssh
+def test_a_purge_during_a_call_fails_a_listing_and_keeps_another_result_from_the_cache(place, cluster, folder, stage):
+    def look(path, lists):
+        stage.hold(0)
+        return names_in(path) if lists else (path / "deep/b").exists()
+
+    run = cluster.map(look, [folder] * 2, [True, False], cache="label")
+    eventually(lambda: stage.counts(2) == [1, 1])
+    purge(place.workdir / ".uploads/copies", "b")
+    stage.open()
+    assert "or a part of it is" in str(run.wait().calls[0].exception())
+    assert cluster.map(look, [folder] * 2, [True, False], cache="label").result() == [["a", "b", "deep"], True]
+
+
+@over_ssh
+def test_short_calls_notice_a_loss_in_a_folder_with_many_subfolders(cluster, folder):
+    def count(path, number):
+        if number == 5:
+            (path / "deep").chmod(0o700)
+            (path / "deep/b").unlink()
+        return len(os.listdir(path / "deep"))
+
+    for number in range(300):
+        Path("data", str(number)).mkdir()
+    found = cluster.map(functools.partial(count, folder), range(50), workers=1).result(return_exceptions=True)
+    assert (found[:5], {type(each) for each in found[5:]}) == ([1] * 5, {slurmfun.SlurmfunError})
+
+
+@over_ssh
 def test_an_executor_repairs_what_it_has_put_in_place_before(place, index, far_side, folder, monkeypatch):
     monkeypatch.setattr("slurmfun._run.preparation.preparer._CHECK_AGAIN_SECONDS", 0)
     with place.cluster.executor(workers=1, packages=["beta"], env=far_side) as executor:

@@ -61,10 +61,10 @@ def test_only_the_nearest_settings_count_and_those_of_a_workspace_are_its_roots(
     Path("broken/root/member").mkdir(parents=True)
     Path("uv.toml").write_text("offline = true")
     Path("broken/pyproject.toml").write_text("[")
-    Path("broken/root/pyproject.toml").write_text('[tool.uv]\nworkspace.members = ["member"]')
+    Path("broken/root/pyproject.toml").write_text('[tool.uv]\nworkspace.members = ["./", "member"]')
     Path("broken/root/member/pyproject.toml").write_text("[tool.uv]\npackage = false")
     found = [settings.uv_tables(Path(each).resolve(), {}) for each in ("broken", "broken/root/member")]
-    assert found == [[{"offline": True}], [{"workspace": {"members": ["member"]}}]]
+    assert found == [[{"offline": True}], [{"workspace": {"members": ["./", "member"]}}]]
 
 
 @pytest.mark.parametrize("line", ["-r gone.txt", "--upgrade", "--index-url", "-r one two", "-f 'open"])

@@ -20,7 +20,7 @@ from slurmfun._modules.module_files import imported_in, top_level
 from slurmfun._modules.modules import ROOT_MARK, is_named
 from slurmfun._modules.ownership import is_users_script, script
 from slurmfun._program.script import users_names
-from slurmfun._provision.packages.requirement_files import Line, without_credentials
+from slurmfun._provision.packages.requirement_files import GUESSED, IMPORTED, Line, without_credentials
 from slurmfun._provision.packages.requirements import Requirements
 
 _CARRIED = {"slurmfun", "cloudpickle"}  # Every job has these from slurmfun's own package.
@@ -122,25 +122,30 @@ def named_in(data: bytes) -> set[str]:
     return {name for name, whole in names if is_named(name, data) or (name in whole and is_named(whole, data))}
 
 
-def add_needed(requirements: Requirements, imported: Iterable[str]) -> None:
-    """Pin what the user's code imports, and what that needs, unless the user has named it."""
-    modules = top_level([*imported, *_imported_by_script()])
+def add_needed(requirements: Requirements, imported: Iterable[str], data: bytes) -> None:
+    """Pin what the user's code imports or its data names, and what that needs, unless the user has named it."""
+    modules, in_data = top_level([*imported, *_imported_by_script()]), named_in(data)
     named = {*(line.name for line in requirements.of_kind("requirement")), *_CARRIED}
     by_name = {name: each for name, each in _by_name().items() if name not in named}
-    usable = [each for each in by_name.values() if not each.is_local_project]
-    wanted = [each for each in usable if each.modules & modules]
-    # A library may work otherwise when an optional one is there, as pandas does with pyarrow.
-    loaded = {each.name: each for each in usable if not each.modules.isdisjoint(sys.modules)}
-    reached = [(each, "") for each in wanted]
-    for each, extra in reached:
-        optional = [loaded[name] for name in each.optional_needs() if name in loaded and loaded[name] not in wanted]
-        wanted += optional
-        found = [(by_name[name], its) for name, its in each.needs(extra) if name in by_name]
-        reached += [pair for pair in dict.fromkeys([*found, *((it, "") for it in optional)]) if pair not in reached]
-    needed = list(dict.fromkeys(each for each, _ in reached))
-    # The others only constrain, since the cluster's platform may need fewer of them than this one, or more.
-    for each in (each for each in needed if not each.is_local_project):
-        requirements.lines.append(Line("requirement" if each in wanted else "constraint", each.requirement, '"auto"'))
+    usable = {name: each for name, each in by_name.items() if not each.is_local_project}
+    places = {name: GUESSED for name, each in usable.items() if each.modules & in_data}
+    places |= {name: IMPORTED for name, each in usable.items() if each.modules & modules}
+    waiting, reached = [(name, "") for name in places], set()
+    while waiting:
+        name, extra = pair = waiting.pop()
+        if pair in reached or name not in by_name:
+            continue
+        reached.add(pair)
+        waiting += by_name[name].needs(extra)
+        # A library may work otherwise when an optional one is loaded, as pandas does with pyarrow.
+        for optional in by_name[name].optional_needs() & usable.keys():
+            if not usable[optional].modules.isdisjoint(sys.modules):
+                places.setdefault(optional, GUESSED)
+                waiting.append((optional, ""))
+    needed = [usable[name] for name in sorted({name for name, _ in reached} & usable.keys())]
+    for each in needed:  # Some only constrain, since the cluster's platform may need fewer than this one, or more.
+        kind = "requirement" if each.name in places else "constraint"
+        requirements.lines.append(Line(kind, each.requirement, places.get(each.name, IMPORTED)))
     requirements.remarks = {each.name: remark for each in needed if (remark := each.remark())}
 
 

@@ -19,7 +19,7 @@ from packaging.specifiers import SpecifierSet
 from slurmfun._errors import SetupError
 from slurmfun._program.local_files import list_files
 from slurmfun._provision import file_digests
-from slurmfun._provision.packages.requirement_files import Line, normal_name, shown, without_credentials
+from slurmfun._provision.packages.requirement_files import NOT_IN_A_FILE, Line, normal_name, shown, without_credentials
 
 PUBLIC_HOST = "files.pythonhosted.org"
 
@@ -110,6 +110,8 @@ def follow_pips_options(packages: list[Package], lines: list[Line]) -> None:
     """uv's resolution passes over the user's hashes, `--require-hashes` and `--prefer-binary`."""
     hashed = [line for line in lines if _HASH.search(line.text)]
     strict = [line for line in lines if line.kind == "require-hashes" or "--hash" in line.text]
+    if any(line.kind == "requirement" and line.place in NOT_IN_A_FILE and line not in hashed for line in lines):
+        strict = []  # The user has added packages to the file, and has no hashes for those.
     binary = [line for line in lines if line.kind == "prefer-binary"]
     for package in packages:
         names = {normal_name(package["name"])}

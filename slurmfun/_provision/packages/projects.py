@@ -1,6 +1,7 @@
 """What slurmfun needs to know of a local project. Its code travels with the run, and uv installs only what it needs."""
 
 import contextlib
+import glob
 import os
 import tomllib
 from collections.abc import Mapping
@@ -37,10 +38,10 @@ def members_of(folder: Path) -> list[Path]:
     """Those of the workspace whose root this is."""
     workspace = uv_table(read_toml(folder / "pyproject.toml")).get("workspace", {})
     listed, excluded = (
-        {path.resolve() for pattern in workspace.get(key, ()) if pattern != "." for path in folder.glob(pattern)}
+        {(folder / path).resolve() for each in workspace.get(key, ()) for path in glob.glob(each, root_dir=folder)}
         for key in ("members", "exclude")
     )
-    return sorted(path for path in listed - excluded if (path / "pyproject.toml").exists())
+    return sorted(path for path in listed - excluded - {folder} if (path / "pyproject.toml").exists())
 
 
 def root_of(folder: Path) -> Path:

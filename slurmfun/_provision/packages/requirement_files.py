@@ -19,6 +19,9 @@ from packaging.utils import canonicalize_name
 
 from slurmfun._errors import OptionError
 
+# The places of lines that are in no file.
+IN_THE_LIST, IMPORTED, GUESSED = NOT_IN_A_FILE = "packages=", '"auto"', '"auto", since it may be needed'
+
 _SHORT = {"-r": "requirement", "-c": "constraint", "-i": "index-url", "-f": "find-links"}
 _WITH_VALUE = (*_SHORT.values(), "extra-index-url", "no-binary", "only-binary", "trusted-host", "use-feature")
 SWITCHES = ("no-index", "pre", "prefer-binary", "require-hashes")
@@ -65,7 +68,7 @@ def shown(text: str) -> str:
         file = re.search(r"/[^/?#]+\.(whl|zip|gz|git|txt)\b", address[3])
         return f"{address[1]}{address[2]}{'/...' if address[3].strip('/') else ''}{file[0] if file else ''}"
 
-    return re.sub(r"(https?://)(?:\S*:\S*@|[^/\s]*@)?([\w.-]*(?::\d+)?)([^\s`')]*)", cut, text)
+    return re.sub(r"(https?://)(?:\S*:\S*@|[^/\s]*@)?([\w.-]*(?::\d+)?)([^\s`]*)", cut, text)
 
 
 def text_of(location: str, asked_in: str = "") -> str:
@@ -99,7 +102,7 @@ def read(location: str, kind: str = "requirement", reading: tuple[str, ...] = ()
 
 def read_list(items: list[str]) -> Iterator[Line]:
     for _, text in _joined_lines("\n".join(items)):
-        yield from _parse(Line("requirement", text, "packages="), (f"{os.getcwd()}/",))
+        yield from _parse(Line("requirement", text, IN_THE_LIST), (f"{os.getcwd()}/",))
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:

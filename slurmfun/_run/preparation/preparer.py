@@ -96,7 +96,7 @@ class Preparer:
         if renews:
             obstacle = _obstacle_to_new_files(replica.state)
             with self._preparing(run):
-                await despite_outages(lambda: self._files.renew(run, needed.keeps_old_files, obstacle))
+                await despite_outages(lambda: self._files.renew(run, needed, obstacle))
         await self.prepare(run, environments, needed)
         if request.link:  # An earlier stage may be in a long build of its own.
             request.links, request.link = await request.link(run.root), None

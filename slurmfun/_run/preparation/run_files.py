@@ -14,8 +14,9 @@ from typing import NamedTuple
 from slurmfun._errors import OptionError
 from slurmfun._format.layout import COPY_NOTE
 from slurmfun._log import logger
-from slurmfun._program.file_sets import Upload
+from slurmfun._program.file_sets import Upload, home_of
 from slurmfun._program.local_files import list_files
+from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._run.directory import RunDirectory
 from slurmfun._run.preparation.file_upload import Copy, Tell, uploaded
 from slurmfun._site import files
@@ -39,12 +40,12 @@ class RunFiles:
         self._copies |= await asyncio.to_thread(lambda: {name: Copy(each.values()) for name, each in new.items()})
         await self._upload(run, [(self._copies[name], each) for name, each in uploads.items()], replaces=False)
 
-    async def renew(self, run: RunDirectory, keeps_old: bool, obstacle: str) -> None:
+    async def renew(self, run: RunDirectory, needed: Prerequisites, obstacle: str) -> None:
         """Repair the run's copies from the originals that this machine has.
 
-        Unless it `keeps_old` content, a file that has changed is sent as it is now, or is refused for the `obstacle`.
+        Unless old content is to be kept, a changed file is sent as it is now, or is refused for the `obstacle`.
         """
-        copies, changed = [], []
+        copies, changed, keeps_old = [], [], needed.keeps_old_files
         for notes in (await _read_notes(run)).values():
             upload = await asyncio.to_thread(_list_again, notes)
             copy = await asyncio.to_thread(Copy, upload.values())
@@ -58,8 +59,10 @@ class RunFiles:
         if changed:
             words = '%s changed after this run was submitted, and is sent as it is now; code="original" would keep it'
             logger.warning(words, changed[0].origin)
+        for new in needed.files.values():  # The files of a new function belong to every call.
+            copies = await asyncio.to_thread(_with_neighbours, new, copies)
         if copies:
-            await self._upload(run, copies, replaces=bool(changed))
+            await self._upload(run, copies, replaces=bool(changed or needed.files))
 
     async def _upload(self, run: RunDirectory, copies: list[tuple[Copy, Upload]], *, replaces: bool) -> None:
         notes = []
@@ -79,6 +82,18 @@ def _list_again(notes: dict[str, Note]) -> Upload:
         with contextlib.suppress(OptionError):
             found[mark] = list_files(note.origin)
     return found
+
+
+def _with_neighbours(new: Upload, copies: list[tuple[Copy, Upload]]) -> list[tuple[Copy, Upload]]:
+    """The copies, in which those from the same folder as the new files have become one with them."""
+    home = home_of(next(iter(new.values())).origin)
+    others, joined = [], dict(new)
+    for copy, upload in copies:
+        if home_of(next(iter(upload.values())).origin) == home:
+            joined |= upload
+        else:
+            others.append((copy, upload))
+    return [*others, (Copy(joined.values()), joined)] if len(others) < len(copies) else copies
 
 
 def _check_can_replace(note: Note, obstacle: str, gone: list[Note]) -> None:

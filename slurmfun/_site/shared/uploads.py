@@ -54,7 +54,13 @@ def refresh_copy(link: str, tree: Tree) -> bool:
             for name in names:
                 os.utime(f"{folder}/{name}")
                 found[f"{folder[len(link) :]}/{name}"] = files.size(f"{folder}/{name}")
-    return found.pop(f"/{inventory.NAME}", None) is not None and found == expected
+    has_inventory = found.pop(f"/{inventory.NAME}", None) is not None
+    return found == expected and has_inventory == _needs_inventory(tree)
+
+
+def _needs_inventory(tree: Tree) -> bool:
+    """A job sees by itself that a single file is lost. One of the folders is always ours."""
+    return list(tree.values()).count(None) > 1
 
 
 def assemble(contents: str, link: str, tree: Tree) -> bool:
@@ -69,8 +75,9 @@ def assemble(contents: str, link: str, tree: Tree) -> bool:
             if content:
                 os.utime(f"{contents}/{content[0]}")
                 _link(f"{contents}/{content[0]}", built + path)
-        inventory.write(built)
-        os.chmod(f"{built}/{inventory.NAME}", 0o400)
+        if _needs_inventory(tree):
+            inventory.write(built)
+            os.chmod(f"{built}/{inventory.NAME}", 0o400)
         for folder in folders:
             os.chmod(folder, 0o500 | os.stat(folder).st_mode & stat.S_ISGID)
         publishing.publish(built, link, lambda: refresh_copy(link, tree))

@@ -131,6 +131,10 @@ class Recording:
                 for _, each in trails.Reader(sighting.name).news():
                     self._take(each._replace(is_lasting=False))
 
+    def require(self, check: Callable[[], None]) -> None:
+        """If this raises, the call's result is kept, but is not reused."""
+        self._observer.safely(check)
+
     def finish(self, value: object, pickled: Sequence[bytes]) -> Sequence[bytes]:
         """The pieces of a result's pickle, followed by the call's record."""
         if time.time() > self._lasting.next_check:

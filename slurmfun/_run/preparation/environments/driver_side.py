@@ -1,6 +1,7 @@
 """uv on the driver's machine, which has the user's index settings and credentials: it resolves, and fetches wheels."""
 
 import asyncio
+import dataclasses
 import os
 import re
 import sys
@@ -16,10 +17,11 @@ from uv import find_uv_bin
 
 from slurmfun._errors import SetupError
 from slurmfun._jobs.site import local_link
+from slurmfun._log import logger
 from slurmfun._program.other_python import THIS_VERSION
 from slurmfun._provision.packages import locks, projects, settings
 from slurmfun._provision.packages.locks import Lock, Package
-from slurmfun._provision.packages.requirement_files import Line, normal_name, shown
+from slurmfun._provision.packages.requirement_files import GUESSED, Line, normal_name, shown
 from slurmfun._provision.packages.requirements import Requirements
 from slurmfun._run.preparation.environments import wheels
 from slurmfun._site.link import Output
@@ -75,12 +77,13 @@ class DriverSide:
         if asked.lock:
             own = settings.with_options(asked.variables, asked.of_kind("trusted-host", "cert", "proxy"))
             check = "--frozen" if projects.is_on(own.pop("UV_FROZEN", "")) else "--locked"
-            await self._resolve(["export", check, *arguments, "--python", sys.executable], own)
+            ending = await self._in_project(["export", check, *arguments, "--python", sys.executable], own)
         else:
             arguments += settings.flags(asked.lines, "no-index", "pre", "no-binary", "only-binary")
             arguments += ["--no-universal", "--no-deps" if asked.is_complete else "--deps", *self._target(python)]
-            sources = self._sources(markers)
-            await self._resolve(["pip", "compile", *sources, *arguments], asked.variables_for_resolving())
+            ending = await self._compile(arguments, markers)
+        if ending.code != 0:
+            raise self._error(f"the packages{f' of {asked.file}' if asked.file else ''} cannot be resolved", ending)
         text = output.read_text("utf-8")
         if left_out := text.partition("excluded from the output:")[2].replace("#", "").split():
             raise SetupError(f"uv's setting no-emit-package leaves out {left_out[0]}. Give it to uv as a flag instead.")
@@ -88,6 +91,18 @@ class DriverSide:
         if not asked.file:
             locks.follow_pips_options(lock.packages, asked.lines)
         return lock
+
+    async def _compile(self, arguments: list[str], markers: dict[str, str]) -> Output:
+        """A word in the data may only look like the name of a package, so one that no index has is left out."""
+        while True:
+            asked = self.requirements
+            command = ["pip", "compile", *self._sources(markers), *arguments]
+            output = await self._in_project(command, asked.variables_for_resolving())
+            guessed = [line for line in self._lines_in(output) if line.place == GUESSED]
+            if output.code == 0 or not guessed:
+                return output
+            logger.warning("the jobs do without %s, which cannot be installed for them", guessed[0].name)
+            self.requirements = dataclasses.replace(asked, lines=[line for line in asked.lines if line != guessed[0]])
 
     def _sources(self, markers: dict[str, str]) -> list[str]:
         """`uv sync` would write a lock, so for a project without one this names all that it would install."""
@@ -107,16 +122,14 @@ class DriverSide:
         constraints = self._write("constraints.txt", "\n".join(line.text for line in asked.of_kind("constraint")))
         return [*arguments, str(self._write("requirements.txt", "\n".join(lines))), f"--constraint={constraints}"]
 
-    async def _resolve(self, arguments: list[str], variables: dict[str, str]) -> None:
+    async def _in_project(self, arguments: list[str], variables: dict[str, str]) -> Output:
         """This runs where the user's settings are. A build backend is kept from leaving its files in a project."""
         asked = self.requirements
         cache = await self._uv(["cache", "dir"], variables, self._folder)
         setuptools = self._write("setup.cfg", f"[egg_info]\negg_base = {self._folder}\n")
         own = {"DIST_EXTRA_CONFIG": str(setuptools), "PYTHONDONTWRITEBYTECODE": "1"}
         own["UV_CACHE_DIR"] = str(self._folder / cache.out.strip())
-        output = await self._uv(arguments, variables | own, asked.directory)
-        if output.code != 0:
-            raise self._error(f"the packages{f' of {asked.file}' if asked.file else ''} cannot be resolved", output)
+        return await self._uv(arguments, variables | own, asked.directory)
 
     async def fetch_wheels(self, packages: list[Package], python: Interpreter) -> Path:
         """Gives a folder that has one for each of these packages."""
@@ -167,19 +180,21 @@ class DriverSide:
 
     def _error(self, failure: str, output: Output) -> SetupError:
         """uv's words, and then the user's own lines that they are about."""
-        asked, folder = self.requirements, re.escape(str(self._folder))
-        lines: list[Line] = []
-        for kind, number in re.findall(rf"{folder}/(requirement|constraint)s\.txt:(\d+)", output.err):
-            lines += asked.of_kind(kind)[int(number) - 1 :][:1]
         words = re.sub(r"(?m)^warning: .*(does not contain any|is experimental).*\n", "", words_of(output))
-        words = re.sub(rf"`?{folder}/\w+\.txt[:\d]*`?( at position \d+)?", "the requirements", words)
-        names = set(map(normal_name, re.findall(r"[\w.-]*\w", words)))
-        lines += [line for line in self._own_lines() if line.name in names or (line.address and line.address in words)]
-        parts = [f"{failure}. uv says:", words, *(f"{it.place}: {shown(it.text)[:200]}" for it in lines[:_MOST_LINES])]
-        if remarks := [text for name, text in asked.remarks.items() if name in names]:
+        own_files = rf"`?{re.escape(str(self._folder))}/\w+\.txt[:\d]*`?( at position \d+)?"
+        parts, lines = [f"{failure}. uv says:", re.sub(own_files, "the requirements", words)], self._lines_in(output)
+        parts += [f"{line.place}: {shown(line.text)[:200]}" for line in lines[:_MOST_LINES]]
+        if remarks := list(filter(None, (self.requirements.remarks.get(line.name) for line in lines))):
             advice = 'To take another version or index, name it beside "auto", as in packages=["auto", "torch==2.5.1"]'
             parts.append(f"{'. '.join(remarks)}. {advice}.")
         return SetupError("\n".join(dict.fromkeys(parts)))
+
+    def _lines_in(self, output: Output) -> list[Line]:
+        """The user's lines that uv's words are about, by their numbers in our files, their names or their paths."""
+        numbered = re.findall(rf"{re.escape(str(self._folder))}/(requirement|constraint)s\.txt:(\d+)", output.err)
+        lines = [line for kind, number in numbered for line in self.requirements.of_kind(kind)[int(number) - 1 :][:1]]
+        names = set(map(normal_name, re.findall(r"[\w.-]*\w", output.err.replace(str(self._folder), ""))))
+        return lines + [it for it in self._own_lines() if it.name in names or (it.address and it.address in output.err)]
 
     def _own_lines(self) -> Iterator[Line]:
         asked = self.requirements
