@@ -101,11 +101,6 @@ def stumble(stage, errors, x):
     return [x, *versions("beta")]
 
 
-def load(name):
-    __import__(name)
-    return name
-
-
 def names_in(folder):
     return sorted(path.name for path in folder.rglob("*"))
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class Fingerprinter:
         """`name_input` says what a handle or a File counts as, if that is not what the cache knows it by."""
         self._name_input = name_input
         self.calls = bytearray()
+        self.files: dict[str, int] = {}  # For the path of each `File`, how many equal ones have come before it.
         self._counts_code = counts_code
         self._sources = ModuleDigests()
         self._inputs_may_change = inputs_may_change
@@ -62,6 +64,7 @@ class Fingerprinter:
         self._occurrences: dict[bytes, int] = {}
         self._seen_in_calls: dict[str, object] = {}
         self._files: dict[File, Node] = {}
+        self._equal_files = Counter[tuple[Any, ...]]()
         self._in_progress: set[int] = set()
         self._listing: set[str] = set()
 
@@ -211,9 +214,15 @@ class Fingerprinter:
         return node
 
     def _file(self, file: File) -> Node:
-        """It is read once, as the pickler lists it once. Its name counts too, since the function can see that."""
+        """It is read once, as the pickler lists it once. Its name counts too, since the function can see that.
+
+        Equal files in several folders are told apart by their order, since a call may use what lies beside its own.
+        """
         if file not in self._files:
-            self._files[file] = node = contents.of_file(file)
+            node = contents.of_file(file)
+            self.files[os.path.normpath(file.path)] = earlier = self._equal_files[tuple(node.children)]
+            self._equal_files[tuple(node.children)] += 1
+            self._files[file] = node = Node("equal file", (node, earlier)) if earlier else node
             self._seen_in_calls[os.path.relpath(file.path)] = node
         return self._files[file]
 

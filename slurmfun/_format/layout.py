@@ -58,6 +58,7 @@ class CacheFile(TypedDict):
     facts: dict[str, str]  # A short digest of each thing that went into the key, to explain a miss.
     classes: dict[str, list[str]]  # By key, the module and qualified name of each class, even if it is a local one.
     modules: dict[str, str] | None  # By its path, a digest of each of the run's modules. Release 0.2.0 has stored none.
+    files: dict[str, int]  # For the path of each `File`, how many equal ones have come before it.
 
 
 class RecordingPlan(TypedDict):

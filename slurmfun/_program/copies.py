@@ -66,7 +66,7 @@ def _check_listing(event: str, arguments: tuple[Any, ...]) -> None:
 
 _by_path: dict[str, CopiedFolder] = {}  # By the path of each folder in them.
 _found: dict[str, CopiedFolder] = {}
-_names: set[str] = set()
+_origins: set[str] = set()
 
 
 def find(root: str, origin: str, mark: str, name: str) -> str:
@@ -81,7 +81,7 @@ def find(root: str, origin: str, mark: str, name: str) -> str:
         path = f"{copy}{COPY_FILES}/{name}"
     if not os.path.exists(path):
         raise _lost(origin, copy)
-    _names.add(name)
+    _origins.add(os.path.normpath(origin))
     if os.path.isdir(path) and os.path.islink(copy):
         _found[path] = _by_path.get(path) or CopiedFolder(origin, copy, name)
     return path
@@ -94,10 +94,10 @@ def take_found() -> Iterable[CopiedFolder]:
     return taken
 
 
-def take_names() -> set[str]:
+def take_origins() -> set[str]:
     """Those of the files and folders that have been found since this was last asked."""
-    taken = _names.copy()
-    _names.clear()
+    taken = _origins.copy()
+    _origins.clear()
     return taken
 
 

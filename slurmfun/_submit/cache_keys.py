@@ -41,7 +41,8 @@ def store(
     modules = {
         path: fingerprinter.digest_of_module(path) or sources[path][1] for path in sources if path.endswith(".py")
     }
-    files[RELATIVE.cache] = json.dumps(CacheFile(facts=identity.facts, classes=classes, modules=modules)).encode()
+    stored = CacheFile(facts=identity.facts, classes=classes, modules=modules, files=fingerprinter.files)
+    files[RELATIVE.cache] = json.dumps(stored).encode()
     files[RELATIVE.fingerprints] = fingerprints.encode(fingerprinter.calls)
     return CacheKey(family=identity.family, key=identity.key)
 

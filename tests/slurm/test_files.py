@@ -299,6 +299,34 @@ def test_the_cache_knows_a_file_by_its_name_and_content(cluster, folder):
 
 
 @locally
+def test_the_cache_tells_equal_files_apart_if_the_call_reads_what_lies_beside_them(cluster):
+    def run(*folders):
+        found = cluster.map(
+            lambda path: path.with_name("data").read_text(), [File(f"{it}/marker") for it in folders], cache=True
+        )
+        return [(call.result(), call.cached) for call in found.calls]
+
+    for name in "xy":
+        Path(name).mkdir()
+        Path(name, "marker").touch()
+        Path(name, "data").write_text(name)
+    assert [run("x"), run("y"), run("x")] == [[("x", False)], [("y", False)], [("x", True)]]
+    assert (run("x", "y"), run("x", "y")) == ([("x", True), ("y", False)], [("x", True), ("y", True)])
+    assert [value for value, _ in run("y", "x")] == ["y", "x"]
+
+
+@over_ssh
+def test_the_cache_knows_whether_two_namesakes_lie_side_by_side(cluster, pairs):
+    Path("apart").mkdir()
+    Path("apart/a.idx").write_text("a")
+    sees = functools.partial(lambda data, _: data.with_suffix(".idx").exists(), pairs[0][0])
+    assert [cluster.map(sees, [File(each)], cache=True).result() for each in ("apart/a.idx", "a.idx")] == [
+        [False],
+        [True],
+    ]
+
+
+@locally
 def test_the_cache_never_gets_the_result_of_content_that_came_later(cluster, stage):
     Path("input").write_text("first")
     call = cluster.options(cache=True, after=cluster.submit(stage.hold, 0)).submit(work.contents, File("input"))

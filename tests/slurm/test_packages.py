@@ -8,6 +8,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import by_name
 import pytest
 import work
 from package_index import PASSWORD, Index, sha256
@@ -299,7 +300,7 @@ def test_packages_can_be_added_to_a_file_with_hashes(cluster, index):
 @locally
 def test_an_error_says_what_to_add_to_the_packages_that_the_run_has(cluster):
     Path("needs.txt").write_text("beta")
-    run = cluster.map(work.load, ["attrs"], packages="needs.txt")
+    run = cluster.map(by_name.load, ["attrs"], packages="needs.txt")
     expected = f'packages=["-r needs.txt", "attrs=={metadata.version("attrs")}"]'
     assert expected in run.calls[0].exception().__notes__[-1]
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import work
+from by_name import load
 from package_index import sha256
 from support import eventually, locally, over_ssh
-from work import load, names_in
+from work import names_in
 
 import slurmfun
 from slurmfun import File

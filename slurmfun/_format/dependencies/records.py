@@ -28,6 +28,7 @@ INPUT = "input"  # A file in the folder of an earlier stage's call.
 SHIPPED = "shipped"  # The run's copy of one of the user's data files.
 MODULE = "module"  # The run's copy of one of the user's modules.
 ORIGIN = "origin"  # Where such a module was copied from, if it looks at its own path.
+PLACE = "place"  # Where a `File` was, if the call may have found other paths from it.
 IMPORT = "import"  # What a top-level name is imported from. The folders that are searched follow the name.
 VARIABLE = "variable"
 VARIABLE_NAMES = "variable names"  # Which variables there were.
@@ -35,6 +36,7 @@ DIRECTORY = "directory"  # The directory that the job started in.
 INDEX = "index"  # The call's place in its run.
 SHARED = "shared"
 UNFIT = "unfit"  # The result must not be reused. The name says why.
+PATHS = (FILE, INPUT, LISTING, PATTERN, LINK)
 
 # The states of a call's own files that need only be there.
 ANY_FILE, ANY_LINK = "any file", "any link"

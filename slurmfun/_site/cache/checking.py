@@ -15,8 +15,6 @@ from slurmfun._site.cache.stored import Piece, StoredResults
 NO_RECORD = "an earlier release has stored the results, with no record of what the calls read"
 DAMAGED = "an earlier result is missing or damaged"
 
-_PATHS = (records.FILE, records.INPUT, records.LISTING, records.PATTERN, records.LINK)
-
 
 class Present(NamedTuple):
     """What the jobs of the new run would have."""
@@ -28,6 +26,7 @@ class Present(NamedTuple):
     code: str  # The folder with its copies of those.
     path: list[str]
     packages: list[str]  # The folder with the libraries of `packages=`, if there is one.
+    files: dict[str, int]  # Each `File` of it, as in its cache file. A check gets those that the earlier run has too.
     awaits_jobs: bool  # Whether it has `dependency=`, so that its files may not have been written yet.
 
 
@@ -87,7 +86,7 @@ class _Checker:
     def _judge_anew(self, entry: Entry) -> str:
         """Why the entry no longer holds, or nothing."""
         (kind, name, state), present = entry, self._present
-        if kind in _PATHS:
+        if kind in records.PATHS:
             return self._judge_path(entry)
         if kind == records.SHIPPED:
             return "" if path_states.still_holds(f"{present.code}/{name}", state) else f"{name} has changed"
@@ -95,6 +94,8 @@ class _Checker:
             return "" if present.modules.get(name) == state else f"{name} has changed"
         if kind == records.ORIGIN:
             return "" if present.origins.get(name) == state else f"{name} has moved"
+        if kind == records.PLACE:
+            return "" if name in present.files else f"the call is given another file in place of {name}"
         if kind == records.IMPORT:
             module, *searched = name.split("\0")
             now = self._importable.state_of(module, searched)

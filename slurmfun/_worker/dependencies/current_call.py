@@ -44,6 +44,7 @@ class CurrentCall:
         self.asked_for: set[str] = set()  # The attributes of `current()` that it has used.
         self.own_folder = ""  # It is known once the call has asked for it.
         self.stamps: dict[str, str] = {}  # The stamp of each `File`, by its path. Those count by their fingerprints.
+        self.uploads: set[str] = set()  # The origin of each `File` in its arguments that is a copy.
         self.sightings: dict[Sighting, None] = {}
         self._around = around
         self._uses: dict[str, Use] = {}  # By their full paths.

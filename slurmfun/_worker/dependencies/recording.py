@@ -51,7 +51,7 @@ class Recording:
         self._function: object = None
         self._marks = memory.Marks([], [])  # Of the worker's memory, after the last call that had inputs.
         self._stamps: dict[str, str] = {}  # The stamp of each `File` in the function.
-        self._uploads: set[str] = set()  # The name of each of those that is a copy.
+        self._uploads: set[str] = set()  # The origin of each of those that is a copy.
         self._children = trails.Reader(f"{layout.root}{records.FOLDER}/.{os.urandom(8).hex()}")
         self._attempts: trails.Reader | None = None  # The trail of the call, once it has its own folder.
         self._needless: trails.Reader | None = None  # That of an earlier call, once its result is stored.
@@ -90,10 +90,15 @@ class Recording:
         """All that was sighted until now is lasting."""
         self._function, self._stamps = function, local_files.take_stamps()
         self._call.stamps = self._stamps
-        self._uploads = self._observer.uploads = copies.take_names()
+        self._uploads = copies.take_origins()
+        self._note_uploads(set())
         self._observer.safely(self._named.add, function)
         self._end(None, is_all_lasting=True)
         self._observer.safely(self._note_memory)
+
+    def _note_uploads(self, in_arguments: set[str]) -> None:
+        self._call.uploads = in_arguments
+        self._observer.uploads = set(map(os.path.basename, self._uploads | in_arguments))
 
     def _note_memory(self) -> None:
         self._marks = memory.of_user(self._function) if self._has_later_calls else self._marks
@@ -107,7 +112,7 @@ class Recording:
         if is_plain and not self._named.has_paths and self._context.attempt == 1:
             return
         call.stamps = self._stamps | local_files.take_stamps()
-        self._observer.uploads = self._uploads | copies.take_names()
+        self._note_uploads(copies.take_origins())
         self._observer.safely(self._look_ahead, arguments)
         with callers.not_looking():
             for origin in self._stamps if len(self._stamps) <= names.FEW else ():
@@ -248,6 +253,10 @@ class Recording:
         for each in findings:
             is_lasting = is_all_lasting or each.is_lasting or (is_kept and each.may_be_kept)
             (lasting if is_lasting else own).update(each.entries)
+        of_function = self._uploads | self._stamps.keys()
+        if (given := of_function | call.uploads | call.stamps.keys()) and self._places_matter(given, own | lasting):
+            lasting.update(Entry(records.PLACE, origin) for origin in of_function)
+            own.update(Entry(records.PLACE, origin) for origin in given)
         self._lasting.add(lasting, store_apart=not self._usual_record)  # Most calls will have only the first ones.
         own -= self._lasting.all
         if Entry(records.UNFIT, TOO_MANY) in own | lasting and not self._has_warned:
@@ -257,6 +266,12 @@ class Recording:
             return unfit[:1]
         personal = [each for each in own if each.kind == records.INDEX]
         return [*self._entries.in_short(sorted(own.difference(personal))), *personal, *self._own_files(call)]
+
+    def _places_matter(self, given: set[str], entries: set[Entry]) -> bool:
+        """Whether the call may have made a path from that of a `File`, which is absolute: another's, or any other."""
+        stems = {os.path.basename(origin).partition(".")[0] for origin in given}
+        paths = (each.name for each in (*entries, *self._lasting.all) if each.kind in records.PATHS)
+        return len(stems) < len(given) or any(map(os.path.isabs, paths))
 
     def _own_files(self, call: CurrentCall) -> list[Entry]:
         if not os.path.isdir(call.own_folder):

@@ -35,8 +35,13 @@ async def read_cache_file(directory: RunDirectory) -> CacheFile:
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
         data = await directory.link.call(files.read, directory.layout.cache)
         stored = json.loads(data or b"")
-        return CacheFile(facts=dict(stored["facts"]), classes=dict(stored["classes"]), modules=stored.get("modules"))
-    return CacheFile(facts={}, classes={}, modules={})
+        return CacheFile(
+            facts=dict(stored["facts"]),
+            classes=dict(stored["classes"]),
+            modules=stored.get("modules"),
+            files=dict(stored.get("files", ())),
+        )
+    return CacheFile(facts={}, classes={}, modules={}, files={})
 
 
 class EarlierRun:
@@ -73,6 +78,9 @@ class EarlierRun:
                 groups.append((present, []))
             groups[-1][1].append((match, outcome))
         for present, group in groups:
+            if present.files:
+                theirs = (await read_cache_file(source))["files"]
+                present = present._replace(files=dict(present.files.items() & theirs.items()))
             pieces = [_piece(match, outcome) for match, outcome in group]
             verdicts = await source.link.call(checking.find_outdated, source.root, pieces, tuple(present))
             for (match, outcome), stretches in zip(group, verdicts, strict=True):

@@ -32,6 +32,7 @@ class Presents:
         settings, inherited = view.snapshot.settings[request.settings], variables_for(request.settings, view.variables)
         conditions = await job_conditions.of(self._run.site, settings, request.resources, inherited)
         function, modules = settings.program
+        stored = await read_cache_file(directory)
         packages = []
         if settings.environment.packages:
             built = await directory.link.call(files.read, directory.layout.uses(settings.environment.name()))
@@ -39,10 +40,11 @@ class Presents:
         return Present(
             directory=conditions.directory,
             variables=conditions.values,
-            modules=(await read_cache_file(directory))["modules"] or {} if modules.sources else {},
+            modules=stored["modules"] or {} if modules.sources else {},
             origins={path: origin for path, (origin, _) in modules.sources.items()},
             code=directory.layout.code(modules.folder or 0),
             path=modules.path,
             packages=packages,
+            files=stored["files"],
             awaits_jobs="dependency" in request.resources,
         )
