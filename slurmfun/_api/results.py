@@ -271,8 +271,10 @@ def _packages_advice(words: str, asked: list[str]) -> str:
     messages = re.findall(r"(?:Import|ModuleNotFound)Error: (?!cannot import name)(.*)", words)
     if not (names := [name for message in messages for name in re.findall(r"['`](\w+)['`]", message)]):
         return ""
-    from slurmfun._provision.packages import distributions
-
+    try:
+        from slurmfun._provision.packages import distributions
+    except ImportError:  # This process is a job itself, and has only what its own calls need.
+        return ""
     if not (requirement := next(filter(None, map(distributions.requirement_for, names)), None)):
         return ""
     if len(asked) == 1 and asked[0].lower().endswith((".toml", ".lock")):

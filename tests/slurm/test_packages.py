@@ -355,6 +355,17 @@ def test_auto_follows_extras_and_passes_over_what_setuptools_leaves_in_a_project
 
 
 @locally
+def test_a_process_without_uv_can_resubmit_in_an_environment_that_is_whole(place, cluster, scripts, stage):
+    """A follow-up job is such a process."""
+    run = cluster.map(lambda _: 1 / (stage.enter("n") > 1) and work.versions("beta"), [0], packages=["beta"]).wait()
+    code = f"""
+        sys.modules.update(uv=None, packaging=None, tomli_w=None)
+        print(cluster.attach({run.id!r}).resubmit().result())
+    """
+    assert scripts.run(code, place=place).stdout == "[['2.0']]\n"
+
+
+@locally
 def test_another_program_cannot_resubmit_with_auto(place, scripts, cli):
     scripts.run("cluster.map(work.fail_on_odd, [1], name='odd').wait()", place=place)
     assert "another one started this run" in cli.error("resubmit", "odd", "--packages", "auto")

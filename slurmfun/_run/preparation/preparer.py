@@ -15,6 +15,7 @@ from slurmfun._format.settings import Environment
 from slurmfun._jobs.site import Site
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._run.directory import RunDirectory
+from slurmfun._run.preparation.environments import Provider
 from slurmfun._run.preparation.run_files import RunFiles
 from slurmfun._run.replica import Replica
 from slurmfun._site.link import despite_outages
@@ -56,12 +57,12 @@ class Preparer:
             self._show("")
 
     async def _build(self, run: RunDirectory, environment: Environment, needed: Prerequisites) -> None:
-        from slurmfun._run.preparation import environments
-
-        tell = functools.partial(self._tell, "the environment")
+        provider = Provider(
+            self._site, run, environment, functools.partial(self._tell, "the environment"), self._inform
+        )
         asked = None if environment.name() in self._checked else needed.packages  # A run keeps its versions.
         self._show("for the environment")
-        await despite_outages(lambda: environments.provide(self._site, run, environment, asked, tell, self._inform))
+        await despite_outages(lambda: provider.provide(asked))
         self._checked[environment.name()] = time.monotonic()
 
     def _is_in_place(self, name: str) -> bool:

@@ -28,6 +28,7 @@ from slurmfun._site.link import Output
 from slurmfun._site.shared.environments import has_listed_files
 
 UV_SECONDS = 3600
+_NO_SOLUTION = 1  # uv ends with another code if an index does not answer.
 _MOST_WORDS = 3000  # Characters, of what uv has said.
 _MOST_LINES = 5  # Of the user's, in an error.
 _LINUX = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux", "platform_release": "0"}
@@ -99,7 +100,7 @@ class DriverSide:
             command = ["pip", "compile", *self._sources(markers), *arguments]
             output = await self._in_project(command, asked.variables_for_resolving())
             guessed = [line for line in self._lines_in(output) if line.place == GUESSED]
-            if output.code == 0 or not guessed:
+            if output.code != _NO_SOLUTION or not guessed:
                 return output
             logger.warning("the jobs do without %s, which cannot be installed for them", guessed[0].name)
             self.requirements = dataclasses.replace(asked, lines=[line for line in asked.lines if line != guessed[0]])
