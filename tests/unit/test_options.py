@@ -285,7 +285,7 @@ def test_the_rules_name_real_options_and_every_field_of_the_stored_settings():
     named = {other for each in RULES.values() for other in (each.needs, *each.excludes) if other}
     assert named <= Options.__annotations__.keys()
     assert set(rules.stored_in("Policy")) == vars(Policy()).keys()
-    assert {"cwd", "inherited", *rules.stored_in("Environment")} == vars(Environment("", "")).keys()
+    assert {"cwd", "inherited", "asked", *rules.stored_in("Environment")} == vars(Environment("", "")).keys()
 
 
 def test_unsetting_an_option_unsets_those_that_need_it():
