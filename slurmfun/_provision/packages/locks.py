@@ -108,7 +108,7 @@ def state_of(path: str) -> str:
 
 def follow_pips_options(packages: list[Package], lines: list[Line]) -> None:
     """uv's resolution passes over the user's hashes, `--require-hashes` and `--prefer-binary`."""
-    hashed = [line for line in lines if _HASH.search(line.text)]
+    hashed = {line: line.name for line in lines if _HASH.search(line.text)}
     strict = [line for line in lines if line.kind == "require-hashes" or "--hash" in line.text]
     if any(line.kind == "requirement" and line.place in NOT_IN_A_FILE and line not in hashed for line in lines):
         strict = []  # The user has added packages to the file, and has no hashes for those.
@@ -117,7 +117,7 @@ def follow_pips_options(packages: list[Package], lines: list[Line]) -> None:
         names = {normal_name(package["name"])}
         if "archive" in package:
             names.add(Line("requirement", address_of(package["archive"]), "").name)
-        if own := [line for line in hashed if line.name in names]:
+        if own := [line for line, name in hashed.items() if name in names]:
             _keep_hashed(package, own)
         elif strict and "vcs" not in package:
             raise SetupError(f"{package['name']} has no --hash, and all need one because of {strict[0].place}")

@@ -61,7 +61,7 @@ class Requirements:
         the one that a requirements file names.
         """
         found = settings.with_options(self.variables, self.lines)
-        tables = [*self.uv_tables, *(table.get("pip", {}) for table in self.uv_tables)]
+        tables = settings.with_pip_tables(self.uv_tables)
         indexes = [index for table in tables for index in table.get("index", ())]
         if "UV_INDEX" in found or not all(index.get("default") or index.get("explicit") for index in indexes):
             first = [line.text for line in self.of_kind("index-url") if line.place != settings.PIPS_SETTINGS][-1:]

@@ -66,7 +66,7 @@ def pip_lines(texts: Iterable[bytes | None], variables: Mapping[str, str]) -> It
 
 def pip_lines_here(variables: Mapping[str, str], uv_tables: list[dict[str, Any]]) -> Iterator[Line]:
     paths = (Path(path) for path in pip_files(variables, sys.prefix) if os.access(path, os.R_OK))
-    tables = [*uv_tables, *(table.get("pip", {}) for table in uv_tables)]
+    tables = with_pip_tables(uv_tables)
     has_index = any("index-url" in each or any(i.get("default") for i in each.get("index", ())) for each in tables)
     for line in pip_lines([path.read_bytes() for path in paths], variables):
         is_missing = not is_remote(line.text) and not os.path.exists(line.text.removeprefix("file://"))
@@ -88,6 +88,11 @@ def uv_tables(directory: Path, variables: Mapping[str, str]) -> list[dict[str, A
     folders = [own, *(variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
     tables = [_nearest_table(directory), *(projects.read_toml(Path(each, "uv/uv.toml")) for each in folders)]
     return list(filter(None, tables))
+
+
+def with_pip_tables(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """These tables and the part of each that is for `uv pip`. Later ones win."""
+    return [each for table in reversed(tables) for each in (table, table.get("pip", {}))]
 
 
 def _nearest_table(directory: Path) -> dict[str, Any]:
@@ -160,5 +165,4 @@ def for_installing(tables: list[dict[str, Any]], setups: Mapping[str, str]) -> s
 
 
 def _chosen(tables: list[dict[str, Any]], names: re.Pattern[str]) -> dict[str, Any]:
-    each_table = (each for table in reversed(tables) for each in (table, table.get("pip", {})))
-    return {name: value for table in each_table for name, value in table.items() if names.fullmatch(name)}
+    return {name: value for table in with_pip_tables(tables) for name, value in table.items() if names.fullmatch(name)}

@@ -42,7 +42,8 @@ def make(asked: Requirements, before: dict[str, str], lock: Lock, environment: E
     sources = [source for package in lock.packages for source in locks.sources_of(package)]
     unhashed = [without_credentials(locks.address_of(source)) for source in sources if not source.get("hashes")]
     lines = [*settings.flags(asked.lines, "no-binary", "only-binary"), *sorted(map(locks.pin_of, lock.packages))]
-    key = digest_of([lines, unhashed, _build_digest(asked), machine, environment.setup])
+    build = _build_digest(asked)
+    key = digest_of([lines, unhashed, build, machine, environment.setup])
     folders = [] if asked.is_pylock else [*asked.local_projects, *lock.projects]
     paths = [Path(source["path"]) for source in sources if "path" in source]
     paths += [Path(each["path"]).parent for it in lock.packages for each in it.get("wheels", ()) if "path" in each]
@@ -54,7 +55,7 @@ def make(asked: Requirements, before: dict[str, str], lock: Lock, environment: E
         key=key,
         lock=lines,
         directory=str(asked.directory),
-        build=_build_digest(asked),
+        build=build,
         read=_states([*paths, *_files_of(folders)]) | before,
         is_dynamic=any(map(projects.is_dynamic, folders)),
     )
@@ -83,7 +84,7 @@ def is_current(record: Record, asked: Requirements) -> bool:
 def requirements_of(record: Record) -> Requirements:
     """Those that give the same packages again. They get this process's settings, and with those its credentials."""
     found = requirements.read(record["lock"], Path(record.get("directory", ".")).absolute())
-    if record.get("build", _build_digest(found)) != _build_digest(found):
+    if "build" in record and record["build"] != _build_digest(found):
         raise SetupError(f"uv's settings for building packages are no longer those of {record['directory']}.")
     # A lock of format 2 names its indexes. The same ones in this process's settings have their passwords too.
     pips = [line for line in found.lines if line.place == settings.PIPS_SETTINGS]
