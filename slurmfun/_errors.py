@@ -81,11 +81,11 @@ class JobError(SlurmfunError):
 
 
 class OutOfMemoryError(JobError):
-    """The job was killed for using more memory than it was given."""
+    """The job, or the call's slot, was killed for using more memory than it was given."""
 
 
 class TimeLimitError(JobError):
-    """The job reached its time limit."""
+    """The job reached its time limit, or the call its `time_per_call`."""
 
 
 class NodeFailureError(JobError):

@@ -17,6 +17,7 @@ from slurmfun._api.cluster import Cluster, parts_of
 from slurmfun._api.default import default_cluster
 from slurmfun._api.executor.cluster_executor import ClusterExecutor
 from slurmfun._errors import OptionError
+from slurmfun._options import most_nodes, with_implied
 from slurmfun._submit.capture import MAX_JOBS
 
 __all__ = ["SlurmfunBackend"]
@@ -36,7 +37,7 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         if not isinstance(cluster, Cluster | None):
             raise OptionError(f"cluster must be a slurmfun.Cluster, not {cluster!r}; sbatch's option is clusters=")
         self._destination, defaults = parts_of((cluster or default_cluster()).options(**options))
-        self._options = {"name": "joblib"} | defaults
+        self._options = {"name": "joblib"} | with_implied(defaults)
         self._executor = ClusterExecutor(self._destination, self._options)
         self._warm: dict[int, ClusterExecutor] = {}  # By how many workers each may have.
         self._pending: dict[Future[Any], tuple[ClusterExecutor, Any]] = {}  # With the `Parallel` that each is for.
@@ -50,7 +51,9 @@ class SlurmfunBackend(ParallelBackendBase):  # type: ignore[misc]
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
         options = self._options
-        return max(2, int(options.get("workers") or options.get("max_running") or _USUAL_WIDTH))
+        jobs, slots = int(options.get("workers") or options.get("max_running") or _USUAL_WIDTH), options.get("slots")
+        in_each = most_nodes(options) * (slots if isinstance(slots, int) else _USUAL_WIDTH) if slots else 1
+        return max(2, jobs * in_each)
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_for_process_pools: object) -> int:
         options = self._options

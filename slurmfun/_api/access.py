@@ -99,7 +99,7 @@ class RunAccess:
             with contextlib.suppress(ConnectError):
                 opened = block(earlier_stages.open_inputs(self.ref.workspace, self.ref.run))
                 for each in opened.keys() - self._inputs.keys():
-                    ref = RunRef(self.ref.workspace, opened[each])
+                    ref = RunRef(self.ref.workspace, opened[each], self.ref.allocation)
                     access = RunAccess(ref, self._options, self._new_handle, opened_with=self.opened_with)
                     self._inputs[each] = self._new_handle(access)
         return self._inputs.get(name)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from slurmfun._api.access import RunAccess
-from slurmfun._api.job import Job, Timeout, seconds
+from slurmfun._api.job import Job, Timeout, check_tail, seconds
 from slurmfun._api.results import Loaded
+from slurmfun._core.run import measures
 from slurmfun._core.run.outcomes import Returned, State
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import OptionError
@@ -21,6 +22,7 @@ from slurmfun._loop import block, bridge
 from slurmfun._modules import modules
 from slurmfun._program.inputs import Handle, Target, resolved_by
 from slurmfun._program.values import Arguments
+from slurmfun._run import call_logs
 from slurmfun._run.results import fetching
 from slurmfun._run.results.fetching import Fetched
 from slurmfun._workspace.run_job import RunJob
@@ -56,9 +58,10 @@ class CallMethods(Handle, Generic[T]):
 
     @property
     def elapsed(self) -> timedelta | None:
-        """How long the function took to return or raise."""
-        durations = self._access.ref.snapshot.durations(range(self._index, self._index + 1))
-        return next((timedelta(seconds=took) for _, took in durations), None)
+        """How long the function has been running, or ran until it returned, raised or was killed."""
+        ref = self._access.ref
+        took = measures.elapsed(ref.snapshot, self._index, ref.run.site.now())
+        return None if took is None else timedelta(seconds=took)
 
     @property
     def progress(self) -> dict[str, Any]:
@@ -115,6 +118,22 @@ class CallMethods(Handle, Generic[T]):
         """The same as `arguments`, without blocking the event loop."""
         return await asyncio.to_thread(self._load_arguments, await bridge(self._fetch_arguments()))
 
+    def log(self, tail: int | None = None) -> str:
+        """The call's own output in its latest job, or its last `tail` lines. Empty while there is none."""
+        return block(self._log(check_tail(tail)))
+
+    async def log_async(self, tail: int | None = None) -> str:
+        """The same as `log`, without blocking the event loop."""
+        return await bridge(self._log(check_tail(tail)))
+
+    async def _log(self, lines: int | None) -> str:
+        run = self._access.ref.run
+        if not (jobs := run.snapshot.jobs_of(self._index)):
+            return ""
+        if jobs[-1].call is not None:
+            return await RunJob(run, jobs[-1]).log(lines)
+        return await call_logs.read_shared(run.storage.readable, jobs[-1], self._index, lines)
+
     def download(self, to: str | os.PathLike[str] | None = None) -> Path:
         """Copy what is now in the call's own directory, `current().dir`, into the folder `to`, and give that folder.
 
@@ -154,7 +173,7 @@ class CallMethods(Handle, Generic[T]):
             return cast(T, here.run_other(call, fn, initializer, lambda: results.load_rows(call.arguments, calls)[0]))
 
     def cancel(self) -> None:
-        """Cancel the call unless it has ended. If it is running, its job is stopped. The run's other calls go on."""
+        """Cancel the call unless it has ended. If it is running, its job or slot is stopped. The other calls go on."""
         self._access.cancel(Ranges.of([self._index]))
 
     def _ended(self, snapshot: Snapshot) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
-from slurmfun._api import external_jobs
+from slurmfun._api import allocation, external_jobs
 from slurmfun._api.access import RunAccess
 from slurmfun._api.after import named_by_after
 from slurmfun._api.destination import Destination
@@ -22,7 +22,7 @@ from slurmfun._jobs.scheduler import Estimate
 from slurmfun._jobs.site import Ssh
 from slurmfun._log import logger
 from slurmfun._loop import block, bridge
-from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize, rules
+from slurmfun._options import Layer, Options, Profile, load_profile, merge, normalize, rules, with_implied
 from slurmfun._program.inputs import STAR
 from slurmfun._program.values import Arguments
 from slurmfun._run.open_run import OpenRun
@@ -82,13 +82,22 @@ class Cluster:
         return _put_together(cls(), Destination(None, None, local=True), merge(normalize(options)))
 
     @classmethod
+    def allocation(cls, **options: Unpack[Options]) -> Self:
+        """All the nodes of the allocation that this process is in, from `salloc` or a batch script.
+
+        Nothing is submitted. `slots="auto"` is the default, and runs that overlap in time share the nodes.
+        """
+        destination = Destination(None, None, may_fall_back=False, allocation=allocation.current_id())
+        return _put_together(cls(), destination, allocation.defaults()).options(**options)
+
+    @classmethod
     def from_profile(cls, name: str | None = None) -> Self:
         """A profile from the config file; without a name, the one that the top-level functions use."""
         return configured(cls(), load_profile(name))
 
     def options(self, **overrides: Unpack[Options]) -> Self:
         """A copy with other defaults, which shares the connection and the monitor."""
-        return _put_together(copy.copy(self), self._destination, self._with(overrides))
+        return _put_together(copy.copy(self), self._destination, self._merged(overrides))
 
     @overload
     def map(self, fn: Callable[[A], Later[T]], run: Run[A], /, **options: Unpack[Options]) -> Run[T]: ...
@@ -189,7 +198,7 @@ class Cluster:
                 "map(fn, items) is far quicker, and so is executor().submit.",
                 _MANY_SUBMITS,
             )
-        return self._start(fn, iter([Arguments.of(args, kwargs) if kwargs else args]), self._defaults).calls[0]
+        return self._start(fn, iter([Arguments.of(args, kwargs) if kwargs else args]), self._with({})).calls[0]
 
     def attach(self, name: str) -> Run[Any]:
         """Pick up a run, by its id or as the newest of that name, and drive it if nobody does."""
@@ -293,10 +302,17 @@ class Cluster:
 
     def __repr__(self) -> str:
         here = "of local processes" if self._destination.local else "on this machine"
+        here = f"in allocation {self._destination.allocation}" if self._destination.allocation else here
         return f"<Cluster {self._destination.host or here}>"
 
     def _with(self, options: Mapping[str, object]) -> Layer:
-        return merge(self._defaults, normalize(options))
+        return with_implied(self._merged(options))
+
+    def _merged(self, options: Mapping[str, object]) -> Layer:
+        given = normalize(options)
+        if self._destination.allocation:
+            allocation.check(given)
+        return merge(self._defaults, given)
 
     def _start(
         self,
@@ -365,7 +381,7 @@ def configured(cluster: C, profile: Profile) -> C:
 def handle_for(cluster: Cluster, catalog: Catalog, run: OpenRun) -> Run[Any]:
     """That of a run which the cluster has found in its work directory."""
     destination, defaults = parts_of(cluster)
-    ref = RunRef(catalog.workspace, run)
+    ref = RunRef(catalog.workspace, run, catalog.allocation)
     return Run(RunAccess(ref, defaults, Run, opened_with=destination.expected_scheduler(catalog)))
 
 

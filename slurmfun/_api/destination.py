@@ -23,12 +23,15 @@ _MEANT_FOR_SLURM = ("partition", "account", "qos", "reservation", "constraint", 
 
 
 class Destination:
-    def __init__(self, host: str | None, ssh: Ssh, *, local: bool = False, may_fall_back: bool = True) -> None:
+    def __init__(
+        self, host: str | None, ssh: Ssh, *, local: bool = False, may_fall_back: bool = True, allocation: str = ""
+    ) -> None:
         if host is not None and not (isinstance(host, str) and re.fullmatch(r"[^\s-]\S*", host := host.strip())):
             raise OptionError(f'the host must be what you would give to ssh, such as "me@login", not {host!r}')
         if ssh is not None and (host is None or not isinstance(ssh, str | dict) or ssh == ""):
             raise OptionError('ssh= goes with a host, and is a dict of asyncssh options or a command such as "ssh"')
         self.host, self.ssh, self.local, self._may_fall_back = host, ssh, local, may_fall_back
+        self.allocation = allocation  # The id of the job in which calls run, if they are not submitted.
         self.submits = itertools.count(1)
         self._remote: Site | None = None
         self._lock = threading.Lock()
@@ -66,7 +69,7 @@ class Destination:
             workdir = os.path.abspath(os.path.expanduser(workdir))
         if re.search(r"[\\\n]", workdir):
             raise OptionError(f"workdir: Slurm cannot write logs below {workdir!r}, for its backslash or newline")
-        return Catalog(workspace.current(), site, workdir.rstrip("/"), site.capture_environment())
+        return Catalog(workspace.current(), site, workdir.rstrip("/"), site.capture_environment(self.allocation))
 
 
 @functools.cache

@@ -59,6 +59,9 @@ class InspectedRun:
     def snapshot(self) -> Snapshot:
         return self._open.snapshot
 
+    def now(self) -> float:
+        return self._open.site.now()
+
     def progress(self) -> Progress:
         self._inspect_inputs()
         return progress_of(self._ref)
@@ -130,6 +133,11 @@ class InspectedRun:
         """At most `size` bytes of each log, from these offsets. Logs are named as in `JobSnapshot.log`."""
         source = self._open.storage.readable
         return block(source.link.each(files.read, [(source.root + log, at, at + size) for log, at in starts.items()]))
+
+    def read_call_log(self, job: JobSnapshot, index: int, start: int) -> tuple[bytes, int]:
+        """The next of a call's own output in a shared job's log, and the offset from which to go on."""
+        source = self._open.storage.readable
+        return block(source.link.call(logs.of_call, source.root + job.log, index, start))
 
     def log_tails(self, jobs: list[JobSnapshot], lines: int) -> list[tuple[str, int]]:
         """The last lines of each job's log, and the size of the log."""

@@ -95,11 +95,11 @@ class Job:
 
     def log(self, tail: int | None = None) -> str:
         """The job's output, or its last `tail` lines. Empty while there is none."""
-        return block(self._source.log(_lines(tail)))
+        return block(self._source.log(check_tail(tail)))
 
     async def log_async(self, tail: int | None = None) -> str:
         """The same as `log`, without blocking the event loop."""
-        return await bridge(self._source.log(_lines(tail)))
+        return await bridge(self._source.log(check_tail(tail)))
 
     def cancel(self) -> None:
         """Have Slurm cancel the job. This returns at once."""
@@ -119,7 +119,7 @@ def source_of(job: Job) -> JobSource:
     return job._source  # noqa: SLF001 - This is the one way in.
 
 
-def _lines(tail: int | None) -> int | None:
+def check_tail(tail: int | None) -> int | None:
     if tail is not None and (not isinstance(tail, int) or tail < 0):
         raise OptionError(f"tail must be a number of lines, not {tail!r}")
     return tail

@@ -68,7 +68,7 @@ def load(ref: RunRef, results: Results, snapshot: Snapshot, piece: Piece) -> lis
         loaded = results.load([item])
         values.update(zip(item.calls, loaded.items, strict=True))
         errors |= {item.calls[position]: str(values.pop(item.calls[position])) for position in loaded.failures}
-    maker, view, rows = RowMaker(snapshot), ref.view, []
+    maker, view, rows = RowMaker(snapshot, ref.run.site.now()), ref.view, []
     for index, arguments in zip(piece.calls, _arguments(results, snapshot, piece), strict=True):
         rows.append(maker.row(index, arguments, result_columns(values.get(index)), view.report_of(index)))
         if index in errors:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, SupportsIndex, TypeVar, Unpack, overload
 
-from slurmfun._api import rows
+from slurmfun._api import allocation, rows
 from slurmfun._api.access import RunAccess, access_of, is_done
 from slurmfun._api.call import CallMethods
 from slurmfun._api.calls import Calls
@@ -29,6 +29,7 @@ from slurmfun._options import Options, normalize
 from slurmfun._program.inputs import Handle, Target
 from slurmfun._run.results import fetching
 from slurmfun._workspace import deleting, resubmission
+from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.run_job import RunJob
 from slurmfun._workspace.stages import earlier_stages
 
@@ -247,6 +248,8 @@ class Run(Handle, Generic[T]):
         In a pipeline, the inputs that those calls lack are resubmitted first.
         """
         layer = normalize(overrides)
+        if self._ref.allocation:
+            allocation.check(layer)
         resubmission.check_scheduler(self._ref.snapshot, self._access.opened_with)
         self._access.results.keep_alive(earlier_stages.resubmit(self._ref, self._indices(calls), fn, code, layer))
         self._access.progress.mode = layer.get("progress", self._access.progress.mode)
@@ -271,11 +274,11 @@ class Run(Handle, Generic[T]):
 
     def stats(self) -> Report:
         """What the jobs asked for and used. Waits a bounded time for accounting."""
-        return _report(block(self._ref.until_accounted()))
+        return _report(block(self._ref.until_accounted()), self._ref)
 
     async def stats_async(self) -> Report:
         """The same as `stats`, without blocking the event loop."""
-        return await asyncio.to_thread(_report, await bridge(self._ref.until_accounted()))
+        return await asyncio.to_thread(_report, await bridge(self._ref.until_accounted()), self._ref)
 
     def __enter__(self) -> Self:
         return self
@@ -367,7 +370,7 @@ class Call(CallMethods[T]):
         return hash((self._run.name, self._index))
 
 
-def _report(snapshot: Snapshot) -> Report:
+def _report(snapshot: Snapshot, ref: RunRef) -> Report:
     from slurmfun._display.report import Report
 
-    return Report(snapshot)
+    return Report(snapshot, ref.run.site.now())

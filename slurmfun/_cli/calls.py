@@ -33,7 +33,7 @@ def calls(
         say_json([finite(row) for _, row in listed])
     elif csv:
         rows = [row for _, row in listed]
-        write(as_csv(_columns(rows or [RowMaker(inspected.snapshot).row(0, {}, {}, {})]), rows))
+        write(as_csv(_columns(rows or [RowMaker(inspected.snapshot, 0).row(0, {}, {}, {})]), rows))
     elif lines := [_line(call, row) for call, row in listed]:
         write(Table(["INDEX", "STATE", "ELAPSED", "JOB", "CALL", "ERROR"], lines).text() + "\n")
     else:
@@ -43,7 +43,7 @@ def calls(
 
 def _named_rows(inspected: InspectedRun, *, failed: bool) -> Iterator[tuple[str, Row]]:
     snapshot = inspected.snapshot
-    maker, indices = RowMaker(snapshot), list(snapshot.failed) if failed else range(snapshot.size)
+    maker, indices = RowMaker(snapshot, inspected.now()), list(snapshot.failed) if failed else range(snapshot.size)
     for start in range(0, len(indices), _CALLS_AT_ONCE):
         for index, (name, arguments) in inspected.describe(indices[start : start + _CALLS_AT_ONCE]).items():
             yield name, maker.row(index, arguments, {}, inspected.run.calls[index].progress)

@@ -1,6 +1,7 @@
 """slurmfun logs"""
 
 import codecs
+import itertools
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from slurmfun._cli.output import Exit, tell, write
 from slurmfun._cli.watching import updates
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._format.logs import last_lines
 from slurmfun._log import printable
 
 _CHUNK_BYTES = 1 << 18
@@ -21,14 +23,14 @@ _LOGS_PER_REQUEST = 50
 def logs(
     inspector: Inspector,
     name: RunName,
-    index: Annotated[int | None, Argument(metavar="[INDEX]", help="Only the jobs that ran this call.")] = None,
+    index: Annotated[int | None, Argument(metavar="[INDEX]", help="Only this call's own output.")] = None,
     failed: Annotated[bool, Option("--failed", help="Only the jobs in which a call failed.")] = False,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the work ends.")] = False,
     tail: Annotated[int | None, Option("--tail", min=1, metavar="N", help="Only each log's last N lines.")] = None,
 ) -> Exit:
     """Print the output of a run's jobs."""
     inspected = inspector.open(name)
-    run, printer = inspected.run, _Printer(inspected, tail, headings=index is None)
+    run, printer = inspected.run, _Printer(inspected, tail, index)
     if index is not None:
         check_call(run, index)
     for _ in updates(inspector, inspected) if follow else [None]:
@@ -62,9 +64,9 @@ class _Log:
 class _Printer:
     """Prints what is new in each log, a chunk at a time, since a log may be larger than memory."""
 
-    def __init__(self, inspected: InspectedRun, tail: int | None, *, headings: bool) -> None:
+    def __init__(self, inspected: InspectedRun, tail: int | None, index: int | None) -> None:
         self.latest: str | None = None  # The job whose output came last.
-        self._inspected, self._tail, self._headings = inspected, tail, headings
+        self._inspected, self._tail, self._index, self._headings = inspected, tail, index, index is None
         self._logs: dict[str, _Log] = {}
         self._names: dict[int, str] = {}
         self._mid_line = False
@@ -72,11 +74,29 @@ class _Printer:
     def print_news(self, jobs: list[JobSnapshot]) -> None:
         self._headings |= len(jobs) > 1
         self._names |= self._inspected.names({job.call for job in jobs if job.call is not None} - self._names.keys())
-        if self._tail:
-            for job, (text, size) in zip(jobs, self._inspected.log_tails(jobs, self._tail), strict=True):
+        tail, self._tail = self._tail, None
+        for is_shared, alike in itertools.groupby(jobs, key=lambda job: job.has_labels and self._index is not None):
+            (self._print_own_lines if is_shared else self._print_whole)(list(alike), tail)
+
+    def _print_own_lines(self, jobs: list[JobSnapshot], tail: int | None) -> None:
+        assert self._index is not None
+        for job in jobs:
+            log, kept = self._logs.setdefault(job.id, _Log()), b""
+            while True:
+                chunk, log.offset = self._inspected.read_call_log(job, self._index, log.offset)
+                if not chunk:
+                    break
+                if tail:
+                    kept = last_lines(kept + chunk, tail)
+                else:
+                    self._print(job, log.decoder.decode(chunk))
+            self._print(job, log.decoder.decode(kept))
+
+    def _print_whole(self, jobs: list[JobSnapshot], tail: int | None) -> None:
+        if tail:
+            for job, (text, size) in zip(jobs, self._inspected.log_tails(jobs, tail), strict=True):
                 self._logs[job.id] = _Log(size)
                 self._print(job, text)
-            self._tail = None
         growing = [job for job in jobs if not self._logs.setdefault(job.id, _Log()).complete]
         for start in range(0, len(growing), _LOGS_PER_REQUEST):
             batch = growing[start : start + _LOGS_PER_REQUEST]

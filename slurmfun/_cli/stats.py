@@ -24,7 +24,7 @@ def stats(
         raise OptionError("--csv and --json exclude each other. Keep one.")
     inspected = inspector.open(name)
     inspected.ask_about_jobs()  # `run.stats()` would drive the run to wait for accounting.
-    report = Report(inspected.snapshot)
+    report = Report(inspected.snapshot, inspected.now())
     if plot:
         report.plot(plot)
     if json:

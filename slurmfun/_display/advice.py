@@ -1,26 +1,31 @@
 """The request to make next time: what the hungriest job needed, and some room to spare."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from slurmfun._core.run.outcomes import Aborted, State
-from slurmfun._core.run.snapshot import Snapshot
+from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._display.usage import JobRow
 from slurmfun._format.events import Cause
 from slurmfun._format.status import Usage
 from slurmfun._log import plural
-from slurmfun._options import format_duration, format_size
+from slurmfun._options import format_duration, format_size, several_tasks
 
 _SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
 _AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.
 _LEAST_MIB = 100
 _NOTABLE_CACHE = 0.5  # The share of the peak that a job must have read or written for that to be mentioned.
 _CPU_NOISE = 0.2
+_BUSY_ENOUGH = 0.7
+_MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
 
 
 def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
+    own_limits = {stop.failure for stop in snapshot.stops.values()}
     # A kill that a retry has made up for says less than the retry's own figures.
     failures = (outcome.failure for _, outcome in snapshot.outcomes.failures() if isinstance(outcome, Aborted))
+    failures = (failure for failure in failures if failure not in own_limits)
     killed = {snapshot.jobs[failure.job].id: failure.cause for failure in failures if failure.job is not None}
     killed |= dict.fromkeys((job.id for job in snapshot.kept_despite_memory), Cause.OUT_OF_MEMORY)
     # Jobs that all failed early say nothing about what the work needs.
@@ -28,10 +33,55 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     measured = rows if worked else []
     ranks = max((job.ranks for job in snapshot.jobs.values()), default=1)
     needed = {job.id: job.usage.get("needed_rss") for job in snapshot.jobs.values()}
-    advice = list(_memory(measured, [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY], needed, ranks))
+    is_whole = any(_has_whole_nodes(job) for job in snapshot.jobs.values())
+    out_of_memory = [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY]
+    # A whole node is paid for however little of its memory is asked for, and a site may refuse such a request.
+    asks_for_memory = any(job.resources.get(name) for job in snapshot.jobs.values() for name in _MEMORY_OPTIONS)
+    advice = list(_memory([] if is_whole and not asks_for_memory else measured, out_of_memory, needed, ranks))
     if not snapshot.settings[-1].policy.checkpoint:  # Such jobs are meant to reach their limit.
         advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
-    return [*advice, *_cpus(measured, ranks)]
+    if any(row.slots for row in rows):
+        return [*advice, *_own_limits(snapshot), *_slots(measured)]
+    cpus = _spare_cpus(snapshot, measured) if is_whole else _cpus(measured, ranks)
+    return [*advice, *_own_limits(snapshot), *cpus]
+
+
+def _has_whole_nodes(job: JobSnapshot) -> bool:
+    """Whether it has asked for them, or has got far more CPUs than it has asked for."""
+    is_plain = not (several_tasks(job.resources) or {"mincpus", "cpus_per_gpu"} & job.resources.keys())
+    given = job.cpus_on_node or job.status.cpus or 0
+    return bool(job.resources.get("exclusive")) or (is_plain and given > 2 * int(job.resources.get("cpus_per_task", 1)))
+
+
+def _own_limits(snapshot: Snapshot) -> Iterator[str]:
+    """This is about the calls that were stopped while their jobs went on."""
+    failures = (outcome.failure for _, outcome in snapshot.outcomes.failures() if isinstance(outcome, Aborted))
+    stops = {stop.failure for stop in snapshot.stops.values()}
+    causes = Counter(failure.cause for failure in failures if failure in stops)
+    if count := causes[Cause.TIME_LIMIT]:
+        yield f"{plural(count, 'call')} ran for longer than time_per_call: raise it, or give retries=Retry(1, time=2)"
+    if count := causes[Cause.OUT_OF_MEMORY]:
+        yield f'{plural(count, "call")} ran out of memory in a slot: give each slot more, as in slots={{"mem": ...}}'
+
+
+def _slots(rows: list[JobRow]) -> Iterator[str]:
+    """Each figure is weighted by the time that is paid for."""
+    rows = [row for row in rows if row.slots and row.slots_busy is not None and row.elapsed]
+    if not (paid := sum((row.slots or 0) * (row.elapsed or 0) for row in rows)):
+        return
+    busy = sum((row.slots or 0) * (row.elapsed or 0) * (row.slots_busy or 0) for row in rows) / paid
+    if busy < _BUSY_ENOUGH:
+        yield f"the slots were busy {busy:.0%} of the time: fewer nodes or workers, or more calls, would waste less"
+
+
+def _spare_cpus(snapshot: Snapshot, rows: list[JobRow]) -> Iterator[str]:
+    """On a whole node, asking for fewer CPUs changes nothing."""
+    busiest, given = _most(row.cpus_used for row in rows), _most(row.cpus for row in rows)
+    enough = max(1, math.ceil(busiest - _CPU_NOISE))
+    if rows and 2 * enough <= given and not snapshot.settings[-1].policy.launch:
+        used = f", and the busiest used {busiest:.1f}" if busiest else ""
+        slots = '"auto"' if enough == 1 else f'{{"cpus": {enough}}}'
+        yield f"Slurm gave each job {given:.0f} CPUs{used}: run several calls at once, with slots={slots}"
 
 
 def _memory(rows: list[JobRow], killed: list[JobRow], needed: Usage, ranks: int) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from slurmfun._core.run import measures
 from slurmfun._core.run.outcomes import Aborted, Raised
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.reports import Values
@@ -14,9 +15,8 @@ Row = dict[str, Any]
 
 
 class RowMaker:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._jobs: dict[int, Row] = {}  # A worker's columns are the same for all of its calls.
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self._snapshot, self._now = snapshot, now
 
     def row(self, index: int, arguments: Mapping[str, Any], result: Row, progress: Values) -> Row:
         """`result` has the columns of the call's result, if they are wanted."""
@@ -27,7 +27,8 @@ class RowMaker:
             "state": snapshot.call_state(index).value,
             **result,
             "error": self._error(index),
-            "elapsed": next((seconds for _, seconds in snapshot.durations(range(index, index + 1))), None),
+            "elapsed": measures.elapsed(snapshot, index, self._now),
+            "max_rss": measures.peak(snapshot, index),
             **self._job_columns(index),
             "cached": snapshot.is_cached(index),
             **{f"progress.{name}": value for name, value in progress.items()},
@@ -40,11 +41,8 @@ class RowMaker:
 
     def _job_columns(self, index: int) -> Row:
         if not (jobs := self._snapshot.jobs_of(index)):
-            return {"max_rss": None, "job": None, "node": None}
-        if (job := jobs[-1]).number not in self._jobs:
-            peak = job.usage.get("max_rss")
-            self._jobs[job.number] = {"max_rss": peak and int(peak), "job": job.id, "node": job.status.nodes or None}
-        return self._jobs[job.number]
+            return {"job": None, "node": None}
+        return {"job": jobs[-1].id, "node": jobs[-1].status.nodes or None}
 
 
 def argument_column(name: str) -> str:

@@ -32,15 +32,18 @@ class _Picture(Figure):
 
 def draw(name: str, jobs: list[JobRow]) -> Figure:
     figure = _Picture(figsize=(10, min(7, 2.4 + 0.16 * len(jobs))), layout="constrained")
-    timeline, memory = figure.subplots(1, 2, sharey=True, width_ratios=[2, 1])
+    widths = [2, 1, 1] if any(job.slots for job in jobs) else [2, 1]
+    timeline, memory, *slots = panels = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
     figure.suptitle(name, fontweight="bold", parse_math=False)
     _draw_timeline(timeline, jobs)
     _draw_memory(memory, jobs)
+    for axes in slots:
+        _draw_slots(axes, jobs)
     timeline.set_ylim(max(1, len(jobs)) - 0.4, -0.6)
     timeline.set_ylabel("job")
     timeline.yaxis.set_major_locator(MaxNLocator(25, integer=True, min_n_ticks=1))
     timeline.yaxis.set_major_formatter(FuncFormatter(lambda y, _: jobs[int(y)].job if 0 <= y < len(jobs) else ""))
-    for axes in (timeline, memory):
+    for axes in panels:
         axes.autoscale(axis="x")
         axes.set_xlim(left=0)
         axes.spines[["top", "right"]].set_visible(False)
@@ -87,6 +90,14 @@ def _draw_memory(axes: Axes, jobs: list[JobRow]) -> None:
     _add_bars(axes, requested, "requested", _WAITING, len(jobs))
     _add_bars(axes, peaks, "peak", "#34568b", len(jobs))
     axes.set_xlabel(f"memory ({unit_name})")
+
+
+def _draw_slots(axes: Axes, jobs: list[JobRow]) -> None:
+    given: list[Bar] = [(row, 0, job.slots) for row, job in enumerate(jobs) if job.slots]
+    busy: list[Bar] = [(row, 0, (job.slots or 0) * job.slots_busy) for row, job in enumerate(jobs) if job.slots_busy]
+    _add_bars(axes, given, "idle", _WAITING, len(jobs))
+    _add_bars(axes, busy, "busy", COLOURS[State.running], len(jobs))
+    axes.set_xlabel("slots, on average")
 
 
 def _add_bars(axes: Axes, bars: list[Bar], label: str, colour: str, rows: int) -> None:

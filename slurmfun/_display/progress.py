@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from slurmfun._core.run import summary
+from slurmfun._core.run import measures, summary
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.summary import JobStats, Progress
 from slurmfun._core.run.view import REPORTS_SHOWN
@@ -38,7 +38,11 @@ def progress_of(ref: RunRef) -> Progress:
     reasons += Counter({f"for {view.cache_source or 'the cache'}": snapshot.held})
     if view.preparing:
         reasons = Counter({view.preparing: snapshot.counts.get(State.queued) or len(snapshot.failed) or 1})
-    return Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, view.names)
+    progress = Progress(snapshot.manifest["name"], snapshot.counts, began, reasons, start, stale, reports, view.names)
+    if not snapshot.settings or not snapshot.settings[-1].policy.slots:
+        return progress
+    slots = sum(job.slots for job in snapshot.live_jobs if not (job.status.over or job.closed))
+    return progress._replace(slots=slots, slots_busy=measures.busy_share(snapshot.jobs.values(), ref.run.site.now()))
 
 
 class RunProgress(ProgressSource):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from slurmfun._core.run import measures
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, as_csv, html_block, one_line
@@ -31,13 +32,13 @@ class Report:
 
     __module__ = "slurmfun"
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
         self._id, self._name = snapshot.id, snapshot.manifest["name"]
         self._calls, self._done = snapshot.size, snapshot.done
-        self._jobs = usage.rows_of(snapshot)
+        self._jobs = usage.rows_of(snapshot, now)
         self._advice = advice.advise(snapshot, self._jobs)
         self._warnings = snapshot.warnings()
-        self._slowest = dict(heapq.nlargest(_SLOWEST, snapshot.durations(), key=lambda item: item[1]))
+        self._slowest = dict(heapq.nlargest(_SLOWEST, measures.durations(snapshot, now), key=lambda item: item[1]))
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each job, ready for `pandas.DataFrame`. Durations are seconds, and sizes are bytes."""
@@ -89,12 +90,15 @@ class Report:
             gpu_rows.append(_compare("GPUs", gpus, [job.gpu_util and job.gpu_util / 100 for job in jobs], _count))
         if any(gpu_memory := [job.gpu_mem for job in jobs]):
             gpu_rows.append(["GPU memory", "", *_median_and_most(gpu_memory, format_size), ""])
+        slots = [job.slots for job in jobs]
+        busy = [job.slots and job.slots_busy and job.slots * job.slots_busy for job in jobs]
         return Table(
             ["each job", "requested", "median", "most", "share used"],
             [
                 _compare("memory", [job.mem for job in jobs], [job.max_rss for job in jobs], format_size),
                 _compare("CPUs", [job.cpus for job in jobs], [job.cpus_used for job in jobs], _count),
                 *gpu_rows,
+                *([_compare("busy slots", slots, busy, _count)] if any(slots) else []),
                 _compare("time", [job.time_limit for job in jobs], [job.elapsed for job in jobs], format_duration),
                 ["queue wait", "", *_median_and_most([job.queue_wait for job in jobs], format_duration), ""],
             ],

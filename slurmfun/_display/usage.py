@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from slurmfun._core.run import summary
+from slurmfun._core.run import measures, summary
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
 from slurmfun._format.events import Cause
@@ -45,13 +45,15 @@ class JobRow:
     gpu_hours: float | None  # Over all of its starts.
     gpu_mem: int | None
     gpu_util: float | None  # As a percentage of one GPU.
+    slots: int | None  # On all of its nodes.
+    slots_busy: float | None  # The share of their time that they have spent in calls, from 0 to 1.
 
 
-def rows_of(snapshot: Snapshot) -> list[JobRow]:
-    return [_row(snapshot, job) for job in snapshot.jobs.values()]
+def rows_of(snapshot: Snapshot, now: float) -> list[JobRow]:
+    return [_row(snapshot, job, now) for job in snapshot.jobs.values()]
 
 
-def _row(snapshot: Snapshot, job: JobSnapshot) -> JobRow:
+def _row(snapshot: Snapshot, job: JobSnapshot, now: float) -> JobRow:
     status, state, usage = job.status, job.last_known_state, job.usage
     stats = summary.stats_of(status, usage)
     elapsed, cpu_time = _seconds(stats.elapsed), _seconds(stats.cpu_time)
@@ -89,6 +91,8 @@ def _row(snapshot: Snapshot, job: JobSnapshot) -> JobRow:
         gpu_hours=gpus * all_starts / 3600 if gpus and all_starts else None,
         gpu_mem=int(usage.get("gpu_mem") or 0) or None,
         gpu_util=usage.get("gpu_util"),
+        slots=job.slots or None,
+        slots_busy=measures.busy_share([job], now),
     )
 
 

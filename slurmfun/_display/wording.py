@@ -31,9 +31,11 @@ def elapsed(progress: Progress) -> str:
 
 
 def remarks(progress: Progress) -> str:
-    """Why jobs wait, and until when."""
+    """How busy the slots are, and why jobs wait, and until when."""
     reasons = progress.reasons.most_common(2)
     words = [f"{count:,} waiting{'' if reason.startswith('for ') else ':'} {reason}" for reason, count in reasons]
+    if progress.slots:
+        words.insert(0, f"{progress.counts.get(State.running, 0):,} of {progress.slots:,} slots busy")
     if start := progress.expected_start:
         soon = start.timestamp() < time.time() + 20 * 3600
         words.append(f"next expected {start:%H:%M}" if soon else f"next expected {start:%a %d %b %H:%M}")
@@ -72,6 +74,8 @@ def closing(progress: Progress, jobs: Iterable[JobStats], in_sequence: float) ->
     each = ", ".join(f"{name} {text}" for name, text in figures.items() if text)
     speed_up = in_sequence / max(time.time() - progress.began, 1e-3)
     lines = [f"each job: {each}"] if each else []
+    if progress.slots_busy is not None:
+        lines.append(f"the slots were busy {progress.slots_busy:.0%} of the time")
     if in_sequence and progress.counts.get(State.finished):
         factor = f"{speed_up:.1f}x" if speed_up >= 0.1 else "below 0.1x"
         lines.append(f"speed-up {factor}: in sequence, the work takes {format_duration(in_sequence)}")

@@ -11,10 +11,11 @@ gap there, and starts with a list of its gaps.
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 import struct
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from typing import Any
 
 from slurmfun._format import nfs
 from slurmfun._format.layout import Layout
@@ -23,6 +24,7 @@ OFFSET = struct.Struct("<Q")
 FUNCTION_OFFSETS = struct.Struct("<QQ")
 
 LARGE_PIECE = 64 << 10  # From this size on, pickle writes a buffer apart from what surrounds it.
+_LARGEST_READ = 0x7FFFF000  # The system gives no more at once.
 _HAS_GAPS = b"\xff" * 8  # Neither a pickle nor an offset starts like this. The number of gaps follows.
 _GAP = struct.Struct("<QQQ")  # Its place in the rest of the record, and the bounds in the file of what fills it.
 
@@ -60,35 +62,40 @@ def parts_of(record: bytes) -> list[bytes | range]:
     return [*parts, record[done:]]
 
 
-def _filled(path: str, records: Iterable[bytes]) -> Iterator[bytes]:
-    for record in records:
-        if record.startswith(_HAS_GAPS):
-            with open(path, "rb") as file:
-                record = b"".join(_read(file, part) if isinstance(part, range) else part for part in parts_of(record))
-        yield record
-
-
-def _read(file: BinaryIO, place: range) -> bytes:
-    file.seek(place.start)
-    return file.read(len(place))
-
-
 def refresh(layout: Layout) -> None:
     """A node may have cached the sizes that these files had before an executor added to them."""
     for path in (layout.argument_index, layout.arguments, layout.call_functions):
         nfs.refresh(path)
 
 
-def read(layout: Layout, calls: range, calls_per_pickle: int) -> Iterator[bytes | tuple[Any, ...]]:
-    """For each call its tuple or, where loading that may fail the call, its pickle."""
-    start, stop = index_bounds(calls, calls_per_pickle)
-    with open(layout.argument_index, "rb") as index, open(layout.arguments, "rb") as file:
-        index.seek(start)
-        offsets = parse_index(index.read(stop - start))
-        file.seek(offsets[0])
-        pickles = map(file.read, map(int.__sub__, offsets[1:], offsets))
-        if calls_per_pickle == 1:
-            yield from _filled(layout.arguments, pickles)
-        else:
-            rows, skipped = itertools.chain.from_iterable(map(pickle.loads, pickles)), calls.start % calls_per_pickle
-            yield from itertools.islice(rows, skipped, skipped + len(calls))
+class Reader:
+    """A worker's way to the arguments. It keeps the files open, as each opening is a request to a shared disk."""
+
+    def __init__(self, layout: Layout, calls_per_pickle: int) -> None:
+        self._layout, self._calls_per_pickle = layout, calls_per_pickle
+        self._files: list[int] = []
+
+    def read(self, calls: range) -> Iterator[bytes | tuple[Any, ...]]:
+        """For each call its tuple or, where loading that may fail the call, its pickle."""
+        paths = self._layout.argument_index, self._layout.arguments
+        self._files = self._files or [os.open(path, os.O_RDONLY) for path in paths]
+        index, file = self._files
+        offsets = parse_index(_read(index, range(*index_bounds(calls, self._calls_per_pickle))))
+        pickles = (_read(file, place) for place in map(range, offsets, offsets[1:]))
+        if self._calls_per_pickle == 1:
+            return (_filled(file, each) if each.startswith(_HAS_GAPS) else each for each in pickles)
+        rows, skipped = itertools.chain.from_iterable(map(pickle.loads, pickles)), calls.start % self._calls_per_pickle
+        return itertools.islice(rows, skipped, skipped + len(calls))
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.pop())
+
+
+def _filled(file: int, record: bytes) -> bytes:
+    return b"".join(_read(file, part) if isinstance(part, range) else part for part in parts_of(record))
+
+
+def _read(file: int, place: range) -> bytes:
+    data = os.pread(file, min(len(place), _LARGEST_READ), place.start)
+    return data + _read(file, place[len(data) :]) if 0 < len(data) < len(place) else data

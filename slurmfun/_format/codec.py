@@ -4,9 +4,9 @@ The table below is the format. It spells out every stored name, so that renaming
 what is stored. `upgrades.py` reads the entries of older formats.
 """
 
-import base64
 import json
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -56,6 +56,10 @@ def _event(cls: type[Event], names: str, **special: Value) -> tuple[type[Event],
     return cls, fields(cls, names, **{"calls": _RANGES, "fault": _FAILURE} | special)
 
 
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
 _RANGES = Value(lambda ranges: ranges.edges, Ranges)
 _NEED = Value(read=lambda row: row and Need._make(row))
 _FAILURE = fields(Failure, "cause message job log_tail because need origin", cause=Value(str, Cause), need=_NEED)
@@ -65,14 +69,12 @@ _STATUS = fields(
     "step_out_of_memory usage accounted forgotten_for gpus preempted",
 )
 _RECORDS = Value(
-    lambda records: [[*each[:5], base64.b64encode(each.seconds).decode(), each.note.decode()] for each in records],
-    lambda rows: [Record._make([*row[:5], base64.b64decode(row[5]), row[6].encode()]) for row in rows],
+    lambda records: [[*each[:5], _text(each.seconds), each.note.decode(), _text(each.peaks)] for each in records],
+    lambda rows: [Record(*row[:5], b64decode(row[5]), row[6].encode(), *map(b64decode, row[7:])) for row in rows],  # type: ignore[call-arg]
 )
 _COPIES = Value(
-    lambda copies: [[*each[:2], base64.b64encode(each.seconds).decode(), *each[3:]] for each in copies],
-    lambda rows: [
-        Copy(row[0], row[1], base64.b64decode(row[2]), [*map(Location._make, row[3])], row[4]) for row in rows
-    ],
+    lambda copies: [[*each[:2], _text(each.seconds), *each[3:]] for each in copies],
+    lambda rows: [Copy(row[0], row[1], b64decode(row[2]), [*map(Location._make, row[3])], row[4]) for row in rows],
 )
 _OWNERS = Value(read=lambda rows: {id: Owner(tuple(paths), *rest) for id, (paths, *rest) in rows.items()})
 _ORIGIN = fields(Origin, "run python_version classes class_files generation")
@@ -93,7 +95,7 @@ _EVENTS: dict[str, tuple[type[Event], Value]] = {
     "Requested": _event(
         events.Requested,
         "calls edition:settings resources attempt retries continues after reason new_lane:new_pool held inputs lineage "
-        "replaces_code miss",
+        "replaces_code miss limits",
         miss=Value(read=lambda miss: miss and tuple(miss)),
         held=Value(read=lambda held: held and Held(held)),
     ),

@@ -55,6 +55,7 @@ class Record(NamedTuple):
     log_offset: int
     seconds: bytes  # A float32 for each call.
     note: bytes
+    peaks: bytes = b""  # In a slot's journal, the KiB of each call or of all alike, as 32-bit numbers.
 
 
 class Location(NamedTuple):
@@ -127,6 +128,7 @@ class Requested(Event):
     inputs: dict[str, str] | None = None  # Once they are ready: for each run, the file that says where its results lie.
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
     replaces_code: bool = False  # Then no result that an earlier batch has yet to show counts for these calls.
+    limits: dict[str, float] = field(default_factory=dict)  # A call's "time" and "mem", where a retry has raised them.
     miss: tuple[int, list[str]] | None = None  # How many of them have earlier results that no longer hold, and why.
 
 

@@ -4,12 +4,15 @@ A record is a header, a payload and a CRC-32. A VALUE's payload is a pickle, and
 each other are of consecutive calls. Any other payload begins with one line of JSON, its note, so
 following a run never needs unpickling. Reading stops at the first record that is short or damaged:
 on a network file system that means "not yet".
+
+A record's mark is the offset in the job's log. A slot does not know that, and has the call's peak memory there instead.
 """
 
 from __future__ import annotations
 
 import io
 import itertools
+import json
 import os
 import struct
 from collections.abc import Sequence
@@ -18,11 +21,11 @@ from zlib import crc32
 
 from slurmfun._format import archive
 
-VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK, WARNING = range(1, 12)
+VALUE, RAISED, SKIPPED, CONTINUE, START, BEGIN, BROKEN, EXIT, REPORTING, GIVEN_BACK, WARNING, STOPPED = range(1, 13)
 
-_HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, log offset, payload size.
+_HEADER = struct.Struct("<BIfQQ")  # Kind, call, seconds, mark, payload size.
 PAYLOAD_AT = _HEADER.size
-_SECONDS_AT, _SIZE_AT = 5, 17
+_SECONDS_AT, _PEAK_AT, _SIZE_AT = 5, 13, 17
 _SIZE = struct.Struct(f"<{_SIZE_AT}xQ")
 _CRC = struct.Struct("<I")
 CRC_BYTES = _CRC.size
@@ -36,17 +39,33 @@ _SPAN_BYTES = 1 << 17
 _SPANS_PER_SCAN = 32
 
 
-def frame(kind: int, index: int, seconds: float, log_offset: int, payload: bytes) -> bytes:
-    body = _pack_header(kind, index, seconds, log_offset, len(payload)) + payload
+def frame(kind: int, index: int, seconds: float, mark: int, payload: bytes) -> bytes:
+    body = _pack_header(kind, index, seconds, mark, len(payload)) + payload
     return body + _pack_crc(crc32(body, _INTACT))
 
 
-def frame_parts(kind: int, index: int, seconds: float, log_offset: int, parts: Sequence[bytes]) -> list[bytes]:
+def frame_parts(kind: int, index: int, seconds: float, mark: int, parts: Sequence[bytes]) -> list[bytes]:
     """The same record, as pieces to write in order, so that a large payload is not copied."""
-    pieces, checksum = [_HEADER.pack(kind, index, seconds, log_offset, sum(map(len, parts))), *parts], _INTACT
+    pieces, checksum = [_HEADER.pack(kind, index, seconds, mark, sum(map(len, parts))), *parts], _INTACT
     for piece in pieces:
         checksum = crc32(piece, checksum)
     return [*pieces, _CRC.pack(checksum)]
+
+
+def note(fields: dict[str, object]) -> bytes:
+    return json.dumps(fields).encode() + b"\n"
+
+
+def peak_mark(peak: int) -> int:
+    """The mark for a peak of so many bytes: its upper half has the KiB."""
+    return min(peak >> 10, 0xFFFFFFFF) << 32
+
+
+def count_intact(data: bytes) -> int | None:
+    """How many records these bytes are, or None if they are not all whole and undamaged."""
+    bounds = _evenly_spaced(data)
+    whole = bounds if bounds[-1] == len(data) else _bounds(data)
+    return len(whole) - 1 if whole[-1] == len(data) and crc32(data, _INTACT) == _INTACT else None
 
 
 def payloads(data: bytes, calls: range) -> Sequence[bytes | memoryview | None]:
@@ -129,22 +148,33 @@ def _summarise(data: bytes, offset: int) -> list[list[Any]]:
         for stop in [first + count] if kind == VALUE else range(first + 1, first + count + 1):
             start, end = bounds[first], bounds[stop]
             index, log_offset = _HEADER.unpack_from(data, start)[1], _HEADER.unpack_from(data, bounds[stop - 1])[3]
-            seconds = _seconds(data, bounds[first : stop + 1])
-            note = _note(kind, data, start, end - _CRC.size)
-            summaries.append([kind, index, offset + start, offset + end, log_offset, seconds, note])
+            seconds, peaks = _columns(data, bounds[first : stop + 1])
+            words = _note(kind, data, start, end - _CRC.size)
+            summaries.append([kind, index, offset + start, offset + end, log_offset, seconds, words, _in_short(peaks)])
             first = stop
     return summaries
 
 
-def _seconds(data: bytes, bounds: list[int]) -> bytes:
-    """The durations of these records. Those of one size, as numbers make, are gathered without a loop over them."""
+def _columns(data: bytes, bounds: list[int]) -> list[bytes]:
+    """The durations and the peaks of these records. Those of one size, as numbers make, are gathered without a loop."""
     start, end, step = bounds[0], bounds[-1], bounds[1] - bounds[0]
-    if bounds != list(range(start, end + 1, step)):
-        return b"".join([data[at + _SECONDS_AT : at + _SECONDS_AT + 4] for at in bounds[:-1]])
-    seconds = bytearray(4 * (len(bounds) - 1))
-    for byte in range(4):
-        seconds[byte::4] = data[start + _SECONDS_AT + byte : end : step]
-    return bytes(seconds)
+    if len(bounds) == 2 or bounds != list(range(start, end + 1, step)):
+        return [
+            b"".join([data[at + place : at + place + 4] for at in bounds[:-1]]) for place in (_SECONDS_AT, _PEAK_AT)
+        ]
+    columns = []
+    for place in (_SECONDS_AT, _PEAK_AT):
+        column = bytearray(4 * (len(bounds) - 1))
+        for byte in range(4):
+            column[byte::4] = data[start + place + byte : end : step]
+        columns.append(bytes(column))
+    return columns
+
+
+def _in_short(peaks: bytes) -> bytes:
+    """Peaks that are all the same are kept once, and those that are zero not at all."""
+    first = peaks[:4]
+    return (first if any(first) else b"") if peaks == first * (len(peaks) // 4) else peaks
 
 
 def _summarise_large(file: io.BufferedIOBase, head: bytes, offset: int, verify: bool) -> list[list[Any]]:
@@ -154,9 +184,8 @@ def _summarise_large(file: io.BufferedIOBase, head: bytes, offset: int, verify: 
         return []
     if verify and not is_intact(file, offset, end):
         return []
-    return [
-        [kind, index, offset, end, log_offset, head[_SECONDS_AT : _SECONDS_AT + 4], _note(kind, head, 0, len(head))]
-    ]
+    seconds, peaks = _columns(head, [0, len(head)])
+    return [[kind, index, offset, end, log_offset, seconds, _note(kind, head, 0, len(head)), _in_short(peaks)]]
 
 
 def is_intact(file: io.BufferedIOBase, start: int, end: int) -> bool:

@@ -9,8 +9,9 @@ Every job imports this. Its annotations are not postponed, since `TypedDict` wou
 from typing import NotRequired, TypedDict
 
 from slurmfun._format import archive
+from slurmfun._format.slots import Slots
 
-FORMAT = 2
+FORMAT = 3
 
 # How a worker exits, besides 0.
 EXIT_RAISED = 81
@@ -26,6 +27,9 @@ SCRIPT_VARIABLE = "SLURMFUN_SCRIPT"  # And this, which is the command line of th
 INPUTS_VARIABLE = "SLURMFUN_INPUTS"  # And this, in a stage of a pipeline.
 RUN_VARIABLE = "SLURMFUN_RUN_DIRECTORY"  # And this, by which they find the copies of the user's files.
 TRAIL_VARIABLE = "SLURMFUN_TRAIL"  # And this, with `cache=`, so that they can tell it what they read.
+STEP_VARIABLE = "SLURMFUN_IN_STEP"  # The batch script sets this where srun starts a worker on each node.
+ALLOCATION_VARIABLE = "SLURMFUN_ALLOCATION"  # Among a driver's variables, the job in which its calls are to run.
+AUTO_SLOTS_VARIABLE = "SLURMFUN_AUTO_SLOTS"  # In such a job, whether "auto" counts its "gpus" or its "cpus".
 COPY_NOTE = "file-"  # The names of such notes start so.
 COPY_FILES = "/files"  # The folder in a copy that has the user's files, and nothing of ours.
 
@@ -90,9 +94,9 @@ class Assignment(TypedDict):
     ranked: bool
     max_continues: int | None  # None unless the run has `checkpoint=`.
     fs_timeout: float
-    detects_interruptions: bool  # Only the driver of an earlier release ever says no to this.
+    detects_interruptions: bool  # This is always true. Only the workers of earlier releases read it.
     guesses_from_text: bool  # Whether the text of an exception is enough to take it for interrupted.
-    takes_reports: bool  # The same goes for this.
+    takes_reports: bool  # The same as for `detects_interruptions` goes for this.
     cpus: int | None
     is_local: bool
     has_dependency: bool
@@ -106,6 +110,12 @@ class Assignment(TypedDict):
     adopted: list[str]  # The workers of an executor's earlier run that are to move here.
     recording: RecordingPlan | None  # None unless the run has `cache=`.
     foreign_variables: list[str]  # Those that another process has given otherwise than the calls were to have them.
+    has_time_per_call: bool
+    slots: Slots | None
+    most_calls: int | None  # No more slots than this can be busy. It is None in a run that can grow.
+    asked_for_gpus: bool
+    mem: int | None  # In MiB. Only a local job goes by this, since Slurm says what a job has.
+    shares_nodes: bool  # Whether it runs in the user's allocation, where other runs may have slots too.
 
 
 class BatchFile(TypedDict):
@@ -115,6 +125,8 @@ class BatchFile(TypedDict):
     continues: int
     inputs: dict[str, str] | None
     is_last: bool  # Whether the pool had no calls still to come when it was written.
+    time_per_call: float | None
+    mem_per_call: int | None  # In MiB.
 
 
 def forwarding_beside(script: str) -> str:

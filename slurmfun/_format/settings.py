@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from slurmfun._format.slots import Slots
 from slurmfun._options import Resources, RetryPolicy
 
 
@@ -70,6 +71,8 @@ class Policy:
     cache: bool | str = False
     mirror: bool = True
     unattended: bool | Resources = False
+    slots: Slots | None = None
+    time_per_call: float | None = None
 
 
 class Settings(NamedTuple):

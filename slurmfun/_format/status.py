@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 UNKNOWN = "UNKNOWN"
+IN_ALLOCATION = "allocation "  # With its job's id, this stands for the cluster of a worker in the user's allocation.
 
 # A job in any other state, COMPLETING included, may still be requeued.
 ENDED = frozenset(

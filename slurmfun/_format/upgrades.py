@@ -1,4 +1,6 @@
-"""Reading what earlier releases have stored, as if it were of the current format. Today that is format 1.
+"""Reading what earlier releases have stored, as if it were of the current format.
+
+Format 3 only adds to format 2, so all that is here is for format 1, apart from what old workers cannot do.
 
 Nothing is rewritten, and nothing more is written in an old format. So the ledger of a run that began in format 1 has
 old entries and then new ones, while its manifest goes on saying 1. Its jobs may still run the slurmfun that began it.
@@ -53,6 +55,15 @@ def refuse_newer_options(manifest: Manifest) -> None:
         raise OptionError(
             f"run {manifest['id']} was made by an earlier release, so it cannot have inputs, packages=, unattended= "
             "or mirror="
+        )
+
+
+def refuse_slots(manifest: Manifest) -> None:
+    """This is for a resubmission that asks for what only the workers of format 3 can do."""
+    if manifest["format"] < 3:
+        raise OptionError(
+            f"run {manifest['id']} was made by an earlier release, so it cannot have slots= or time_per_call=, or run "
+            "in an allocation. Start a new run for its failed calls."
         )
 
 

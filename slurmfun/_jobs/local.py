@@ -11,9 +11,11 @@ from datetime import datetime
 from typing import Any
 
 from slurmfun._errors import ConnectError
+from slurmfun._format.layout import ALLOCATION_VARIABLE
+from slurmfun._format.slots import Slots
 from slurmfun._format.status import UNKNOWN, JobStatus, Refusal
 from slurmfun._jobs import local_gpus
-from slurmfun._jobs.scheduler import Estimate, JobRequest, Listing, RefusedError, array_of
+from slurmfun._jobs.scheduler import Estimate, JobRequest, Listing, RefusedError, array_of, cpus_of_job
 from slurmfun._log import logger, plural
 from slurmfun._options import Options, Resources, count_gpus
 from slurmfun._site import processes
@@ -21,6 +23,7 @@ from slurmfun._site.link import Link
 from slurmfun._worker.script import WARNING_SIGNAL
 
 _KILL_WAIT = 5
+_NOT_INHERITED = ("SLURM_RESTART_COUNT", ALLOCATION_VARIABLE)
 
 
 @dataclass
@@ -52,10 +55,10 @@ class Local:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def submit(self, request: JobRequest) -> tuple[str, str]:
-        if reason := self._why_too_large(request.resources):
+        if reason := self._why_too_large(request.resources, request.slots):
             raise RefusedError(Refusal.FINAL, reason)
         array = str(random.SystemRandom().randrange(10**8, 10**9))
-        cpus, mem = self._needs(request.resources)
+        cpus, mem = self._needs(request.resources, request.slots)
         limit = int(request.resources.get("time", 0)) or None
         gpus, usable = await self._gpus_for(request)
         pending = JobStatus(
@@ -103,8 +106,8 @@ class Local:
             return Estimate(False, options, reason=reason)
         return Estimate(True, options, datetime.now().astimezone(), self._needs(resources)[0], os.uname().nodename)
 
-    def _needs(self, resources: Resources) -> tuple[int, int]:
-        cpus = int(resources.get("cpus_per_task", 1))
+    def _needs(self, resources: Resources, slots: Slots | None = None) -> tuple[int, int]:
+        cpus = cpus_of_job(resources, slots) or (self._cpus if slots else 1)
         return cpus, int(resources.get("mem", int(resources.get("mem_per_cpu", 0)) * cpus))
 
     async def _gpus_for(self, request: JobRequest) -> tuple[int, list[str]]:
@@ -116,8 +119,8 @@ class Local:
             logger.warning("jobs ask for %d GPUs, and get the %s of this machine", wanted, plural(len(usable), "GPU"))
         return min(wanted, len(usable)), usable
 
-    def _why_too_large(self, resources: Resources) -> str | None:
-        cpus, mem = self._needs(resources)
+    def _why_too_large(self, resources: Resources, slots: Slots | None = None) -> str | None:
+        cpus, mem = self._needs(resources, slots)
         if cpus > self._cpus:
             return f"a job needs {cpus} CPUs, and this machine has {self._cpus}"
         return f"a job needs {mem}M of memory, and this machine has {self._mem}M" if mem > self._mem else None
@@ -146,9 +149,7 @@ class Local:
 
     async def _run(self, id: str, array: _Array, job: str, gpus: list[str]) -> None:
         request, loop, timers = array.request, asyncio.get_running_loop(), []
-        environment = {
-            name: value for name, value in (request.environment or {}).items() if name != "SLURM_RESTART_COUNT"
-        }
+        environment = {name: value for name, value in (request.environment or {}).items() if name not in _NOT_INHERITED}
         environment |= {local_gpus.VARIABLE: ",".join(gpus)} if gpus else {}
         argv, log = ["/bin/bash", request.script, job], _log(array, job)
         code, reason = None, ""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
+from slurmfun._format.slots import Slots
 from slurmfun._format.status import JobStatus, Refusal
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class JobRequest(NamedTuple):
     throttle: int | None = None
     logs: str | None = None  # A directory for JOB.log. None leaves the output to the script.
     warn_before: int | None = None
+    slots: Slots | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,13 @@ class Scheduler(Protocol):
         """Replace the list of nodes that the array's waiting jobs must not get."""
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
+
+
+def cpus_of_job(resources: Resources, slots: Slots | None) -> int | None:
+    """The CPUs that a worker's process has been asked for with. With slots, None means all that its node has."""
+    if slots and resources.get("exclusive"):
+        return None
+    return int(resources.get("cpus_per_task", 0)) or (slots if isinstance(slots, int) else None)
 
 
 def first_cluster(resources: Resources) -> str:

@@ -5,15 +5,18 @@ import os
 import posixpath
 import re
 import shlex
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from slurmfun._format.layout import ALLOCATION_VARIABLE
 from slurmfun._format.status import Refusal, SbatchReply
 from slurmfun._jobs.listings import Listings, OwnedJob
 from slurmfun._jobs.local import Local
 from slurmfun._jobs.monitor import FASTEST, Monitor
 from slurmfun._jobs.scheduler import JobRequest, RefusedError, Scheduler, UnavailableError, first_cluster
+from slurmfun._jobs.slurm.allocation import SlurmAndAllocations
 from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._log import logger
 from slurmfun._loop import Background, Changes, background_loop
@@ -35,7 +38,9 @@ class Site:
     ) -> None:
         self.link, self.host = link, host
         self.loop = background_loop()
-        self.scheduler: Scheduler = Local(link, self._local_jobs_changed, max_jobs) if local else Slurm(link)
+        self.scheduler: Scheduler = (
+            Local(link, self._local_jobs_changed, max_jobs) if local else SlurmAndAllocations(link)
+        )
         self._listings = Listings(self.scheduler)
         self.monitor = Monitor(self.scheduler, self._listings)
         self.background_tasks = Background(self._task_done)  # These must finish before the process exits.
@@ -49,14 +54,21 @@ class Site:
     def is_local(self) -> bool:
         return isinstance(self.scheduler, Local)
 
-    def capture_environment(self) -> dict[str, str] | None:
-        """The variables for commands and jobs, taken on the caller's thread. Over SSH they are the login's."""
+    def now(self) -> float:
+        """The time on the cluster, whose clock may differ from this machine's."""
+        return self.link.host.now() if self.link.host else time.time()
+
+    def capture_environment(self, allocation: str = "") -> dict[str, str] | None:
+        """The variables for commands and jobs, taken on the caller's thread. Over SSH they are the login's.
+
+        They also say whether the calls are to run in this allocation, since that too holds only for this process.
+        """
         if self.host:
             return None
         environment = dict(os.environ)
         if isinstance(self.scheduler, Slurm):
             self.scheduler.commands.environment = environment
-        return environment
+        return environment | {ALLOCATION_VARIABLE: allocation} if allocation else environment
 
     async def full_path(self, path: str) -> str:
         if self.host and not self.link.host:

@@ -182,6 +182,17 @@ class _OwnOptions(TypedDict, total=False):
         ),
     ]
     workers: Annotated[_Count, Rules("Policy")]
+    slots: Annotated[
+        int | Literal["auto"] | Mapping[str, float | str] | None,
+        values.slots,
+        Rules(
+            "Policy",
+            excludes={
+                "per_call": "since its calls share their jobs. Use one map for each set of resources.",
+                "launch": "since it starts its own processes on all of a job's nodes",
+            },
+        ),
+    ]
     chunksize: Annotated[_Count, Rules("Policy", needs="workers")]
     idle: Annotated[_Duration | None, units.parse_duration, Rules("Policy", needs="workers")]
     max_running: Annotated[_Count, Rules("Policy")]
@@ -201,12 +212,13 @@ class _OwnOptions(TypedDict, total=False):
         ),
     ]
     retries: Annotated[int | Retry | None, values.retries, Rules("Policy")]
+    time_per_call: Annotated[str | timedelta | None, values.time_per_call, Rules("Policy")]
     checkpoint: Annotated[
         str | timedelta | None,
         values.checkpoint,
         Rules(
             "Policy",
-            excludes={"workers": _NEEDS_OWN_JOBS, "signal": _DOES_THAT_ITSELF, "no_requeue": _DOES_THAT_ITSELF},
+            excludes={"signal": _DOES_THAT_ITSELF, "no_requeue": _DOES_THAT_ITSELF},
         ),
     ]
     max_continues: Annotated[_CountFromZero, Rules("Policy", needs="checkpoint")]
@@ -258,11 +270,13 @@ class Options(_SbatchOptions, _OwnOptions, total=False):
         sbatch         More flags, as a string, a list or a block of #SBATCH lines.
         per_call       A function of a call's arguments, or a list of dicts, that gives each call its own resources.
         workers        Share the calls among this many jobs. By default each call has a job.
+        slots          Run several calls at once on each node: a count, "auto", or a dict of "cpus", "gpus" and "mem".
         chunksize      How many calls a worker claims at a time.
         idle           How long an executor's worker waits for a call before it leaves. The default is "1m".
         max_running    The most jobs that may run at once.
         stop_on_error  At the first final failure, cancel the rest.
         retries        A count or a `Retry`, for calls whose jobs fail.
+        time_per_call  Stop a call that runs for longer than this. Its job goes on.
         launch         For several tasks or nodes: "srun" runs the call on every rank, and "once" runs it once.
         checkpoint     Warn the call this long before its time limit, so that it can save and raise `Continue`.
         max_continues  How often it may do so. The default is 10.
@@ -303,6 +317,7 @@ EXCLUSIVE_GROUPS = (("mem", "mem_per_cpu", "mem_per_gpu"), ("exclusive", "oversu
 
 _ASK_IN_A_SHELL = "it submits nothing. Run sbatch in a shell for that"
 REFUSED = {
+    "timeout": "for a limit on each call give time_per_call=, and for one on each job give time=",
     "array": "slurmfun makes the arrays. Map over the indices, and limit them with max_running",
     "wrap": "slurmfun writes the job's script. Put shell lines in setup, or submit a script with sbatch()",
     "wait": "it would block the submission. Call wait() or result() on what you get back",

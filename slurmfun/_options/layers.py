@@ -19,7 +19,6 @@ _SYNONYMS = {
     "queue": "partition",
     "share": "oversubscribe",
     "time_limit": "time",
-    "timeout": "time",
     "timeout_min": "time",
     "walltime": "time",
 }
@@ -43,6 +42,11 @@ def merge(*layers: Layer) -> Layer:
     for layer in layers:
         _overlay(merged, layer)
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def with_implied(options: Layer) -> Layer:
+    """The options in force, with those that follow from them: `slots` means one worker, unless more are named."""
+    return options | {"workers": 1} if options.get("slots") and not options.get("workers") else options
 
 
 def _overlay(base: Layer, layer: Layer) -> None:

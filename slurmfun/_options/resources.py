@@ -26,6 +26,11 @@ def one_node_for_gpus(resources: Resources, launch: str | None) -> Resources:
     return resources if may_span or not resources.get("gpus") else {"nodes": 1} | resources
 
 
+def most_nodes(resources: Resources) -> int:
+    """How many nodes a job may have, as far as its options say."""
+    return max(map(int, re.findall(r"\d+", str(resources.get("nodes", 1)))))
+
+
 def count_gpus(resources: Resources) -> int:
     """How many GPUs a job asks for. A range of nodes counts as its fewest."""
 

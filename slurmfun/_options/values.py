@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from numbers import Integral, Real
 from types import ModuleType
 
@@ -191,6 +192,45 @@ def checkpoint(value: object, option: str) -> int | None:
             "the earliest that Slurm can warn a job. None turns it off."
         )
     return seconds
+
+
+def time_per_call(value: object, option: str) -> float:
+    if not 0 < (seconds := parse_duration(value, option)) < math.inf:
+        raise OptionError(f'{option}={value!r} must be a time above zero, such as "10m". None turns the limit off.')
+    return seconds
+
+
+def slots(value: object, option: str) -> int | str | dict[str, float]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    if isinstance(value, Mapping) and value:
+        converters = {"cpus": at_least(1), "gpus": _gpus_of_slot, "mem": _memory_of_slot}
+        given = {str(key).strip().lower(): each for key, each in value.items() if each is not None}
+        for key in given.keys() - converters.keys():
+            raise OptionError(f'{option} has the key {key!r}. A slot can have "cpus", "gpus" and "mem".')
+        return {key: converters[key](each, f'{option}["{key}"]') for key, each in given.items()} or "auto"
+    try:
+        return at_least(1)(None if isinstance(value, bool) else value, option)
+    except OptionError:
+        raise OptionError(
+            f'{option}={value!r} must be a count, "auto", or what each slot has, such as {{"cpus": 4, "mem": "8G"}}.'
+        ) from None
+
+
+def _gpus_of_slot(value: object, option: str) -> float:
+    try:
+        number = float(Fraction(str(value).strip()).limit_denominator(1000))
+    except (ValueError, ZeroDivisionError):
+        number = -1
+    if number < 0 or (number > 1 and not number.is_integer()):
+        raise OptionError(f"{option}={value!r} must be a whole number, or a fraction of one GPU such as 0.5.")
+    return int(number) if number.is_integer() else number
+
+
+def _memory_of_slot(value: object, option: str) -> float:
+    if not (size := parse_size(value, option)):
+        raise OptionError(f'{option}={value!r} must be a size above zero, such as "8G". Leave it out for no limit.')
+    return size
 
 
 def interval(value: object, option: str) -> float:

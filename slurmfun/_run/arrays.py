@@ -16,6 +16,7 @@ from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.view import Variables, variables_for
 from slurmfun._format import claims
+from slurmfun._format.layout import ALLOCATION_VARIABLE
 from slurmfun._format.status import SbatchReply
 from slurmfun._jobs.listings import OwnedJob
 from slurmfun._jobs.scheduler import JobRequest
@@ -59,10 +60,11 @@ class Arrays:
             submission.pool.settings,
             variables_for(submission.pool.settings_number, self._variables()),
         )
+        in_allocation = bool(settings.policy.slots) and ALLOCATION_VARIABLE in (variables or {})
         conditions = await job_conditions.of(site, settings, resources, variables)
         plan = job_conditions.recording_plan(site, state.manifest["id"], settings, resources, conditions)
         await self._replica.directory.write_submission(
-            state.manifest, submission, conditions.directory, plan, conditions.foreign
+            state.manifest, submission, conditions.directory, plan, conditions.foreign, in_allocation=in_allocation
         )
         request = JobRequest(
             script=layout.script(submission.id),
@@ -73,6 +75,7 @@ class Arrays:
             throttle=submission.request.throttle,
             logs=layout.logs(submission.id),
             warn_before=submission.pool.policy.checkpoint,
+            slots=submission.pool.policy.slots,
         )
 
         async def sbatch() -> SbatchReply:

@@ -25,6 +25,8 @@ from slurmfun._format.layout import (
     forwarding_beside,
 )
 from slurmfun._format.settings import idle_seconds, jobs_stop_on_error
+from slurmfun._jobs.scheduler import cpus_of_job
+from slurmfun._options import count_gpus
 from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
 from slurmfun._worker import script
@@ -132,6 +134,8 @@ class RunDirectory:
                     continues=request.continues,
                     inputs=request.inputs,
                     is_last=not expects_more(batch.pool),
+                    time_per_call=batch.time_per_call,
+                    mem_per_call=batch.mem_per_call,
                 )
                 contents[self.layout.batch(pool, batch.id)] = json.dumps(file).encode()
         await self.link.each(files.replace, [(self.root, path, data) for path, data in contents.items()])
@@ -161,6 +165,8 @@ class RunDirectory:
         start_in: str,
         recording: RecordingPlan | None = None,
         foreign: Sequence[str] = (),
+        *,
+        in_allocation: bool = False,
     ) -> None:
         """Put in place all that the jobs of a submission need."""
         id, pool, request = submission.id, submission.pool, submission.request
@@ -183,7 +189,7 @@ class RunDirectory:
             # A wrong guess costs a shared worker its job, so after one, the workers that follow need better evidence.
             guesses_from_text=request.batch is not None or not (pool.false_alarms or manifest["scheduler"] == "local"),
             takes_reports=True,
-            cpus=int(pool.resources.get("cpus_per_task", 0)) or None,
+            cpus=cpus_of_job(pool.resources, policy.slots),
             has_dependency="dependency" in pool.resources,
             is_local=manifest["scheduler"] == "local",
             columns=manifest["columns"],
@@ -196,6 +202,12 @@ class RunDirectory:
             adopted=list(submission.jobs),
             recording=recording,
             foreign_variables=list(foreign),
+            has_time_per_call=bool(policy.time_per_call),
+            slots=policy.slots,
+            most_calls=None if manifest["executor"] else manifest["calls"],
+            asked_for_gpus=count_gpus(pool.resources) > 0,
+            mem=int(pool.resources.get("mem", 0)) or None,
+            shares_nodes=in_allocation,
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))
         # A job makes its own folder of journals if it can, which shows that it has started.

@@ -11,6 +11,7 @@ from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.requests import Request, RunRequest
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._errors import SlurmfunError
+from slurmfun._format.layout import RUN_VARIABLE
 from slurmfun._jobs.monitor import FASTEST
 from slurmfun._jobs.site import Site
 from slurmfun._log import Outage
@@ -153,7 +154,7 @@ class Follower:
         self._direct_monitor(before)
         self._storage.prefetch(board.view.snapshot)
         await self._reader.learn_names()
-        await self._notices.tell(board.view.snapshot, [job.number for job in changed_jobs])
+        await self._notices.tell(board.view.snapshot, [job.number for job in changed_jobs], self._unused_allocation())
         self._post_progress(has_caught_up=not self._woken.is_set(), is_sending=bool(self._arrays.commands))
         if is_driver:  # This comes last, since nobody who waits for results need wait for it.
             has_more |= await self._tidy_up()
@@ -174,6 +175,12 @@ class Follower:
             self._notices.pass_over(self._board.view.snapshot)
             self._board.announce()
         return has_more
+
+    def _unused_allocation(self) -> str:
+        """A call that starts a map, or a follow-up job, is in a job only because slurmfun has put it there."""
+        variables = self._board.view.latest_variables or {}
+        is_users = not (RUN_VARIABLE in variables or self._site.is_on_a_node or self._site.is_local)
+        return variables.get("SLURM_JOB_ID", "") if is_users else ""
 
     def _note_served(self, request: Request) -> None:
         if isinstance(request, RunRequest):

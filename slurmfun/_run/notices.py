@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from slurmfun._core.run.diagnosis import job_on
 from slurmfun._core.run.outcomes import Aborted, Raised, State
-from slurmfun._core.run.snapshot import Snapshot, memory_warning, sbatch_warning
+from slurmfun._core.run.snapshot import Snapshot, memory_warning, sbatch_warning, spare_cpus_hint
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal
@@ -17,6 +17,12 @@ from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._log import FAILURES_IN_FULL, logger, plural, quote_log
 from slurmfun._run.call_names import CallNames
 from slurmfun._run.results.storage import Storage
+
+_WAITS_FOR_NODES = ("Resources", "Priority", "QOSMaxJobsPerUserLimit", "AssocMaxJobsLimit", "QOSMaxNodePerUserLimit")
+_UNUSED = (
+    "job {} is waiting ({}), and allocation {}, which this process is in, is not being used. To run the calls there, "
+    "map through slurmfun.Cluster.allocation()"
+)
 
 
 class Notices:
@@ -29,7 +35,7 @@ class Notices:
         self._prefix = f"run {id}: "
         self._quiet = False
         self._failures = 0
-        self._has_looked_back = False
+        self._has_looked_back = self._has_seen_cpus = False
         self._warned = warned
         self._kept_despite_memory: set[str] = set()
         self._retries: list[Requested] = []  # Those that the user has yet to be told of.
@@ -56,7 +62,8 @@ class Notices:
             elif isinstance(event, Requested) and event.reason:
                 self._retries.append(event)
 
-    async def tell(self, snapshot: Snapshot, changed_jobs: list[int]) -> None:
+    async def tell(self, snapshot: Snapshot, changed_jobs: list[int], unused_allocation: str) -> None:
+        """`unused_allocation` is the id of the job that this process is in, if its calls could run there."""
         while self._retries:
             calls, reason = (retry := self._retries.pop(0)).calls.first(6), retry.reason
             logger.warning(
@@ -66,6 +73,12 @@ class Notices:
         for job in changed:
             if words := stuck_warning(job.id, job.status):
                 self.warn_once(job.status.reason, words)
+            if unused_allocation and job.status.state == "PENDING" and job.status.reason in _WAITS_FOR_NODES:
+                self.warn_once("allocation", _UNUSED.format(job.id, job.status.reason, unused_allocation))
+        if not self._has_seen_cpus and (first := next((j for j in snapshot.jobs.values() if j.cpus_on_node), None)):
+            self._has_seen_cpus = True
+            if words := spare_cpus_hint(first, snapshot.settings[-1].policy):
+                self.warn_once("cpus", words)
         # An earlier driver may have seen such a job end, but this process is about to use its results.
         suspects = changed if self._has_looked_back else snapshot.jobs.values()
         self._has_looked_back = True
@@ -75,8 +88,8 @@ class Notices:
             logger.warning("%s%s", self._prefix, memory_warning(kept))
         if snapshot.node_without_sbatch and not snapshot.done:
             self.warn_once("sbatch", sbatch_warning(snapshot.node_without_sbatch))
-        if snapshot.cache_warning:
-            self.warn_once(f"cache {self._id}", snapshot.cache_warning)
+        if snapshot.job_warning:
+            self.warn_once(f"job {self._id}", snapshot.job_warning)
         earlier, self._told = self._told, snapshot
         for ended in snapshot.endings_since(earlier):
             outcome = snapshot.outcomes[ended.start]

@@ -17,7 +17,7 @@ class Reports:
         self._latest: dict[int, tuple[int, bytes]] = {}  # For each call, its attempt and its values as JSON.
         self._copy: dict[int, bytes] | None = None
         self._offsets: dict[str, int] = {}  # For each file, where its last line starts.
-        self._announced: list[Journal] = []  # The run's own list, which grows.
+        self._announced: list[tuple[Journal, str]] = []  # The run's own list, which grows.
         self._taken = 0
         self._reused = 0
         self._changing: dict[str, Journal] = {}  # The files that are still to be read.
@@ -33,8 +33,8 @@ class Reports:
         for index, values in state.reused_reports[self._reused if announced is self._announced else 0 :]:
             self._keep(index, 0, json.dumps(values).encode())
         self._reused = len(state.reused_reports)
-        for journal in announced[self._taken if announced is self._announced else 0 :]:
-            self._changing[RELATIVE.reports(claims.start_name(journal.job.id, journal.restart))] = journal
+        for journal, name in announced[self._taken if announced is self._announced else 0 :]:
+            self._changing[RELATIVE.reports(claims.start_name(journal.job.id, journal.restart) + name)] = journal
         self._announced, self._taken = announced, len(announced)
         waiting = list(self._changing)
         while waiting:

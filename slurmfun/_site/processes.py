@@ -14,6 +14,7 @@ from typing import Any
 NOT_FOUND = 127
 
 _jobs: dict[str, subprocess.Popen[bytes]] = {}
+_detached: dict[str, subprocess.Popen[bytes]] = {}
 _hung_up = False
 
 
@@ -83,6 +84,22 @@ def signal_job(name: str, signal_name: str, whole_group: bool) -> None:
             _signal_group(process, number)
         else:
             process.send_signal(number)
+
+
+def start_detached(name: str, argv: list[str], env: dict[str, str], log: str) -> None:
+    """Start a job that goes on when its driver has gone."""
+    with open(log, "ab") as output:
+        _detached[name] = _start(argv, env, "/", output.fileno(), subprocess.STDOUT)
+
+
+def poll_detached(name: str) -> int | None:
+    """Its exit code, once it has ended."""
+    return _detached[name].poll()
+
+
+def stop_detached(name: str) -> None:
+    if _detached[name].poll() is None:
+        _signal_group(_detached[name], signal.SIGTERM)
 
 
 def kill_jobs() -> None:

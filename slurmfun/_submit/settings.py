@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import os
 import shlex
 import sys
@@ -10,10 +11,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from slurmfun._errors import OptionError
+from slurmfun._format import slots
 from slurmfun._format.dependencies import variables
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Environment, Policy
-from slurmfun._options import OWN_OPTIONS, Layer, Resources, format_duration, merge, normalize, rules, several_tasks
+from slurmfun._options import (
+    OWN_OPTIONS,
+    Layer,
+    Resources,
+    count_gpus,
+    format_duration,
+    merge,
+    normalize,
+    rules,
+    several_tasks,
+)
 
 T = TypeVar("T", Environment, Policy)
 
@@ -61,6 +73,8 @@ def override(environment: Environment, policy: Policy, layer: Layer, *, remote: 
         layer = layer | {"env": environment.env | layer["env"]}
     if isinstance(layer.get("unattended"), dict):
         layer = layer | {"unattended": _for_follow_up(layer["unattended"])}
+    if layer.get("slots", policy.slots) and not layer.get("workers", policy.workers):
+        layer = layer | {"workers": 1}
     layer = rules.with_dependents_unset(layer)
     in_force = vars(environment) | vars(policy) | layer
     rules.check_needs(layer, in_force)
@@ -88,11 +102,19 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
             f"chunksize={policy.chunksize} makes more than {MAX_SLICES:,} chunks; give a larger one, or leave it out"
         )
     wide = several_tasks(resources)
-    if wide and not policy.launch:
+    if wide and not (policy.launch or policy.slots):
         raise OptionError(
             f'{wide[0]}={resources[wide[0]]} gives a job several tasks. Say launch="srun" to run the call on each, '
-            'or launch="once" to run it once; for threads or processes on one node, use cpus= instead.'
+            'launch="once" to run it once, or slots="auto" to run a call on each CPU; for threads or processes on one '
+            "node, use cpus= instead."
         )
+    if policy.checkpoint and policy.workers and not policy.slots:
+        raise OptionError(
+            "checkpoint cannot go with workers=, since it needs a job for each call, or a slot; use max_running= or "
+            "slots="
+        )
+    if policy.slots:
+        slots.count(policy.slots, _capacity(resources), asked_for_gpus=count_gpus(resources) > 0)
     if policy.checkpoint:
         _check_checkpoint(policy.checkpoint, resources)
     if local:
@@ -100,6 +122,15 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
             raise OptionError('launch="srun" needs Slurm; on this machine, launch="once" runs the call as one rank')
         for name in {"dependency", "begin", "hold", "deadline", "signal"} & resources.keys():
             raise OptionError(f"{name} needs Slurm, and this work would run in local processes")
+
+
+def _capacity(resources: Resources) -> slots.Capacity:
+    """The most that a job can have on a node. What it does not ask for, a site may give it all the same."""
+    is_whole, tasks = bool(resources.get("exclusive")), resources.get("ntasks_per_node", resources.get("ntasks", 1))
+    may_have_more = {"mincpus", "cpus_per_gpu", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_gpu"}
+    cpus = 0 if is_whole or may_have_more & resources.keys() else int(resources.get("cpus_per_task", 0)) * int(tasks)
+    gpus = 0 if is_whole or "gpus_per_socket" in resources else count_gpus(resources)
+    return slots.Capacity(*(figure or math.inf for figure in (cpus, gpus, int(resources.get("mem", 0)))))
 
 
 def _check_checkpoint(lead: int, resources: Resources) -> None:

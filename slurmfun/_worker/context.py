@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 WARNED, TERMINATED, CONTINUING = "warned", "terminated", "continue"
 
 _CHECK_EVERY = 0.2
+SIGNAL_SPREADS_SECONDS = 0.5  # Slurm signals a job's processes one by one, and has reached all of them by then.
 
 
 class Continue(BaseException):
@@ -44,6 +45,26 @@ class StopSignals:
     def send(self, name: str) -> None:
         self._seen.add(name)
         os.makedirs(f"{self._directory}/{name}", exist_ok=True)
+
+
+def listen(directory: str) -> StopSignals:
+    """Survive SIGTERM, so that the call has KillWait to save in. Its own handler, set later, wins."""
+    import signal
+
+    signals, worker = StopSignals(directory), os.getpid()
+
+    def on_sigterm(*_: object) -> None:
+        if os.getpid() == worker:
+            return signals.send(TERMINATED)
+        # A forked child inherits this handler. It survives Slurm's signal too, but not one that is for it alone.
+        time.sleep(SIGNAL_SPREADS_SECONDS)
+        if TERMINATED not in signals.seen(fresh=True):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        return None
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    return signals
 
 
 class Context:

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 
-from slurmfun._format import inventory, logs
+from slurmfun._format import inventory
 from slurmfun._program import versions
 from slurmfun._program.pickling.packing import Packer
 from slurmfun._program.script_loader import ScriptLoader
@@ -57,9 +57,8 @@ def describe(error: BaseException) -> dict[str, object]:
     }
 
 
-def details(error: BaseException, packer: Packer, loader: ScriptLoader, log: str, log_offset: int) -> bytes:
+def details(error: BaseException, packer: Packer, loader: ScriptLoader, output: str) -> bytes:
     """The rest of the record: a second line of JSON, and the pickle if there can be one."""
-    output = logs.last_words(log, log_offset) or ""
     trace = report(error)
     # The traceback is shown as the error's cause, so the end of the log has only its last line.
     last_line = trace.rstrip().rpartition("\n")[2][:2000]

@@ -15,9 +15,9 @@ import time
 import warnings
 
 from slurmfun._format.layout import OOM_KILL_LINE, PREEMPTED_LINE
+from slurmfun._worker.oom_kills import OomKills
 from slurmfun._worker.recorder import say
 
-_OWN_CGROUPS, _CGROUP_ROOT = "/proc/self/cgroup", "/sys/fs/cgroup"
 _ANSWER_SECONDS = 10
 _RANKS_STAY_SECONDS = 2
 
@@ -33,8 +33,7 @@ class Interruptions:
     def __init__(self, job: str, *, ranks: int, may_guess: bool) -> None:
         self._job, self._ranks, self._may_guess = job, ranks, may_guess
         self.was_told_to_stop = False
-        self._counter = _find_oom_counter()
-        self._oom_kills = _read_oom_kills(self._counter)
+        self._oom_kills = OomKills()
         # Python writes each signal's number to this pipe, whichever handler the call has set for it.
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._signals, False)
@@ -46,7 +45,7 @@ class Interruptions:
 
     def forget_oom_kills(self) -> None:
         """A kill that one call has survived says nothing about the exceptions of later calls."""
-        self._oom_kills = _read_oom_kills(self._counter)
+        self._oom_kills.forget()
 
     def sign(self, error: BaseException, output: str) -> str | None:
         """A reason to think that this exception is not the call's own. `output` is the end of the call's log."""
@@ -58,9 +57,9 @@ class Interruptions:
         self.was_told_to_stop = bool(notice) or self._was_terminated()
         if self.was_told_to_stop:
             return f"the log says {notice[0]}" if notice else "the job has been sent SIGTERM"
-        if _read_oom_kills(self._counter) > self._oom_kills:
+        if self._oom_kills.has_new():
             return OOM_KILL_LINE
-        if self._may_guess and not self._counter and re.search(_KILLED, _describe(error)):
+        if self._may_guess and not self._oom_kills.are_counted and speaks_of_a_kill(error):
             return "it speaks of a process that was killed"
         if self._ranks > 1 and re.search(f"{_LOST_RANK}|{_KILLED}", _describe(error)):
             return "it speaks of a lost connection or process, which may be another rank"
@@ -83,6 +82,12 @@ class Interruptions:
         """A call may end its own child with SIGTERM, and that says nothing about the job."""
         if (earlier := _signal.set_wakeup_fd(-1)) != self._wakeup:
             _signal.set_wakeup_fd(earlier)
+
+
+def speaks_of_a_kill(error: BaseException) -> bool:
+    import re
+
+    return bool(re.search(_KILLED, _describe(error)))
 
 
 def _is_preempted(job: str) -> bool:
@@ -111,25 +116,3 @@ def _describe(error: BaseException) -> str:
             waiting += [each.__cause__, each.__context__]
             waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return "\n".join(words.values())
-
-
-def _find_oom_counter() -> str | None:
-    """The file in which the kernel counts its kills for memory in this job, if Slurm has given the job a cgroup."""
-    with contextlib.suppress(OSError), open(_OWN_CGROUPS) as file:
-        for _, controllers, path in (line.rstrip("\n").split(":", 2) for line in file):
-            if "/step_" not in path:
-                continue
-            if "memory" in controllers.split(","):  # In version 1, only the process's own cgroup counts the kill.
-                counter = f"{_CGROUP_ROOT}/memory{path}/memory.oom_control"
-            else:  # In version 2, the job's cgroup counts those of all its steps.
-                counter = f"{_CGROUP_ROOT}{path.partition('/step_')[0]}/memory.events"
-            if os.access(counter, os.R_OK):
-                return counter
-    return None
-
-
-def _read_oom_kills(counter: str | None) -> int:
-    if counter:
-        with contextlib.suppress(OSError), open(counter) as file:
-            return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
-    return 0

@@ -8,75 +8,88 @@ again.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import stat
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from slurmfun._format import journal
+from slurmfun._format import journal, logs
 from slurmfun._format.layout import EXIT_CANNOT_STORE
+from slurmfun._worker import process
+from slurmfun._worker.post import Post, node_name
 
 _MOST_UNSYNCED_BYTES = 16 << 20
 _MOST_COPIED_BYTES = 4 << 20
-_TOO_SHORT_TO_PRINT = 1e-6  # For a call of fewer seconds than this, looking at the log would cost more than the call.
+_BETWEEN_SYNCS = 0.05
 
 
 class Recorder:
-    def __init__(self, path: str, timeout: float, earlier_output: int) -> None:
-        """`earlier_output` is how many bytes of the log are from the job's earlier starts."""
-        self._timeout = timeout
+    def __init__(self, post: Post) -> None:
+        path = post.journal(post.restart, post.rank)
+        self._post, self._timeout = post, post.assignment["fs_timeout"]
         with contextlib.suppress(FileExistsError):
             os.mkdir(os.path.dirname(path))
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         # Under srun or a container the log is a pipe. The descriptor is copied, since the call may redirect it.
         self._log = os.dup(1) if stat.S_ISREG(os.fstat(1).st_mode) else None
-        self._streams = (sys.stdout, sys.stderr)
         self._unsynced: list[bytes] = []
         self._synced_bytes = self._written_bytes = 0
         self._syncing = threading.Lock()
         self._writing = threading.Lock()  # Another thread may write in the middle of a call.
         self._wants_sync = threading.Event()
         self._is_closed = False
-        self.log_offset = earlier_output if self._log is None else os.lseek(self._log, 0, os.SEEK_END)
+        self.log_offset = logs.size(post.log) if post.restart else 0  # Where the log stood at the last record.
+        if self._log is not None:
+            os.lseek(self._log, 0, os.SEEK_END)
         _open.add(self)
 
+    def note_start(self, **fields: Any) -> None:
+        if self._post.assignment["needs_sbatch"] and not process.has_sbatch():
+            fields["lacks_sbatch"] = True
+        if not self._post.assignment["is_local"]:
+            fields["cpus"] = int(os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+        self.note(journal.START, size=self._post.size, time=time.time(), node=node_name(), **fields)
+
     def value(self, index: int, seconds: float, parts: Sequence[bytes]) -> None:
-        if seconds > _TOO_SHORT_TO_PRINT:
-            self.flush_log()
-        with self._writing:
-            if len(parts) == 1:
-                self._write(journal.frame(journal.VALUE, index, seconds, self.log_offset, parts[0]))
-            elif sum(map(len, parts)) <= _MOST_COPIED_BYTES:
-                self._write(b"".join(journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts)))
-            else:
-                for piece in journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts):
-                    self._write(piece)
-                self.sync()  # The pieces are views of a large result, which must not be kept, and which may change.
+        self.look_at_log()
+        pieces = journal.frame_parts(journal.VALUE, index, seconds, self.log_offset, parts)
+        if sum(map(len, parts)) <= _MOST_COPIED_BYTES:
+            self.append(b"".join(pieces))
+        else:
+            self.append(*pieces)
+            self.sync()  # The pieces are views of a large result, which must not be kept, and which may change.
 
     def note(self, kind: int, index: int = 0, seconds: float = 0, rest: bytes = b"", **fields: object) -> None:
-        self.flush_log()
-        with self._writing:
-            self._write(
-                journal.frame(kind, index, seconds, self.log_offset, json.dumps(fields).encode() + b"\n" + rest)
-            )
+        self.look_at_log()
+        self.append(journal.frame(kind, index, seconds, self.log_offset, journal.note(fields) + rest))
 
-    def note_during_call(self, kind: int, index: int = 0, **fields: object) -> None:
+    def note_during_call(self, kind: int, **fields: object) -> None:
         """This leaves the start of the call's output where it is."""
-        with self._writing:
-            if not self._is_closed:  # A call may have left a thread running.
-                self._write(journal.frame(kind, index, 0, self.log_offset, json.dumps(fields).encode() + b"\n"))
+        self.append(journal.frame(kind, 0, 0, self.log_offset, journal.note(fields)))
         self.sync()
 
-    def flush_log(self) -> None:
-        """Note where the log stands, so that each call's output can be told from the others'."""
+    def append(self, *pieces: bytes) -> None:
+        with self._writing:
+            for piece in () if self._is_closed else pieces:  # A call may have left a thread running.
+                self._write(piece)
+
+    def append_from(self, pieces: Iterable[bytes]) -> None:
+        """Add one record as its pieces arrive. If they break off with EOFError, nothing of it stays."""
+        start = self._written_bytes
         try:
-            self._streams[0].flush()
-            self._streams[1].flush()
-        except (OSError, ValueError):
-            pass  # A full disk or a closed stream must not cost the result.
+            for piece in pieces:
+                self.append(piece)
+        except EOFError:
+            self.sync()
+            with self._syncing:
+                os.ftruncate(self._file, start)
+                self._synced_bytes = self._written_bytes = os.lseek(self._file, start, os.SEEK_SET)
+            raise
+
+    def look_at_log(self) -> None:
         if self._log is not None:
             self.log_offset = os.lseek(self._log, 0, os.SEEK_CUR)
 
@@ -124,14 +137,18 @@ class Recorder:
                 written = os.pwrite(self._file, rest, offset)
                 rest, offset = rest[written:], offset + written
 
-    def sync_every_second(self) -> None:
-        def keep_syncing() -> None:
+    def keep_syncing(self) -> None:
+        """Workers that wait for calls serve somebody who waits for each result. Others can spare the disk."""
+        pause = 0 if self._post.assignment["has_inbox"] else _BETWEEN_SYNCS
+
+        def sync_until_closed() -> None:
             while not self._is_closed:
                 self._wants_sync.wait(1)
                 self._wants_sync.clear()
                 self.sync()
+                time.sleep(pause)
 
-        threading.Thread(target=keep_syncing, name="slurmfun-sync", daemon=True).start()
+        threading.Thread(target=sync_until_closed, name="slurmfun-sync", daemon=True).start()
 
     def sync_soon(self) -> None:
         """A network file system shows other machines only what has been synced."""
@@ -164,10 +181,21 @@ def _close_all_in_child() -> None:
 os.register_at_fork(after_in_child=_close_all_in_child)
 
 
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):  # A full disk, or what a call has done to them, must not cost the result.
+            stream.flush()  # type: ignore[union-attr]
+
+
 def say(text: str) -> None:
     """Write to the log, whatever the call has done to `sys.stderr`."""
+    say_bytes(text.encode(errors="backslashreplace"))
+
+
+def say_bytes(data: bytes) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, text.encode(errors="backslashreplace"))
+        while data:
+            data = data[os.write(2, data) :]
 
 
 def give_up(error: OSError) -> None:

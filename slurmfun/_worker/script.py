@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from slurmfun._format.layout import EXIT_BROKEN, Layout
+from slurmfun._format.layout import ALLOCATION_VARIABLE, EXIT_BROKEN, STEP_VARIABLE, Layout
 from slurmfun._format.settings import Environment, Settings
 from slurmfun._options import with_env
 from slurmfun._worker.context import CONTINUING, TERMINATED, WARNED
@@ -57,6 +57,29 @@ if [[ $slurmfun_local = 0 && $(srun --version 2>&1) =~ \\ ([0-9]+)\\. ]] && ((BA
     disown
 fi"""
 
+# One task on each node gets all that the job has there. For that, srun must not see what was asked for each task.
+# A step is not always given all of the job's GPUs, so they are asked for wherever each node must have as many.
+_STEP_ON_EACH_NODE = f"""\
+slurmfun_step=()
+if ((! slurmfun_local && SLURM_JOB_NUM_NODES > 1)) || [[ ${{{ALLOCATION_VARIABLE}:-}} ]]; then
+    slurmfun_srun=$(PATH=$PATH:$slurmfun_path type -P srun)
+    slurmfun_step=("$slurmfun_srun" --nodes=$SLURM_JOB_NUM_NODES --ntasks=$SLURM_JOB_NUM_NODES --ntasks-per-node=1
+        --kill-on-bad-exit=1 --wait=0 --mpi=none --cpu-bind=none --export=ALL
+        ${{{ALLOCATION_VARIABLE}:+--overlap --job-name="$slurmfun_job ${{0#"${{0%/*/*/*}}"}}"}})
+    slurmfun_gpus=${{SLURM_GPUS_PER_TASK:-0}}
+    slurmfun_gpus=${{SLURM_GPUS:-$((${{slurmfun_gpus##*:}} * ${{SLURM_NTASKS:-0}}))}}
+    slurmfun_gpus=${{slurmfun_gpus##*:}}
+    slurmfun_even=$((${{SLURM_GPUS_ON_NODE:-0}} * SLURM_JOB_NUM_NODES))
+    if ((slurmfun_even && (! slurmfun_gpus || slurmfun_gpus == slurmfun_even))); then
+        slurmfun_step+=(--gpus-per-node=$SLURM_GPUS_ON_NODE)
+        unset SLURM_GPUS SLURM_GPUS_PER_SOCKET
+    fi
+    unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK \\
+        SLURM_GPU_BIND SLURM_TRES_BIND SLURM_HINT SLURM_EXACT ${{!SLURM_NTASKS_PER_*}} ${{!SLURM_CPU_BIND*}}
+    unset {ALLOCATION_VARIABLE}
+    export {STEP_VARIABLE}=1
+fi"""
+
 _ACTIVATE = """\
 if [[ ! -x $VIRTUAL_ENV/bin/python ]]; then
     echo "slurmfun: the environment $VIRTUAL_ENV is gone, or this node lacks the interpreter that it was built from"
@@ -101,8 +124,9 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
     lines = ["#!/bin/bash", _IDENTITY]
     if policy.checkpoint:
         lines.append(_relay_signals(layout))
-    if policy.checkpoint and policy.launch != "srun":
-        lines.append(_LISTEN_IN_A_STEP)
+    if policy.checkpoint and policy.launch != "srun":  # Workers that srun has started hear the signal themselves.
+        is_one_node = "((${SLURM_JOB_NUM_NODES:-1} == 1)) && " if policy.slots else ""
+        lines.append(is_one_node + _LISTEN_IN_A_STEP)
     # Slurm itself would quietly start in /tmp instead, and the call's files would land there.
     message = quote(f"slurmfun: the node cannot enter {directory}; name another directory with chdir=")
     lines.append(f"cd {quote(directory)} || {{ printf '%s\\n' {message}; exit {EXIT_BROKEN}; }}")
@@ -112,6 +136,9 @@ def render(layout: Layout, submission: int, settings: Settings, directory: str, 
         share = f" --cpus-per-task={quote(str(cpus))}" if cpus else ""
         command = f'"$(PATH=$PATH:$slurmfun_path type -P srun)" --kill-on-bad-exit=1 --export=ALL{share} {command}'
     lines += preparation
+    if policy.slots:
+        lines.append(_STEP_ON_EACH_NODE)
+        command = f'${{slurmfun_step[@]+"${{slurmfun_step[@]}}"}} {command}'
     lines.append(_run_and_requeue(command) if policy.checkpoint else f"exec {command}")
     return "\n".join(lines) + "\n"
 
@@ -130,7 +157,8 @@ def _start_python(python: Python, find_built: str, module: str, *arguments: str)
     """
     environment = python.environment
     boot = _BOOT.format(version=python.version, exit_code=EXIT_BROKEN, module=module)
-    words = " ".join(map(quote, ["-c", boot, python.bundle, *arguments]))
+    # Without `-u`, what compiled code prints would stay in a buffer, to be lost in a crash or go to a later call.
+    words = " ".join(map(quote, ["-u", "-c", boot, python.bundle, *arguments]))
     variables = {name: f"{name}={quote(value)}" for name, value in environment.env.items()}
     interpreter = '"$VIRTUAL_ENV/bin/python"' if environment.packages else environment.python
     command = " ".join([*(variables.pop(name) for name in environment.env if _SHELLS_OWN.fullmatch(name)), interpreter])

@@ -11,11 +11,12 @@ from heapq import heappop, heappush
 from itertools import islice
 from typing import NamedTuple
 
-from slurmfun._format import archive, claims, inbox, journal, nfs
-from slurmfun._format.layout import Assignment, BatchFile, Layout
+from slurmfun._format import archive, claims, inbox, nfs
+from slurmfun._format.layout import BatchFile
 from slurmfun._format.ranges import Ranges
+from slurmfun._worker.earlier_starts import EarlierStarts
+from slurmfun._worker.post import Post
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.65  # A look takes three system calls, so there are under five a second.
 # A look for cancelled calls takes one system call, and making NFS look properly takes two. That is one a second in all.
 CHECK_SKIPS_EVERY, _REFRESH_SKIPS_EVERY = 1.5, 6.0
 
@@ -26,36 +27,71 @@ class Slice(NamedTuple):
     batch: int
     first: int
     calls: Ranges
-    skips: Ranges  # The calls of the batch that were no longer wanted when the slice was claimed.
     attempt: int
-    continues: int
-    inputs: dict[str, str] | None
+    plan: BatchFile
 
 
 class Claimer:
-    def __init__(self, layout: Layout, submission: int, assignment: Assignment, job: str, restart: int) -> None:
-        self._layout, self._submission, self._assignment = layout, submission, assignment
-        self._pool, self._job, self._restart = assignment["lane"], job, restart
+    def __init__(self, post: Post) -> None:
+        self._post, self._layout, self._assignment = post, post.layout, post.assignment
+        self._pool = post.assignment["lane"]
         self._batches: dict[int, BatchFile] = {}
         self._seen = Ranges()  # The batches that it has heard of.
+        self._queue: list[tuple[int, int, Iterator[int]]] = []  # For each batch its next free slice, and the others.
         self._messages = 0  # How many it has read of the pool's inbox.
-        self._expects_more = True
-        self._is_retired = False
+        self._has_listed = self._is_retired = False
+        self._has_more_to_come = True
         self.has_ended = False  # Whether its executor has said that this run has no more calls for it.
-        self._recorded = Ranges()
-        self._continues = 0
-        self._interrupted: tuple[int, int] | None = None  # The batch and the slice of this job's previous start.
+        self.earlier = EarlierStarts(post)
+        self._to_resume = list(self.earlier.slices)
+        self._skips: dict[int, tuple[Ranges, float]] = {}  # For each batch, with when to look again.
         self._refresh_skips_at = time.monotonic() + _REFRESH_SKIPS_EVERY
 
-    def __iter__(self) -> Iterator[Slice]:
-        if self._restart:
-            self._read_earlier_starts()
-        for batch, first in self._candidates():
-            if claimed := self._claim(batch, first):
-                yield claimed
+    @property
+    def expects_more(self) -> bool:
+        """Whether more calls may yet be announced to this worker."""
+        return self._assignment["has_inbox"] and self._has_more_to_come and not (self.has_ended or self._is_retired)
+
+    def own_call(self) -> Slice | None:
+        """In a job that has a call to itself, that call, unless it is no longer wanted or is another's."""
+        batch, task = self._assignment["batch"], int(self._post.job.partition("_")[2] or 0)
+        assert batch is not None
+        return self._claim(batch, next(islice(Ranges(self._assignment["calls"]), task, None)))
+
+    def next_slice(self, *, afresh: bool = False) -> Slice | None:
+        """In a job that shares the calls, the next slice that is free now. `afresh` gets past the caches of NFS."""
+        if afresh:
+            nfs.refresh(self._layout.inbox(self._pool))
+        while self._to_resume:
+            if claimed := self._claim(*self._to_resume.pop(0)):
+                return claimed
+        while self._find_batches():
+            # The earliest calls come first, even if they have moved to a later batch.
+            first, batch, rest = heappop(self._queue)
+            claimed = self._claim(batch, first)
+            self._queue_next(batch, rest)
+            if claimed:
+                return claimed
+        return None
 
     def skips(self, batch: int) -> Ranges:
-        """The calls of a batch that are no longer wanted. Their file exists only once there are some."""
+        """The calls of a batch that are no longer wanted, as of a moment ago."""
+        now = time.monotonic()
+        if batch not in self._skips or now >= self._skips[batch][1]:
+            self._skips = {each: known for each, known in self._skips.items() if now < known[1]}
+            self._skips[batch] = self._read_skips(batch), now + CHECK_SKIPS_EVERY
+        return self._skips[batch][0]
+
+    def skip_all(self, batch: int) -> None:
+        """Tell the batch's other jobs not to begin their calls. The driver cancels those when it sees why."""
+        draft = f"{self._layout.pool(self._pool)}/.{self._post.job}"
+        with contextlib.suppress(OSError):
+            with open(draft, "w") as file:
+                json.dump([0, sys.maxsize], file)
+            os.replace(draft, self._layout.skips(self._pool, batch))
+
+    def _read_skips(self, batch: int) -> Ranges:
+        """Their file exists only once there are some."""
         path = self._layout.skips(self._pool, batch)
         if time.monotonic() >= self._refresh_skips_at:
             nfs.forget_missing(path)
@@ -66,66 +102,31 @@ class Claimer:
         except OSError:  # The file may be missing, or just being replaced. The driver also uses scancel.
             return Ranges()
 
-    def skip_all(self, batch: int) -> None:
-        """Tell the batch's other jobs not to begin their calls. The driver cancels those when it sees why."""
-        draft = f"{self._layout.pool(self._pool)}/.{self._job}"
-        with contextlib.suppress(OSError):
-            with open(draft, "w") as file:
-                json.dump([0, sys.maxsize], file)
-            os.replace(draft, self._layout.skips(self._pool, batch))
+    def _find_batches(self) -> bool:
+        """Add new batches to the queue, and say whether that has a slice to try."""
+        has_inbox = self._assignment["has_inbox"]
+        must_list = not self._has_listed or not (has_inbox or self._queue)
+        found = (self._list_batches() if must_list else set()) | (self._read_inbox() if has_inbox else set())
+        self._has_listed = True
+        for batch in sorted(found):
+            if batch >= self._assignment["first_batch"] and batch not in self._seen:
+                self._seen.add(batch, batch + 1)
+                self._queue_next(batch, self._unclaimed(batch))
+        return bool(self._queue) and not self._is_retired
 
-    def _candidates(self) -> Iterator[tuple[int, int]]:
-        if (batch := self._assignment["batch"]) is not None:
-            task = int(self._job.partition("_")[2] or 0)
-            yield batch, next(islice(Ranges(self._assignment["calls"]), task, None))
-            return
-        if self._interrupted:
-            yield self._interrupted
-        # The earliest calls come first, even if they have moved to a later batch.
-        queue: list[tuple[int, int, Iterator[int]]] = []
-        fresh = self._new(self._list_batches()) + self._read_inbox()
-        while not self._is_retired and (fresh or queue or (fresh := self._look_for_more())):
-            for batch in fresh:
-                self._queue_next(queue, batch, self._unclaimed(batch))
-            if queue:
-                first, batch, rest = heappop(queue)
-                yield batch, first
-                self._queue_next(queue, batch, rest)
-            fresh = self._read_inbox()
-
-    def _queue_next(self, queue: list[tuple[int, int, Iterator[int]]], batch: int, firsts: Iterator[int]) -> None:
+    def _queue_next(self, batch: int, firsts: Iterator[int]) -> None:
         if (first := next(firsts, None)) is not None:
-            heappush(queue, (first, batch, firsts))
+            heappush(self._queue, (first, batch, firsts))
         else:
             self._batches.pop(batch, None)
 
-    def _look_for_more(self) -> list[int]:
-        """If more calls are to come, look for them often at first and then less, until it has been idle too long."""
-        if not self._assignment["has_inbox"]:
-            return self._new(self._list_batches())
-        began = time.monotonic()
-        while self._expects_more and not (self.has_ended or self._is_retired):
-            if (idle := time.monotonic() - began) >= self._assignment["idle"]:
-                nfs.refresh(self._layout.inbox(self._pool))
-                return self._read_inbox()
-            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, idle / 5)))
-            if fresh := self._read_inbox():
-                return fresh
-        return []
-
-    def _read_inbox(self) -> list[int]:
+    def _read_inbox(self) -> set[int]:
         """The batches that it announces."""
-        messages = inbox.read(self._layout.inbox(self._pool), self._messages) if self._assignment["has_inbox"] else []
+        messages = inbox.read(self._layout.inbox(self._pool), self._messages)
         self._messages += len(messages)
         self.has_ended |= (inbox.END, "") in messages
-        self._is_retired |= (inbox.RETIRE, self._job) in messages
-        return self._new({int(about) for kind, about in messages if kind == inbox.BATCH})
-
-    def _new(self, batches: set[int]) -> list[int]:
-        new = sorted(batch for batch in batches if batch >= self._assignment["first_batch"] and batch not in self._seen)
-        for batch in new:
-            self._seen.add(batch, batch + 1)
-        return new
+        self._is_retired |= (inbox.RETIRE, self._post.job) in messages
+        return {int(about) for kind, about in messages if kind == inbox.BATCH}
 
     def _list_batches(self) -> set[int]:
         names = os.listdir(self._layout.pool(self._pool))
@@ -136,7 +137,7 @@ class Claimer:
             plan = self._batch(batch)
         except FileNotFoundError:  # All of its calls were cancelled at once.
             return
-        directory, slices, self._expects_more = self._layout.claims(batch), plan["slices"], not plan["is_last"]
+        directory, slices, self._has_more_to_come = self._layout.claims(batch), plan["slices"], not plan["is_last"]
 
         def is_free(first: int) -> bool:
             return not os.path.lexists(f"{directory}/{first}.0")
@@ -157,65 +158,22 @@ class Claimer:
         return self._batches[batch]
 
     def _claim(self, batch: int, first: int) -> Slice | None:
-        plan = self._batch(batch)
+        post, plan = self._post, self._batch(batch)
         following = bisect_right(plan["slices"], first)
         if not plan["slices"]:
             stop = first + 1
         else:
             stop = plan["slices"][following] if following < len(plan["slices"]) else sys.maxsize
-        calls = Ranges(plan["calls"]).within(first, stop)
-        if (batch, first) == self._interrupted:
-            calls -= self._recorded
-        skips = self.skips(batch)
-        if not calls - skips:
+        calls = Ranges(plan["calls"]).within(first, stop) - self.earlier.ended(batch)
+        self._skips.pop(batch, None)
+        if not calls - self.skips(batch):
             return None
         # Once claims have been folded, the slices that this job has finished look as free as any other.
-        may_resume = self._assignment["batch"] is not None or (batch, first) == self._interrupted
+        may_resume = not post.is_shared or (batch, first) in self.earlier.slices
         earlier = claims.take(
             self._layout.claims(batch),
             first,
-            claims.start_name(self._job, self._restart),
-            lambda job, restart: may_resume and job == self._job and restart < self._restart,
+            post.claim_name,
+            lambda job, restart: may_resume and job == post.job and restart < post.restart,
         )
-        if earlier is None:
-            return None
-        attempt, continues = plan["attempt"] + len(earlier), plan["continues"] + self._continues
-        return Slice(batch, first, calls, skips, attempt, continues, plan["inputs"])
-
-    def _read_earlier_starts(self) -> None:
-        """After a requeue, learn which slice this job was in, and what of it is already stored."""
-        for restart in range(self._restart):
-            notes = list(self._summaries(restart, rank=0))
-            size = next((json.loads(note)["size"] for kind, _, note in notes if kind == journal.START), 1)
-            ranks = [notes, *(list(self._summaries(restart, rank)) for rank in range(1, size))]
-            for kind, calls, note in notes:
-                if kind == journal.BEGIN:
-                    begun = json.loads(note)["batch"], calls.start
-                    if begun != self._interrupted:
-                        self._interrupted, self._recorded = begun, Ranges()
-                if kind == journal.GIVEN_BACK:
-                    self._recorded.add(calls.start, json.loads(note)["stop"])
-                returned = kind == journal.VALUE and all(_has(rank, journal.VALUE) for rank in ranks[1:])
-                if returned or (kind == journal.RAISED and size == 1 and "interrupted" not in json.loads(note)):
-                    self._recorded.add(calls.start, calls.stop)
-            others = [entry for rank in ranks[1:] for entry in rank]
-            # Among ranks the first exception counts, since it has caused the others.
-            raised = [(json.loads(note), calls) for kind, calls, note in notes + others if kind == journal.RAISED]
-            if size > 1 and raised:
-                first, calls = min(raised, key=lambda each: each[0]["time"])
-                if "interrupted" not in first:
-                    self._recorded.add(calls.start, calls.stop)
-            self._continues += any(
-                kind == journal.CONTINUE and json.loads(note)["counted"] for kind, _, note in notes + others
-            )
-
-    def _summaries(self, restart: int, rank: int) -> Iterator[tuple[int, range, bytes]]:
-        path, offset = self._layout.journal(self._submission, self._job, restart, rank), 0
-        while (found := journal.scan(path, offset)) and found[0]:
-            for kind, first, _, _, _, seconds, note in found[0]:
-                yield kind, range(first, first + len(seconds) // 4), note
-            offset = found[0][-1][3]
-
-
-def _has(summaries: list[tuple[int, range, bytes]], kind: int) -> bool:
-    return any(summary[0] == kind for summary in summaries)
+        return None if earlier is None else Slice(batch, first, calls, plan["attempt"] + len(earlier), plan)

@@ -7,6 +7,33 @@ import resource
 import sys
 import time
 
+_PEAK_FILES = ("status", os.O_RDONLY), ("clear_refs", os.O_WRONLY)
+
+
+class CallPeaks:
+    """The peak memory of each call in a process that runs many. Linux can start its count of the peak afresh."""
+
+    def __init__(self) -> None:
+        # They are opened now, since with `cache=` each later opening would be looked at.
+        self._status, self._reset = (_open(f"/proc/self/{name}", mode) for name, mode in _PEAK_FILES)
+        self._children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+    def read(self) -> int:
+        """The bytes at the peak since the last reset, in this process or in one that it has waited for since."""
+        earlier, self._children = self._children, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        if self._status is None or self._reset is None:
+            return 0
+        own = int(os.pread(self._status, 4096, 0).partition(b"VmHWM:")[2].split(maxsplit=1)[0])
+        return max(own, self._children if self._children > earlier else 0) << 10
+
+    def reset(self) -> None:
+        if self._reset is not None:
+            os.write(self._reset, b"5")
+
+
+def _open(path: str, mode: int) -> int | None:
+    return os.open(path, mode) if os.access(path, os.W_OK if mode else os.R_OK) else None
+
 
 class Meter:
     def __init__(self) -> None:
@@ -29,6 +56,30 @@ class Meter:
             "disk_read": traffic.get("rchar"),
             "disk_write": traffic.get("wchar"),
         }
+
+
+class NodeMeter:
+    """What a parent and its slots have used together."""
+
+    def __init__(self) -> None:
+        self._meter = Meter()
+        self._own = 2 * _numbers("/proc/self/status").get("VmRSS", 0) * 1024  # Slurm counts its sentinel too.
+        self._ended: list[tuple[int, dict[str, float | None]]] = []  # The processes that slots have had before.
+
+    def add(self, slot: int, usage: dict[str, float | None]) -> None:
+        self._ended += [(slot, usage)] if usage else []
+
+    def read(self, present: dict[int, dict[str, float | None]]) -> dict[str, float | None]:
+        """The slots' peaks are added up, as they may all come at once in another run."""
+        own, usages = self._meter.read(), [*self._ended, *present.items()]
+        figures = {"elapsed": own.get("elapsed")}
+        for name in ("cpu_time", "disk_read", "disk_write"):
+            figures[name] = sum(usage.get(name) or 0 for _, usage in usages)
+        for name in ("max_rss", "max_vmsize"):
+            peaks = dict(sorted((slot, usage.get(name) or 0) for slot, usage in usages))
+            figures[name] = sum(peaks.values()) + self._own
+        is_whole = all(usage.get("needed_rss") for _, usage in usages if usage)
+        return figures | {"needed_rss": figures["max_rss"] if is_whole else None}
 
 
 def _has_children() -> bool:

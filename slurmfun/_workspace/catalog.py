@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.view import Variables
 from slurmfun._errors import ConnectError, RunNotFoundError, SlurmfunError
-from slurmfun._format.layout import RELATIVE, Manifest
+from slurmfun._format.layout import ALLOCATION_VARIABLE, RELATIVE, Manifest
 from slurmfun._jobs.monitor import ANSWER_SECONDS
 from slurmfun._jobs.site import Site, local_link
 from slurmfun._log import logger
@@ -41,6 +41,7 @@ class Catalog:
         self.site = site
         self.workdir = workdir
         self.variables = variables
+        self.allocation = (variables or {}).get(ALLOCATION_VARIABLE, "")
 
     def new_run(self, root: str, manifest: Manifest) -> OpenRun:
         return self.workspace.new_run(self.site, self.workdir, root, manifest, {0: self.variables})

@@ -146,7 +146,7 @@ def start_run(catalog: Catalog, new: NewRun) -> RunRef:
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
     files[RELATIVE.manifest] = json.dumps(manifest).encode()
     files[f"{RELATIVE.archives}/"] = b""
-    ref = RunRef(catalog.workspace, run := catalog.new_run(root, manifest))
+    ref = RunRef(catalog.workspace, run := catalog.new_run(root, manifest), catalog.allocation)
     other = _unfinished_here(catalog, manifest["name"]) if new.if_exists == "error" else None
     run.submitted_here = True
     run.ask(

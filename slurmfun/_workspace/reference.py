@@ -33,8 +33,9 @@ _CHECK_OVER_SSH_EVERY = 1
 class RunRef:
     """The run changes at most once, when a `map` with `if_exists="attach"` turns out to mean an earlier one."""
 
-    def __init__(self, workspace: Workspace, run: OpenRun) -> None:
+    def __init__(self, workspace: Workspace, run: OpenRun, allocation: str = "") -> None:
         self.workspace = workspace
+        self.allocation = allocation  # The one in which resubmitted calls are to run, if any.
         self.run = run
         self.is_replaced = False
         self.is_discarded = False  # Whether `keep=False` has deleted the run, or is about to.

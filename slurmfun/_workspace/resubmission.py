@@ -27,7 +27,7 @@ from slurmfun._workspace.stages.links import Links
 
 
 def prepare(
-    run: OpenRun, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer
+    run: OpenRun, calls: Ranges | None, fn: Callable[..., Any] | None, code: str | None, layer: Layer, allocation: str
 ) -> tuple[Resubmit, Sender | None]:
     """Gives the request, and what has pickled `fn`."""
     site, view = run.site, run.view
@@ -35,13 +35,15 @@ def prepare(
     if view.is_gone and view.error:
         raise view.error
     rules.check_for_resubmit(layer)
+    if allocation and not snapshot.settings[-1].policy.slots:
+        layer = {"slots": "auto"} | layer
     if fn is None and {"initializer", "initargs"} & layer.keys():
         raise OptionError("the initializer is stored together with the function, so to change it, give fn= as well")
     resources = {name: value for name, value in layer.items() if name not in OWN_OPTIONS}
     count, batches = _concerned(view, calls, has_changes=has_changes)
     layer = settings.with_absolute_paths(layer)
     function = new_modules = requirements = packages = None
-    has_same_key, variables = False, site.capture_environment()
+    has_same_key, variables = False, site.capture_environment(allocation)
     inherited = settings.inherited_states(variables)
 
     def change(latest: Settings) -> Settings:
@@ -117,6 +119,8 @@ def prepare(
         )
     if links or requirements or layer.get("unattended") or layer.get("mirror") is False:
         upgrades.refuse_newer_options(snapshot.manifest)
+    if expected.policy.slots or expected.policy.time_per_call:
+        upgrades.refuse_slots(snapshot.manifest)
     links.protect_for(run)
     keeps_old_files = code is not None and not wants_current
     request = Resubmit(

@@ -25,6 +25,7 @@ from slurmfun._run.driver import Driver
 from slurmfun._run.folding import Folding
 from slurmfun._run.replica import Replica
 from slurmfun._site import files, transfer
+from slurmfun._worker.post import Post
 from slurmfun._worker.slices import Claimer
 
 RESOURCES = {"mem": 100, "time": 60}
@@ -329,7 +330,7 @@ class World:
         if claims.claim(self.layout.submission_claim(job.submission), f"{array};") != f"{array};":
             return 0
         with archive.open_file(self.layout.assignment(job.submission)) as file:
-            claimer = Claimer(self.layout, job.submission, assignment := json.load(file) | {"idle": 0}, job.id, restart)
+            claimer = Claimer(post := Post(self.layout, job.submission, assignment := json.load(file), job.id, restart))
         if self.next_journal_is_late:
             self.disk.late[path], self.next_journal_is_late = self.clock + LATE_SECONDS, False
 
@@ -339,10 +340,10 @@ class World:
 
         def slices():
             """A warm worker stays for a step, and so may get calls that are added meanwhile."""
-            yield from claimer
+            yield from iter(claimer.next_slice, None) if post.is_shared else filter(None, [claimer.own_call()])
             if self.manifest["executor"] and assignment["has_inbox"] and not (restart or claimer.has_ended):
                 yield None
-                yield from claimer
+                yield from iter(claimer.next_slice, None)
 
         os.makedirs(os.path.dirname(path), exist_ok=True)
         write(journal.START, size=1)
@@ -353,7 +354,7 @@ class World:
             for index in work.calls:
                 if index - 1 not in work.calls:
                     write(journal.BEGIN, work.first, batch=work.batch, next=index)
-                if index in claimer.skips(work.batch):
+                if index in claimer._read_skips(work.batch):
                     write(journal.SKIPPED, index)
                     continue
                 assert index not in self.stored, f"call {index} was computed again"

@@ -16,7 +16,7 @@ from slurmfun import State
 @on_login_node
 def test_a_thread_that_a_call_leaves_behind_does_not_keep_its_job(cluster):
     def litter(patience):
-        sys.modules["slurmfun._worker.main"]._LINGER_SECONDS = patience
+        sys.modules["slurmfun._worker.runner"]._LINGER_SECONDS = patience
         threading.Thread(target=time.sleep, args=[600]).start()
         return patience
 

@@ -10,7 +10,8 @@ import pytest
 from slurmfun._format import claims, nfs
 from slurmfun._format.layout import Layout
 from slurmfun._site import files
-from slurmfun._worker import interruptions, slices
+from slurmfun._worker import interruptions, oom_kills, slices
+from slurmfun._worker.post import Post
 
 
 class ForgetfulDisk:
@@ -43,7 +44,8 @@ def test_a_worker_soon_sees_cancelled_calls_with_one_system_call_a_second(tmp_pa
     now = 0.0
     with monkeypatch.context() as patches:
         patches.setattr("time.monotonic", lambda: now)
-        claimer, disk = slices.Claimer(Layout(str(tmp_path)), 0, {"lane": 0}, "7_0", 0), ForgetfulDisk(patches)
+        claimer = slices.Claimer(Post(Layout(str(tmp_path)), 0, {"lane": 0}, "7_0", 0))
+        disk = ForgetfulDisk(patches)
         while now < 60:
             now += slices.CHECK_SKIPS_EVERY
             assert not claimer.skips(3)
@@ -117,8 +119,8 @@ def test_where_the_kernel_counts_kills_for_memory_that_count_decides(tmp_path, m
     (tmp_path / "cgroup").write_text(f"7:cpuset:/slurm/uid_1/job_7/step_0\n{membership}\n")
     (file := tmp_path / counter[1:]).parent.mkdir(parents=True)
     file.write_text("oom_kill_disable 0\noom_kill 2\n")
-    monkeypatch.setattr(interruptions, "_OWN_CGROUPS", str(tmp_path / "cgroup"))
-    monkeypatch.setattr(interruptions, "_CGROUP_ROOT", str(tmp_path))
+    monkeypatch.setattr(oom_kills, "_OWN_CGROUPS", str(tmp_path / "cgroup"))
+    monkeypatch.setattr(oom_kills, "_CGROUP_ROOT", str(tmp_path))
     monkeypatch.setattr("_signal.set_wakeup_fd", lambda *_, **__: -1)
     monkeypatch.setattr("os.register_at_fork", lambda **_: None)
     watcher = interruptions.Interruptions("7_0", ranks=1, may_guess=True)
@@ -145,7 +147,7 @@ def test_where_the_kernel_counts_kills_for_memory_that_count_decides(tmp_path, m
     ],
 )
 def test_without_that_count_only_words_of_a_killed_process_are_a_sign(monkeypatch, text, is_a_sign):
-    monkeypatch.setattr(interruptions, "_OWN_CGROUPS", os.devnull)
+    monkeypatch.setattr(oom_kills, "_OWN_CGROUPS", os.devnull)
     monkeypatch.setattr("_signal.set_wakeup_fd", lambda *_, **__: -1)
     monkeypatch.setattr("os.register_at_fork", lambda **_: None)
     watcher = interruptions.Interruptions("7_0", ranks=1, may_guess=True)

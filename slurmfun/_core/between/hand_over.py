@@ -17,8 +17,8 @@ def needs_its_workers(run: RunView) -> bool:
     """Whether the run has calls that are ready, or about to be, and that no worker has begun."""
     active = run.snapshot.active
     waiting = sum(len(batch.pending) + len(batch.to_retry) for batch in active.values() if not batch.request.held)
-    current = [job.current_call for job in run.snapshot.live_jobs if job.current_call and not job.status.over]
-    return waiting > sum(batch in active and index in active[batch].pending for batch, index in current)
+    current = [call for job in run.snapshot.live_jobs if not job.status.over for call in job.current_calls]
+    return waiting > sum(batch in active and index in active[batch].pending for batch, index, _ in current)
 
 
 def can_adopt(later: RunView, earlier: RunView) -> bool:

@@ -9,9 +9,10 @@ A call has *ended* once it has an outcome. A result wins over every other outcom
 """
 
 from slurmfun._core.run.model import Batch, TrackedJob
-from slurmfun._core.run.outcomes import Outcome, Outcomes, Returned
+from slurmfun._core.run.outcomes import Outcome, Outcomes, Returned, Stop
 from slurmfun._core.run.snapshot import BatchSnapshot
 from slurmfun._format import inbox
+from slurmfun._format.events import Cause
 from slurmfun._format.ranges import Ranges
 
 
@@ -20,6 +21,7 @@ class CallStates:
         self.outcomes = Outcomes()
         self.endings: list[range] = []  # The calls in the order in which they were seen to end.
         self.attempts: dict[int, tuple[int, ...]] = {}  # The jobs that a call was sent to, or failed in.
+        self.stops: dict[tuple[int, int], Stop] = {}  # By batch and call.
         self.resubmitted = Ranges()  # Those that have been resubmitted at least once.
         self.stay_failed = Ranges()  # Those that the user has cancelled after they had failed. Nothing revives them.
         # The batches that need attention, so that a decision need not look at the others.
@@ -77,12 +79,21 @@ class CallStates:
         batch.pending -= taken
         batch.ready -= taken
         batch.to_retry -= taken
+        batch.stopped = {index: stop for index, stop in batch.stopped.items() if index in batch.pending}
         self._index(batch)
         return taken
 
     def end(self, calls: range, outcome: Outcome) -> None:
         self.outcomes.set(calls, outcome)
         self.endings.append(calls)
+
+    def note_stop(self, batch: Batch, index: int, job: TrackedJob, stop: Stop) -> None:
+        self.stops[batch.id, index] = stop
+        if index in batch.pending:
+            batch.stopped[index] = stop
+        self.note_attempt(index, job)
+        if stop.failure.cause is Cause.CRASH:
+            batch.pool.deaths_in_a_row += 1
 
     def note_attempt(self, index: int, job: TrackedJob) -> None:
         if job.number not in (earlier := self.attempts.get(index, ())):

@@ -48,7 +48,13 @@ def decide(state: RunState, context: Circumstances) -> list[Action]:
     round = _Round(state, context)
     steps = [round.take_replies, round.stop_on_error, round.give_up_writing]
     if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
-        steps += [round.take_back_calls, round.judge_jobs, round.retry_exceptions, round.open_batches]
+        steps += [
+            round.take_back_calls,
+            round.judge_stopped_calls,
+            round.judge_jobs,
+            round.retry_exceptions,
+            round.open_batches,
+        ]
         steps += [round.end_abandoned_calls, round.submit]
     for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs):
         step()
@@ -65,9 +71,10 @@ def finish_cancelling(state: RunState, context: Circumstances) -> list[Action]:
 
 def judge_only(state: RunState, context: Circumstances) -> list[Action]:
     """For a process that only inspects the run. It leaves out whatever would change the run directory."""
-    (round := _Round(state, context)).take_back_calls()
-    if not round.plan.events:
-        round.judge_jobs()
+    round = _Round(state, context)
+    for step in (round.take_back_calls, round.judge_stopped_calls, round.judge_jobs):
+        if not round.plan.events:
+            step()
     return [action for action in round.plan.actions() if not isinstance(action, FenceSlices)]
 
 
@@ -167,6 +174,10 @@ class _Round:
         for batch in self.state.calls.ready.values():
             if batch.given_back and (calls := batch.pending & batch.given_back):
                 self.plan.request(batch, calls)
+
+    def judge_stopped_calls(self) -> None:
+        for batch in (batch for batch in self.state.calls.active.values() if batch.stopped):
+            self.dispatch(batch.pool).judge_stopped_calls(batch)
 
     def tend_open_pools(self) -> None:
         for pool in self.state.open_pools:

@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+from typing import Any
 
 from slurmfun._format.events import Cause
 from slurmfun._format.layout import (
@@ -26,6 +27,7 @@ _NOTICE_STATES = {
     " DUE TO PREEMPTION": "PREEMPTED",
     " DUE TO NODE FAILURE": "NODE_FAIL",
 }
+_STACK = "Stack (most recent call first):"
 _SAME_ON_MACOS = {1, 2, 3, 4, 5, 6, 8, 9, 11, 13, 14, 15, 24, 25}
 CANNOT_OPEN_LOG = 53  # Slurm's own error number, cut to seven bits and shown as a signal.
 
@@ -62,7 +64,7 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
     if status.exit_code == EXIT_CANNOT_STORE:
         words = "could not write to the run directory; is its disk full, or its quota used up?"
         return Cause.CRASH if began else Cause.SETUP, words
-    if not began and (status.exit_code == EXIT_BROKEN or not (_signal(status) or may_have_left_records(status))):
+    if not began and (status.exit_code == EXIT_BROKEN or not (signal_of(status) or may_have_left_records(status))):
         last_words = log.strip().rpartition("\n")[2].removeprefix("slurmfun: ")
         return Cause.SETUP, f"{how_it_ended(status)} before the function started" + (last_words and f": {last_words}")
     if state == UNKNOWN:
@@ -73,6 +75,23 @@ def diagnose(status: JobStatus, log_tail: str | None, *, began: bool = True, loa
             f"{how_it_ended(status)} but no result appeared; did the call use os._exit, or was its journal deleted?",
         )
     return Cause.CRASH, how_it_ended(status)
+
+
+def why_stopped(cause: Cause, note: dict[str, Any]) -> str:
+    """The words for a call whose slot has died, from its parent's record."""
+    if cause is Cause.TIME_LIMIT:
+        frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)', note["log_tail"].rpartition(_STACK)[2], re.MULTILINE)
+        own = [frame for frame in frames if not re.search(r"/python3\.\d+t?/|-packages/|^<frozen ", frame[0])]
+        where = "".join(f" at {file.rpartition('/')[2]}:{line} in {name}" for file, line, name in (own or frames)[:1])
+        return f"the call was stopped{where}, as it ran for longer than time_per_call={format_duration(note['limit'])}"
+    if cause is Cause.OUT_OF_MEMORY and "limit" in note:
+        return f"the call ran out of memory (its slot had {format_size(int(note['limit']) << 20)})"
+    if cause is Cause.OUT_OF_MEMORY:
+        return "the call was killed by the kernel, as its job ran out of memory"
+    if cause is Cause.CANCELLED:
+        return "the call was cancelled"
+    code = note["code"]
+    return f"the call's process {how_it_ended(JobStatus(signal=-code) if code < 0 else JobStatus(exit_code=code))}"
 
 
 def job_on(id: str, nodes: str) -> str:
@@ -103,14 +122,14 @@ def may_have_left_records(status: JobStatus) -> bool:
 
 
 def how_it_ended(status: JobStatus) -> str:
-    if number := _signal(status):
+    if number := signal_of(status):
         known = number in list(signal.Signals) and (sys.platform == "linux" or number in _SAME_ON_MACOS)
         name = signal.Signals(number).name if known else "a signal"
         return f"was killed by {name} (signal {number})"
     return "ended" if status.exit_code is None else f"exited with code {status.exit_code}"
 
 
-def _signal(status: JobStatus) -> int | None:
+def signal_of(status: JobStatus) -> int | None:
     """A shell or srun between Slurm and the worker turns signal N into exit code 128 + N."""
     code = status.exit_code or 0
     return status.signal or (code - 128 if 128 < code < 160 else None)

@@ -10,10 +10,11 @@ from slurmfun._core.run.actions import Plan
 from slurmfun._core.run.diagnosis import a_rank_died_first, diagnose, job_on, may_have_left_records
 from slurmfun._core.run.model import Batch, Pool, TrackedJob
 from slurmfun._core.run.state import RunState
+from slurmfun._format import logs
 from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
 from slurmfun._format.layout import RAISED_LINE
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.status import STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
+from slurmfun._format.status import IN_ALLOCATION, STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
 
 
 class Circumstances(NamedTuple):
@@ -60,6 +61,19 @@ class Dispatch(abc.ABC):
     def without_a_job(self, batch: Batch) -> Ranges:
         """The calls of the batch that will not run unless a driver submits more."""
 
+    def judge_stopped_calls(self, batch: Batch) -> None:
+        """Retry or fail the calls whose slots have died."""
+        for index, stop in batch.stopped.items():
+            call, cause = Ranges.of([index]), stop.failure.cause
+            has_own_limit = cause is Cause.TIME_LIMIT or (cause is Cause.OUT_OF_MEMORY and batch.mem_per_call)
+            if not has_own_limit:
+                self.retry_or_fail(batch, call, stop.failure)
+            elif limits := retries.limits_for_retry(batch, cause):
+                attempt, used = batch.request.attempt + 1, batch.request.retries + 1
+                self.plan.request(batch, call, attempt=attempt, retries=used, reason=str(cause), limits=limits)
+            else:
+                self.plan.events.append(Failed(batch.id, call, stop.failure))
+
     def end_abandoned_calls(self) -> None:  # noqa: B027
         """Retry or fail the ready calls that no job will be submitted for."""
 
@@ -71,7 +85,8 @@ class Dispatch(abc.ABC):
         self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, time))
 
     def died_with_its_driver(self, job: TrackedJob) -> bool:
-        return self.state.manifest["scheduler"] == "local" and job.status.state == UNKNOWN
+        is_own_child = self.state.manifest["scheduler"] == "local" or job.submission.cluster.startswith(IN_ALLOCATION)
+        return is_own_child and job.status.state == UNKNOWN
 
     def has_waited_for_files(self, job: TrackedJob, extra: float = 0) -> bool:
         """Whether what the job wrote has had `fs_timeout` to become visible. Local jobs share our view of the disk."""
@@ -107,18 +122,23 @@ class Dispatch(abc.ABC):
             self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
 
 
-def failure_of(job: TrackedJob, *, began: bool = False) -> Failure:
+def failure_of(job: TrackedJob, *, began: bool = False, call: int | None = None) -> Failure:
+    """Why a job has ended. Of what a worker's calls have printed, only that of `call` counts."""
+    tail = job.log_tail and logs.without_other_calls(job.log_tail, call)
     journals = job.last_start()
     began = began or any(journal.batch for journal in journals)
     load_error = next(filter(None, (journal.load_error for journal in journals)), "")
-    cause, words = diagnose(job.status, job.log_tail, began=began, load_error=load_error)
-    return Failure(cause, f"{job_on(job.id, job.nodes())} {words}", job.number, job.log_tail or "")
+    cause, words = diagnose(job.status, tail, began=began, load_error=load_error)
+    return Failure(cause, f"{job_on(job.id, job.nodes())} {words}", job.number, tail or "")
 
 
 def confirmation(job: TrackedJob) -> Confirmed | None:
     """An interrupted exception is the call's own if its job is over, and neither Slurm nor another rank ended it."""
     journal = job.interrupted()
-    if not journal or failure_of(job).cause is not Cause.CRASH:
+    if (
+        not (journal and journal.interruption)
+        or failure_of(job, call=journal.interruption.call).cause is not Cause.CRASH
+    ):
         return None
     return None if journal.ranks > 1 and a_rank_died_first(job.log_tail or "") else Confirmed(job.number, journal.name)
 

@@ -24,7 +24,7 @@ class Jobs(dict[int, TrackedJob]):
         )  # They have ended or been requeued, and that may still call for a decision.
         self.to_cancel: set[TrackedJob] = set()
         self.missing_journals: set[TrackedJob] = set()  # They seem to have stored results that cannot be seen yet.
-        self.reporting: list[Journal] = []  # The journals that have announced a file of reports.
+        self.reporting: list[tuple[Journal, str]] = []  # Each file of reports: its journal, and the end of its name.
         self.changed: dict[TrackedJob, None] = {}  # Since the last snapshot.
         self._manifest = manifest
         self._snapshots: dict[int, JobSnapshot] = {}

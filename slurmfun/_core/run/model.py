@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from slurmfun._core.run.outcomes import Raised
+from slurmfun._core.run.outcomes import Raised, Stop
 from slurmfun._core.run.submit_limit import Queue, queue_of
-from slurmfun._format import owners
+from slurmfun._format import owners, slots
 from slurmfun._format.events import Cause, Failure, Location, Requested, Submitted
 from slurmfun._format.inbox import Message
 from slurmfun._format.layout import RELATIVE
@@ -79,8 +80,18 @@ class Batch:
     skips: Ranges = field(default_factory=Ranges)  # The calls that its jobs should no longer run.
     raised_or_skipped: Ranges = field(default_factory=Ranges)  # Its jobs will not go back to these calls.
     given_back: Ranges = field(default_factory=Ranges)  # The calls that their worker has left for the others.
+    stopped: dict[int, Stop] = field(default_factory=dict)  # The calls whose slots have died, until that is judged.
     begun: set[int] = field(default_factory=set)  # The slices that a journal shows to be claimed.
     fenced: dict[int, str] = field(default_factory=dict)  # For each fenced slice, who held it last.
+
+    @property
+    def time_per_call(self) -> float | None:
+        return self.request.limits.get("time", self.pool.policy.time_per_call)
+
+    @property
+    def mem_per_call(self) -> int | None:
+        """In MiB."""
+        return int(self.request.limits.get("mem", 0)) or slots.memory_of(self.pool.policy.slots)
 
     def bounds(self, first: int) -> tuple[int, int]:
         """The calls of the slice that starts at `first` lie between these two."""
@@ -195,16 +206,31 @@ class TrackedJob:
         return not self.last_start() and (self.passed_on or bool(self.submission.adopted_script))
 
     def is_busy(self) -> bool:
-        return self.current_call() is not None or (self.was_busy and not self.journals)
+        return bool(self.current_calls()) or (self.was_busy and not self.journals)
+
+    def slots(self) -> int:
+        """How many calls it can run at once, if it has slots and has said so."""
+        return sum(journal.slots for journal in self.last_start()) if self.submission.pool.policy.slots else 0
 
     def nodes(self) -> str:
         """A journal says where a job runs long before the next squeue does, and Slurm forgets it at a requeue."""
         named = sorted({journal.node for journal in self.last_start() if journal.node})
         return self.status.nodes if self.status.nodes and (self.status.over or len(named) != 1) else ",".join(named)
 
-    def current_call(self) -> tuple[Batch, int] | None:
-        """The call that it is in, or that it was in when it was stopped."""
-        return next(filter(None, (journal.current_call() for journal in self.last_start())), None)
+    def current_calls(self) -> dict[int, Running]:
+        """The calls that it is in, or that it was in when it was stopped."""
+        return {index: call for journal in self.last_start() for index, call in journal.current_calls().items()}
+
+
+class Running(NamedTuple):
+    """A call that a job has begun, and for which it has stored no outcome."""
+
+    batch: Batch
+    slice: int
+    since: float | None = None  # It is None until the journal has said, which it does within about a second.
+    memory: int = 0  # The bytes that it holds, if it has been among the heaviest of its node.
+    is_first: bool = False  # Whether no call had ended on its node when it began.
+    is_fatal: bool = False  # Whether its process has died in it, and has taken the job along.
 
 
 class Interruption(NamedTuple):
@@ -218,7 +244,7 @@ class Interruption(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Journal:
-    """What one rank of one start of a job has written so far."""
+    """What one rank, or one node, of one start of a job has written so far."""
 
     job: TrackedJob
     name: str
@@ -226,29 +252,41 @@ class Journal:
     rank: int
     ranks: int = 1
     node: str = ""
+    slots: int = 0  # How many the node has. It is 0 where no parent writes the journal.
+    cpus: int = 0  # How many Slurm has given the job on the node, if the journal says.
+    began: float = 0
     offset: int = 0  # How much of it has been read.
     log_offset: int = 0
     batch: Batch | None = None
     slice: int = 0
     next_call: int = 0
+    running: dict[int, Running] = field(default_factory=dict)  # The calls that it has said are running.
     calls_run: int = 0
     seconds: float = 0  # The time spent in the function.
     longest: float = 0  # That of the slowest call.
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
-    continued: bool = False  # Whether its call has raised `Continue`.
-    counted: bool = False  # Whether that counts against `max_continues`.
+    continued: Counter[tuple[int, int]] = field(
+        default_factory=Counter
+    )  # By batch and call, how often it raised `Continue`.
+    counted: Counter[tuple[int, int]] = field(default_factory=Counter)  # How often that counts against `max_continues`.
     interruption: Interruption | None = None
     load_error: str = ""  # Why the function never started, in words that follow the job's name.
     failed: bool = False
     usage: Usage = field(default_factory=dict)
     closed: bool = False
+    leaves_work: bool = False  # Whether it has left with calls that it had claimed.
 
     @property
     def path(self) -> str:
         return f"{RELATIVE.journals(self.job.submission.id)}/{self.name}"
 
-    def current_call(self) -> tuple[Batch, int] | None:
+    def current_calls(self) -> dict[int, Running]:
+        """Slots name each call that they are in. Where calls run one at a time, it is the next one of the slice."""
         if self.batch is None or (self.closed and not self.interruption):
-            return None
+            return {}
+        if self.batch.pool.policy.slots:
+            return self.running
         ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
-        return (self.batch, ahead.edges[0]) if ahead and ahead.edges[0] not in self.batch.given_back else None
+        if not ahead or (index := ahead.edges[0]) in self.batch.given_back:
+            return {}
+        return {index: self.running.get(index) or Running(self.batch, self.slice, is_first=not self.calls_run)}

@@ -37,6 +37,7 @@ class Returned:
     locations: tuple[Location, ...]  # There is one for each rank. The first has the calls' results.
     origin: Origin | None = None
     first_number: int | None = None  # The call that the first record names, if they were reused.
+    peaks: bytes = b""  # As in `Record`.
     state = State.finished
 
     @property
@@ -57,6 +58,7 @@ class Raised:
     type_name: str
     text: str
     where: str
+    peaks: bytes = b""
     state = State.failed
 
     @property
@@ -84,6 +86,15 @@ class Aborted:
     @property
     def state(self) -> State:
         return State.cancelled if CAUSES[self.failure.cause].error is JobCancelledError else State.failed
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """A call's slot has died in it, or was ended for its sake. Its job goes on."""
+
+    failure: Failure
+    seconds: float
+    peaks: bytes
 
 
 Outcome = Returned | Raised | Aborted

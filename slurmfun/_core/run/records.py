@@ -3,13 +3,17 @@
 import json
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from slurmfun._core.run.model import Batch, Interruption, Journal, Submission
-from slurmfun._core.run.outcomes import Raised, Returned
+from slurmfun._core.run import diagnosis
+from slurmfun._core.run.model import Batch, Interruption, Journal, Running, Submission
+from slurmfun._core.run.outcomes import Raised, Returned, Stop
 from slurmfun._format import journal as kinds
-from slurmfun._format.events import Location, Record
+from slurmfun._format.events import Cause, Failure, Location, Record
+
+_FAILURES = (kinds.RAISED, kinds.STOPPED)
 
 
 def new_journal(submission: Submission, name: str) -> Journal | None:
@@ -23,7 +27,7 @@ def new_journal(submission: Submission, name: str) -> Journal | None:
 
 def when_raised(records: Iterable[Record]) -> float:
     """Taking ranks in this order puts a cause before the errors that it led to on the other ranks."""
-    return next((json.loads(record.note)["time"] for record in records if record.kind == kinds.RAISED), 0)
+    return next((json.loads(record.note)["time"] for record in records if record.kind in _FAILURES), 0)
 
 
 def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list[Batch]) -> bool:
@@ -31,11 +35,15 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
     match record.kind:
         case kinds.START:
             journal.ranks, journal.node = note["size"], note.get("node", "")
+            journal.slots, journal.cpus = note.get("slots", 0), note.get("cpus", 0)
+            journal.log_offset, journal.began = record.log_offset, note.get("time", 0)
         case kinds.BEGIN:
             if note["batch"] >= len(batches) or not batches[note["batch"]].opened:
                 return False
             journal.batch, journal.slice, journal.next_call = batches[note["batch"]], record.first, note["next"]
             journal.batch.begun.add(record.first)
+            if "time" in note:
+                _note_running(journal, journal.batch, note)
         case kinds.BROKEN:
             journal.load_error, journal.failed = (
                 note.get("words") or f"could not load the function: {note['text']}",
@@ -51,7 +59,7 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
             journal.offset = record.stop
             return True  # So does this.
         case kinds.EXIT:
-            journal.usage, journal.closed = note["usage"], True
+            journal.usage, journal.closed, journal.leaves_work = note["usage"], True, "leaves_work" in note
         case kinds.RAISED if "interrupted" in note:
             journal.interruption = Interruption(
                 record.first, _raised(journal, record, note), note["types"], note["time"]
@@ -60,9 +68,18 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
         case _:
             _pass_calls(journal, record, counted=note.get("counted", False))
     journal.offset = record.stop
-    if not journal.interruption:  # Otherwise the job is judged as if it had died in the call, by the call's output.
+    # An interrupted job is judged as if it had died in the call, by the call's output. A slot's records have no offset.
+    if not (journal.interruption or journal.slots):
         journal.log_offset = record.log_offset
     return True
+
+
+def _note_running(journal: Journal, batch: Batch, note: dict[str, Any]) -> None:
+    index, earlier = note["next"], journal.running.get(note["next"])
+    is_first = earlier.is_first if earlier else not journal.calls_run
+    journal.running[index] = Running(
+        batch, journal.slice, note["time"], note.get("memory", 0), is_first, "is_fatal" in note
+    )
 
 
 def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
@@ -70,6 +87,9 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     # Another driver may have grouped the values differently, so the first of these may have been counted.
     seconds = array("f", record.seconds)[max(0, journal.next_call - record.first) :]
     journal.next_call = record.first + len(record.seconds) // 4
+    passed = range(record.first, journal.next_call)
+    for index in [*passed] if len(passed) < len(journal.running) else [*filter(passed.__contains__, journal.running)]:
+        journal.running.pop(index, None)
     journal.seconds += sum(seconds)
     if journal.batch.pool.is_open:
         journal.longest = max(journal.longest, max(seconds, default=0))
@@ -79,14 +99,17 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     if record.kind == kinds.VALUE:
         journal.value = Location(journal.path, record.start, record.stop)
     elif record.kind == kinds.CONTINUE:
-        journal.continued, journal.counted = True, counted
+        journal.continued[call := (journal.batch.id, record.first)] += 1
+        journal.counted += Counter({call: counted})
     else:
         journal.batch.raised_or_skipped.add(record.first, journal.next_call)
-        journal.failed |= record.kind == kinds.RAISED
+        journal.failed |= record.kind in _FAILURES
 
 
-def outcome_of(journal: Journal, record: Record, note: dict[str, Any]) -> Returned | Raised | None:
+def outcome_of(journal: Journal, record: Record, note: dict[str, Any]) -> Returned | Raised | Stop | None:
     """How the calls of a record that has been followed have ended, if they have."""
+    if record.kind == kinds.STOPPED:
+        return _stop(journal, record, note)
     if journal.batch is None or record.kind not in (kinds.VALUE, kinds.RAISED):
         return None
     if record.kind == kinds.RAISED:
@@ -96,11 +119,12 @@ def outcome_of(journal: Journal, record: Record, note: dict[str, Any]) -> Return
         return None if is_interrupted else _raised(journal, record, note)
     batch, job, location = journal.batch.id, journal.job.number, Location(journal.path, record.start, record.stop)
     ranks: tuple[Location, ...] = (location,)
-    if journal.ranks > 1:
+    if journal.ranks > 1 and journal.job.call is not None:
         ranks = tuple(peer.value for peer in _ranks_beside(journal) if peer.value)
         if len(ranks) < journal.ranks:
             return None
-    return Returned(batch, job, range(record.first, record.first + len(record.seconds) // 4), record.seconds, ranks)
+    calls = range(record.first, record.first + len(record.seconds) // 4)
+    return Returned(batch, job, calls, record.seconds, ranks, peaks=record.peaks if journal.slots else b"")
 
 
 def _ranks_beside(journal: Journal) -> list[Journal]:
@@ -110,8 +134,15 @@ def _ranks_beside(journal: Journal) -> list[Journal]:
     )
 
 
+def _stop(journal: Journal, record: Record, note: dict[str, Any]) -> Stop:
+    cause, job = Cause(note["cause"]), journal.job
+    message = f"{diagnosis.why_stopped(cause, note)}, in {diagnosis.job_on(job.id, journal.node)}"
+    return Stop(Failure(cause, message, job.number, note["log_tail"]), array("f", record.seconds)[0], record.peaks)
+
+
 def _raised(journal: Journal, record: Record, note: dict[str, Any]) -> Raised:
     assert journal.batch
     name, where = sys.intern(note["types"][0].rpartition(".")[2]), sys.intern(note["where"])
     seconds, location = array("f", record.seconds)[0], Location(journal.path, record.start, record.stop)
-    return Raised(journal.batch.id, journal.job.number, seconds, (location,), name, note["text"], where)
+    peaks = record.peaks if journal.slots else b""
+    return Raised(journal.batch.id, journal.job.number, seconds, (location,), name, note["text"], where, peaks)

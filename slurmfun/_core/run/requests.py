@@ -100,6 +100,7 @@ class Resubmit(RunRequest):
                     attempt=_next_attempt(state, batch, calls.edges[0]),
                     retries=0,
                     continues=0,
+                    limits={},
                     reason="",
                     held=_held_again(state, batch, changed[base]),
                     replaces_code=_code_of(changed[base]) != _code_of(batch.pool.settings),
@@ -115,8 +116,8 @@ class Resubmit(RunRequest):
 
     def _take_back(self, state: RunState) -> list[Failed]:
         """Other code replaces even a call that is running. Other resources are not worth what that has done."""
-        in_calls = filter(None, (job.current_call() for job in state.jobs.live.values() if not job.status.over))
-        running = Ranges.of(sorted(index for _, index in in_calls))
+        jobs = (job for job in state.jobs.live.values() if not job.status.over)
+        running = Ranges.of(sorted(index for job in jobs for index in job.current_calls()))
         taken_back = []
         for batch in state.calls.active.values():
             calls = _among((batch.pending | batch.to_retry) & state.calls.resubmitted, self.calls)
@@ -256,7 +257,9 @@ class AddCalls(RunRequest):
         entry = [events.Added(len(self.calls), settings if changed else None, same_pools), request]
         entry += [events.Failed(batch, self.cancelled, _CANCELLED)] if self.cancelled else []
         if (wanted := calls - self.cancelled) and not self.have_needs:  # Otherwise this would take an entry of its own.
-            slices = cut_slices(wanted, settings.policy, can_be_given_back=True) if settings.policy.workers else []
+            slices = []
+            if settings.policy.workers:
+                slices = cut_slices(wanted, settings.policy, self.resources, can_be_given_back=True)
             entry.append(events.Opened(batch, wanted, slices))
         return entry
 

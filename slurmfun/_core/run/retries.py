@@ -33,6 +33,18 @@ def resources_for_retry(batch: Batch, cause: Cause, given: JobStatus) -> Resourc
     return resources
 
 
+def limits_for_retry(batch: Batch, cause: Cause) -> dict[str, float] | None:
+    """For a call that has exceeded a limit of its own, the limits of the next try, or None if the failure is final."""
+    if (policy := _policy(batch)) is None:
+        return None
+    if cause is Cause.TIME_LIMIT:
+        name, now, factor, cap = "time", batch.time_per_call or 0, policy["time"], policy["max_time"]
+    else:
+        name, now, factor, cap = "mem", batch.mem_per_call or 0, policy["mem"], policy["max_mem"]
+    grown = min(now * factor, cap or math.inf)
+    return batch.request.limits | {name: grown} if grown > now else None
+
+
 def _policy(batch: Batch) -> RetryPolicy | None:
     policy = batch.pool.policy.retries
     return policy if policy and batch.request.retries < policy["times"] else None

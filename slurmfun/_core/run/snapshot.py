@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -13,12 +13,12 @@ from typing import NamedTuple
 from slurmfun._core.run import summary
 from slurmfun._core.run.diagnosis import job_on, ran_out_of_memory
 from slurmfun._core.run.model import Batch, Pool, TrackedJob
-from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Raised, Returned, State
+from slurmfun._core.run.outcomes import Aborted, Outcome, Outcomes, Returned, State, Stop
 from slurmfun._format.events import Cause, Failure, Held, Requested
 from slurmfun._format.layout import RELATIVE, Manifest
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
-from slurmfun._format.settings import Settings
+from slurmfun._format.settings import Policy, Settings
 from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import UNKNOWN, JobStatus, Usage, memory_peaks, merge_usage
 from slurmfun._log import plural
@@ -52,6 +52,12 @@ class BatchSnapshot(NamedTuple):
         return cls(batch.id, batch.request, PoolSnapshot.of(batch.pool), batch.opened, pending, to_retry)
 
 
+class CurrentCall(NamedTuple):
+    batch: int
+    index: int  # type: ignore[assignment]
+    since: float | None
+
+
 class JobSnapshot(NamedTuple):
     number: int
     id: str
@@ -76,8 +82,12 @@ class JobSnapshot(NamedTuple):
     started: bool = False
     closed: bool = False
     failed: bool = False
-    current_call: tuple[int, int] | None = None  # The batch and the call that it is in, or was stopped in.
+    current_calls: tuple[CurrentCall, ...] = ()  # Those that it is in, or was stopped in.
     ranks: int = 1
+    slots: int = 0  # On all of its nodes, if it has `slots=`.
+    cpus_on_node: int = 0
+    began: float = 0  # When the worker of its latest start did, by the node's clock.
+    has_labels: bool = False  # Whether its log says which call has printed each line.
     calls_run: int = 0
     seconds: float = 0
     interrupted: bool = False
@@ -111,7 +121,9 @@ class JobSnapshot(NamedTuple):
         )
         if not job.journals:
             return snapshot
-        latest, current = job.last_start(), job.current_call()
+        latest, current = job.last_start(), job.current_calls()
+        # The ranks of a job all run the same call, while a worker's nodes each run their own.
+        counted = [journal for journal in job.journals if job.call is None or not journal.rank]
         earlier = [journal for journal in job.journals if journal.restart < (latest[0].restart if latest else math.inf)]
         return snapshot._replace(
             status=job.status if job.nodes() == job.status.nodes else replace(job.status, nodes=job.nodes()),
@@ -119,10 +131,14 @@ class JobSnapshot(NamedTuple):
             started=bool(latest),
             closed=job.closed(),
             failed=any(journal.failed for journal in latest),
-            current_call=current and (current[0].id, current[1]),
-            ranks=max(journal.ranks for journal in job.journals),
-            calls_run=sum(journal.calls_run for journal in job.journals if not journal.rank),
-            seconds=sum(journal.seconds for journal in job.journals if not journal.rank),
+            current_calls=tuple(CurrentCall(call.batch.id, index, call.since) for index, call in current.items()),
+            ranks=1 if job.call is None else max(journal.ranks for journal in job.journals),
+            slots=job.slots(),
+            began=min((journal.began for journal in latest), default=0),
+            cpus_on_node=job.journals[0].cpus,
+            has_labels=job.call is None and any(journal.slots for journal in job.journals),
+            calls_run=sum(journal.calls_run for journal in counted),
+            seconds=sum(journal.seconds for journal in counted),
             measured=tuple(journal.usage for journal in latest),
             measured_earlier=tuple(journal.usage for journal in earlier),
             earlier_seconds=sum(journal.usage.get("elapsed") or 0 for journal in earlier if not journal.rank),
@@ -163,6 +179,7 @@ class Snapshot:
     outcomes: Outcomes
     endings: tuple[range, ...]  # The calls in the order in which they were seen to end.
     attempts: Mapping[int, tuple[int, ...]]
+    stops: Mapping[tuple[int, int], Stop]  # By batch and call.
     jobs: Mapping[int, JobSnapshot]
     live: tuple[int, ...]  # The jobs whose end is not in the ledger.
     batches: tuple[Requested, ...]
@@ -176,7 +193,7 @@ class Snapshot:
     copied_classes: Mapping[str, str]
     generations: tuple[int, ...]  # For each of the settings.
     node_without_sbatch: str
-    cache_warning: str
+    job_warning: str
     journals_closed: int
     first_submitted: float | None
     refusal: Failure | None
@@ -296,7 +313,7 @@ class Snapshot:
         """What is said wherever the run is shown."""
         memory = self.kept_despite_memory and memory_warning(self.kept_despite_memory)
         sbatch = self.node_without_sbatch and not self.done and sbatch_warning(self.node_without_sbatch)
-        return [each for each in (memory, sbatch, self.cache_warning) if each]
+        return [each for each in (memory, sbatch, self.job_warning) if each]
 
     def why_run_again(self) -> str:
         """In one line, how many calls could not reuse the results that earlier runs have of them, and why."""
@@ -327,16 +344,6 @@ class Snapshot:
         spans = self.outcomes.spans(range(self.size)) if self.manifest["cache"] else ()
         return [(calls, outcome) for calls, outcome in spans if isinstance(outcome, Returned) and outcome.origin]
 
-    def durations(self, calls: range | None = None) -> Iterator[tuple[int, float]]:
-        """How long each of these calls, or of all, took to return or raise."""
-        for span, outcome in self.outcomes.spans(calls or range(self.size)):
-            if isinstance(outcome, Returned):
-                yield from zip(
-                    span, memoryview(outcome.seconds).cast("f")[span.start - outcome.calls.start :], strict=False
-                )
-            elif isinstance(outcome, Raised):
-                yield span.start, outcome.seconds
-
     def jobs_of(self, index: int) -> list[JobSnapshot]:
         """The jobs that have carried a call, oldest first."""
         numbers, outcome = list(self.attempts.get(index, ())), self.outcomes[index]
@@ -346,7 +353,7 @@ class Snapshot:
             numbers += [outcome.job] if isinstance(outcome, Returned) else []
         if isinstance(outcome, Aborted) and (outcome.batch, index) in self._stopped_in:
             numbers.append(self._stopped_in[outcome.batch, index])
-        return [self.jobs[number] for number in dict.fromkeys(numbers)]
+        return [self.jobs[number] for number in reversed(dict.fromkeys(reversed(numbers)))]
 
     def carried(self, calls: range) -> list[int]:
         """Those of these aborted calls that a job has carried."""
@@ -359,19 +366,31 @@ class Snapshot:
         """The job of each running call. A call whose own job is over counts, since its verdict is moments away."""
         running = {}
         for job in self.live_jobs:
-            if job.call is None and job.current_call and not job.status.over:
-                batch, index = job.current_call
-            elif job.call is not None and job.batch is not None and job.state is not State.queued:
-                batch, index = job.batch, job.call
+            if job.call is None or job.batch is None:
+                calls = () if job.status.over else job.current_calls
             else:
-                continue
-            if batch in self.active and index in self.active[batch].pending:  # Otherwise it has ended or moved on.
-                running[index] = job.number
+                calls = () if job.state is State.queued else (CurrentCall(job.batch, job.call, None),)
+            for batch, index, _ in calls:
+                if batch in self.active and index in self.active[batch].pending:  # Otherwise it has ended or moved on.
+                    running[index] = job.number
         return running
 
     @cached_property
     def _stopped_in(self) -> dict[tuple[int, int], int]:
-        return {job.current_call: job.number for job in self.jobs.values() if job.call is None and job.current_call}
+        workers = (job for job in self.jobs.values() if job.call is None)
+        return {(batch, index): job.number for job in workers for batch, index, _ in job.current_calls}
+
+
+def spare_cpus_hint(job: JobSnapshot, policy: Policy) -> str:
+    """Some sites give only whole nodes. Twice as many CPUs are usual elsewhere too, as the two threads of a core."""
+    asked = int(job.resources.get("cpus_per_task", 1))
+    is_meant = policy.slots or policy.launch or {"mincpus", "cpus_per_gpu", "ntasks_per_gpu"} & job.resources.keys()
+    if is_meant or job.cpus_on_node <= 2 * asked:
+        return ""
+    return (
+        f"Slurm gave job {job.id} {job.cpus_on_node} CPUs where it asked for {asked}, and it runs one call at a time. "
+        + ('slots="auto" runs a call on each CPU' if asked == 1 else f'slots={{"cpus": {asked}}} runs as many as fit')
+    )
 
 
 def sbatch_warning(node: str) -> str:

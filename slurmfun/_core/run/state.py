@@ -15,7 +15,7 @@ from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
-from slurmfun._core.run.outcomes import Raised, Returned
+from slurmfun._core.run.outcomes import Raised, Returned, Stop
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
 from slurmfun._core.run.submit_limit import Queue, SubmitLimit
 from slurmfun._format import events, inbox, owners
@@ -51,7 +51,7 @@ class RunState:
         self.class_files: dict[str, str] = {}  # The copies of other runs' classes, with their versions of Python.
         self.input_owners: dict[str, owners.Owner] = {}  # Which job each id in `input_jobs` means, where that is known.
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
-        self.cache_warning = ""  # Why a job has found that a result of its own cannot be reused.
+        self.job_warning = ""  # What a job has warned of, such as a result that cannot be reused.
         self.generation = -1  # How many times the run has been resubmitted.
         self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
         self._generation_of: list[int] = []  # For each of the settings.
@@ -119,6 +119,7 @@ class RunState:
             outcomes=self.calls.outcomes.copy(),
             endings=tuple(self.calls.endings),
             attempts=self.calls.attempts.copy(),
+            stops=self.calls.stops.copy(),
             jobs=self.jobs.snapshot(),
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
@@ -132,7 +133,7 @@ class RunState:
             copied_classes=self.class_files,
             generations=tuple(self._generation_of),
             node_without_sbatch=self.node_without_sbatch,
-            cache_warning=self.cache_warning,
+            job_warning=self.job_warning,
             journals_closed=self._journals_closed,
             first_submitted=self.first_submitted,
             refusal=self.refusal,
@@ -187,8 +188,7 @@ class RunState:
                     if self.jobs[event.job].ended is None:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
                     self.jobs.end(self.jobs[event.job], event)
-                    if event.blamed is not None:
-                        self.calls.note_attempt(event.blamed, self.jobs[event.job])
+                    self._note_cut_short(self.jobs[event.job], event.blamed)
                 case events.Confirmed(job, name):
                     self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
@@ -359,9 +359,9 @@ class RunState:
                     break
                 new.append(record)
                 if record.kind == REPORTING:
-                    self.jobs.reporting.append(journal)
+                    self.jobs.reporting.append((journal, note.get("name", "")))
                 elif record.kind == WARNING:
-                    self.cache_warning = note["words"]
+                    self.job_warning = note["words"]
                 self._journals_closed += journal.closed
                 if "lacks_sbatch" in note:
                     self.node_without_sbatch = journal.node
@@ -372,6 +372,8 @@ class RunState:
                     self.endings.take_result(returned)
                 case Raised() as raised:
                     self._raise(record.first, raised, note["types"])
+                case Stop() as stop if journal.batch:
+                    self.calls.note_stop(journal.batch, record.first, journal.job, stop)
         return new
 
     # Outcomes
@@ -382,6 +384,12 @@ class RunState:
         is_new = submission.request.is_recorded or batch.pool.generation == self.generation
         if self.endings.take_exception(index, raised, types) and is_new:
             self._note_failure(batch, index)
+
+    def _note_cut_short(self, job: TrackedJob, blamed: int | None) -> None:
+        """A worker is an attempt at each call that it was in when it ended, or was requeued."""
+        calls = [index for each in job.journals for index in (*each.current_calls(), *(c for _, c in each.continued))]
+        for index in () if job.call is not None else calls if blamed is None else [*calls, blamed]:
+            self.calls.note_attempt(index, job)
 
     def _confirm(self, journal: Journal) -> None:
         assert journal.interruption

@@ -42,6 +42,8 @@ class Progress(NamedTuple):
     stale: bool  # Whether Slurm has stopped answering.
     reports: Mapping[int, Values] = MappingProxyType({})  # The latest of a few running calls.
     names: Mapping[int, str] = MappingProxyType({})  # Those of the calls that are shown, by their arguments.
+    slots: int = 0  # How many its running jobs have.
+    slots_busy: float | None = None  # The share of their time that all of its slots have spent in calls.
 
 
 def group_state(states: Iterable[State]) -> State:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 
 from slurmfun._errors import ConnectError
+from slurmfun._format.layout import ALLOCATION_VARIABLE, AUTO_SLOTS_VARIABLE
 from slurmfun._jobs.scheduler import UnavailableError
 from slurmfun._site.link import Link, Output
 
 # These add filters, prompts or other formats, or make sbatch block.
 _DISRUPTIVE = (
     *("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_EXIT_ERROR", "SLURM_RESTART_COUNT"),
-    *("SLURM_ARRAY_", "SBATCH_WAIT", "SBATCH_ARRAY_INX"),
+    *("SLURM_ARRAY_", "SBATCH_WAIT", "SBATCH_ARRAY_INX", ALLOCATION_VARIABLE, AUTO_SLOTS_VARIABLE),
 )
 _ALWAYS_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SBATCH_WAIT_ALL_NODES"}
 _PLAIN_OUTPUT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}

@@ -40,19 +40,19 @@ def resubmit(
 ) -> object:
     """Nothing is asked for until all of it has been checked. Gives what must stay alive for results to load."""
     stage, workspace = ref.run, ref.workspace
-    request, sender = resubmission.prepare(stage, calls, fn, code, layer)
+    request, sender = resubmission.prepare(stage, calls, fn, code, layer, ref.allocation)
     own = _without_result(stage.snapshot, calls)
     held = {input: ref_of(handle).run for input, handle in sender.function_inputs.items()} if sender else None
     has_inputs = own and (stage.snapshot.needs or held)
     lacking = block(_lacking_inputs(workspace, stage, own, held, code)) if has_inputs else {}
     earlier = sorted(lacking, key=lambda run: run.snapshot.manifest["created"])
-    requests = [resubmission.prepare(run, lacking[run], None, code, {})[0] for run in earlier]
+    requests = [resubmission.prepare(run, lacking[run], None, code, {}, ref.allocation)[0] for run in earlier]
     for run, its_request in zip(earlier, requests, strict=True):
         run.ask(its_request)
     ref.ask(request)
     if own:
         resubmitted, known = lacking | {stage: own}, [each for each in workspace.runs() if each.snapshot.needs]
-        later_stages.revive(resubmitted, known)
+        later_stages.revive(resubmitted, known, ref.allocation)
         others = despite_outages(lambda: later_stages.revive_others(workspace, resubmitted, known, request.variables))
         soon(stage.site.background_tasks.start, others)
     return sender and sender.table

@@ -59,13 +59,13 @@ async def unfinished(finder: Finder, run: OpenRun, marks: dict[str, str]) -> lis
     return [*unread, *(Stage(stage.view.id) for stage in stages if deletion.is_unfinished(stage.view))]
 
 
-def revive(resubmitted: dict[OpenRun, Ranges], known: Iterable[OpenRun]) -> None:
+def revive(resubmitted: dict[OpenRun, Ranges], known: Iterable[OpenRun], allocation: str) -> None:
     """These calls are being resubmitted, so the calls that failed for want of them should wait for them again.
 
     The `known` runs are asked at once, so that no wait in this process can return with the old failure.
     """
     for stage, calls in _to_revive(resubmitted, known):
-        stage.ask(Revive(calls, stage.site.capture_environment()))
+        stage.ask(Revive(calls, stage.site.capture_environment(allocation)))
 
 
 async def revive_others(

@@ -23,6 +23,8 @@ def this_job():
 def end_job(state):
     """Slurm ends this call's job as "OUT_OF_MEMORY", "TIMEOUT", "NODE_FAIL", "PREEMPTED" or "CANCELLED"."""
     job = this_job()
+    if job.slots:  # No job ends in the very instant that a call begins, before its parent has had a turn.
+        threads.clock.sleep(1)
     job.stop(state, requeue=state in ("NODE_FAIL", "PREEMPTED") and job.array.may_requeue)
     if job.process:
         job.process.kill()
@@ -32,8 +34,10 @@ def end_job(state):
 def hog(megabytes):
     """Need so much memory."""
     job = this_job()
-    job.peak = max(job.peak, min(megabytes, job.array.mem))
-    return megabytes if megabytes <= job.array.mem else end_job("OUT_OF_MEMORY")
+    threads.clock.process.megabytes = megabytes
+    in_all = max(megabytes, sum(slot.megabytes for slot in job.slots.values()))
+    job.peak = max(job.peak, min(in_all, job.array.mem))
+    return megabytes if in_all <= job.array.mem else end_job("OUT_OF_MEMORY")
 
 
 class _State:

@@ -81,6 +81,8 @@ class Job:
         self.is_held = "hold" in array.flags
         self.journal_delay = slurm.journal_delay  # For how many seconds what it writes cannot be seen.
         self.attempt = None  # The call that it was last in.
+        self.attempts = {}  # The latest at each call, by its run and its index.
+        self.slots = {}  # The processes that its parent has, by their pids.
         self._slurm, self._clock = slurm, slurm.clock
         self._unwritten = deque()
         self._timers = []
@@ -112,6 +114,7 @@ class Job:
         self._write_all()
         variables = {"SLURM_JOB_ID": raw_id, "SLURMD_NODENAME": node, "SLURM_CPUS_ON_NODE": str(self.array.cpus)}
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+        variables |= {"SLURM_MEM_PER_NODE": str(self.array.mem)}
         self.process = Process(self._slurm.world, node, encoded(self.array.environment | variables), job=self)
         self.process.on_end = self._process_ended
         self.set_time_limit(self.time_limit, is_awaited="time" in self.array.flags)

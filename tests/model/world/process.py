@@ -22,6 +22,8 @@ class Process:
         self.is_alive = True
         self.is_interrupted = False
         self.frozen_until = 0
+        self.attempt = None  # The call that it was last in.
+        self.megabytes = 0  # What that call holds.
         self.records = []  # What slurmfun has logged in it.
         self.has_handlers = False  # Whether those records also go to the logger's handlers, such as `caplog`.
         self.connections = []

@@ -12,16 +12,19 @@ import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from slurmfun._format import claims
+from slurmfun._format import arguments, claims, journal
 from slurmfun._format.layout import Layout
 from slurmfun._program import process_settings
 from slurmfun._program.script_loader import ScriptLoader
-from slurmfun._worker import context, frozen, main, recorder, slices, usage
+from slurmfun._worker import alone, context, exceptions, frozen, main, recorder, runner, usage
 from slurmfun._worker.dependencies import callers, memory, names, variable_hook
 from slurmfun._worker.dependencies.recording import Recording
 from slurmfun._worker.interruptions import Interruptions
+from slurmfun._worker.node import child, parent, shares, shift, slot, watch
+from slurmfun._worker.oom_kills import OomKills
 from world import internals, threads
 from world.clock import Killed
+from world.slots import Processes
 
 _COMMAND = re.compile(r"^from (slurmfun\S+) import main\nmain\(\)' (.*)", re.MULTILINE)
 _EXPORT = re.compile(r"^export (\w+=(?:'[^']*'|\"[^\"]*\"|[^\s'\"$])*)$", re.MULTILINE)
@@ -104,41 +107,55 @@ def asks_for_requeue(job):
 class _Recorder(recorder.Recorder):
     """Its records are the real ones. They reach the disk at once or, if the job's journal is late, after a while."""
 
-    def __init__(self, world, path, timeout, earlier_output):
-        super().__init__(path, timeout, earlier_output)
+    def __init__(self, world, post):
+        super().__init__(post)
         super().close()
         self._is_closed = False
-        self._clock, self._process, self._path = world.clock, world.clock.process, path
-        self.flush_log()
+        self._world, self._clock, self._process = world, world.clock, world.clock.process
+        self._path = post.journal(post.restart, post.rank)
 
-    def flush_log(self):
+    def look_at_log(self):
         self.log_offset = self._process.job.log.offset()
 
-    def value(self, index, seconds, parts):
-        attempt = self._process.job.attempt
-        super().value(index, seconds, parts)
-        self._process.job.write_late(lambda: setattr(attempt, "stored", self._clock.now))
-
-    def _write(self, data):
+    def append(self, *pieces):
         if not self._process.is_alive:
             raise Killed
-        self._process.job.write_late(functools.partial(self._append, data))
+        data, job = b"".join(pieces), self._process.job
+        values = [range(r[1], r[1] + len(r[5]) // 4) for r in journal._summarise(data, 0) if r[0] == journal.VALUE]
+        run = os.path.basename(self._post.layout.root)
+        attempts = [job.attempts[run, index] for calls in values for index in calls]
+        job.write_late(functools.partial(self._append, data, attempts))
 
-    def _append(self, data):
+    def append_from(self, pieces):
+        self.append(*pieces)
+
+    def _append(self, data, attempts):
         if os.path.exists(self._path):
             with open(self._path, "ab") as file:
                 file.write(data)
             os.utime(self._path, (self._clock.time(), self._clock.time()))
             self._clock.note_news()
+        for attempt in attempts:
+            attempt.stored = self._clock.now
 
     def sync(self, *, write_again=False):
         pass
 
-    def sync_every_second(self):
+    def keep_syncing(self):
         pass
 
     def close(self):
         self._is_closed = True
+
+
+class _Arguments(arguments.Reader):
+    """A process that is killed here closes no files, so none stays open."""
+
+    def read(self, calls):
+        try:
+            return iter(list(super().read(calls)))
+        finally:
+            self.close()
 
 
 class _Interruptions(Interruptions):
@@ -146,7 +163,7 @@ class _Interruptions(Interruptions):
 
     def __init__(self, job, *, ranks, may_guess):
         self._job, self._ranks, self._may_guess = job, ranks, may_guess
-        self.was_told_to_stop, self._counter, self._oom_kills = False, None, 0
+        self.was_told_to_stop, self._oom_kills = False, OomKills()
 
     def _was_terminated(self):
         return False
@@ -155,7 +172,7 @@ class _Interruptions(Interruptions):
         pass
 
 
-class _Program(main.StoredProgram):
+class _Program(runner.StoredProgram):
     """It notes each call in `world.attempts`."""
 
     def __init__(self, world, *arguments):
@@ -173,22 +190,24 @@ class _Program(main.StoredProgram):
     def _call(self, /, *args, **kwargs):
         clock, running = self._world.clock, context.active
         job = clock.process.job
-        job.attempt = attempt = Attempt(os.path.basename(running._layout.root), running.position, job.id, clock.now)
+        attempt = Attempt(os.path.basename(running._layout.root), running.position, job.id, clock.now)
+        job.attempt = job.attempts[attempt.run, attempt.index] = clock.process.attempt = attempt
         self._world.note_attempt(attempt)
         try:
             return self._function(*args, **kwargs)
         finally:
             attempt.ended = attempt.ended or clock.now
+            clock.process.megabytes *= not clock.process.is_alive
 
 
-class _Worker(main.Worker):
+class _Runner(runner.Runner):
     def _run_coroutine(self, coroutine):
         return threads.clock.process.run_async(coroutine)
 
-    def _record_exception(self, error, work, seconds):
+    def _record_exception(self, error, task, seconds):
         if isinstance(error, Killed):
             raise error
-        super()._record_exception(error, work, seconds)
+        super()._record_exception(error, task, seconds)
 
 
 @functools.cache
@@ -198,11 +217,21 @@ def _constant_replacements():
 
     return [
         *((module, name, lambda text: sys.stderr.write(text) and None) for module, name in _places_of_say),
-        (main, "Worker", _Worker),
-        (main, "Interruptions", _Interruptions),
-        (main, "_listen", context.StopSignals),
+        (slot, "say_bytes", lambda data: sys.stderr.write(data.decode(errors="replace"))),
+        *((module, "Runner", _Runner) for module in (alone, child)),
+        (exceptions, "Interruptions", _Interruptions),
+        (context, "listen", context.StopSignals),
+        (arguments, "Reader", _Arguments),
+        (os, "register_at_fork", nothing),
+        (shares, "_usable_cpus", nothing),
+        (usage, "CallPeaks", lambda: SimpleNamespace(read=int, reset=nothing)),
+        # The virtual clock stands still in a call that does not sleep, whatever that call does.
+        *((module, "TOO_SHORT_FOR_EFFECTS", -1) for module in (runner, child)),
+        (child, "_TOO_SHORT_TO_GROW", -1),
+        (watch, "_EVERY", 5),
+        (watch, "_EVERY_WITH_SLOTS", 0.5),
         (main, "gc", SimpleNamespace(freeze=nothing)),
-        (main, "faulthandler", SimpleNamespace(enable=nothing)),
+        (runner, "faulthandler", SimpleNamespace(enable=nothing)),
         (usage, "Meter", lambda: SimpleNamespace(read=dict)),
         # Hooks would stay in the real process. So a call's record has only what its values name, and its own folder.
         (Recording, "_watch_process", nothing),
@@ -233,8 +262,9 @@ def replacements(world):
     return [
         (type(os.environ), "__getitem__", read_variable),
         *_constant_replacements(),
-        (main, "Recorder", functools.partial(_Recorder, world)),
-        (main, "StoredProgram", functools.partial(_Program, world)),
-        (slices, "_SHORTEST_PAUSE", max(slices._SHORTEST_PAUSE, world.shortest_pause)),
-        (slices, "_LONGEST_PAUSE", max(slices._LONGEST_PAUSE, world.shortest_pause)),
+        *((module, "Recorder", functools.partial(_Recorder, world)) for module in (alone, shift)),
+        (runner, "StoredProgram", functools.partial(_Program, world)),
+        (parent, "Processes", functools.partial(Processes, world)),
+        (parent, "_SHORTEST_PAUSE", max(parent._SHORTEST_PAUSE, world.shortest_pause)),
+        (parent, "_LONGEST_PAUSE", max(parent._LONGEST_PAUSE, world.shortest_pause)),
     ]
