@@ -4,6 +4,7 @@ import importlib.util
 import os
 import pkgutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -78,6 +79,19 @@ class Stage:
                 raise RuntimeError("the stage was never opened")
             time.sleep(0.05)
         return x
+
+    def meet(self, count):
+        """Returns only once so many calls are running at once."""
+        self.enter("met")
+        while self.runs("met") < count:
+            time.sleep(0.02)
+
+    def leave_processes(self):
+        """Starts a child, and a daemon that has left its session, its parent and its variables. Notes their ids."""
+        child = subprocess.Popen(["sleep", "600"])
+        daemon = subprocess.check_output("setsid env -i sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
+        (self.path / "draft").write_text(f"{os.getppid()} {os.getpid()} {child.pid} {daemon}")
+        (self.path / "draft").rename(self.path / "pids")
 
     def open(self):
         (self.path / "open").touch()

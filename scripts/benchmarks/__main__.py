@@ -12,7 +12,7 @@ from benchmarks import measuring, table
 from benchmarks.model import OURS, Workload
 from benchmarks.workloads import groups
 
-DEFAULT_GROUPS = ["races", "warm", "overheads", "cache", "pipelines", "ssh"]
+DEFAULT_GROUPS = ["races", "nodes", "warm", "overheads", "cache", "pipelines", "ssh"]
 
 
 def positive(text: str) -> int:

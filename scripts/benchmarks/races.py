@@ -78,14 +78,15 @@ def _dask(function: Function, inputs: Sequence[float], jobs: int | None) -> Iter
 
 
 @contextlib.contextmanager
-def dask_client(jobs: int) -> Iterator[Any]:
+def dask_client(jobs: int, **each_job: Any) -> Iterator[Any]:
     from dask_jobqueue import SLURMCluster
     from distributed import Client
 
     # Even with no dashboard, each process serves HTTP at the dashboard's address.
     scheduler = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     worker = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    with SLURMCluster(cores=1, memory="1GB", scheduler_options=scheduler, worker_extra_args=worker) as cluster:
+    each_job = {"cores": 1, "memory": "7GB" if each_job else "1GB"} | each_job
+    with SLURMCluster(**each_job, scheduler_options=scheduler, worker_extra_args=worker) as cluster:
         cluster.scale(jobs=jobs)
         with Client(cluster) as client:
             yield client

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -13,13 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import races, usage, work
+from benchmarks import nodes, races, usage, work
 
 Submit = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def _warm(contender: str, jobs: int) -> Iterator[Submit]:
+def _warm(contender: str, jobs: int, **options: Any) -> Iterator[Submit]:
     """Gives the contender's `submit`, once each of its workers has run a call."""
     with contextlib.ExitStack() as stack:
         if contender == "dask":
@@ -29,7 +30,7 @@ def _warm(contender: str, jobs: int) -> Iterator[Submit]:
         else:
             import slurmfun
 
-            submit = stack.enter_context(slurmfun.executor(workers=jobs)).submit
+            submit = stack.enter_context(slurmfun.executor(workers=jobs, **options)).submit
         started: set[int] = set()
         while len(started) < jobs:
             started |= {future.result() for future in [submit(work.pid_after, 0.2) for _ in range(2 * jobs)]}
@@ -58,15 +59,34 @@ def burst(contender: str, calls: int, jobs: int) -> dict[str, float]:
     return {"seconds": seconds}
 
 
-def idle_worker(seconds: float) -> dict[str, float]:
-    """strace counts the calls that take a path or a descriptor, in all of the worker's threads."""
-    with _warm("slurmfun", 1) as submit:
-        pid = submit(os.getpid).result()
-        time.sleep(5)
-        tracing = ["strace", "-f", "-qq", "-e", "trace=%file,%desc", "-o", "trace", "-p", str(pid)]
+def idle_worker(seconds: float, is_large: bool = False) -> dict[str, float]:
+    """strace counts the calls that take a path or a descriptor, in all threads of the parent and of its children.
+
+    The parent's waits for news are left out. They are `poll` calls on its own pipes, and reach no file system.
+    """
+    with _warm("slurmfun", 1, **nodes.LARGE_NODE if is_large else {}) as submit:
+        parent = submit(os.getppid).result()
+        time.sleep(15 if is_large else 5)
+        children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+        assert len(children) == (129 if is_large else 2), "it has a sentinel, and a process for each slot"
+        tracing = [
+            "strace",
+            "-f",
+            "-qq",
+            "-e",
+            "trace=%file,%desc",
+            "-o",
+            "trace",
+            "-p",
+            " ".join([str(parent), *children]),
+        ]
         subprocess.run(["timeout", str(seconds), *tracing], check=False)
-        assert submit(os.getpid).result() == pid
-    calls = [line for line in Path("trace").read_text().splitlines() if "resumed>" not in line]
+        assert submit(os.getppid).result() == parent
+    calls = [
+        line
+        for line in Path("trace").read_text().splitlines()
+        if not re.search(r"resumed>| poll\(|restart_syscall| read\(\d+, +<", line)
+    ]
     assert calls, "strace has seen nothing"
     return {"calls": len(calls) / seconds}
 

@@ -17,6 +17,13 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "million": _million(size(1_000_000)),
             "sleeps": _sleeps(size(400), 80 / shrink),
         },
+        "nodes": {
+            "whole-nodes": _whole_nodes(size(320)),
+            "large-nodes": _large_nodes(size(20), 10),
+            "many-results": _large_nodes(size(150), 0.2),
+            "hundred-nodes": _hundred_nodes(size(100)),
+            "idle-node": _idle_worker(max(3, size(20)), is_large=True),
+        },
         "warm": {
             "round-trip": _round_trip(max(2, size(1000))),
             "after-a-pause": _round_trip(max(2, size(10)), pause=5),
@@ -105,7 +112,7 @@ def _packed(calls: int, dask_calls: int) -> Workload:
 
 
 def _million(calls: int) -> Workload:
-    rows = [_time(_times_submitit(1.4)), _memory(Target("300 MB", 300))]
+    rows = [_time(_times_submitit(1.3)), _memory(Target("300 MB", 300))]
     return _short_race(f"{calls:,} trivial calls, 4 jobs", _trivial(calls, 4, "submitit"), rows)
 
 
@@ -116,6 +123,27 @@ def _sleeps(calls: int, total: float) -> Workload:
     }
     target = Target(f"1.2 x the ideal {total / 8:g} s", 1.2 * total / 8)
     return Workload(f"{calls:,} log-normal sleeps, longest first, {total:g} s in all, 8 jobs", trials, [_time(target)])
+
+
+def _whole_nodes(calls: int) -> Workload:
+    trials = {name: Trial("nodes.sleeps", contender=name, calls=calls, seconds=0.5) for name in (OURS, "dask")}
+    row = _time(Target(f"1.25 x the ideal {calls / 32:g} s", 1.25 * calls / 32))
+    return Workload(f"{calls:,} sleeps of 0.5 s, two whole nodes of 8 cores", trials, [row], 5, uses_means=True)
+
+
+def _large_nodes(calls_per_slot: int, seconds: float) -> Workload:
+    trials = {OURS: Trial("nodes.busy", calls_per_slot=calls_per_slot, seconds=seconds)}
+    rows = [
+        Row("idle", "idle slots", "%", (Target("5%", 5),) if seconds >= 10 else ()),
+        Row("cpu", "driver's CPU", "%"),
+    ]
+    return Workload(f"{256 * calls_per_slot:,} sleeps of {seconds:g} s, two nodes of 128 slots", trials, rows, 1)
+
+
+def _hundred_nodes(calls_per_slot: int) -> Workload:
+    trials = {OURS: Trial("nodes.simulated", nodes=100, slots=128, calls_per_slot=calls_per_slot, seconds=10)}
+    title = f"Simulated: {12_800 * calls_per_slot:,} calls of 5 to 15 s, 100 nodes of 128 slots"
+    return Workload(title, trials, [Row("idle", "idle slots", "%", (Target("5%", 5),))], 1)
 
 
 def _round_trip(calls: int, pause: float = 0) -> Workload:
@@ -131,9 +159,10 @@ def _burst(calls: int) -> Workload:
     return Workload(f"{calls:,} calls of `submit` on 4 warm workers", trials, [_time(target)])
 
 
-def _idle_worker(seconds: int) -> Workload:
+def _idle_worker(seconds: int, *, is_large: bool = False) -> Workload:
     row = Row("calls", "file system calls a second", "", (Target("5", 5),))
-    return Workload("An idle worker", {OURS: Trial("warm.idle_worker", seconds=seconds)}, [row], repeats=1)
+    trials = {OURS: Trial("warm.idle_worker", seconds=seconds, is_large=is_large)}
+    return Workload("An idle node of 128 slots" if is_large else "An idle worker", trials, [row], repeats=1)
 
 
 def _requests(requests: int) -> Workload:

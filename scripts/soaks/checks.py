@@ -73,7 +73,7 @@ def _tokens(journals: Iterable[bytes]) -> set[tuple[int, str]]:
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(data)
             records, _ = journal.scan(file.name, 0) or ([], False)
-        for kind, first, start, stop, _, seconds, _ in records:
+        for kind, first, start, stop, _, seconds, *_ in records:
             indices = range(first, first + len(seconds) // 4 * (kind == journal.VALUE))
             for index, payload in zip(indices, journal.payloads(data[start:stop], indices), strict=True):
                 tokens.add((index, pickle.loads(payload)[1]))

@@ -1,10 +1,12 @@
 """The things that go wrong. Each says whether it found something to hit."""
 
+import contextlib
 import os
 import random
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from _private_cluster import PrivateCluster
 
@@ -15,6 +17,13 @@ from soaks.maps import Map
 _DISK_FAULTS_EACH = 8  # Otherwise a map might never end.
 
 
+def _kill(chance: random.Random, pids: list[int]) -> bool:
+    with contextlib.suppress(IndexError, ProcessLookupError):
+        os.kill(chance.choice(pids), signal.SIGKILL)
+        return True
+    return False
+
+
 class Faults:
     def __init__(self, cluster: PrivateCluster, chance: random.Random, live_maps: Callable[[], list[Map]]) -> None:
         self._cluster, self._chance, self._live_maps = cluster, chance, live_maps
@@ -23,7 +32,7 @@ class Faults:
     def inject(self) -> str | None:
         """Faults are dealt from a shuffled deck, so that even a short soak has every kind."""
         if not self._deck:
-            self._deck = [self.kill_driver, self.kill_worker] * 2
+            self._deck = [self.kill_driver, self.kill_worker] * 2 + [self.kill_slot, self.kill_parent]
             self._deck += [self.cut_ssh, self.restart_slurmctld, self.restart_slurmdbd, self.preempt, self.requeue]
             self._deck += [self.late_journal, self.lost_journal, self.damaged_journal, self.damaged_mirror]
             self._deck += [self.full_disk, *[self.kill_follow_up] * 3]  # A follow-up job runs only now and then.
@@ -37,6 +46,12 @@ class Faults:
 
     def kill_worker(self) -> bool:
         return self._kill_in_a_job("slurmfun._worker.main")
+
+    def kill_slot(self) -> bool:
+        return _kill(self._chance, [slot for slot, _ in self._slots_and_parents()])
+
+    def kill_parent(self) -> bool:
+        return _kill(self._chance, [parent for _, parent in self._slots_and_parents()])
 
     def kill_follow_up(self) -> bool:
         return self._kill_in_a_job("slurmfun._workspace.follow_up.job")
@@ -77,14 +92,20 @@ class Faults:
         return not self._cluster.run("scontrol", "requeue", self._chance.choice(jobs), check=False).returncode
 
     def _kill_in_a_job(self, module: str) -> bool:
+        return _kill(self._chance, self._running_module(module))
+
+    def _running_module(self, module: str) -> list[int]:
         in_jobs = processes.find(self._cluster, processes.OF_A_JOB)
-        if not (pids := [pid for pid, command in in_jobs.items() if f"from {module} import" in command]):
-            return False
-        try:
-            os.kill(self._chance.choice(pids), signal.SIGKILL)
-        except ProcessLookupError:
-            return False
-        return True
+        return [pid for pid, command in in_jobs.items() if f"from {module} import" in command]
+
+    def _slots_and_parents(self) -> list[tuple[int, int]]:
+        """A slot has a process group of its own, within its parent's session."""
+        workers, pairs = self._running_module("slurmfun._worker.main"), []
+        for pid in workers:
+            with contextlib.suppress(OSError):
+                parent, group, session = map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1:4])
+                pairs += [(pid, parent)] if parent in workers and group == pid != session else []
+        return pairs
 
     def _on_a_disk(self, harm: Callable[[Disk, random.Random], bool]) -> bool:
         maps = [map for map in self._live_maps() if map.disk.faults < _DISK_FAULTS_EACH]

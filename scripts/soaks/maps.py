@@ -24,7 +24,8 @@ class Map:
         self.over_ssh, packed = bool(number & 1), bool(number & 2)
         self.has_stages = number % 3 == 2  # Then it is unattended too, and its first driver leaves at once.
         self.name = f"{number}-{'ssh' if self.over_ssh else 'login'}-{'packed' if packed else 'jobs'}"
-        self.name += "-stages" * self.has_stages
+        has_slots = packed and bool(number & 4 or number == 2)
+        self.name += "-slots" * has_slots + "-stages" * self.has_stages
         self.calls = chance.randint(40, 120) if packed else chance.randint(3, 12)
         self._cluster, self._directory = cluster, directory / self.name
         self._driver: subprocess.Popen[bytes] | None = None
@@ -33,6 +34,9 @@ class Map:
         self.was_folded = False
 
         width = {"workers": chance.randint(2, 4)} if packed else {"max_running": chance.choice([None, 3])}
+        width |= (
+            {"workers": chance.randint(1, 2), "nodes": chance.randint(1, 2), "cpus": 2, "slots": 2} if has_slots else {}
+        )
         plan = {
             "calls": self.calls,
             "has_stages": self.has_stages,

@@ -26,7 +26,7 @@ _LINES_SEARCHED = 500  # For Slurm's notice, which the tracebacks of child proce
 class Exceptions:
     def __init__(self, post: Post, outlet: Outlet, program: StoredProgram, signals: StopSignals | None) -> None:
         self._post, self._outlet, self._program, self._signals = post, outlet, program, signals
-        self._earlier_output = logs.size(post.log) if post.restart else 0
+        self._searched = post.log, logs.size(post.log) if post.restart else 0  # How far the log has no notice.
         ranks = 1 if post.is_shared else post.size
         self.interruptions = Interruptions(post.job, ranks=ranks, may_guess=post.assignment["guesses_from_text"])
 
@@ -49,23 +49,28 @@ class Exceptions:
             error = refusal.with_traceback(error.__traceback__)
         if isinstance(error, process.Refusal):
             error = error.as_error()
-        sign = self._sign_of_interruption(error, task)
+        output = self._outlet.own_output()
+        sign = self._sign_of_interruption(error, task, index)
         if sign and self._post.assignment["slots"]:
-            self._leave_if_interrupted(error, task, sign)
+            self._leave_if_interrupted(error, task, index, sign)
             sign = None
-        rest = failures.details(error, packer, self._program.loader, self._outlet.own_output())
+        rest = failures.details(error, packer, self._program.loader, output)
         if sign:
             say(f"slurmfun: the exception above may be due to the end of the job, as {sign}\n")
         note = failures.describe(error) | ({"interrupted": True} if sign else {})
         self._outlet.note(journal.RAISED, index, seconds, rest, **note)
         return EXIT_INTERRUPTED if sign else EXIT_RAISED
 
-    def _sign_of_interruption(self, error: BaseException, task: Task) -> str | None:
+    def _sign_of_interruption(self, error: BaseException, task: Task, index: int) -> str | None:
         log = Layout(task.root).log(task.submission, self._post.job)
-        sign = self.interruptions.sign(error, logs.tail(log, _LINES_SEARCHED, self._earlier_output) or "")
+        start = self._searched[1] if self._searched[0] == log else 0
+        self._searched = log, logs.size(log)
+        sign = self.interruptions.sign(
+            error, logs.without_other_calls(logs.tail(log, _LINES_SEARCHED, start) or "", index)
+        )
         return sign or ("the job has been told to stop" if self._is_terminated() else None)
 
-    def _leave_if_interrupted(self, error: BaseException, task: Task, sign: str) -> None:
+    def _leave_if_interrupted(self, error: BaseException, task: Task, index: int, sign: str) -> None:
         """The job must not end just to hear Slurm's verdict, since it has other calls.
 
         If the sign holds up, only this process ends, and the parent finds the cause as for any other death of a slot.
@@ -76,7 +81,7 @@ class Exceptions:
             return  # The kernel's count is the whole job's, so that kill may have been in any slot.
         if sign != OOM_KILL_LINE and not self.interruptions.was_told_to_stop:
             time.sleep(SIGNAL_SPREADS_SECONDS)
-            self._sign_of_interruption(error, task)
+            self._sign_of_interruption(error, task, index)
         if sign == OOM_KILL_LINE or self.interruptions.was_told_to_stop or self._is_terminated():
             failures.report(error)
             os._exit(EXIT_INTERRUPTED)

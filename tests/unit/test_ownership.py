@@ -124,7 +124,7 @@ class Scheduler:
 @pytest.fixture
 def site_with(monkeypatch):
     def make(scheduler):
-        monkeypatch.setattr("slurmfun._jobs.site.Slurm", lambda link: scheduler)
+        monkeypatch.setattr("slurmfun._jobs.site.SlurmAndAllocations", lambda link: scheduler)
         monkeypatch.setattr("slurmfun._jobs.site.sites", set())
         monkeypatch.setattr("slurmfun._jobs.site._BETWEEN_SEARCHES", 0)
         monkeypatch.setattr("slurmfun._jobs.monitor.Monitor.ask_within", lambda self, seconds: None)

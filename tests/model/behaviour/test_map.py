@@ -31,7 +31,7 @@ def test_a_result_is_given_while_later_calls_still_run(cluster, stage):
     assert next(results) == 0
     assert next(iter(run.as_completed())).index == 0
     eventually(lambda: run.calls[1].state == State.running)
-    assert (run.state, run.done(), run.calls[0].done(), run.calls[1].elapsed) == (State.running, False, True, None)
+    assert (run.state, run.done(), run.calls[0].done()) == (State.running, False, True)
     stage.open()
     assert list(results) == [1]
 

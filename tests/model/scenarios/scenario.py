@@ -10,7 +10,15 @@ from scenarios.promises import Broken, Promises
 from scenarios.users import Users
 
 # The share of the scenarios that have each feature. One that has only a few of them goes deeper into those.
-_FEATURES = {"pipelines": 0.7, "cache": 0.5, "deletion": 0.5, "unattended": 0.5, "services": 0.2, "repeated ids": 0.25}
+_FEATURES = {
+    "pipelines": 0.7,
+    "cache": 0.5,
+    "deletion": 0.5,
+    "unattended": 0.5,
+    "services": 0.2,
+    "repeated ids": 0.25,
+    "slots": 0.3,
+}
 
 
 def features_of(seed):

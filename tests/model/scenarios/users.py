@@ -92,6 +92,8 @@ class Users:
     def _options(self):
         chance, features = self._chance, self._features
         options = {"retries": chance.choice([0, 1]), "workers": chance.choice([None, None, 1, 2])}
+        if "slots" in features and options["workers"]:
+            options |= {"slots": 2, "cpus": 2}
         options["cache"] = "cache" in features and chance.random() < 0.8 and "v1"
         options["unattended"] = "unattended" in features and chance.random() < 0.8
         options["stop_on_error"] = chance.random() < 0.1
@@ -164,6 +166,7 @@ class Users:
         self._say(f"{process} serves")
         if process not in self._executors:
             options = {"workers": self._chance.choice([1, 2]), "idle": "40s", "name": "service", "if_exists": "attach"}
+            options |= {"slots": 2, "cpus": 2} if "slots" in self._features else {}
             self._executors[process] = self._world.cluster.executor(**options)
         for _ in range(self._chance.choice([1, 2, 3])):
             x = self._chance.randrange(1000)
