@@ -29,6 +29,7 @@ nav:
       - docs/guide/service.md
       - docs/guide/failures.md
       - docs/guide/long-training.md
+      - docs/guide/whole-nodes.md
       - docs/migrating.md
       - docs/changelog.md
   - Reference:
@@ -38,6 +39,7 @@ nav:
       - docs/sweeps.md
       - docs/pipelines.md
       - docs/many-short-calls.md
+      - docs/slots.md
       - docs/warm-workers.md
       - docs/ssh.md
       - docs/environments.md

@@ -28,6 +28,12 @@ def resubmit(
     setup: arguments.Setup = None,
     packages: arguments.Packages = None,
     workers: Annotated[int | None, Option("--workers", metavar="N", help="Share the calls among N jobs.")] = None,
+    slots: Annotated[
+        str | None, Option("--slots", metavar="N|auto", help="Run so many calls at once on each node.")
+    ] = None,
+    time_per_call: Annotated[
+        str | None, Option("--time-per-call", metavar="TIME", help="Stop a call that runs for longer, such as 10m.")
+    ] = None,
     retries: Annotated[int | None, Option("--retries", metavar="N", help="Retry each call up to N times.")] = None,
     code: Annotated[
         str | None, Option("--code", metavar="current|original", help="Which modules to run, if they have changed.")
@@ -41,7 +47,7 @@ def resubmit(
     """
     options = given(mem=mem, time=time, cpus=cpus, gpus=gpus, partition=partition, account=account, qos=qos)
     options |= given(sbatch=sbatch, python=python, setup=setup, workers=workers, retries=retries)
-    options |= given(packages=arguments.packages_from(packages))
+    options |= given(slots=slots, time_per_call=time_per_call, packages=arguments.packages_from(packages))
     normalize(options)  # Attaching drives the run, which a mistyped command should not.
     run = inspector.cluster.attach(name)
     if count := len(run.failed):

@@ -175,6 +175,13 @@ def test_a_retry_grows_that_limit_and_a_resubmission_sets_it(cluster, options):
     assert run.resubmit(time_per_call="6m").result()[2] == 4
 
 
+def test_the_command_resubmits_with_slots_and_another_limit(world, cluster, cli):
+    with world.script():
+        cluster.map(time.sleep, [100] * 3, time_per_call="1m", name="slow").wait()
+    cli("resubmit", "slow", "--time-per-call", "2m", "--slots", "Auto", "--cpus", 3, "--wait")
+    assert [job["slots"] for job in cli.json("stats", "slow")] == [None, None, None, 3]
+
+
 def test_the_jobs_time_limit_blames_only_a_call_that_had_all_of_it(node):
     run = node.map(time.sleep, [500, *[40] * 6], time="1m").wait()
     assert ([call.index for call in run.failed], type(run.calls[0].exception())) == ([0], slurmfun.TimeLimitError)

@@ -27,8 +27,8 @@ The disk  It is real, in `world.workdir`. A function in `world.before_disk` sees
           `world.delay_request` makes requests slow. `slurm.journal_delay`, or that of one job, makes journals late.
 
 These need `tests/slurm`: what a batch script does, such as `setup=`, `packages=` and srun; the modules that travel and
-the classes of another script, since all processes share one interpreter; signals, fork and terminals; local
-jobs; estimates and measurements; and SSH itself, although `world.new_cluster("host")` does use a mirror.
+the classes of another script, since all processes share one interpreter; signals, fork and terminals; jobs of
+several nodes, and allocations; local jobs; estimates and measurements; and SSH itself, although `world.new_cluster("host")` does use a mirror.
 """
 
 import pytest
