@@ -30,7 +30,7 @@ _HOUSEKEEPERS = (
     "cloudpickle",
 )
 _SOURCE_READERS = {"linecache", "inspect", "tokenize"}  # They read the user's code for every warning and traceback.
-_CALLS_THE_FUNCTION = "slurmfun._worker.main"
+_CALLS_THE_FUNCTION = "slurmfun._worker.runner"
 _HOOKS = "slurmfun._worker.dependencies."
 
 
