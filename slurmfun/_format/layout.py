@@ -114,6 +114,7 @@ class Assignment(TypedDict):
     slots: Slots | None
     most_calls: int | None  # No more slots than this can be busy. It is None in a run that can grow.
     asked_for_gpus: bool
+    env_names: list[str]  # The variables that `env=` has given.
     mem: int | None  # In MiB. Only a local job goes by this, since Slurm says what a job has.
     shares_nodes: bool  # Whether it runs in the user's allocation, where other runs may have slots too.
 

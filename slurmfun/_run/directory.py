@@ -206,6 +206,7 @@ class RunDirectory:
             slots=policy.slots,
             most_calls=None if manifest["executor"] else manifest["calls"],
             asked_for_gpus=count_gpus(pool.resources) > 0,
+            env_names=list(pool.settings.environment.env),
             mem=int(pool.resources.get("mem", 0)) or None,
             shares_nodes=in_allocation,
         )

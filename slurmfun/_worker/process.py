@@ -9,7 +9,7 @@ import sys
 from slurmfun._errors import SlurmfunError
 from slurmfun._modules import history
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _DEFAULTS_VARIABLE = "SLURMFUN_DEFAULT_THREADS"  # By this a nested map's job tells our defaults from the user's values.
 
 _getcwd = os.getcwd  # With `cache=`, that of `os` is replaced by one which is far slower.
@@ -26,7 +26,7 @@ def limit_threads(cpus: int | None, *, is_local: bool, ranks_here: int) -> None:
         cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or on_node // ranks_here)
     # The others take precedence over OpenMP's variable, so they must not undo a value that the user has given it.
     count = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(cpus or 1)
-    defaults = {name: count for name in _THREAD_VARIABLES if not os.environ.get(name)}
+    defaults = {name: count for name in THREAD_VARIABLES if not os.environ.get(name)}
     os.environ.update(defaults | {_DEFAULTS_VARIABLE: " ".join(f"{name}={count}" for name in defaults)})
 
 

@@ -104,6 +104,14 @@ def test_slots_that_have_the_whole_machine_are_bound_to_their_own_cpus(cluster, 
     assert sorted(run.result()) == [[cpu] for cpu in cpus]
 
 
+@on_login_node
+def test_a_thread_count_for_the_whole_job_is_lowered_for_a_slot(cluster, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    names, env = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], {"OPENBLAS_NUM_THREADS": "3"}
+    assert cluster.map(os.getenv, names, cpus=4, slots=2, env=env).result() == ["2", "1", "3"]
+
+
 @pytest.mark.parametrize("options", [{"workers": 1}, {"slots": 2, "cpus": 2}])
 def test_a_call_has_its_own_output_and_its_own_peak(cluster, options):
     def talk(megabytes):
@@ -154,7 +162,8 @@ def test_a_kill_that_the_kernel_has_counted_is_a_lack_of_memory(cluster, tmp_pat
     # The parent runs none of the user's code, so only Python's own start can point it to the stand-in.
     (tmp_path / "sitecustomize.py").write_text(
         "import builtins, os\n"
-        f"moved = lambda p: p.replace('/proc/self/cgroup', '{tmp_path}/cgroup').replace('/sys/fs/cgroup', '{tmp_path}')\n"
+        f"here = '{tmp_path}'\n"
+        "moved = lambda p: p.replace('/proc/self/cgroup', here + '/cgroup').replace('/sys/fs/cgroup', here)\n"
         "def wrap(f): return lambda p, *a, **k: f(moved(p) if isinstance(p, str) else p, *a, **k)\n"
         "builtins.open, os.access = wrap(builtins.open), wrap(os.access)\n"
     )

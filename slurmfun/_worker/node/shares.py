@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from slurmfun._format import slots
 from slurmfun._format.layout import AUTO_SLOTS_VARIABLE, Assignment
 from slurmfun._worker.post import node_name
+from slurmfun._worker.process import THREAD_VARIABLES
 
 # Only the first that is set is narrowed. On AMD's GPUs it chooses among those that a later one lets through.
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -51,13 +52,20 @@ def divide(assignment: Assignment) -> tuple[list[Share], float]:
     count = int(slots.count(wanted, has, asked_for_gpus=asked))
     # Where the job may use more CPUs than it was given, other jobs may be on any of them, so none is bound.
     may_bind = count <= len(usable) <= cpus
-    shares = []
+    shares, inherited = [], _inherited_threads(assignment)
     for number in range(count):
         own_cpus = _part(usable, number, count, each.get("cpus")) if may_bind else []
         threads = int(each.get("cpus") or len(_part(range(cpus), number, count, None)))
         variables = {variable: ",".join(_part(gpus, number, count, each.get("gpus")))} if gpus else {}
+        variables |= {name: str(threads) for name, most in inherited.items() if most > threads}
         shares.append(Share(threads, own_cpus, variables))
     return shares, memory
+
+
+def _inherited_threads(assignment: Assignment) -> dict[str, int]:
+    """The thread counts from the user's shell or batch script, which were meant for a whole job and not for a slot."""
+    values = {name: os.environ.get(name, "") for name in THREAD_VARIABLES if name not in assignment["env_names"]}
+    return {name: int(value) for name, value in values.items() if value.isdecimal()}
 
 
 def _part(whole: Sequence[T], number: int, count: int, most: float | None) -> list[T]:
