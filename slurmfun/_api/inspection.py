@@ -12,8 +12,9 @@ from slurmfun._api.cluster import Cluster, check_name, configured, handle_for, p
 from slurmfun._api.job import Job, source_of
 from slurmfun._api.run import Run
 from slurmfun._core.between import follow_ups
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import State
-from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.summary import Progress
 from slurmfun._display.progress import progress_of
 from slurmfun._errors import ConnectError, SlurmfunError, SubmitError

@@ -11,8 +11,9 @@ from slurmfun._api.inspection import InspectedRun, Inspector
 from slurmfun._cli.arguments import RunName, check_call
 from slurmfun._cli.output import Exit, tell, write
 from slurmfun._cli.watching import updates
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import State
-from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.logs import last_lines
 from slurmfun._log import printable
 

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import Aborted, State
-from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.usage import JobRow
 from slurmfun._format.events import Cause
 from slurmfun._format.status import Usage

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from slurmfun._core.run import measures, summary
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import State
-from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._format.events import Cause
 from slurmfun._format.status import UNKNOWN
 from slurmfun._options import count_gpus

@@ -80,10 +80,14 @@ def of_call(path: str, index: int, start: int) -> tuple[bytes, int]:
     return b"", start
 
 
+def without_labels(text: str) -> str:
+    return _LABEL.sub(_as_printed, text.encode()).decode()
+
+
 def without_other_calls(text: str, index: int | None) -> str:
     """Some lines of a log, with only this call's own and those that are of no call, such as Slurm's notices."""
+    return _LABEL.sub(lambda line: _as_printed(line) if int(line[1]) == index else b"", text.encode()).decode()
 
-    def keep(line: re.Match[bytes]) -> bytes:
-        return b"" if int(line[1]) != index else line[3] + (b"" if line[2] else line[4])
 
-    return _LABEL.sub(keep, text.encode()).decode()
+def _as_printed(line: re.Match[bytes]) -> bytes:
+    return line[3] + (b"" if line[2] else line[4])

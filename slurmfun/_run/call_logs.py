@@ -1,6 +1,6 @@
 """Reading what one call has printed."""
 
-from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import logs
 from slurmfun._run.directory import RunDirectory

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterable, Sequence
 
 from slurmfun._core.run.diagnosis import job_on
+from slurmfun._core.run.job_warnings import memory_warning, sbatch_warning, spare_cpus_hint
 from slurmfun._core.run.outcomes import Aborted, Raised, State
-from slurmfun._core.run.snapshot import Snapshot, memory_warning, sbatch_warning, spare_cpus_hint
+from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal

@@ -1,9 +1,10 @@
 """What a `Job` handle reads from, when the job is one of a run's."""
 
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.phases import Phase
 from slurmfun._core.run.requests import Cancel
-from slurmfun._core.run.snapshot import JobSnapshot
+from slurmfun._format import logs
 from slurmfun._format.owners import Owner
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import JobStatus, Usage
@@ -48,6 +49,11 @@ class RunJob(JobSource):
 
     def log_path(self, job: str) -> str:
         return self._run.storage.directory.root + self._job.log
+
+    async def log(self, lines: int | None, job: str | None = None) -> str:
+        """Where calls run one after another, their lines need no labels."""
+        text = await super().log(lines, job)
+        return logs.without_labels(text) if self._job.has_labels and not self._job.slots else text
 
     async def _locate_log(self, job: str | None) -> tuple[Link, str]:
         directory = self._run.storage.readable

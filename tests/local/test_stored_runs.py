@@ -15,11 +15,11 @@ def test_a_run_that_is_missing_damaged_or_newer_is_refused_clearly(place, caplog
         place.cluster.attach("nothing")
     good, newer = (place.cluster.map(abs, [1], name=name).wait() for name in ("good", "newer"))
     manifest = newer.path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
-    with pytest.raises(slurmfun.SlurmfunError, match=r"format 3.*upgrade slurmfun"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
+    with pytest.raises(slurmfun.SlurmfunError, match=r"format 4.*upgrade slurmfun"):
         place.cluster.attach("newer")
     assert [run.id for run in place.cluster.runs()] == [good.id]
-    assert "format 3" in caplog.text
+    assert "format 4" in caplog.text
     manifest.write_text("{")
     with pytest.raises(slurmfun.SlurmfunError, match="damaged"):
         place.cluster.attach(newer.id)

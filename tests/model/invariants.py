@@ -4,8 +4,8 @@ from collections import Counter
 from itertools import pairwise
 
 from slurmfun import State
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import Returned
-from slurmfun._core.run.snapshot import JobSnapshot
 
 
 def check(process):

@@ -131,7 +131,7 @@ def test_a_result_that_becomes_visible_late_is_waited_for(place, mount, scripts,
 
 @on_slurm
 def test_a_full_disk_is_named_and_nothing_is_lost(place, mount, stage):
-    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=6m", "tmpfs")
     cluster = place.cluster.options(workdir=disk, fs_timeout="2s")
     with pytest.raises(slurmfun.SubmitError, match="No space left"):
         cluster.submit(len, bytes(8 << 20)).result()
@@ -152,7 +152,7 @@ def test_a_full_disk_is_named_and_nothing_is_lost(place, mount, stage):
 
 @on_login_node
 def test_a_worker_waits_for_a_full_disk_to_clear(place, mount, stage):
-    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    disk = mount("small", "/usr/bin/mount", "-t", "tmpfs", "-o", "size=6m", "tmpfs")
     call = place.cluster.options(workdir=disk).submit(
         lambda: (stage.hold(0), stage.enter("returning"), bytes(100_000))[2]
     )

@@ -5,8 +5,8 @@ and then, and deletes the old one. The old run *passes on* its workers and the n
 the queue and the initializer. A service that is restarted gets its workers back in the same way.
 """
 
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.requests import Adopt
-from slurmfun._core.run.snapshot import JobSnapshot
 from slurmfun._core.run.view import RunView
 from slurmfun._core.run.warm_workers import Workers
 from slurmfun._format.layout import Layout

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
-from slurmfun._core.run.snapshot import JobSnapshot
 from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import claims, owners
 from slurmfun._format.events import Accepted, Cause, Ended, Failure

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import Aborted, Raised, Returned
-from slurmfun._core.run.snapshot import JobSnapshot, Snapshot
+from slurmfun._core.run.snapshot import Snapshot
 
 
 def durations(snapshot: Snapshot, now: float, calls: range | None = None) -> Iterator[tuple[int, float]]:

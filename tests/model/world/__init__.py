@@ -28,7 +28,8 @@ The disk  It is real, in `world.workdir`. A function in `world.before_disk` sees
 
 These need `tests/slurm`: what a batch script does, such as `setup=`, `packages=` and srun; the modules that travel and
 the classes of another script, since all processes share one interpreter; signals, fork and terminals; jobs of
-several nodes, and allocations; local jobs; estimates and measurements; and SSH itself, although `world.new_cluster("host")` does use a mirror.
+several nodes, and allocations; local jobs; estimates and measurements; and SSH itself, although
+`world.new_cluster("host")` does use a mirror.
 """
 
 import pytest
