@@ -63,9 +63,8 @@ def peak_mark(peak: int) -> int:
 
 def count_intact(data: bytes) -> int | None:
     """How many records these bytes are, or None if they are not all whole and undamaged."""
-    bounds = _evenly_spaced(data)
-    whole = bounds if bounds[-1] == len(data) else _bounds(data)
-    return len(whole) - 1 if whole[-1] == len(data) and crc32(data, _INTACT) == _INTACT else None
+    bounds = _bounds(data)
+    return len(bounds) - 1 if bounds[-1] == len(data) and crc32(data, _INTACT) == _INTACT else None
 
 
 def payloads(data: bytes, calls: range) -> Sequence[bytes | memoryview | None]:
@@ -74,6 +73,9 @@ def payloads(data: bytes, calls: range) -> Sequence[bytes | memoryview | None]:
     source = memoryview(data) if len(bounds) == 2 else data  # A view spares a copy, but costs more than a small one.
     damaged, pairs = set(_damaged(data, bounds)), zip(bounds, bounds[1:])  # noqa: B905, RUF007
     if not damaged and len(bounds) == len(calls) + 1 and _HEADER.unpack_from(data)[1] == calls.start:
+        if isinstance(bounds, range) and len(calls) > 1:
+            layout = f"{head}x{bounds.step - _OVERHEAD}s{tail}x"
+            return [payload for (payload,) in struct.iter_unpack(layout, data[: bounds[-1]])]
         return [source[start + head : end - tail] for start, end in pairs]
     # After damage, the position of a record no longer says which call it is of.
     intact = {
@@ -111,10 +113,12 @@ def scan(path: str, offset: int, verify: bool = True) -> tuple[list[list[Any]], 
     return summaries, True
 
 
-def _bounds(data: bytes) -> list[int]:
-    """Where each whole record starts, and where the last ends. This loop runs for every call of a run."""
-    bounds, size_at, last = list(_evenly_spaced(data)), _SIZE.unpack_from, len(data) - _OVERHEAD
-    end = bounds[-1]
+def _bounds(data: bytes) -> Sequence[int]:
+    """Where each whole record starts, and where the last ends. It is a range if they are all of one size."""
+    even, size_at, last = _evenly_spaced(data), _SIZE.unpack_from, len(data) - _OVERHEAD
+    if (end := even[-1]) > last or end + _OVERHEAD + size_at(data, end)[0] > len(data):
+        return even
+    bounds = list(even)
     while end <= last:
         bounds.append(end := end + _OVERHEAD + size_at(data, end)[0])
     if end > len(data):
@@ -122,7 +126,7 @@ def _bounds(data: bytes) -> list[int]:
     return bounds
 
 
-def _damaged(data: bytes, bounds: list[int]) -> list[int]:
+def _damaged(data: bytes, bounds: Sequence[int]) -> list[int]:
     """Where each record with a wrong checksum starts."""
     if crc32(memoryview(data)[: bounds[-1]], _INTACT) == _INTACT:
         return []
@@ -130,19 +134,19 @@ def _damaged(data: bytes, bounds: list[int]) -> list[int]:
 
 
 def _evenly_spaced(data: bytes) -> range:
-    """The bounds of the leading records of one size, as numbers make, found without a loop over them."""
+    """The bounds of the leading whole records of one size, as numbers make, found without a loop over them."""
     if len(data) < _OVERHEAD:
         return range(1)
     step = _OVERHEAD + _SIZE.unpack_from(data)[0]
     columns = (data[at::step] for at in range(_SIZE_AT, _HEADER.size))
     alike = min(len(column) - len(column.lstrip(column[:1])) for column in columns)
-    return range(0, alike * step + 1, step)
+    return range(0, min(alike * step, len(data)) + 1, step)
 
 
 def _summarise(data: bytes, offset: int) -> list[list[Any]]:
     bounds, summaries, first = _bounds(data), [], 0
     if damaged := _damaged(data, bounds):
-        del bounds[bounds.index(damaged[0]) + 1 :]
+        bounds = bounds[: bounds.index(damaged[0]) + 1]
     for kind, group in itertools.groupby(map(data.__getitem__, bounds[:-1])):
         count = len(list(group))
         for stop in [first + count] if kind == VALUE else range(first + 1, first + count + 1):
@@ -155,10 +159,10 @@ def _summarise(data: bytes, offset: int) -> list[list[Any]]:
     return summaries
 
 
-def _columns(data: bytes, bounds: list[int]) -> list[bytes]:
+def _columns(data: bytes, bounds: Sequence[int]) -> list[bytes]:
     """The durations and the peaks of these records. Those of one size, as numbers make, are gathered without a loop."""
     start, end, step = bounds[0], bounds[-1], bounds[1] - bounds[0]
-    if len(bounds) == 2 or bounds != list(range(start, end + 1, step)):
+    if len(bounds) == 2 or list(bounds) != list(range(start, end + 1, step)):
         return [
             b"".join([data[at + place : at + place + 4] for at in bounds[:-1]]) for place in (_SECONDS_AT, _PEAK_AT)
         ]
