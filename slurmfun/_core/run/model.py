@@ -262,6 +262,7 @@ class Journal:
     next_call: int = 0
     running: dict[int, Running] = field(default_factory=dict)  # The calls that it has said are running.
     calls_run: int = 0
+    calls_stopped: int = 0  # Those that have ended with their slot's process.
     seconds: float = 0  # The time spent in the function.
     longest: float = 0  # That of the slowest call.
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
@@ -280,6 +281,9 @@ class Journal:
     def path(self) -> str:
         return f"{RELATIVE.journals(self.job.submission.id)}/{self.name}"
 
+    def has_ended_a_call(self) -> bool:
+        return bool(self.calls_run or self.calls_stopped)
+
     def current_calls(self) -> dict[int, Running]:
         """Slots name each call that they are in. Where calls run one at a time, it is the next one of the slice."""
         if self.batch is None or (self.closed and not self.interruption):
@@ -289,4 +293,4 @@ class Journal:
         ahead = self.batch.calls.within(self.next_call, self.batch.bounds(self.slice)[1])
         if not ahead or (index := ahead.edges[0]) in self.batch.given_back:
             return {}
-        return {index: self.running.get(index) or Running(self.batch, self.slice, is_first=not self.calls_run)}
+        return {index: self.running.get(index) or Running(self.batch, self.slice, is_first=not self.has_ended_a_call())}

@@ -76,7 +76,7 @@ def follow(journal: Journal, record: Record, note: dict[str, Any], batches: list
 
 def _note_running(journal: Journal, batch: Batch, note: dict[str, Any]) -> None:
     index, earlier = note["next"], journal.running.get(note["next"])
-    is_first = earlier.is_first if earlier else not journal.calls_run
+    is_first = earlier.is_first if earlier else not journal.has_ended_a_call()
     journal.running[index] = Running(
         batch, journal.slice, note["time"], note.get("memory", 0), is_first, "is_fatal" in note
     )
@@ -96,6 +96,7 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     if record.kind in (kinds.VALUE, kinds.RAISED):
         journal.calls_run += len(seconds)
         journal.batch.pool.deaths_in_a_row = 0
+    journal.calls_stopped += record.kind == kinds.STOPPED
     if record.kind == kinds.VALUE:
         journal.value = Location(journal.path, record.start, record.stop)
     elif record.kind == kinds.CONTINUE:

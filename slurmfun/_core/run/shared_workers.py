@@ -162,7 +162,8 @@ class SharedWorkers(Dispatch):
             if blamed:
                 return []
             # The journal may not show the claim yet.
-            here = here or {calls.edges[0]: Running(batch, first, is_first=not job.has_run_a_call())}
+            is_first = not any(journal.has_ended_a_call() for journal in job.last_start())
+            here = here or {calls.edges[0]: Running(batch, first, is_first=is_first)}
         return [
             index for index, call in here.items() if index in calls and self._is_to_blame(job, index, call, current)
         ]
