@@ -4,10 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from slurmfun._core.run import measures
 from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.outcomes import Aborted, State
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display.usage import JobRow
+from slurmfun._format import slots
 from slurmfun._format.events import Cause
 from slurmfun._format.status import Usage
 from slurmfun._log import plural
@@ -38,7 +40,11 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     out_of_memory = [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY]
     # A whole node is paid for however little of its memory is asked for, and a site may refuse such a request.
     asks_for_memory = any(job.resources.get(name) for job in snapshot.jobs.values() for name in _MEMORY_OPTIONS)
-    advice = list(_memory([] if is_whole and not asks_for_memory else measured, out_of_memory, needed, ranks))
+    # Where each slot has its memory, a job that had less would only have fewer slots.
+    per_slot = slots.memory_of(snapshot.settings[-1].policy.slots)
+    is_settled = per_slot or (is_whole and not asks_for_memory)
+    advice = list(_memory([] if is_settled else measured, out_of_memory, needed, ranks))
+    advice += _slot_memory(snapshot, per_slot << 20) if per_slot and worked else ()
     if not snapshot.settings[-1].policy.checkpoint:  # Such jobs are meant to reach their limit.
         advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
     if any(row.slots for row in rows):
@@ -63,6 +69,14 @@ def _own_limits(snapshot: Snapshot) -> Iterator[str]:
         yield f"{plural(count, 'call')} ran for longer than time_per_call: raise it, or give retries=Retry(1, time=2)"
     if count := causes[Cause.OUT_OF_MEMORY]:
         yield f'{plural(count, "call")} ran out of memory in a slot: give each slot more, as in slots={{"mem": ...}}'
+
+
+def _slot_memory(snapshot: Snapshot, limit: int) -> Iterator[str]:
+    if any(stop.failure.cause is Cause.OUT_OF_MEMORY for stop in snapshot.stops.values()):
+        return
+    if (peak := measures.highest_peak(snapshot)) and peak * _SPARE_MEMORY < limit:
+        facts = f"each slot had {format_size(limit)}, the heaviest call {format_size(peak)}"
+        yield f'{facts}: use slots={{"mem": "{_size(peak * _SPARE_MEMORY)}"}}'
 
 
 def _slots(rows: list[JobRow]) -> Iterator[str]:

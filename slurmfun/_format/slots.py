@@ -23,12 +23,12 @@ def count(slots: Slots, has: Capacity, *, asked_for_gpus: bool) -> float:
         return has.gpus if asked_for_gpus and has.gpus else has.cpus
     if isinstance(slots, int):
         if slots > max(has.cpus, has.gpus if asked_for_gpus else 0):  # A slot that has a GPU may share a CPU.
-            raise _too_large(f"slots={slots}", f"{slots} CPUs", f"{has.cpus:g}", "cpus= or exclusive=True")
+            raise _too_large(f"slots={slots}", f"{slots} CPUs", f"{has.cpus:g}", "cpus=")
         return slots
     shown = f"slots={json.dumps(slots | ({'mem': _size(slots['mem'])} if 'mem' in slots else {}))}"
     cpus, gpus, mem = (slots.get(name, 0) for name in Capacity._fields)
     if cpus > has.cpus:
-        raise _too_large(shown, f"{cpus:g} CPUs", f"{has.cpus:g}", "cpus= or exclusive=True")
+        raise _too_large(shown, f"{cpus:g} CPUs", f"{has.cpus:g}", "cpus=")
     if gpus > has.gpus:
         raise _too_large(shown, "a GPU" if gpus <= 1 else f"{gpus:g} GPUs", f"{has.gpus:g}", "gpus=")
     if mem > has.mem:

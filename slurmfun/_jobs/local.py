@@ -122,7 +122,8 @@ class Local:
     def _why_too_large(self, resources: Resources, slots: Slots | None = None) -> str | None:
         cpus, mem = self._needs(resources, slots)
         if cpus > self._cpus:
-            return f"a job needs {cpus} CPUs, and this machine has {self._cpus}"
+            purpose = " for its slots" if cpus > self._needs(resources)[0] else ""
+            return f"a job needs {cpus} CPUs{purpose}, and this machine has {self._cpus}"
         return f"a job needs {mem}M of memory, and this machine has {self._mem}M" if mem > self._mem else None
 
     def _start_what_fits(self) -> None:

@@ -42,6 +42,13 @@ def peak(snapshot: Snapshot, index: int) -> int | None:
     return memoryview(peaks).cast("I")[position if len(peaks) > 4 else 0] << 10
 
 
+def highest_peak(snapshot: Snapshot) -> int:
+    """In bytes, that of the heaviest call which has returned or raised in a slot."""
+    outcomes = (outcome for _, outcome in snapshot.outcomes.spans(range(snapshot.size)))
+    peaks = (outcome.peaks for outcome in outcomes if isinstance(outcome, Returned | Raised) and outcome.peaks)
+    return max((max(memoryview(each).cast("I")) for each in peaks), default=0) << 10
+
+
 def busy_share(jobs: Iterable[JobSnapshot], now: float) -> float | None:
     """How much of their jobs' time the slots have spent in calls. A node that has left early is still paid for."""
     busy = whole = 0.0
