@@ -8,11 +8,12 @@ from typing import Any
 
 # The places in `Outlet.figures`. A parent shares those with its slot, and so sees them even while a call hangs.
 CALL = 0  # The call that it has come to.
-BEGAN = 1  # When the function was called, on the monotonic clock. It is infinite outside the function.
+BEGAN = 1  # When the function was called, on the monotonic clock. Outside the function it lies in the future.
 USED = 2  # Where the results in the shared memory end.
 SAMPLED_CALL, SAMPLED = 3, 4  # The parent writes these: a call, and the most that it has held with its children.
 PID = 5  # The parent writes this too, for as long as the slot has a process.
-FIGURES = 6
+GROWN = 6  # How many more bytes the slot's process held before this call than before its first.
+FIGURES = 7
 
 # No system call is quicker, so a call of fewer seconds has printed nothing, and changed no directory or variable.
 TOO_SHORT_FOR_EFFECTS = 3e-7

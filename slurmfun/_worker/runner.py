@@ -170,12 +170,14 @@ class Runner:
         self._exceptions.interruptions.forget_oom_kills()
         # This loop runs a million times a job, so what it needs is looked up once.
         outlet, running, reported, recording = self._outlet, self._context, self._reported, self._recording
-        figures, record, clock, flush = outlet.figures, outlet.value, time.monotonic, sys.stdout.flush
+        figures, record, clock = outlet.figures, outlet.value, time.monotonic
+        flush = (sys.__stdout__ or sys.stdout).flush
         program, loader, dumps, numbers = self._program, self._program.loader, pickle.dumps, values.NUMBERS
-        first, deadline, never, too_short = task.start, task.deadline, math.inf, TOO_SHORT_FOR_EFFECTS
+        first, deadline, too_short = task.start, task.deadline, TOO_SHORT_FOR_EFFECTS
         is_plain = self._assignment["calls_per_pickle"] > 1
         is_plain &= not (self._assignment["columns"] or program.folders or recording)
         args: Any
+        self._stop_clock()
         for index, args in enumerate(self._arguments.read(range(first, task.stop)), first):
             # In this order, a parent that reads the figure after the deadline knows that no later call will begin.
             figures[CALL] = running.position = index
@@ -193,16 +195,17 @@ class Runner:
                     flush()
                 except (OSError, ValueError):
                     pass  # A full disk or a closed stream must not cost the result.
-                seconds, figures[BEGAN] = clock() - began, never
+                if (seconds := clock() - began) > too_short or not is_plain:
+                    self._stop_clock()
                 if recording and program.folders:
                     recording.require(program.check_folders)
                 if loader.watched and (drawn := loader.generators_drawn_from()):
                     raise SerializationError(SAME_NUMBERS.format(drawn[0]))
                 parts = (dumps(value),) if type(value) in numbers else self._pack(value)
             except BaseException as error:
-                seconds, figures[BEGAN] = clock() - began, never
+                seconds = clock() - began
                 self._record_exception(error, task, seconds)
-                deadline = -never if self._must_leave() else deadline
+                deadline = -math.inf if self._must_leave() else deadline
             else:
                 if reported:
                     self._end_reports()
@@ -211,6 +214,12 @@ class Runner:
                 args = value = parts = None
                 self._start.restore()
                 outlet.between_calls(seconds)
+
+    def _stop_clock(self) -> None:
+        """Loading a call and storing its outcome may take `fs_timeout` before that counts against `time_per_call`."""
+        if self._outlet.in_forked_child:
+            os._exit(0)
+        self._outlet.figures[BEGAN] = time.monotonic() + self._assignment["fs_timeout"]
 
     def _prepare(self, args: Any) -> Any:
         """Make a call's arguments from what is stored, and see that all is in place for it."""
@@ -266,6 +275,7 @@ class Runner:
             self._recording.abandon()
         if self._outlet.in_forked_child:
             raise error  # The call that has forked this child may be waiting for its exit code.
+        self._stop_clock()
         if self._reported:
             self._end_reports()
         code = self._exceptions.record(error, task, self._context.position, seconds, self._packer)

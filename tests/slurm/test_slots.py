@@ -1,7 +1,10 @@
 """Slots as real processes, on real nodes and in allocations. What is decided about them is tested in the model."""
 
 import ctypes
+import mmap
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +24,10 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def children_of(pid):
+    return set(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
 def noted_pids(stage):
@@ -48,14 +55,18 @@ def test_a_crash_a_hang_and_too_much_memory_each_cost_one_call(cluster, stage):
     assert (stage.counts(40), len(run.jobs), any(map(is_alive, noted_pids(stage)[1:]))) == ([1] * 40, 1, False)
 
 
-@pytest.mark.parametrize("victim", ["parent", "slot"])
+@pytest.mark.parametrize("victim", ["parent", "slot", "sentinel and then parent"])
 def test_no_process_is_left_whichever_is_killed(cluster, stage, victim):
     def linger(_):
         return stage.enter() > 1 or stage.leave_processes() or stage.wait()
 
     run = cluster.map(linger, [0], slots=1, retries=int(victim == "slot"))
     parent, slot, *others = noted_pids(stage)
-    os.kill(parent if victim == "parent" else slot, signal.SIGKILL)
+    if "sentinel" in victim:
+        [sentinel] = children_of(parent) - {slot}
+        os.kill(sentinel, signal.SIGKILL)
+        eventually(lambda: children_of(parent) - {slot, sentinel})
+    os.kill(slot if victim == "slot" else parent, signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, [slot, *others])))
     assert run.result() == [True]
 
@@ -126,6 +137,90 @@ def test_a_call_has_its_own_output_and_its_own_peak(cluster, options):
     assert [call.log() for call in run.calls] == [f"Python {i}\nC {i}, child {i}\nno end" for i in range(5)]
     peaks = [row["max_rss"] >> 20 for row in run.rows()]
     assert [round((peak - min(peaks)) / 60) for peak in peaks] == [0, 2, 0, 0, 1]
+
+
+@locally
+@pytest.mark.parametrize(
+    "deed",
+    ["os.close(1); os.close(2)", "sys.stdout.close()", "sys.stdout = object()", "os.dup2(os.open(os.devnull, 1), 1)"],
+)
+def test_what_a_call_does_to_its_output_ends_with_it(cluster, deed):
+    def talk(x):
+        time.sleep(0.002)
+        return exec(deed, {"os": os, "sys": sys}) if x == 1 else print(x)
+
+    run = cluster.map(talk, range(4), slots=1)
+    assert (run.result(), [call.log() for call in run.calls]) == ([None] * 4, ["0\n", "", "2\n", "3\n"])
+
+
+@locally
+@pytest.mark.parametrize("ending", [int, sys.exit])
+def test_a_forked_child_that_comes_back_does_not_lift_the_time_limit(cluster, ending):
+    run = cluster.map(lambda _: time.sleep(600) if os.fork() else ending(0), [0], slots=1, time_per_call="1s")
+    assert type(run.calls[0].exception()) is slurmfun.TimeLimitError
+
+
+@locally
+@pytest.mark.parametrize("options", [{"workers": 1}, {"slots": 1}])
+@pytest.mark.parametrize("fate", ["os.abort()", "time.sleep(600)"])
+def test_a_process_that_fails_between_two_calls_costs_neither(cluster, options, fate):
+    class Bomb:
+        def __reduce__(self):
+            return int, (7,)
+
+        def __del__(self):
+            exec(fate, {"os": os, "time": time})
+
+    limits = {"time_per_call": "1s", "fs_timeout": "1s", "chunksize": 20}
+    assert cluster.map(lambda x: Bomb() if x == 7 else x, range(20), **limits, **options).result() == list(range(20))
+
+
+@locally
+@pytest.mark.parametrize(("left", "runs"), [("garbage", 1), ("a global", 2), ("a daemon", 2)])
+def test_what_earlier_calls_have_left_does_not_fail_a_call(cluster, stage, left, runs):
+    def need(x):
+        stage.enter()
+        if x:
+            return work.hog(120 * x, 1)
+        if left == "a daemon":
+            code = "import time; x = b'x' * (120 << 20); print(flush=True); time.sleep(600)"
+            return len(os.popen(f'setsid {sys.executable} -c "{code}" &').readline())
+        cycle = [b"x" * (120 << 20)]
+        cycle.append(cycle)
+        sys.kept = cycle if left == "a global" else None
+        return 1
+
+    *fitting, too_large = cluster.map(need, range(3), cpus=1, slots={"mem": "200M"}).result(return_exceptions=True)
+    assert (fitting, type(too_large), stage.counts(3)) == ([1, 120], slurmfun.OutOfMemoryError, [1, runs, 1])
+
+
+@locally
+def test_each_page_of_a_calls_memory_counts_once(cluster):
+    def hold(kind):
+        if kind == "mapped":
+            shared = mmap.mmap(-1, 300 << 20)
+            for _ in range(300):
+                shared.write(bytes(1 << 20))
+            return time.sleep(30)
+        ballast, until = b"x" * (140 << 20), time.monotonic() + 3
+        while time.monotonic() < until:
+            if kind == "subprocess":
+                subprocess.run(["true"], env={"PATH": "/none:" * 2000 + os.defpath})  # The search prolongs its vfork.
+            else:
+                with multiprocessing.get_context("fork").Pool(4) as pool:
+                    pool.map(abs, range(4))
+        return len(ballast) >> 20
+
+    run = cluster.map(hold, ["subprocess", "pool", "mapped"], cpus=1, slots={"mem": "220M"})
+    *fitting, too_large = run.result(return_exceptions=True)
+    assert (fitting, type(too_large)) == ([140, 140], slurmfun.OutOfMemoryError)
+
+
+@locally
+def test_advice_is_about_the_memory_of_a_slot_where_that_is_given(cluster):
+    report = str(cluster.map(work.hog, [1, 150], [0, 0], mem="1G", cpus=2, slots={"mem": "500M"}).wait().stats())
+    assert 190 <= int(re.search(r'use slots=\{"mem": "(\d+)M"', report)[1]) <= 240
+    assert "use mem=" not in report
 
 
 @locally

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from slurmfun._worker.outlet import FIGURES
+from slurmfun._worker.outlet import FIGURES, SAMPLED, SAMPLED_CALL
 
 # What a slot says. A parent sends only a task, None for "leave", and its answer to OUTPUT.
 READY = "ready"  # It has no task. Its usage may follow.
@@ -34,6 +34,10 @@ class Board:
     def __init__(self) -> None:
         self.figures: Any = memoryview(mmap.mmap(-1, 8 * FIGURES)).cast("d")
         self.results = mmap.mmap(-1, RESULT_BYTES)
+
+    def sampled(self, call: int) -> int:
+        """The most bytes that the parent has seen this call hold, with the processes that it has started."""
+        return int(self.figures[SAMPLED]) if self.figures[SAMPLED_CALL] == call else 0
 
 
 class Pipe:

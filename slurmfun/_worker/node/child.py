@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import time
@@ -11,27 +12,30 @@ from typing import Any
 
 from slurmfun._format import journal
 from slurmfun._worker import usage
-from slurmfun._worker.node import channel
+from slurmfun._worker.node import channel, families
 from slurmfun._worker.node.channel import Board, Pipe
 from slurmfun._worker.node.shares import Share
-from slurmfun._worker.outlet import SAMPLED, SAMPLED_CALL, TOO_SHORT_FOR_EFFECTS, USED, Outlet
+from slurmfun._worker.node.streams import Streams
+from slurmfun._worker.outlet import GROWN, TOO_SHORT_FOR_EFFECTS, USED, Outlet
 from slurmfun._worker.post import Post, Task
 from slurmfun._worker.recorder import flush_streams
 from slurmfun._worker.runner import Runner
 
 _TOO_SHORT_TO_GROW = 1e-3  # Measuring a shorter call would slow it down, and it can have filled only a megabyte or so.
+_TOO_SHORT_TO_FORK = 5e-5
+_GROWTH_BEFORE_COLLECTING = 1.25
 _LARGEST_SHARED = channel.RESULT_BYTES // 8
 _USAGE_EVERY = 1.0
 
 
 class Child(Outlet):
     def __init__(self, post: Post, share: Share, board: Board, pipe: Pipe, name: str) -> None:
-        self.figures, self.name = board.figures, name
+        self._board, self.figures, self.name = board, board.figures, name
         self._post, self._share, self._pipe, self._results = post, share, pipe, board.results
         self._meter, self._peaks = usage.Meter(), usage.CallPeaks()
         self._peak = self._mark = 0  # The highest of any call, and the mark for a call that is not measured.
         self._is_forked = False
-        self._write = self._results.write
+        self._first_held = self._collected_at = 0  # The bytes that it held then.
 
     def run(self) -> int:
         os.register_at_fork(after_in_child=self._become_forked)
@@ -44,7 +48,9 @@ class Child(Outlet):
 
     def _tasks(self) -> Iterator[Task]:
         flush_streams()
+        self._streams = Streams()
         self._measure(-1)
+        self._first_held = self._collected_at = self._held()
         self.between_calls(math.inf)
         usage_due = 0.0
         while True:
@@ -68,7 +74,7 @@ class Child(Outlet):
         else:
             return self._send_record(journal.frame_parts(journal.VALUE, index, seconds, mark, parts))
         try:
-            self._write(record)
+            self._results.write(record)
         except ValueError:  # The shared memory is full.
             return self._send_record([record])
         self.figures[USED] = self._results.tell()
@@ -88,21 +94,28 @@ class Child(Outlet):
         return str(self._ask((channel.OUTPUT,)))
 
     def between_calls(self, seconds: float) -> None:
+        self._streams.restore()
+        if seconds > _TOO_SHORT_TO_FORK:
+            families.turn_to_next_call()
         if seconds > _TOO_SHORT_TO_GROW:
-            self._peaks.reset()
-            self._mark = journal.peak_mark(self._peaks.read())
+            if (held := self._held()) > self._collected_at * _GROWTH_BEFORE_COLLECTING:
+                gc.collect()  # A call's garbage must not count as the next call's memory.
+                held = self._collected_at = self._held()
+            self._mark, self.figures[GROWN] = journal.peak_mark(held), held - self._first_held
+
+    def _held(self) -> int:
+        self._peaks.reset()
+        return self._peaks.read()
 
     def _look_back(self, index: int, seconds: float) -> int:
         """See to it that a call's output is in the log under its own label, and give the mark for its record."""
-        self._leave_if_forked()
         flush_streams()
         if self._pipe.has_output():
             self._ask((channel.OUTPUT,))
         return journal.peak_mark(self._measure(index)) if seconds > _TOO_SHORT_TO_GROW else self._mark
 
     def _measure(self, index: int) -> int:
-        sampled = self.figures[SAMPLED] if self.figures[SAMPLED_CALL] == index else 0
-        peak = max(self._peaks.read(), int(sampled))
+        peak = max(self._peaks.read(), self._board.sampled(index))
         self._peak = max(self._peak, peak)
         return peak
 
@@ -117,7 +130,8 @@ class Child(Outlet):
         self._results.seek(0)
 
     def _send(self, message: object, *pieces: bytes) -> None:
-        self._leave_if_forked()
+        if self._is_forked:
+            os._exit(0)
         try:
             self._pipe.send(message, *pieces)
         except ConnectionError:  # The parent has died.
@@ -133,10 +147,6 @@ class Child(Outlet):
     def _become_forked(self) -> None:
         """This runs in a child that a call has forked, which must not speak for the slot."""
         if not self._is_forked:
-            self._is_forked, self._write = True, lambda _: os._exit(0)
+            self._is_forked = True
             with contextlib.suppress(OSError):
                 self._pipe.close()
-
-    def _leave_if_forked(self) -> None:
-        if self._is_forked:
-            os._exit(0)

@@ -1,8 +1,9 @@
-"""Finding all the processes that a slot has started, to measure them or to end them.
+"""Finding all the processes that a slot has started, to count them or to end them.
 
 A process can leave its parent, its process group and its session, and can clear its variables. But it keeps its
 resource limits, and anyone of the same user can read those. So each slot sets a limit that nothing uses, that on the
-CPU time of real-time processes, to a number of its own: its *mark*. Outside Linux there is only the process group.
+CPU time of real-time processes, to a number of its own: its *mark*. It lowers the hard limit by one for each call,
+which tells the processes of one call from those of another. Outside Linux there is only the process group.
 """
 
 from __future__ import annotations
@@ -13,16 +14,8 @@ import resource
 import signal
 import sys
 from collections.abc import Container
-from typing import NamedTuple
 
-_PAGE_BYTES = resource.getpagesize()
-
-
-class Memory(NamedTuple):
-    """In bytes."""
-
-    resident: int = 0
-    own: int = 0  # Without the pages of files, which the kernel can drop.
+_HIGHEST_LIMIT = (1 << 63) - 1
 
 
 def new_marks(count: int) -> range:
@@ -38,17 +31,31 @@ def found(mark: int) -> None:
             resource.setrlimit(resource.RLIMIT_RTTIME, (mark, resource.getrlimit(resource.RLIMIT_RTTIME)[1]))
 
 
+def turn_to_next_call() -> None:
+    if sys.platform == "linux":
+        mark, hard = resource.getrlimit(resource.RLIMIT_RTTIME)
+        if mark != hard:
+            lower = _HIGHEST_LIMIT if hard == resource.RLIM_INFINITY else hard - 1
+            resource.setrlimit(resource.RLIMIT_RTTIME, (mark, lower))
+
+
+def of_earlier_calls(first: int, pids: list[int]) -> list[int]:
+    """Those of a family's processes that were started by an earlier call than the one which its first is in."""
+    present = _limits_of(first)[1]
+    return [pid for pid in pids if 0 <= present < _limits_of(pid)[1] <= _HIGHEST_LIMIT]
+
+
 def marks_of_all(known: dict[int, int]) -> dict[int, int]:
     """The mark of each process on this machine. Those that are `known` are not asked again."""
     if sys.platform != "linux":
         return {}
-    return {pid: known.get(pid) or _mark_of(pid) for pid in map(int, filter(str.isdigit, os.listdir("/proc")))}
+    return {pid: known.get(pid) or _limits_of(pid)[0] for pid in map(int, filter(str.isdigit, os.listdir("/proc")))}
 
 
-def _mark_of(pid: int) -> int:
-    with contextlib.suppress(OSError):
-        return resource.prlimit(pid, resource.RLIMIT_RTTIME)[0]
-    return -1
+def _limits_of(pid: int) -> tuple[int, int]:
+    with contextlib.suppress(OSError, AttributeError):  # Only Linux has these.
+        return resource.prlimit(pid, resource.RLIMIT_RTTIME)
+    return -1, -1
 
 
 def kill(groups: list[int], marks: Container[int]) -> None:
@@ -65,25 +72,3 @@ def kill(groups: list[int], marks: Container[int]) -> None:
 def send(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
-
-
-def memory_of(pids: list[int]) -> Memory:
-    """A forked process shares pages with its parent, so in a family of several each page is counted only once."""
-    resident = own = 0
-    for pid in pids:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            its = _alone(pid) if len(pids) == 1 else _in_proportion(pid)
-            resident, own = resident + its.resident, own + its.own
-    return Memory(resident, own)
-
-
-def _alone(pid: int) -> Memory:
-    with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-        _, resident, of_files = map(int, file.read().split()[:3])
-    return Memory(resident * _PAGE_BYTES, (resident - of_files) * _PAGE_BYTES)
-
-
-def _in_proportion(pid: int) -> Memory:
-    with open(f"/proc/{pid}/smaps_rollup", "rb", buffering=0) as file:
-        sizes = {row[0]: int(row[1]) << 10 for row in map(bytes.split, file.read().splitlines()[1:])}
-    return Memory(sizes[b"Pss:"], sizes.get(b"Pss_Anon:", min(sizes[b"Pss:"], sizes[b"Anonymous:"])))

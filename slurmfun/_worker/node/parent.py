@@ -93,9 +93,9 @@ class Parent:
         return self._signals is not None and self._has_begun and bool(self._signals.seen())
 
     def _start(self, slot: Slot) -> None:
-        post = self._shifts[-1].post
+        slot.shift = slot.shift if slot.work else self._shifts[-1]
+        post = slot.shift.post
         name = f".{post.rank}-{next(self._serial)}" if post.is_shared else ""
-        slot.shift = self._shifts[-1]
         self._meter.add(slot.number, slot.usage)
         slot.take_process(
             self._processes.start(slot.number, lambda pipe: Child(post, slot.share, slot.board, pipe, name).run())
@@ -132,7 +132,7 @@ class Parent:
                 return True
             if not self._seats or self._seats.take(slot.number):
                 self._has_begun = True
-                slot.begin(self._shifts[-1])
+                slot.begin(self._shifts[-1], self._shifts[-1].take(slot.size))
         return bool(self._in(Phase.IDLE))
 
     def _next_work(self) -> Work | None:
@@ -242,10 +242,15 @@ class Parent:
         code, call = slot.process.code or 0, slot.call()
         slot.phase, slot.due = Phase.GONE, math.inf
         slot.usage = slot.usage | {"cpu_time": slot.process.cpu_time, "max_rss": slot.process.peak}
+        keeps_call = False
         if slot.stop:
-            if slot.stop.call == call:  # Otherwise it has ended just in time.
+            is_in_call = slot.stop.call == call  # Otherwise that has ended just in time.
+            keeps_call = is_in_call and slot.stop.is_doubtful
+            if is_in_call and not keeps_call:
                 self._has_stopped_a_call = True
                 slot.record_stop(**slot.stop.fields)
+        elif slot.is_between_calls():
+            say(f"slurmfun: a process has died between two calls, with code {code}\n")
         elif not self._has_slots:
             slot.show(is_fatal=True)
             self._death = code
@@ -255,6 +260,7 @@ class Parent:
         elif not slot.has_been_ready:
             self._death = self._death if self._in(*_IN_SERVICE) else code
             slot.broken = {"words": f"died with code {code} before its first call"}
+            slot.end_task()
             return
         else:
             is_oom = code in _MAY_BE_THE_JOBS_END and self._oom_kills.take_one()
@@ -264,7 +270,10 @@ class Parent:
             if self._crashes_in_a_row >= _MOST_CRASHES_IN_A_ROW + len(self._slots):
                 say(f"slurmfun: this job ends, since {self._crashes_in_a_row} calls in a row have crashed\n")
                 self._death = code or 1
-        slot.end_task()
+        if keeps_call:
+            slot.keep_call()
+        else:
+            slot.end_task()
         if self._death is None and not self._processes.is_terminated and slot.shift.post.is_shared:
             self._start(slot)
 

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from slurmfun._worker.node import families
 from slurmfun._worker.node.channel import Board, Pipe
-from slurmfun._worker.node.families import Memory
+from slurmfun._worker.node.memory import Memory, memory_of
 from slurmfun._worker.outlet import PID
 
 _SHOW_STACK = signal.SIGVTALRM  # Hardly any program uses this one, and it ends a process without a core file.
@@ -58,7 +58,7 @@ class Processes:
         if 0 < allowed < (needed := 2 * len(boards) + _SPARE_DESCRIPTORS):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), most))
         gc.freeze()  # A collection in a slot would copy each page that it shares with this process.
-        self._lifeline = self._start_sentinel()
+        self._start_sentinel()
 
     def start(self, number: int, run: Callable[[Pipe], int]) -> Process:
         """In the new process this does not return, but leaves as any Python program does."""
@@ -116,11 +116,18 @@ class Processes:
     def memory(self, processes: list[Process]) -> list[Memory]:
         """What each of these holds, with all that it has started."""
         self._known_marks = families.marks_of_all(self._known_marks)
+        return list(map(memory_of, self._families(processes)))
+
+    def left_behind(self, process: Process) -> int:
+        """The bytes in the processes that its earlier calls have started."""
+        return memory_of(families.of_earlier_calls(process.pid, *self._families([process]))).own
+
+    def _families(self, processes: list[Process]) -> list[list[int]]:
         members = {self._marks[each.number]: {each.pid} for each in processes}
         for pid, mark in self._known_marks.items():
             if mark in members:
                 members[mark].add(pid)
-        return [families.memory_of(list(pids)) for pids in members.values()]
+        return list(map(list, members.values()))
 
     def end_with(self, code: int) -> int:
         """Leave no process behind. If the code stands for a signal, die of that, so that Slurm shows it."""
@@ -153,6 +160,9 @@ class Processes:
                     process.code, process.cpu_time = os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime
                     process.peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
                     ended.add(process.number)
+                elif pid == self._sentinel:
+                    os.close(self._lifeline)
+                    self._start_sentinel()
         return ended
 
     def _kill_all(self) -> None:
@@ -166,19 +176,20 @@ class Processes:
         for descriptor in (self._signals, self._wakeup, *self._by_descriptor):
             os.close(descriptor)
 
-    def _start_sentinel(self) -> int:
-        """A parent that is killed cannot end its slots, so another process waits for that. This gives its pipe."""
-        theirs, ours = os.pipe()
-        if not os.fork():
-            os.close(ours)
+    def _start_sentinel(self) -> None:
+        """A parent that is killed cannot end its slots, so another process waits for that."""
+        theirs, self._lifeline = os.pipe()
+        self._sentinel = os.fork()
+        if not self._sentinel:
             self._stand_guard(theirs)
         os.close(theirs)
-        return ours
 
     def _stand_guard(self, lifeline: int) -> NoReturn:
         try:
             os.setsid()
             signal.set_wakeup_fd(-1)
+            for descriptor in (self._lifeline, *self._by_descriptor):
+                os.close(descriptor)
             os.read(lifeline, 1)
             self._kill_all()
         finally:

@@ -18,7 +18,7 @@ from slurmfun._worker.node.channel import Board
 from slurmfun._worker.node.processes import Process
 from slurmfun._worker.node.shares import Share
 from slurmfun._worker.node.shift import Shift, Work
-from slurmfun._worker.outlet import BEGAN, CALL, SAMPLED_CALL, USED
+from slurmfun._worker.outlet import BEGAN, CALL, GROWN, SAMPLED_CALL, USED
 from slurmfun._worker.recorder import say_bytes
 
 TASK_SECONDS = 0.04
@@ -26,6 +26,7 @@ _MARGIN_SECONDS = 0.002  # Far longer than another core takes to see a figure.
 _GROWTH = 4
 _TAIL_BYTES = 1 << 16
 _TAIL_IN_A_NOTE = 8000  # Characters.
+_ONCE_MORE = b"slurmfun: the slot is out of memory, some of it held by earlier calls; starting again in a new process\n"
 
 
 class Phase(enum.Enum):
@@ -43,6 +44,7 @@ class Stop(NamedTuple):
 
     call: int
     fields: dict[str, Any]  # For the record.
+    is_doubtful: bool = False  # Whether what earlier calls have left behind may be the cause.
 
 
 class Slot:
@@ -70,12 +72,12 @@ class Slot:
         self._tail: tuple[int | None, bytes] = None, b""
 
     def take_process(self, process: Process) -> None:
-        self.process, self.phase, self.size, self.usage = process, Phase.STARTING, 1, {}
+        """If it has kept a call, that is the first of the new process."""
+        self.process, self.phase, self.size, self.usage = process, Phase.BUSY if self.work else Phase.STARTING, 1, {}
         self.due, self.stop, self.has_been_ready = math.inf, None, False
 
-    def begin(self, shift: Shift) -> None:
-        """Give it the calls that are to run next."""
-        self.shift, self.work, self.phase = shift, (work := shift.take(self.size)), Phase.BUSY
+    def begin(self, shift: Shift, work: Work) -> None:
+        self.shift, self.work, self.phase = shift, work, Phase.BUSY
         self._task, self._given_at, self._collected = range(work.start, work.stop), time.monotonic(), 0
         figures = self.board.figures
         figures[CALL], figures[BEGAN], figures[USED], figures[SAMPLED_CALL] = work.start, math.inf, 0, -1
@@ -137,8 +139,20 @@ class Slot:
         seconds = fields.pop("seconds")
         tail = self._last_words()
         note = journal.note(fields | {"log_tail": tail[-_TAIL_IN_A_NOTE:], "time": time.time()})
-        mark = journal.peak_mark(max(self.process.peak, self.shown[1] if self.shown else 0))
+        mark = journal.peak_mark(max(self.process.peak, self.board.sampled(self.work.start)))
         self._add_outcomes(1, journal.frame(journal.STOPPED, self.work.start, seconds, mark, note))
+
+    def keep_call(self) -> None:
+        """Its process has been ended for memory that may not be its call's, so a new process is to decide."""
+        assert self.work
+        call = self.work.between(self.work.start, self.work.start + 1)
+        self.shift.put_back(self.work.between(call.stop, self.work.stop))
+        self.work, self.board.figures[BEGAN], self.board.figures[GROWN] = call, math.inf, 0
+        say_bytes(logs.labelled(call.start, _ONCE_MORE))
+
+    def is_between_calls(self) -> bool:
+        """Whether it has handed over one call's outcome, and has not come to the next."""
+        return self.call() not in (None, self.board.figures[CALL])
 
     def end_task(self) -> None:
         if self.work:
@@ -159,6 +173,9 @@ class Slot:
         self._relay_output()
         self.collect()
         match kind:
+            case channel.READY if self.work and not (self.has_been_ready or self.stop):
+                self.has_been_ready = True
+                self.begin(self.shift, self.work)
             case channel.READY:
                 self.usage = content[0] or self.usage
                 self._become_idle()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 
-from slurmfun._worker.node.families import Memory
+from slurmfun._worker.node.memory import Memory
 from slurmfun._worker.node.processes import Processes
 from slurmfun._worker.node.slot import Phase, Slot, Stop
-from slurmfun._worker.outlet import CALL, SAMPLED, SAMPLED_CALL
+from slurmfun._worker.outlet import CALL, GROWN, SAMPLED, SAMPLED_CALL
 
 _EVERY_WITH_SLOTS, _EVERY = 0.025, 0.25
 _PAUSE_PER_SECOND_OF_WORK = 20  # So the watch takes at most a twentieth of a core.
 _SECONDS_TO_SHOW_STACK = 1.0
 _SHOWN_AFTER = 1.0  # A shorter call is not worth a record of its own, where the journal tells which call is next.
 _NOTABLE_GROWTH = 1.2
+_NOTABLE_LEFTOVER = 0.1  # As a share of a call's limit.
 
 
 class Watch:
@@ -34,7 +35,11 @@ class Watch:
         for slot, call, memory in zip(busy, calls, self._processes.memory([s.process for s in busy]), strict=True):
             seconds = slot.seconds_in_call()
             slot.collect()
-            if slot.call() == call:  # Otherwise it has gone on meanwhile, and the figures may be of another call.
+            if slot.work and (limit := slot.work.slice.plan["time_per_call"]) and seconds > limit:
+                slot.stop = Stop(call, {"cause": "time limit", "limit": limit, "seconds": seconds})
+                slot.due = time.monotonic() + _SECONDS_TO_SHOW_STACK
+                self._processes.show_stack(slot.process)
+            elif slot.call() == call:  # Otherwise it has gone on meanwhile, and the figures may be of another call.
                 self._judge(slot, call, seconds, memory)
                 held[slot] = memory.resident
         if self._has_slots and held:
@@ -45,14 +50,12 @@ class Watch:
     def _judge(self, slot: Slot, call: int, seconds: float, memory: Memory) -> None:
         assert slot.work
         plan, figures = slot.work.slice.plan, slot.board.figures
-        figures[SAMPLED] = max(memory.resident, figures[SAMPLED] if figures[SAMPLED_CALL] == call else 0)
+        figures[SAMPLED] = max(memory.resident, slot.board.sampled(call))
         figures[SAMPLED_CALL] = call
-        if (limit := plan["time_per_call"]) and seconds > limit:
-            slot.stop = Stop(call, {"cause": "time limit", "limit": limit, "seconds": seconds})
-            slot.due = time.monotonic() + _SECONDS_TO_SHOW_STACK
-            self._processes.show_stack(slot.process)
-        elif (limit := self.limit_of(plan["mem_per_call"])) and memory.own > limit * 2**20:
-            self._kill(slot, Stop(call, {"cause": "out of memory", "limit": limit, "seconds": seconds}))
+        if (limit := self.limit_of(plan["mem_per_call"])) and memory.own > limit * 2**20:
+            left_behind = figures[GROWN] + self._processes.left_behind(slot.process)
+            fields = {"cause": "out of memory", "limit": limit, "seconds": seconds}
+            self._kill(slot, Stop(call, fields, is_doubtful=left_behind > _NOTABLE_LEFTOVER * limit * 2**20))
         elif self._has_slots and call in slot.shift.claimer.skips(slot.work.batch):
             self._kill(slot, Stop(call, {"cause": "cancelled", "seconds": seconds}))
         elif seconds > _SHOWN_AFTER and not _is_shown(slot):

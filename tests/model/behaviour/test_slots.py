@@ -188,6 +188,25 @@ def test_the_jobs_time_limit_blames_only_a_call_that_had_all_of_it(node):
     assert len(run.calls[6].attempts) == 2
 
 
+@pytest.mark.parametrize("options", [{"slots": 1}, {"workers": 1}])
+def test_a_call_after_one_that_was_stopped_has_not_had_all_of_the_jobs_time(cluster, options):
+    run = cluster.map(time.sleep, [500, 40], time="1m", time_per_call="45s", **options).wait()
+    assert [call.index for call in run.failed] == [0]
+
+
+def test_storing_a_result_cannot_hang_for_ever(node):
+    class Slow:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def __reduce__(self):
+            time.sleep(self.seconds)
+            return int, (self.seconds,)
+
+    slow, hung = node.map(Slow, [100, 5000], time_per_call="10s").result(return_exceptions=True)
+    assert (slow, type(hung)) == (100, slurmfun.TimeLimitError)
+
+
 def test_a_lost_node_fails_its_running_calls_and_no_others(node):
     run = node.map(lambda x: end_job("NODE_FAIL") if x == 3 else time.sleep(5), range(8), requeue=False).wait()
     assert {call.index: type(call.exception()) for call in run.failed} == dict.fromkeys(

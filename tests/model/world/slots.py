@@ -8,7 +8,7 @@ import sys
 from collections import deque
 
 from slurmfun._worker.node import processes
-from slurmfun._worker.node.families import Memory
+from slurmfun._worker.node.memory import Memory
 from world.clock import Signal
 from world.process import Process
 
@@ -114,6 +114,9 @@ class Processes:
 
     def memory(self, some):
         return [Memory(*[self._slots[each.pid].megabytes << 20] * 2) for each in some]
+
+    def left_behind(self, process):
+        return 0
 
     def end_with(self, code):
         if code < 0:

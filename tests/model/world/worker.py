@@ -5,6 +5,7 @@ The batch script is read and never run. So `setup=`, `python=`, `packages=` and 
 
 import functools
 import importlib
+import math
 import os
 import re
 import shlex
@@ -228,6 +229,8 @@ def _constant_replacements():
         # The virtual clock stands still in a call that does not sleep, whatever that call does.
         *((module, "TOO_SHORT_FOR_EFFECTS", -1) for module in (runner, child)),
         (child, "_TOO_SHORT_TO_GROW", -1),
+        (child, "_TOO_SHORT_TO_FORK", math.inf),
+        (child, "Streams", lambda: SimpleNamespace(restore=nothing)),
         (watch, "_EVERY", 5),
         (watch, "_EVERY_WITH_SLOTS", 0.5),
         (main, "gc", SimpleNamespace(freeze=nothing)),
