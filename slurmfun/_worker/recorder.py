@@ -183,8 +183,10 @@ os.register_at_fork(after_in_child=_close_all_in_child)
 
 def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):  # A full disk, or what a call has done to them, must not cost the result.
+        try:  # noqa: SIM105 - `suppress` would slow down a short call.
             stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass  # A full disk, or what a call has done to them, must not cost the result.
 
 
 def say(text: str) -> None:

@@ -77,7 +77,8 @@ class Pipe:
         return bool(self._messages.poll(0))
 
     def has_output(self) -> bool:
-        return any(events & select.POLLIN for _, events in self._printed.poll(0))
+        ready = self._printed.poll(0)
+        return bool(ready and ready[0][1] & select.POLLIN)
 
     def read_output(self) -> bytes:
         """All that the slot has printed and nobody has read."""

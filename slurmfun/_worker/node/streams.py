@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from typing import TextIO
 
-_NAMES = {1: "stdout", 2: "stderr"}
-
 
 class Streams:
     def __init__(self) -> None:
-        self._kept = {descriptor: (os.dup(descriptor), getattr(sys, name)) for descriptor, name in _NAMES.items()}
+        self._output, self._errors = sys.stdout, sys.stderr
+        self._copies = os.dup(1), os.dup(2)
 
     def restore(self) -> None:
         """A call may have closed, redirected or replaced them."""
-        for descriptor, (copy, stream) in self._kept.items():
-            with contextlib.suppress(OSError):  # The call has closed the copy too.
-                os.dup2(copy, descriptor)
-            setattr(sys, _NAMES[descriptor], self._reopen(descriptor) if getattr(stream, "closed", False) else stream)
+        try:
+            os.dup2(self._copies[0], 1)
+            os.dup2(self._copies[1], 2)
+        except OSError:
+            return  # The call has closed the copies too.
+        if getattr(self._output, "closed", False):
+            self._output = _reopened(1, self._output)
+        if getattr(self._errors, "closed", False):
+            self._errors = _reopened(2, self._errors)
+        sys.stdout, sys.stderr = self._output, self._errors
 
-    def _reopen(self, descriptor: int) -> TextIO:
-        copy, closed = self._kept[descriptor]
-        stream = open(descriptor, "w", 1, closed.encoding, closed.errors, closefd=False)  # noqa: SIM115
-        self._kept[descriptor] = copy, stream
-        setattr(sys, f"__{_NAMES[descriptor]}__", stream)
-        return stream
+
+def _reopened(descriptor: int, closed: TextIO) -> TextIO:
+    return open(descriptor, "w", buffering=1, encoding=closed.encoding, errors=closed.errors, closefd=False)
