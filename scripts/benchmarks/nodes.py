@@ -12,7 +12,7 @@ LARGE_NODE = {"gpus_per_node": 2, "mem": 0, "slots": {"gpus": 1 / 64}}
 
 _REQUEST_SECONDS = 0.001  # What one request to the shared disk is taken to cost.
 _START_SECONDS = 5  # From a job's start until its slots have loaded the function.
-_TASK_SECONDS = 0.0005  # The parent's work for one call. It is several times what was measured.
+_TASK_SECONDS = 0.0005  # The parent's work for one call. It is twice what was measured.
 
 
 def sleeps(contender: str, calls: int, seconds: float) -> dict[str, float]:

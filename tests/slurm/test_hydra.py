@@ -135,6 +135,13 @@ def test_options_reach_slurm_and_win_over_the_profile(slurm, sweep, home):
     assert (shown["MinMemoryNode"], shown["TimeLimit"]) == ("150M", "00:07:00")
 
 
+@pytest.mark.parametrize("slots", ["2", "auto", "{cpus:1,mem:300M}"])
+def test_tasks_run_at_once_in_the_slots_of_one_job(slurm, sweep, stage, slots):
+    fields = launcher(slots=slots, cpus=2, mem="700M", time_per_call="1m")
+    first, second = sweep(lambda config: stage.meet(2) or os.environ["SLURM_JOB_ID"], "bar=1,2", *fields)
+    assert first == second
+
+
 def test_an_interpolation_gives_each_task_its_own_resources(slurm, sweep):
     memory = sweep(lambda config: os.environ["SLURM_MEM_PER_NODE"], "bar=110,120", "hydra.launcher.mem=${bar}M")
     assert memory == ["110", "120"]
