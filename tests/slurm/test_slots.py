@@ -195,6 +195,14 @@ def test_what_earlier_calls_have_left_does_not_fail_a_call(cluster, stage, left,
 
 
 @locally
+@pytest.mark.parametrize("options", [{"workers": 1}, {"slots": 1}])
+def test_a_call_that_crashes_has_its_own_peak_too(cluster, options):
+    run = cluster.map(lambda size: work.hog(size, 0) < 100 and os.abort(), [180, 60], **options).wait()
+    first, crashed = (row["max_rss"] >> 20 for row in run.rows())
+    assert (len(run.failed), round((first - crashed) / 60)) == (1, 2)
+
+
+@locally
 def test_each_page_of_a_calls_memory_counts_once(cluster):
     def hold(kind):
         if kind == "mapped":

@@ -18,7 +18,7 @@ def needs_its_workers(run: RunView) -> bool:
     active = run.snapshot.active
     waiting = sum(len(batch.pending) + len(batch.to_retry) for batch in active.values() if not batch.request.held)
     current = [call for job in run.snapshot.live_jobs if not job.status.over for call in job.current_calls]
-    return waiting > sum(batch in active and index in active[batch].pending for batch, index, _ in current)
+    return waiting > sum(batch in active and index in active[batch].pending for batch, index, *_ in current)
 
 
 def can_adopt(later: RunView, earlier: RunView) -> bool:

@@ -19,6 +19,7 @@ class CurrentCall(NamedTuple):
     batch: int
     index: int  # type: ignore[assignment]
     since: float | None
+    memory: int = 0  # The bytes that it was last shown to hold, if any.
 
 
 class JobSnapshot(NamedTuple):
@@ -94,7 +95,7 @@ class JobSnapshot(NamedTuple):
             started=bool(latest),
             closed=job.closed(),
             failed=any(journal.failed for journal in latest),
-            current_calls=tuple(CurrentCall(call.batch.id, index, call.since) for index, call in current.items()),
+            current_calls=tuple(CurrentCall(it.batch.id, index, it.since, it.memory) for index, it in current.items()),
             ranks=1 if job.call is None else max(journal.ranks for journal in job.journals),
             slots=job.slots(),
             began=min((journal.began for journal in latest), default=0),

@@ -37,9 +37,15 @@ def peak(snapshot: Snapshot, index: int) -> int | None:
         peaks = outcome.peaks
     else:
         peaks = stop.peaks if outcome and (stop := snapshot.stops.get((outcome.batch, index))) else b""
-    if not peaks:  # The workers of earlier releases measured only themselves, and so does one that was killed.
-        return int(jobs[-1].usage.get("max_rss") or 0) or None if jobs and not jobs[-1].slots else None
-    return memoryview(peaks).cast("I")[position if len(peaks) > 4 else 0] << 10
+    if peaks:
+        return memoryview(peaks).cast("I")[position if len(peaks) > 4 else 0] << 10
+    return _peak_without_record(jobs[-1], index) if jobs else None
+
+
+def _peak_without_record(job: JobSnapshot, index: int) -> int | None:
+    """The workers of earlier releases measured only themselves, and a call may have ended with its job."""
+    shown = (call.memory for call in job.current_calls if call.index == index and job.status.over)
+    return next(shown, 0) or (0 if job.slots else int(job.usage.get("max_rss") or 0)) or None
 
 
 def highest_peak(snapshot: Snapshot) -> int:
@@ -56,7 +62,7 @@ def busy_share(jobs: Iterable[JobSnapshot], now: float) -> float | None:
         own = max((usage.get("elapsed") or 0 for usage in job.measured), default=0) if job.closed else 0
         until = job.began + own if own else job.status.ended if job.status.over else now
         if until:
-            busy += job.seconds + sum(max(0, until - since) for _, _, since in job.current_calls if since)
+            busy += job.seconds + sum(max(0, until - call.since) for call in job.current_calls if call.since)
             whole += job.slots * (until - job.began + job.earlier_seconds)
     return min(1, busy / whole) if whole > 0 else None
 
@@ -69,7 +75,7 @@ def _unfinished(snapshot: Snapshot, index: int, outcome: Aborted | None, now: fl
     if not (jobs := snapshot.jobs_of(index)) or not (outcome or index in snapshot.running):
         return None
     job = jobs[-1]
-    for batch, its_index, since in job.current_calls:
+    for batch, its_index, since, _ in job.current_calls:
         if its_index == index and (outcome is None or outcome.batch == batch):
             until = job.status.ended if job.status.over else now
             return max(0.0, until - since) if until and since else 0.0 if job.has_labels else None

@@ -252,7 +252,7 @@ class Snapshot:
                 calls = () if job.status.over else job.current_calls
             else:
                 calls = () if job.state is State.queued else (CurrentCall(job.batch, job.call, None),)
-            for batch, index, _ in calls:
+            for batch, index, *_ in calls:
                 if batch in self.active and index in self.active[batch].pending:  # Otherwise it has ended or moved on.
                     running[index] = job.number
         return running
@@ -260,4 +260,4 @@ class Snapshot:
     @cached_property
     def _stopped_in(self) -> dict[tuple[int, int], int]:
         workers = (job for job in self.jobs.values() if job.call is None)
-        return {(batch, index): job.number for job in workers for batch, index, _ in job.current_calls}
+        return {(call.batch, call.index): job.number for job in workers for call in job.current_calls}

@@ -252,7 +252,7 @@ class Parent:
         elif slot.is_between_calls():
             say(f"slurmfun: a process has died between two calls, with code {code}\n")
         elif not self._has_slots:
-            slot.show(is_fatal=True)
+            slot.show(slot.peak(), is_fatal=True)
             self._death = code
             return
         elif self._processes.is_terminated:

@@ -100,6 +100,10 @@ class Slot:
         """The call that it is in."""
         return self.work.start if self.work and self.work.start < self.work.stop else None
 
+    def peak(self) -> int:
+        """The most bytes that its call has held, once its process has died."""
+        return max(self.process.peak, self.board.sampled(self.work.start) if self.work else 0)
+
     def show(self, memory: int = 0, **fields: object) -> None:
         """Have the journal say that its call is running."""
         if self.work and self.call() is not None:
@@ -139,7 +143,7 @@ class Slot:
         seconds = fields.pop("seconds")
         tail = self._last_words()
         note = journal.note(fields | {"log_tail": tail[-_TAIL_IN_A_NOTE:], "time": time.time()})
-        mark = journal.peak_mark(max(self.process.peak, self.board.sampled(self.work.start)))
+        mark = journal.peak_mark(self.peak())
         self._add_outcomes(1, journal.frame(journal.STOPPED, self.work.start, seconds, mark, note))
 
     def keep_call(self) -> None:
