@@ -36,8 +36,7 @@ class StoredProgram:
         self.options = process_settings.OptionSetter()
         self._filters: tuple[object, list[Any]] = None, []  # As the state has them, and as `warnings` does.
         self._layout, self._folder, self._is_in_job = layout, folder, is_in_job
-        self._sizes = [0, 0]  # Those of the pickles at the offsets.
-        self._brought_along: list[bytes] = []  # Those pickles, if they are from an earlier run.
+        self._loaded = [(0, b""), (0, b"")]  # The size and the digest of the two pickles that were loaded from there.
         self._importing: tuple[object, ChangeLog] = None, ChangeLog()  # An import's conditions, and their changes.
         if is_in_job:
             os.environ[RUN_VARIABLE] = layout.root
@@ -74,30 +73,27 @@ class StoredProgram:
             return
         earlier, self.offsets = self.offsets, ()
         with open(self._layout.call_functions, "rb") as file:
-            if self._brought_along:
-                earlier = tuple(
-                    _place_of(data, file, at) for data, at in zip(self._brought_along, offsets, strict=True)
-                )
-                self._brought_along = []
+            if not earlier:
+                earlier = tuple(_place_of(known, file, at) for known, at in zip(self._loaded, offsets, strict=True))
+            loaded, self._loaded = self._loaded, [(0, b""), (0, b"")]
             if offsets[:1] != earlier[:1]:
                 file.seek(offsets[0])
                 self._load_state(file)
-                self._sizes[0] = file.tell() - offsets[0]
+                loaded[0] = _identify(file, offsets[0], file.tell() - offsets[0])
             # While the function is the same, what its calls have cached in the script's globals stays.
             if offsets[1:] != earlier[1:] or self.loader.has_other_names:
                 file.seek(offsets[1])
                 self._load_function(file)
-                self._sizes[1] = file.tell() - offsets[1]
+                loaded[1] = _identify(file, offsets[1], file.tell() - offsets[1])
                 self.loader.release()
         self._set_up_messages()
-        self.offsets = offsets
+        self.offsets, self._loaded = offsets, loaded
 
     def move_to(self, layout: Layout) -> None:
-        """Go on in an executor's next run. If that has the same function, it is not loaded again."""
-        if self.offsets:
-            with open(self._layout.call_functions, "rb") as file:
-                spans = zip(self._sizes, self.offsets, strict=True)
-                self._brought_along = [_read(file, offset, size) for size, offset in spans]
+        """Go on in an executor's next run. If that has the same function, it is not loaded again.
+
+        The run that it leaves may have been deleted already, so nothing is read there.
+        """
         self._layout, self.offsets = layout, ()
         os.environ[RUN_VARIABLE] = layout.root
 
@@ -206,11 +202,13 @@ def _import(name: str, *, is_for_effect: bool) -> None:
         print(f"slurmfun: the script has imported {name}, and this job cannot: {error}", file=sys.stderr)
 
 
-def _read(file: Any, offset: int, size: int) -> bytes:
+def _identify(file: Any, offset: int, size: int) -> tuple[int, bytes]:
+    import hashlib  # Only an executor's workers pay for this import.
+
     file.seek(offset)
-    return bytes(file.read(size))
+    return size, hashlib.sha256(file.read(size)).digest()
 
 
-def _place_of(data: bytes, file: Any, offset: int) -> int:
-    """The offset, if the file has these bytes there, and otherwise one that nothing has."""
-    return offset if _read(file, offset, len(data)) == data else -1
+def _place_of(known: tuple[int, bytes], file: Any, offset: int) -> int:
+    """The offset, if the file has the known pickle there, and otherwise one that nothing has."""
+    return offset if _identify(file, offset, known[0]) == known else -1

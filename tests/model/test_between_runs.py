@@ -39,6 +39,11 @@ def test_a_run_that_was_never_read_gives_no_empty_result():
     assert play(79922)[0] == []
 
 
+@pytest.mark.parametrize("seed", [200130, 200649])
+def test_a_slot_follows_its_worker_from_a_run_that_is_gone(seed):
+    assert play(seed)[0] == []
+
+
 def test_follow_up_jobs_do_not_use_up_each_others_rounds():
     assert play(68251)[0] == []
 
