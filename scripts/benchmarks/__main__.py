@@ -5,10 +5,11 @@ Each trial is a fresh process, and checks its results. It needs strace, and the 
 
 import argparse
 import sys
+from pathlib import Path
 
 from _private_cluster import private_cluster
 
-from benchmarks import measuring, table
+from benchmarks import measuring, replay, table
 from benchmarks.model import OURS, Workload
 from benchmarks.workloads import groups
 
@@ -36,6 +37,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser.add_argument("--repeats", type=positive, metavar="N", help=f"trials of each contender (default: {usual})")
     parser.add_argument("--only", choices=[OURS], help="leave out what slurmfun is compared with")
     parser.add_argument("--shrink", type=positive, default=1, metavar="N", help="divide the sizes, for a quick check")
+    parser.add_argument("--trace", type=Path, metavar="CSV", help='only replay this trace through mem="auto"')
     arguments = parser.parse_args()
 
     known = groups(arguments.shrink)
@@ -47,6 +49,9 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
 
 def main() -> int:
     arguments, workloads = parse_arguments()
+    if arguments.trace:
+        print(replay.report(arguments.trace))
+        return 0
     measuring.fill_bytecode_caches()
     lines, failed = [table.HEADER], False
     with private_cluster() as cluster:
