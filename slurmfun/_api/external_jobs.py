@@ -16,7 +16,7 @@ from slurmfun._jobs.scheduler import Estimate, JobRequest, UnavailableError, fir
 from slurmfun._jobs.site import Site
 from slurmfun._log import printable
 from slurmfun._loop import soon
-from slurmfun._options import Layer, Options, one_node_for_gpus, resources_of
+from slurmfun._options import Layer, Options, one_node_for_gpus, resources_of, rules, without_auto
 from slurmfun._site.retry import retry_on
 from slurmfun._workspace.catalog import Catalog
 
@@ -36,6 +36,7 @@ def sbatch(
     words = [os.fspath(arg) if isinstance(arg, os.PathLike) else str(arg) for arg in args]
     if "\n" in script or any("\0" in word for word in (script, *words)):
         raise OptionError("sbatch takes the path of a script, and arguments without NUL characters")
+    rules.refuse_auto(options, "a batch script")
     resources = ({"job_name": options["name"]} if "name" in options else {}) | resources_of(options)
     script = os.path.abspath(script) if os.path.exists(script) else script
     request = JobRequest(script, resources, "~" if site.host else os.getcwd(), catalog.variables, words)
@@ -93,7 +94,7 @@ async def earliest(site: Site, alternatives: list[tuple[Options, Layer]]) -> Est
 
 
 async def _estimate(site: Site, options: Options, layer: Layer) -> Estimate:
-    resources = await site.with_full_paths(one_node_for_gpus(resources_of(layer), layer.get("launch")))
+    resources = await site.with_full_paths(one_node_for_gpus(without_auto(resources_of(layer)), layer.get("launch")))
     try:
         return await retry_on(
             lambda: site.scheduler.estimate(resources, options),

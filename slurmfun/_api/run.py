@@ -28,7 +28,7 @@ from slurmfun._loop import block, bridge
 from slurmfun._options import Options, normalize
 from slurmfun._program.inputs import Handle, Target
 from slurmfun._run.results import fetching
-from slurmfun._workspace import deleting, resubmission
+from slurmfun._workspace import deleting, resubmission, updating
 from slurmfun._workspace.reference import RunRef
 from slurmfun._workspace.run_job import RunJob
 from slurmfun._workspace.stages import earlier_stages
@@ -253,6 +253,20 @@ class Run(Handle, Generic[T]):
         resubmission.check_scheduler(self._ref.snapshot, self._access.opened_with)
         self._access.results.keep_alive(earlier_stages.resubmit(self._ref, self._indices(calls), fn, code, layer))
         self._access.progress.mode = layer.get("progress", self._access.progress.mode)
+        return self
+
+    def update(self, **options: Unpack[Options]) -> Self:
+        """Change Slurm's options, such as `mem`, `time` or `partition`, for every job that has not started.
+
+        Jobs keep their place in the queue where Slurm allows that, and are otherwise submitted again. Later retries
+        get the change too. If Slurm refuses it, this raises `SubmitError`, and the run is as it was.
+        """
+        block(updating.update(self._ref, normalize(options)))
+        return self
+
+    async def update_async(self, **options: Unpack[Options]) -> Self:
+        """The same as `update`, without blocking the event loop."""
+        await bridge(updating.update(self._ref, normalize(options)))
         return self
 
     def cancel(self) -> None:

@@ -17,7 +17,7 @@ from slurmfun._log import logger
 
 # Each is a function in the module of the same name. The help lists them in this order.
 _LOOKING = ("ls", "status", "calls", "logs", "download", "debug", "stats")
-_ACTING = ("wait", "resubmit", "cancel", "estimate", "rm", "clean", "doctor")
+_ACTING = ("wait", "resubmit", "update", "cancel", "estimate", "rm", "clean", "doctor")
 
 
 class _Messages(logging.Handler):

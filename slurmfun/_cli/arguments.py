@@ -18,8 +18,8 @@ Host = Annotated[str | None, Option("--host", metavar="HOST", help="A login node
 ProfileName = Annotated[str | None, Option("--profile", metavar="NAME", help="A profile from the config file.")]
 Workdir = Annotated[str | None, Option("--workdir", metavar="DIR", help="Where the runs are kept.")]
 
-Mem = Annotated[str | None, Option("--mem", metavar="SIZE", help="Memory for each job, such as 8G.")]
-Time = Annotated[str | None, Option("--time", metavar="DURATION", help="Each job's time limit, such as 2h.")]
+Mem = Annotated[str | None, Option("--mem", metavar="SIZE", help="Memory for each job, such as 8G, or auto.")]
+Time = Annotated[str | None, Option("--time", metavar="DURATION", help="Each job's time limit, such as 2h, or auto.")]
 Cpus = Annotated[int | None, Option("--cpus", metavar="N", help="CPUs for each task.")]
 Gpus = Annotated[str | None, Option("--gpus", metavar="[TYPE:]N", help="GPUs for each job.")]
 Partition = Annotated[str | None, Option("--partition", metavar="NAME", help="The partition to run in.")]

@@ -13,7 +13,7 @@ from slurmfun._format import slots
 from slurmfun._format.events import Cause
 from slurmfun._format.status import Usage
 from slurmfun._log import plural
-from slurmfun._options import format_duration, format_size, several_tasks
+from slurmfun._options import MEMORY_OPTIONS, format_duration, format_size, learned_options, several_tasks
 
 _SPARE_MEMORY, _SPARE_TIME = 1.2, 1.5
 _AFTER_A_KILL = 2  # A killed job shows only that it needed more, not how much.
@@ -21,10 +21,10 @@ _LEAST_MIB = 100
 _NOTABLE_CACHE = 0.5  # The share of the peak that a job must have read or written for that to be mentioned.
 _CPU_NOISE = 0.2
 _BUSY_ENOUGH = 0.7
-_MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
 
 
 def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
+    policy = snapshot.settings[-1].policy
     own_limits = {stop.failure for stop in snapshot.stops.values()}
     # A kill that a retry has made up for says less than the retry's own figures.
     failures = (outcome.failure for _, outcome in snapshot.outcomes.failures() if isinstance(outcome, Aborted))
@@ -39,14 +39,22 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     is_whole = any(_has_whole_nodes(job) for job in snapshot.jobs.values())
     out_of_memory = [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY]
     # A whole node is paid for however little of its memory is asked for, and a site may refuse such a request.
-    asks_for_memory = any(job.resources.get(name) for job in snapshot.jobs.values() for name in _MEMORY_OPTIONS)
+    asks_for_memory = any(job.resources.get(name) for job in snapshot.jobs.values() for name in MEMORY_OPTIONS)
     # Where each slot has its memory, a job that had less would only have fewer slots.
-    per_slot = slots.memory_of(snapshot.settings[-1].policy.slots)
+    per_slot = slots.memory_of(policy.slots)
     is_settled = per_slot or (is_whole and not asks_for_memory)
-    advice = list(_memory([] if is_settled else measured, out_of_memory, needed, ranks))
+    learned = learned_options(snapshot.resources)
+    advice = list(_memory([] if is_settled or "mem" in learned else measured, out_of_memory, needed, ranks))
+    could_learn = ["mem"] if advice and "mem" not in learned else []
     advice += _slot_memory(snapshot, per_slot << 20) if per_slot and worked else ()
-    if not snapshot.settings[-1].policy.checkpoint:  # Such jobs are meant to reach their limit.
-        advice += _time(measured, [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT])
+    if not policy.checkpoint:  # Such jobs are meant to reach their limit.
+        out_of_time = [row for row in rows if killed.get(row.job) is Cause.TIME_LIMIT]
+        on_time = list(_time([] if "time" in learned else measured, out_of_time))
+        advice += on_time
+        could_learn += ["time"] if on_time and "time" not in learned and not policy.workers else []
+    if could_learn and not (per_slot or snapshot.manifest["executor"] or snapshot.manifest["scheduler"] == "local"):
+        options = ", ".join(f'{option}="auto"' for option in could_learn)
+        advice.append(f"or give {options}, and the jobs ask for what the function has needed")
     if any(row.slots for row in rows):
         return [*advice, *_own_limits(snapshot), *_slots(measured)]
     cpus = _spare_cpus(snapshot, measured) if is_whole else _cpus(measured, ranks)

@@ -16,8 +16,9 @@ from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, as_csv, html_block, one_line
 from slurmfun._errors import OptionError
+from slurmfun._format.events import Cause
 from slurmfun._log import plural
-from slurmfun._options import format_duration, format_size
+from slurmfun._options import format_duration, format_size, learned_options
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,6 +38,7 @@ class Report:
         self._calls, self._done = snapshot.size, snapshot.done
         self._jobs = usage.rows_of(snapshot, now)
         self._advice = advice.advise(snapshot, self._jobs)
+        self._learned = learned_options(snapshot.resources)
         self._warnings = snapshot.warnings()
         self._slowest = dict(heapq.nlargest(_SLOWEST, measures.durations(snapshot, now), key=lambda item: item[1]))
 
@@ -110,6 +112,7 @@ class Report:
         notes = [f"Warning: {warning}" for warning in self._warnings]
         if hours := sum(job.gpu_hours or 0 for job in self._jobs):
             notes.append(f"GPU hours: {hours:,.{1 if hours >= 1 else 4}f}")
+        notes += filter(None, (_learned_share(self._jobs, option) for option in self._learned))
         return notes + [f"Slowest calls: {slowest}"] * bool(slowest) + [heading] * bool(self._advice)
 
 
@@ -119,6 +122,22 @@ def _compare(what: str, requested: Figures, used: Figures, show: Callable[[float
     shares = [spent / given for given, spent in zip(requested, used, strict=True) if given and spent is not None]
     share = f"{statistics.fmean(shares):.0%}" if shares else "-"
     return [what, asked or "-", *_median_and_most(used, show), "<1%" if share == "0%" else share]
+
+
+def _learned_share(jobs: list[usage.JobRow], option: str) -> str:
+    """A job that was killed for lack of either has used nothing, since its call had to run again."""
+    used = reserved = 0.0
+    for job in jobs:
+        seconds = job.elapsed or 0
+        had, needed = float(job.time_limit or 0), seconds
+        if option == "mem":
+            had, needed = (job.mem or 0) * seconds, (job.max_rss or 0) * seconds
+        if job.cause in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT):
+            reserved += had
+        elif had and needed:
+            used, reserved = used + needed, reserved + had
+    what = "memory, weighted by time," if option == "mem" else "time"
+    return f'{option}="auto": {used / reserved:.0%} of the reserved {what} was used' if reserved else ""
 
 
 def _median_and_most(figures: Figures, show: Callable[[float], str]) -> list[str]:

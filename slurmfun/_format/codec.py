@@ -95,15 +95,21 @@ _EVENTS: dict[str, tuple[type[Event], Value]] = {
     "Requested": _event(
         events.Requested,
         "calls edition:settings resources attempt retries continues after reason new_lane:new_pool held inputs lineage "
-        "replaces_code miss limits",
+        "replaces_code miss limits size exceeded",
         miss=Value(read=lambda miss: miss and tuple(miss)),
         held=Value(read=lambda held: held and Held(held)),
     ),
     "Opened": _event(events.Opened, "batch calls slices"),
-    "Submitted": _event(events.Submitted, "lane:pool batch calls tasks throttle as_array time", tasks=_RANGES),
+    "Submitted": _event(
+        events.Submitted, "lane:pool batch calls tasks throttle as_array time resources", tasks=_RANGES
+    ),
     "Accepted": _event(events.Accepted, "submission array cluster time"),
     "Withdrawn": _event(events.Withdrawn, "submission"),
     "Throttled": _event(events.Throttled, "submission throttle"),
+    "Measured": _event(events.Measured, "function code sizes", sizes=Value(_text, b64decode)),
+    "Updated": _event(events.Updated, "changes"),
+    "Changed": _event(events.Changed, "submission jobs resources"),
+    "Recalled": _event(events.Recalled, "submission starts", starts=Value(read=lambda rows: list(map(tuple, rows)))),
     "Dismissed": _event(events.Dismissed, "jobs"),
     "Retired": _event(events.Retired, "jobs"),
     "LaneClosed": _event(events.PoolClosed, "lane:pool"),

@@ -10,7 +10,7 @@ from slurmfun._format.reports import Values
 from slurmfun._format.settings import Settings
 from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import JobStatus
-from slurmfun._options import Resources
+from slurmfun._options import Layer, Resources
 
 
 class Cause(enum.StrEnum):
@@ -129,6 +129,8 @@ class Requested(Event):
     lineage: str = ""  # With `cache=`, a digest of where those results were computed.
     replaces_code: bool = False  # Then no result that an earlier batch has yet to show counts for these calls.
     limits: dict[str, float] = field(default_factory=dict)  # A call's "time" and "mem", where a retry has raised them.
+    size: float = 0  # With `size=`, the largest in the class that its calls are of.
+    exceeded: dict[str, int] = field(default_factory=dict)  # The learned "mem" and "time" that were too little.
     miss: tuple[int, list[str]] | None = None  # How many of them have earlier results that no longer hold, and why.
 
 
@@ -152,6 +154,7 @@ class Submitted(Event):
     throttle: int | None
     as_array: bool
     time: float
+    resources: Resources | None = None  # What its jobs ask for, if that is not simply what the pool has.
     is_recorded: bool = True  # Whether its jobs' records go into the ledger. Only `upgrades.py` ever says no.
 
 
@@ -179,8 +182,41 @@ class Throttled(Event):
 
 
 @dataclass
+class Measured(Event):
+    """What the run's figures are of, and so which other runs they are of use to."""
+
+    function: str  # The name of the function's history.
+    code: str  # A digest that changes when the function is edited.
+    sizes: bytes  # With `size=`, a float64 for each call.
+
+
+@dataclass
+class Updated(Event):
+    """The user has changed these options, for every job that has not started. None unsets one."""
+
+    changes: Layer
+
+
+@dataclass
+class Changed(Event):
+    """These jobs of a submission were waiting, and Slurm has given them other resources."""
+
+    submission: int
+    jobs: list[int]
+    resources: Resources
+
+
+@dataclass
+class Recalled(Event):
+    """Slurm would not change these jobs of a submission, so others take the place of those that have not started."""
+
+    submission: int
+    starts: list[tuple[int, int]]  # Each job, and how often it had been requeued.
+
+
+@dataclass
 class Dismissed(Event):
-    """These workers are no longer needed, so it is not a failure when they are cancelled."""
+    """These jobs are no longer needed, so it is not a failure when they are cancelled."""
 
     jobs: list[int]
 

@@ -110,7 +110,7 @@ class Assignment(TypedDict):
     adopted: list[str]  # The workers of an executor's earlier run that are to move here.
     recording: RecordingPlan | None  # None unless the run has `cache=`.
     foreign_variables: list[str]  # Those that another process has given otherwise than the calls were to have them.
-    has_time_per_call: bool
+    is_watched: bool  # Whether a job with one call has a parent too, to time or to measure it.
     slots: Slots | None
     most_calls: int | None  # No more slots than this can be busy. It is None in a run that can grow.
     asked_for_gpus: bool
@@ -211,6 +211,9 @@ class Layout:
     def submission_claim(self, submission: int) -> str:
         return f"{self.root}/submissions/{submission}.job"
 
+    def start_claim(self, submission: int, start: str) -> str:
+        return f"{self.root}/submissions/{submission}.{start}"
+
     def journals(self, submission: int) -> str:
         return f"{self.all_journals}/{submission}"
 
@@ -238,6 +241,9 @@ class Layout:
 
     def cache_index(self, family: str) -> str:
         return f"{self.workdir}/.cache-index/{family}"
+
+    def history(self, function: str) -> str:
+        return f"{self.workdir}/.histories/{function}.json"
 
     def uses(self, name: str) -> str:
         """A list of the environments or copies of files that the run needs."""

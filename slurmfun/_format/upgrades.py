@@ -67,6 +67,15 @@ def refuse_slots(manifest: Manifest) -> None:
         )
 
 
+def refuse_changes(manifest: Manifest) -> None:
+    """The jobs of earlier releases cannot be recalled, and their follow-up jobs could not read of a change."""
+    if manifest["format"] < 3:
+        raise OptionError(
+            f'run {manifest["id"]} was made by an earlier release, so it cannot be updated, or have "auto" sizes. '
+            "Cancel it, and then resubmit it with the amounts that you want."
+        )
+
+
 def is_old_function(manifest: Manifest, path: str) -> bool:
     """Whether this file of a function is of format 1. One from a later resubmission starts with a dict."""
     if manifest["format"] > 1:

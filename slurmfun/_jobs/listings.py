@@ -54,7 +54,9 @@ class Listings:
                 del self._expected[its_cluster, array]
         return queue
 
-    async def sort_out(self, cluster: str, jobs: Sequence[OwnedJob]) -> tuple[list[str], list[OwnedJob]]:
+    async def sort_out(
+        self, cluster: str, jobs: Sequence[OwnedJob], *, only_waiting: bool = False
+    ) -> tuple[list[str], list[OwnedJob]]:
         """The ids of those jobs that are their owners', and the jobs that are too new to be listed."""
         arrays = {(array_of(id), owner) for id, owner in jobs}
         queue = await self._fresh_queue(cluster, arrays)
@@ -64,7 +66,11 @@ class Listings:
             if listing and listing.belongs_to(owner):
                 own.add((array, owner))
         not_listed_yet = [(id, owner) for id, owner in jobs if (cluster, array_of(id)) in self._expected]
-        return [id for id, owner in jobs if (array_of(id), owner) in own], not_listed_yet
+        ids = [id for id, owner in jobs if (array_of(id), owner) in own]
+        if only_waiting:
+            statuses = {id: queue[array_of(id)].jobs.get(id) for id in ids}
+            ids = [id for id, status in statuses.items() if status and status.state == "PENDING"]
+        return ids, not_listed_yet
 
     async def _fresh_queue(self, cluster: str, arrays: set[OwnedJob]) -> dict[str, Listing]:
         wanted_at = time.time()

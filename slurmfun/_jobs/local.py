@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
+from slurmfun._core.run.limits import Limits
 from slurmfun._errors import ConnectError
 from slurmfun._format.layout import ALLOCATION_VARIABLE
 from slurmfun._format.slots import Slots
@@ -100,6 +101,16 @@ class Local:
 
     async def exclude(self, cluster: str, array: str, nodes: str) -> None:
         """There is no other node to go to."""
+
+    async def change(self, cluster: str, jobs: Sequence[str], before: Resources, after: Resources) -> bool:
+        """A place in this queue is worth nothing, so new jobs will do."""
+        return False
+
+    async def limits(self, resources: Resources) -> Limits:
+        return Limits()
+
+    async def refusal(self, resources: Resources) -> str | None:
+        return self._why_too_large(resources) or None
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate:
         if reason := self._why_too_large(resources):

@@ -13,6 +13,7 @@ from slurmfun._format.slots import Slots
 from slurmfun._format.status import JobStatus, Refusal
 
 if TYPE_CHECKING:
+    from slurmfun._core.run.limits import Limits
     from slurmfun._options import Options, Resources
 
 
@@ -110,6 +111,15 @@ class Scheduler(Protocol):
 
     async def exclude(self, cluster: str, array: str, nodes: str) -> None:
         """Replace the list of nodes that the array's waiting jobs must not get."""
+
+    async def change(self, cluster: str, jobs: Sequence[str], before: Resources, after: Resources) -> bool:
+        """Give waiting jobs other resources. False if that cannot be done, or not in full."""
+
+    async def limits(self, resources: Resources) -> Limits:
+        """How much memory and time a job with these other options may ask for."""
+
+    async def refusal(self, resources: Resources) -> str | None:
+        """Why such a job would be refused, other than for a queue that is full just now."""
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
 

@@ -131,7 +131,12 @@ class Site:
         self.monitor.ask_within(FASTEST)
 
     async def change(
-        self, cluster: str, jobs: Sequence[OwnedJob], command: Callable[[list[str]], Awaitable[None]]
+        self,
+        cluster: str,
+        jobs: Sequence[OwnedJob],
+        command: Callable[[list[str]], Awaitable[None]],
+        *,
+        only_waiting: bool = False,
     ) -> None:
         """Run a command for those of these jobs that the queue shows to be their owners'.
 
@@ -140,7 +145,7 @@ class Site:
         """
 
         async def attempt() -> list[OwnedJob]:
-            own, not_listed_yet = await self._listings.sort_out(cluster, jobs)
+            own, not_listed_yet = await self._listings.sort_out(cluster, jobs, only_waiting=only_waiting)
             if own:
                 await command(own)
             return not_listed_yet

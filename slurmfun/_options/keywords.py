@@ -86,7 +86,7 @@ class _SbatchOptions(TypedDict, total=False):
     mail_type: Annotated[str | Sequence[str] | None, values.mail_types]
     mail_user: _Text
     mcs_label: _Text
-    mem: _Memory
+    mem: Annotated[str | Literal[0] | None, units.size_or_auto]
     mem_bind: _Setting
     mem_per_cpu: _Memory
     mem_per_gpu: _Memory
@@ -133,7 +133,7 @@ class _SbatchOptions(TypedDict, total=False):
     tasks_per_node: _Count
     thread_spec: _CountFromZero
     threads_per_core: _Count
-    time: _TimeLimit
+    time: Annotated[_Duration | None, units.time_limit_or_auto]
     time_min: _TimeLimit
     tmp: Annotated[str | Literal[0] | None, values.disk_size]
     tres_bind: _Text
@@ -179,6 +179,15 @@ class _OwnOptions(TypedDict, total=False):
             excludes={"workers": "since it needs a job for each call. Use one map for each set of resources."},
             not_for_resubmit="resubmit each kind of call with its own options",
             not_for_executor="make an executor for each kind of call",
+        ),
+    ]
+    size: Annotated[
+        Callable[..., float] | None,
+        values.size,
+        Rules(
+            excludes={"workers": "since a worker has the same memory for all of its calls. Use max_running="},
+            not_for_resubmit=_START_A_NEW_RUN,
+            not_for_executor="its jobs do not learn their sizes",
         ),
     ]
     workers: Annotated[_Count, Rules("Policy")]
@@ -265,10 +274,11 @@ class Options(_SbatchOptions, _OwnOptions, total=False):
     """The keywords of `map`, `sweep`, `submit`, `executor` and `options`. None unsets a default.
 
     Every long option of sbatch is one, with underscores, as in `mem="4G", time="2h", cpus=4, gpus=1, partition="gpu"`.
-    Sizes and times need a unit. The others are slurmfun's own:
+    Sizes and times need a unit, and `mem="auto"` and `time="auto"` are learned. The others are slurmfun's own:
 
         sbatch         More flags, as a string, a list or a block of #SBATCH lines.
         per_call       A function of a call's arguments, or a list of dicts, that gives each call its own resources.
+        size           A function of a call's arguments that gives a number, with which "auto" sizes grow.
         workers        Share the calls among this many jobs. By default each call has a job.
         slots          Run several calls at once on each node: a count, "auto", or a dict of "cpus", "gpus" and "mem".
         chunksize      How many calls a worker claims at a time.
@@ -312,8 +322,10 @@ RULES: dict[str, Rules] = {
 
 ALIASES = {"cpus": "cpus_per_task", "cluster": "clusters", "tasks_per_node": "ntasks_per_node"}
 
+MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
+
 # A job can have only one of each group.
-EXCLUSIVE_GROUPS = (("mem", "mem_per_cpu", "mem_per_gpu"), ("exclusive", "oversubscribe"), ("requeue", "no_requeue"))
+EXCLUSIVE_GROUPS = (MEMORY_OPTIONS, ("exclusive", "oversubscribe"), ("requeue", "no_requeue"))
 
 _ASK_IN_A_SHELL = "it submits nothing. Run sbatch in a shell for that"
 REFUSED = {

@@ -15,6 +15,27 @@ def resources_of(layer: Layer) -> Resources:
     return {key: value for key, value in layer.items() if key not in OWN_OPTIONS and value is not None}
 
 
+def learned_options(options: Layer) -> list[str]:
+    """Those of `mem` and `time` that are "auto"."""
+    return [name for name in ("mem", "time") if options.get(name) == units.AUTO]
+
+
+def without_auto(resources: Resources) -> Resources:
+    """These resources, with the site's defaults in place of what has yet to be learned."""
+    learned = learned_options(resources)
+    return {name: value for name, value in resources.items() if name not in learned}
+
+
+def amount_of(resources: Resources, option: str) -> int:
+    """The MiB or seconds that an option gives, or 0 if it gives no figure."""
+    return value if isinstance(value := resources.get(option, 0), int) else 0
+
+
+def cpus_on_node(resources: Resources) -> int:
+    """How many CPUs a job asks for on each node, at least."""
+    return (amount_of(resources, "cpus_per_task") or 1) * (amount_of(resources, "ntasks_per_node") or 1)
+
+
 def several_tasks(resources: Resources) -> list[str]:
     """The options among these that give a job more than one task."""
     return [name for name in _WIDTH if max(map(int, re.findall(r"\d+", str(resources.get(name, 1))))) > 1]
@@ -64,8 +85,8 @@ def _flag(key: str, value: str | int | bool) -> str:
     if value is True:
         return flag
     if isinstance(value, int) and value:
-        if CONVERTERS.get(key) is units.parse_size:
+        if CONVERTERS.get(key) in (units.parse_size, units.size_or_auto):
             return f"{flag}={value}M"
-        if CONVERTERS.get(key) is units.parse_time_limit:
+        if CONVERTERS.get(key) in (units.parse_time_limit, units.time_limit_or_auto):
             return f"{flag}={units.format_slurm_time(value)}"
     return f"{flag}={value}"

@@ -5,6 +5,7 @@ import json
 from slurmfun._errors import OptionError
 from slurmfun._options.keywords import RULES, Rules
 from slurmfun._options.layers import Layer
+from slurmfun._options.resources import learned_options
 
 _NO_RULES = Rules()
 
@@ -42,8 +43,14 @@ def check_for_executor(options: Layer) -> None:
             raise OptionError(
                 f"an executor cannot have {name}: {rules.not_for_executor}. {name}=None unsets a default."
             )
+    refuse_auto(options, "an executor, whose calls may each have another function")
     check_needs(options, options)
     check_exclusions(options)
+
+
+def refuse_auto(options: Layer, what: str) -> None:
+    for name in learned_options(options):
+        raise OptionError(f'{name}="auto" is learned by map, sweep and submit. Give an amount for {what}.')
 
 
 def check_for_resubmit(given: Layer) -> None:

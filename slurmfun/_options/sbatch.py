@@ -66,9 +66,9 @@ def as_keywords(pairs: Iterable[Pair]) -> dict[str, object]:
 
 def _with_unit(keyword: str, value: str) -> str:
     converter = CONVERTERS.get(keyword)
-    if converter in (units.parse_size, values.disk_size) and value.strip().isdecimal():
+    if converter in (units.parse_size, units.size_or_auto, values.disk_size) and value.strip().isdecimal():
         return f"{value.strip()}M"
-    if converter in (units.parse_time_limit, values.delay):
+    if converter in (units.parse_time_limit, units.time_limit_or_auto, values.delay):
         seconds = units.parse_slurm_time(value)
         return value if seconds is None else units.format_slurm_time(seconds)
     return value

@@ -20,6 +20,7 @@ _SECONDS_IN = {
     for spelling in spellings
 }
 _SIZE_UNITS = "BKMGTP"
+AUTO = "auto"  # As the value of `mem` or `time`, this means that the run learns it.
 _NO_LIMIT = ("unlimited", "infinite", "-1")
 
 _NUMBER = r"(?:\d{1,18}(?:\.\d*)?|\.\d+)"
@@ -97,6 +98,14 @@ def parse_size(value: object, option: str) -> int:
         raise OptionError(f'{option}={value!r} is not a size. Write it like "500M", "1.5G" or "4 GiB".')
     power = _SIZE_UNITS.index(match[2][0].upper()) - _SIZE_UNITS.index("M")
     return math.ceil(float(match[1]) * 1024.0**power)
+
+
+def size_or_auto(value: object, option: str) -> int | str:
+    return AUTO if _as_text(value) == AUTO else parse_size(value, option)
+
+
+def time_limit_or_auto(value: object, option: str) -> int | str:
+    return AUTO if _as_text(value) == AUTO else parse_time_limit(value, option)
 
 
 def format_duration(seconds: float) -> str:

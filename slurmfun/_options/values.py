@@ -317,6 +317,15 @@ def function(value: object, option: str) -> object:
     return value
 
 
+def size(value: object, option: str) -> object:
+    if not callable(value):
+        raise OptionError(
+            f"{option} must be a function of a call's arguments that gives a number, such as os.path.getsize, not a "
+            f"{type(value).__name__}. For an amount of memory, give mem=."
+        )
+    return value
+
+
 def arguments(value: object, option: str) -> list[object]:
     if not isinstance(value, tuple | list):
         raise OptionError(f"{option} must be a tuple, not a {type(value).__name__}. For one argument, write (value,).")

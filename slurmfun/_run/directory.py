@@ -8,6 +8,7 @@ import re
 from collections.abc import Awaitable, Sequence
 
 from slurmfun._core.run.model import Batch, Pool, Submission
+from slurmfun._core.run.sizes import learned_in
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import RunNotFoundError, SlurmfunError
 from slurmfun._format import inbox, upgrades
@@ -26,7 +27,7 @@ from slurmfun._format.layout import (
 )
 from slurmfun._format.settings import idle_seconds, jobs_stop_on_error
 from slurmfun._jobs.scheduler import cpus_of_job
-from slurmfun._options import count_gpus
+from slurmfun._options import amount_of, count_gpus
 from slurmfun._site import files, transfer
 from slurmfun._site.link import Link
 from slurmfun._worker import script
@@ -202,12 +203,12 @@ class RunDirectory:
             adopted=list(submission.jobs),
             recording=recording,
             foreign_variables=list(foreign),
-            has_time_per_call=bool(policy.time_per_call),
+            is_watched=bool(policy.time_per_call) or "mem" in learned_in(manifest, pool),
             slots=policy.slots,
             most_calls=None if manifest["executor"] else manifest["calls"],
             asked_for_gpus=count_gpus(pool.resources) > 0,
             env_names=list(pool.settings.environment.env),
-            mem=int(pool.resources.get("mem", 0)) or None,
+            mem=amount_of(submission.resources, "mem") or None,
             shares_nodes=in_allocation,
         )
         text = script.render(self.layout, id, pool.settings, start_in, pool.resources.get("cpus_per_task"))

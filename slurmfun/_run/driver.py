@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from slurmfun._core.run import actions, decide
 from slurmfun._core.run.dispatch import Circumstances
-from slurmfun._core.run.observations import Done, SbatchReplied, WritesTried
+from slurmfun._core.run.observations import Done, HistoryRead, SbatchReplied, WritesTried
 from slurmfun._core.run.state import RunState
 from slurmfun._format.events import Event, Submitted
 from slurmfun._format.status import SbatchReply
+from slurmfun._run import histories
 from slurmfun._run.arrays import Arrays
 from slurmfun._run.replica import Replica
 
@@ -73,6 +74,18 @@ class Driver:
                 return await self._replica.fence(action)
             case actions.WriteBatches(batches, pools):
                 await self._replica.directory.write_batches(batches, pools)
+            case actions.ClaimStarts():
+                await self._replica.claim_starts(action)
+                return True
+            case actions.ReadHistory():
+                self._replica.observe(HistoryRead(await histories.read(self._replica.directory, self._replica.state)))
+                return True
+            case actions.WriteHistory():
+                await histories.write(self._replica.directory, self._replica.state)
+            case actions.ReadLimits(question):
+                self._arrays.read_limits(question)
+            case actions.ChangeJobs(changes):
+                self._arrays.change(changes)
             case actions.CancelJobs(jobs):
                 self._arrays.cancel(jobs)
             case actions.Throttle(submission):

@@ -13,7 +13,7 @@ from slurmfun._run.replica import Replica
 from slurmfun._site import folding
 
 _FEWEST_FILES = 32  # A run with fewer is left as it is.
-_FILES_PER_JOB = 3  # It has a claim, a journal and a log.
+_FILES_PER_JOB = 4  # It has two claims, a journal and a log.
 _MOST_LIVE_JOBS = 8  # The logs of jobs that Slurm has not yet reported as ended have to stay.
 
 
@@ -69,6 +69,9 @@ def _read_by_jobs(state: RunState) -> list[str]:
     """The latest batch script is not among them, since people look at it."""
     ids = [submission.id for submission in state.submissions]
     paths = [*map(RELATIVE.assignment, ids), *map(RELATIVE.submission_claim, ids), *map(RELATIVE.script, ids[:-1])]
+    for job in state.jobs.values():
+        restarts = range(max([job.status.restarts, *(each.restart for each in job.journals)]) + 1)
+        paths += [RELATIVE.start_claim(job.submission.id, _start(job, restart)) for restart in restarts]
     return [*paths, *(RELATIVE.batch(batch.pool.id, batch.id) for batch in state.batches)]
 
 

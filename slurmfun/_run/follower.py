@@ -154,6 +154,7 @@ class Follower:
         self._direct_monitor(before)
         self._storage.prefetch(board.view.snapshot)
         await self._reader.learn_names()
+        self._notices.tell_sizes(self._replica.state, self._site.now())
         await self._notices.tell(board.view.snapshot, [job.number for job in changed_jobs], self._unused_allocation())
         self._post_progress(has_caught_up=not self._woken.is_set(), is_sending=bool(self._arrays.commands))
         if is_driver:  # This comes last, since nobody who waits for results need wait for it.

@@ -5,14 +5,16 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 
+from slurmfun._core.run import choices
 from slurmfun._core.run.diagnosis import job_on
 from slurmfun._core.run.job_warnings import memory_warning, sbatch_warning, spare_cpus_hint
+from slurmfun._core.run.model import Submission
 from slurmfun._core.run.outcomes import Aborted, Raised, State
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
 from slurmfun._errors import SlurmfunError
 from slurmfun._format import journal
-from slurmfun._format.events import Accepted, Cause, Event, Requested, Withdrawn
+from slurmfun._format.events import Accepted, Cause, Changed, Event, Requested, Withdrawn
 from slurmfun._format.status import Refusal
 from slurmfun._jobs.slurm.replies import stuck_warning
 from slurmfun._log import FAILURES_IN_FULL, logger, plural, quote_log
@@ -39,6 +41,8 @@ class Notices:
         self._has_looked_back = self._has_seen_cpus = False
         self._warned = warned
         self._kept_despite_memory: set[str] = set()
+        self._sized: list[Submission] = []  # Those whose requests the user has yet to be told of.
+        self._sizes_told = ""
         self._retries: list[Requested] = []  # Those that the user has yet to be told of.
 
     def set_quiet(self, quiet: bool) -> None:
@@ -54,6 +58,8 @@ class Notices:
 
     def decided(self, state: RunState, events: Sequence[Event]) -> None:
         for event in events:
+            if isinstance(event, Accepted | Changed):
+                self._sized.append(state.submissions[event.submission])
             if isinstance(event, Accepted):
                 jobs = plural(len(state.submissions[event.submission].jobs), "job")
                 self.inform(f"submitted {jobs} as {event.array}")
@@ -62,6 +68,19 @@ class Notices:
                     self.warn_once("closed", f"its other jobs go out once the partition opens again: {reply.words}")
             elif isinstance(event, Requested) and event.reason:
                 self._retries.append(event)
+
+    def tell_sizes(self, state: RunState, now: float) -> None:
+        """Arrays that go out one after another, or are changed together, share a line."""
+        if not self._sized or state.unconfirmed:
+            return
+        (words, costs_more), self._sized = choices.describe(state, self._sized, now), []
+        if words and words != self._sizes_told:
+            self._sizes_told = words
+            if costs_more:
+                self._has_seen_cpus = True  # They come with the memory, so slots could not use them.
+                logger.warning("%s%s", self._prefix, words)
+            else:
+                self.inform(words)
 
     async def tell(self, snapshot: Snapshot, changed_jobs: list[int], unused_allocation: str) -> None:
         """`unused_allocation` is the id of the job that this process is in, if its calls could run there."""

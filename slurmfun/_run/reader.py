@@ -2,7 +2,7 @@
 
 import contextlib
 
-from slurmfun._core.run import decide
+from slurmfun._core.run import decide, waiting_jobs
 from slurmfun._core.run.observations import Reopened
 from slurmfun._core.run.view import REPORTS_SHOWN
 from slurmfun._jobs.site import Site
@@ -37,6 +37,8 @@ class Reader:
         if is_new := snapshot is not view.snapshot or replica.entries != view.entries:
             unsent = decide.count_unsent(replica.state)
             self._board.post(snapshot=snapshot, entries=replica.entries, unsent=unsent, reports=reports)
+        if (outdated := waiting_jobs.count_outdated(replica.state)) != view.outdated:
+            self._board.post(outdated=outdated)
         if reports is not view.reports or (replica.is_ahead, is_limited) != (view.is_ahead, view.is_limited):
             self._board.post(reports=reports, is_ahead=replica.is_ahead, is_limited=is_limited)
         return is_new

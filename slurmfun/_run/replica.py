@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from slurmfun._core.run import actions, decide, records
 from slurmfun._core.run.dispatch import Circumstances
-from slurmfun._core.run.observations import Done, JobSeen, LogRead, Observation, SlicesFenced
+from slurmfun._core.run.observations import Done, JobSeen, LogRead, Observation, SlicesFenced, StartsClaimed
 from slurmfun._core.run.requests import Cancel
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._core.run.state import RunState
@@ -161,6 +161,12 @@ class Replica:
             tails = await self.directory.link.each(logs.last_words, calls)
         for job, tail in zip(starts, tails, strict=True):
             self.observe(LogRead(job, tail))
+
+    async def claim_starts(self, action: actions.ClaimStarts) -> None:
+        starts = [(job.submission.id, claims.start_name(job.id, restart)) for job, restart in action.restarts.items()]
+        calls = [(self.directory.layout.start_claim(*start), claims.DRIVER) for start in starts]
+        holders = await self.directory.link.each(claims.claim, calls)
+        self.observe(StartsClaimed(dict(zip(action.restarts, holders, strict=True))))
 
     async def fence(self, action: actions.FenceSlices) -> bool:
         """True if that has changed anything."""

@@ -14,7 +14,7 @@ from slurmfun._format.settings import Settings
 from slurmfun._options import Layer, Resources
 from slurmfun._program.sending import Sender
 
-_DECIDE_RANKS = {"nodes", "ntasks", *(f"ntasks_per_{each}" for each in ("node", "core", "socket", "gpu", "tres"))}
+DECIDE_RANKS = {"nodes", "ntasks", *(f"ntasks_per_{each}" for each in ("node", "core", "socket", "gpu", "tres"))}
 
 Row = tuple[Any, ...]
 
@@ -51,7 +51,7 @@ def _ranks(settings: Settings, resources: list[Resources]) -> object:
     """Resources do not count, apart from those that decide how many ranks run a call, and so how many values it has."""
     if settings.policy.launch != "srun":
         return None
-    return [sorted((name, each[name]) for name in each.keys() & _DECIDE_RANKS) for each in resources]
+    return [sorted((name, each[name]) for name in each.keys() & DECIDE_RANKS) for each in resources]
 
 
 def has_same_key(manifest: Manifest, sender: Sender, settings: Settings) -> bool:
@@ -71,7 +71,7 @@ def after_change(old: Settings, new: Settings, resources: Layer, *, has_same_key
     """The settings of a resubmission. If it computes something else, its results are not offered to later runs."""
     is_same = new.program.function == old.program.function or has_same_key
     if "srun" in (old.policy.launch, new.policy.launch):
-        is_same &= new.policy.launch == old.policy.launch and resources.keys().isdisjoint(_DECIDE_RANKS)
+        is_same &= new.policy.launch == old.policy.launch and resources.keys().isdisjoint(DECIDE_RANKS)
     if old.policy.cache is True:
         is_same &= (new.program.modules.sources, new.environment) == (old.program.modules.sources, old.environment)
     return new if is_same else new._replace(policy=dataclasses.replace(new.policy, cache=False))

@@ -19,8 +19,10 @@ from slurmfun._options import (
     OWN_OPTIONS,
     Layer,
     Resources,
+    amount_of,
     count_gpus,
     format_duration,
+    learned_options,
     merge,
     normalize,
     rules,
@@ -89,6 +91,7 @@ def _for_follow_up(options: Mapping[str, Any]) -> Layer:
         raise OptionError(f"in unattended=: {error}") from None
     for name in layer.keys() & {*OWN_OPTIONS, "begin", "dependency", "hold", "output", "error", "open_mode"}:
         raise OptionError(f"unattended= takes the follow-up job's partition, time and the like, and not {name}")
+    rules.refuse_auto(layer, "the follow-up job")
     return layer
 
 
@@ -113,6 +116,7 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
             "checkpoint cannot go with workers=, since it needs a job for each call, or a slot; use max_running= or "
             "slots="
         )
+    _check_auto(policy, learned_options(resources))
     if policy.slots:
         slots.count(policy.slots, _capacity(resources), asked_for_gpus=count_gpus(resources) > 0)
     if policy.checkpoint:
@@ -124,17 +128,32 @@ def check(policy: Policy, resources: Resources, calls: int, *, local: bool) -> N
             raise OptionError(f"{name} needs Slurm, and this work would run in local processes")
 
 
+def _check_auto(policy: Policy, learned: list[str]) -> None:
+    if "time" in learned and policy.workers:
+        raise OptionError(
+            'time="auto" cannot go with workers= or slots=, since a worker takes calls for as long as it may. Give '
+            "time= for each job, and time_per_call= for each call."
+        )
+    if "time" in learned and policy.checkpoint:
+        raise OptionError('time="auto" cannot go with checkpoint=, whose jobs are meant to reach their limit.')
+    if "mem" in learned and slots.memory_of(policy.slots):
+        raise OptionError(
+            'mem="auto" cannot go with the "mem" of slots=, since the memory of a job then decides how many slots it '
+            "has. Give slots= a count, or give mem= an amount."
+        )
+
+
 def _capacity(resources: Resources) -> slots.Capacity:
     """The most that a job can have on a node. What it does not ask for, a site may give it all the same."""
     is_whole, tasks = bool(resources.get("exclusive")), resources.get("ntasks_per_node", resources.get("ntasks", 1))
     may_have_more = {"mincpus", "cpus_per_gpu", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_gpu"}
     cpus = 0 if is_whole or may_have_more & resources.keys() else int(resources.get("cpus_per_task", 0)) * int(tasks)
     gpus = 0 if is_whole or "gpus_per_socket" in resources else count_gpus(resources)
-    return slots.Capacity(*(figure or math.inf for figure in (cpus, gpus, int(resources.get("mem", 0)))))
+    return slots.Capacity(*(figure or math.inf for figure in (cpus, gpus, amount_of(resources, "mem"))))
 
 
 def _check_checkpoint(lead: int, resources: Resources) -> None:
-    if 0 < (limit := int(resources.get("time", 0))) <= lead:
+    if 0 < (limit := amount_of(resources, "time")) <= lead:
         raise OptionError(
             f"checkpoint={format_duration(lead)} would warn the call as it starts, since its time limit is "
             f"{format_duration(limit)}. Give a shorter lead, or more time."

@@ -23,8 +23,10 @@ def main() -> None:
         name = f"{array};{os.environ.get('SLURM_CLUSTER_NAME', '')}"
         if claims.claim(layout.submission_claim(int(submission)), name).partition(";")[0] != array:
             return say("slurmfun: this job's work went to another job\n")
+        if claims.claim(layout.start_claim(int(submission), claims.start_name(job, int(restart))), job) != job:
+            return say("slurmfun: this job was recalled, and another has its work\n")
         post = _placed(Post(layout, int(submission), read_assignment(layout, int(submission)), job, int(restart)))
-        if post.is_shared or post.assignment["has_time_per_call"]:
+        if post.is_shared or post.assignment["is_watched"]:
             from slurmfun._worker.node.parent import Parent
 
             work = Parent(post).run

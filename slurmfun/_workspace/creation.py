@@ -9,9 +9,10 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import NamedTuple
 
+from slurmfun._core import sizing
 from slurmfun._errors import JobCancelledError, OptionError, RunExistsError, SubmitError
 from slurmfun._fingerprints import Fingerprinter
 from slurmfun._format import events
@@ -20,7 +21,7 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger
 from slurmfun._loop import soon
-from slurmfun._options import Layer, Resources, resources_of
+from slurmfun._options import Layer, Resources, learned_options, resources_of
 from slurmfun._program.pickling.definitions import short_name
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import NOTHING, Prerequisites
@@ -31,6 +32,7 @@ from slurmfun._site.cache import index
 from slurmfun._site.link import despite_outages
 from slurmfun._submit import cache_keys, capture, describing, settings
 from slurmfun._submit.code import capture_code
+from slurmfun._submit.sizes import CallSizes
 from slurmfun._workspace import same_map
 from slurmfun._workspace.cache import large_files
 from slurmfun._workspace.catalog import Catalog, new_id, prefix_for
@@ -46,11 +48,12 @@ class NewRun(NamedTuple):
 
     manifest: Manifest
     settings: Settings
-    batches: list[tuple[Resources, Ranges]]
+    batches: list[tuple[Resources, Ranges, float]]  # The calls of each, and the largest of their sizes.
     files: Files
     links: Links
     if_exists: str = "new"
     needed: Prerequisites = NOTHING
+    measured: events.Measured | None = None
 
 
 def start_map(
@@ -69,7 +72,10 @@ def start_map(
     groups = settings.PerCall(resources)
     if callable(per_call):
         rows = groups.add_each(rows, lambda row: per_call(*links.with_handles(row), **getattr(row, "kwargs", {})))
-    may_change = sender.copies_globals or callable(per_call)
+    sizes = CallSizes(options.get("size"))
+    if "size" in options:
+        rows = sizes.add_each(rows, links.with_handles)
+    may_change = sender.copies_globals or callable(per_call) or "size" in options
     fingerprinter = Fingerprinter(counts_code=policy.cache is True, inputs_may_change=may_change)
     if policy.cache:
         rows = cache_keys.add_each(fingerprinter, rows, links.for_fingerprint)
@@ -88,6 +94,8 @@ def start_map(
     batches = groups.batches() if per_call is not None else [(resources, Ranges([0, count]))] if count else []
     for its_resources, _ in batches:
         settings.check(policy, its_resources, count, local=site.is_local)
+    if "size" in options and batches and not any(learned_options(each) for each, _ in batches):
+        raise OptionError('size has no meaning without mem="auto" or time="auto"')
     sender.mentions.add([files[RELATIVE.arguments]])
     function, function_files = capture.pack_function(sender, count, in_parts=bool(policy.cache))
     links.add_function(0, sender.function_inputs)
@@ -105,10 +113,19 @@ def start_map(
         manifest["cache"] = cache_keys.store(fingerprinter, sender, first, [each for each, _ in batches], files)
     if digests:
         manifest["digests"] = digests.digests(sender)
-    ref = start_run(catalog, NewRun(manifest, first, batches, files, links, if_exists, needed))
+    measured = None if site.is_local else sizes.event(sender.function, policy)
+    classes = [(each, *its) for each, calls in batches for its in _classes_of(calls, sizes.sizes)]
+    ref = start_run(catalog, NewRun(manifest, first, classes, files, links, if_exists, needed, measured))
     if policy.cache and if_exists != "attach":  # Otherwise its calls may turn out to be those of another run.
         ref.fingerprints = bytes(fingerprinter.calls)
     return ref, sender.table
+
+
+def _classes_of(calls: Ranges, sizes: Sequence[float]) -> list[tuple[Ranges, float]]:
+    """These calls in classes of similar size, each with the largest size in it."""
+    if not sizes:
+        return [(calls, 0)]
+    return [(Ranges.of(each), max(sizes[index] for index in each)) for each in sizing.classes(calls, sizes)]
 
 
 def new_manifest(catalog: Catalog, name: str) -> Manifest:
@@ -141,7 +158,8 @@ def start_run(catalog: Catalog, new: NewRun) -> RunRef:
         logger.warning(words, manifest["id"])
     entry = [events.Configured(first), events.Added(manifest["calls"]), *links.needs()]
     held = events.Held.INPUTS if links else events.Held.CACHE if manifest["cache"] else None
-    entry += [events.Requested(calls, 0, resources, held=held) for resources, calls in batches]
+    entry += [events.Requested(calls, 0, resources, held=held, size=size) for resources, calls, size in batches]
+    entry += [new.measured] if new.measured else []
     entry += [] if manifest["executor"] else [events.Closed()]
     root = f"{catalog.site.known_path(catalog.workdir)}/{manifest['id']}"
     files[RELATIVE.manifest] = json.dumps(manifest).encode()

@@ -17,7 +17,7 @@ from slurmfun._format.ranges import Ranges
 from slurmfun._format.settings import Program, Settings
 from slurmfun._log import logger, plural
 from slurmfun._modules import modules
-from slurmfun._options import OWN_OPTIONS, Layer, merge, rules
+from slurmfun._options import OWN_OPTIONS, Layer, learned_options, merge, rules
 from slurmfun._program.sending import Sender
 from slurmfun._provision.prerequisites import Prerequisites
 from slurmfun._run.open_run import OpenRun
@@ -121,6 +121,13 @@ def prepare(
         upgrades.refuse_newer_options(snapshot.manifest)
     if expected.policy.slots or expected.policy.time_per_call:
         upgrades.refuse_slots(snapshot.manifest)
+    if learned_options(resources):
+        upgrades.refuse_changes(snapshot.manifest)
+        if snapshot.manifest["executor"]:
+            rules.refuse_auto(resources, "the run of an executor")
+    if resources and (waiting := _left_waiting(view, calls, count)):
+        words = "run %s: resubmit is for calls that have failed, so it leaves %s in the queue. run.update changes those"
+        logger.warning(words, snapshot.id, plural(waiting, "call"))
     links.protect_for(run)
     keeps_old_files = code is not None and not wants_current
     request = Resubmit(
@@ -160,6 +167,17 @@ def _concerned(view: RunView, calls: Ranges | None, *, has_changes: bool) -> tup
             count += len(span)
             batches.add(outcome.batch)
     return count, [snapshot.batches[batch] for batch in batches]
+
+
+def _left_waiting(view: RunView, calls: Ranges | None, concerned: int) -> int:
+    """How many waiting calls the user may think that the resubmission changes."""
+    snapshot = view.snapshot
+    if calls is None and concerned:
+        return 0
+    waiting = Ranges()
+    for batch in snapshot.active.values():
+        waiting |= batch.pending if calls is None else batch.pending & calls
+    return len(waiting - Ranges.of(sorted(snapshot.running)) - view.cancelling - snapshot.resubmitted)
 
 
 def _wants_current_code(sources: list[dict[str, list[str]]], code: str | None, *, corrected: bool) -> bool:

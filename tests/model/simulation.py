@@ -12,7 +12,8 @@ from unittest.mock import patch
 
 from slurmfun._core.run import decide
 from slurmfun._core.run.dispatch import Circumstances
-from slurmfun._core.run.observations import JobSeen, SbatchReplied
+from slurmfun._core.run.limits import Limits
+from slurmfun._core.run.observations import JobSeen, LimitsRead, SbatchReplied
 from slurmfun._core.run.outcomes import Returned
 from slurmfun._core.run.requests import ReportLost, RunRequest
 from slurmfun._format import archive, claims, events, journal, nfs
@@ -225,6 +226,9 @@ class Process:
         for job in (self.world.jobs[job.id] for job in jobs):
             if self.scancel and not job.status.over:
                 self.world.end(job, "CANCELLED")
+
+    def read_limits(self, question):
+        self.replica.observe(LimitsRead(question, Limits()))
 
     def exclude(self, submission, bad_nodes):
         assert bad_nodes != submission.excluded

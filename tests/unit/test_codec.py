@@ -23,7 +23,18 @@ def test_every_name_of_format_1_is_read_and_is_written_again_in_the_current_form
             kinds.update(map(type, decoded))
     newer = {cls.__name__ for cls in set(events.Event.__subclasses__()) - kinds}
     for_workers = {"Retired", "PoolClosed", "PassedOn", "Adopted"}
-    assert newer == {"Recorded", "Lost", "Confirmed", "Reused", "Needs", "Linked", "ClassesCopied", *for_workers}
+    for_sizes = {"Measured", "Updated", "Changed", "Recalled"}
+    assert newer == {
+        "Recorded",
+        "Lost",
+        "Confirmed",
+        "Reused",
+        "Needs",
+        "Linked",
+        "ClassesCopied",
+        *for_workers,
+        *for_sizes,
+    }
 
 
 def holds(new, old):

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def launch_for(run: RunView) -> Launch:
-    theirs, settings = run.snapshot.batches[-1].resources, run.snapshot.settings[-1]
+    theirs, settings = run.snapshot.resources, run.snapshot.settings[-1]
     inherited = {name: theirs[name] for name in INHERITED if name in theirs}
     given = settings.policy.unattended if isinstance(settings.policy.unattended, dict) else {}
     resources = merge(_RESOURCES, inherited, given)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from slurmfun._core.run.model import Batch, Pool, Submission, TrackedJob
+from slurmfun._core.run.limits import Question
+from slurmfun._core.run.model import Batch, Change, Pool, Submission, TrackedJob
 from slurmfun._format.events import Event, Requested
 from slurmfun._format.ranges import Ranges
 from slurmfun._options import Resources
@@ -58,6 +59,32 @@ class ExcludeNodes(NamedTuple):
     bad_nodes: tuple[str, ...]
 
 
+class ReadLimits(NamedTuple):
+    """Ask Slurm what it allows a job with these options."""
+
+    question: Question
+
+
+@dataclass(frozen=True)
+class ReadHistory:
+    """Read the figures of the function's earlier runs."""
+
+
+@dataclass(frozen=True)
+class WriteHistory:
+    """Add this run's figures to those."""
+
+
+class ChangeJobs(NamedTuple):
+    changes: list[Change]
+
+
+class ClaimStarts(NamedTuple):
+    """Try to take the claim to one start of each of these jobs, before the job does."""
+
+    restarts: dict[TrackedJob, int]
+
+
 class Throttle(NamedTuple):
     submission: Submission
 
@@ -66,7 +93,21 @@ class CancelJobs(NamedTuple):
     jobs: list[TrackedJob]
 
 
-Action = AppendEntry | ReadLogs | FenceSlices | WriteBatches | Submit | ExcludeNodes | Throttle | CancelJobs
+Action = (
+    AppendEntry
+    | ReadLogs
+    | FenceSlices
+    | WriteBatches
+    | Submit
+    | ExcludeNodes
+    | ReadLimits
+    | ReadHistory
+    | WriteHistory
+    | ChangeJobs
+    | ClaimStarts
+    | Throttle
+    | CancelJobs
+)
 
 
 def note_done(action: Action, now: float) -> None:
@@ -108,6 +149,10 @@ class Plan:
         # A batch that was never opened has had no jobs, but those before it may have.
         earlier = [batch.id] if batch.opened else [batch.id, *batch.request.after]
         request.after.extend(id for id in earlier if id not in request.after)
+
+    def ask(self, action: ReadLimits | ReadHistory) -> None:
+        if action not in self.other_actions:
+            self.other_actions.append(action)
 
     def actions(self) -> list[Action]:
         """Events come alone, because they change the state that the other actions were chosen for."""

@@ -41,6 +41,9 @@ class CallStates:
         self._changed.clear()
         return self._snapshots.copy()
 
+    def note_new_resources(self) -> None:
+        self._changed.update(self.active.values())
+
     def without_result(self, calls: Ranges) -> list[range]:
         return [span for span, outcome in self.outcomes.among(calls) if not isinstance(outcome, Returned)]
 

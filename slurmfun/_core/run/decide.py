@@ -13,14 +13,17 @@ from collections.abc import Iterable
 from slurmfun._core.run import warm_workers
 from slurmfun._core.run.actions import (
     Action,
+    AppendEntry,
     CancelJobs,
     ExcludeNodes,
     FenceSlices,
     Plan,
+    ReadLogs,
     Slices,
     Submit,
     Throttle,
     WriteBatches,
+    WriteHistory,
 )
 from slurmfun._core.run.diagnosis import job_on
 from slurmfun._core.run.dispatch import Circumstances, Dispatch, dead_starts
@@ -29,6 +32,7 @@ from slurmfun._core.run.model import Batch, Pool, Submission, TrackedJob
 from slurmfun._core.run.shared_workers import SharedWorkers
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.submit_limit import Queue
+from slurmfun._core.run.waiting_jobs import WaitingJobs
 from slurmfun._format import events
 from slurmfun._format.events import Cause, Failure
 from slurmfun._format.ranges import Ranges
@@ -50,13 +54,14 @@ def decide(state: RunState, context: Circumstances) -> list[Action]:
     if not state.jobs.missing_journals:  # Otherwise calls that have a result could be run again.
         steps += [
             round.take_back_calls,
+            round.waiting_jobs.replace_recalled,
             round.judge_stopped_calls,
             round.judge_jobs,
             round.retry_exceptions,
             round.open_batches,
         ]
-        steps += [round.end_abandoned_calls, round.submit]
-    for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs):
+        steps += [round.end_abandoned_calls, round.submit, round.waiting_jobs.change]
+    for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs, round.remember):
         step()
         if round.plan.events:
             return round.plan.actions()
@@ -75,7 +80,7 @@ def judge_only(state: RunState, context: Circumstances) -> list[Action]:
     for step in (round.take_back_calls, round.judge_stopped_calls, round.judge_jobs):
         if not round.plan.events:
             step()
-    return [action for action in round.plan.actions() if not isinstance(action, FenceSlices)]
+    return [action for action in round.plan.actions() if isinstance(action, AppendEntry | ReadLogs)]
 
 
 def should_record(state: RunState) -> bool:
@@ -113,6 +118,7 @@ def count_unsent(state: RunState) -> int:
 class _Round:
     def __init__(self, state: RunState, context: Circumstances) -> None:
         self.state, self.context, self.plan = state, context, Plan()
+        self.waiting_jobs = WaitingJobs(state, self.plan, context)
 
     def dispatch(self, pool: Pool) -> Dispatch:
         return (SharedWorkers if pool.policy.workers else JobPerCall)(self.state, pool, self.plan, self.context)
@@ -197,7 +203,7 @@ class _Round:
         state, add = self.state, self.plan.events.append
         # A fence may have left calls without a worker, so a pool with fences is judged even if no job has ended.
         by_pool: dict[Pool, list[TrackedJob]] = {batch.pool: [] for batch in state.calls.ready.values() if batch.fenced}
-        for job in sorted(state.jobs.to_judge, key=lambda job: job.number):
+        for job in sorted(state.jobs.to_judge - state.jobs.recalled.keys(), key=lambda job: job.number):
             status, pool = job.status, job.submission.pool
             if job.ended is None:
                 if self.dispatch(pool).matters(job):
@@ -245,6 +251,14 @@ class _Round:
     def dismiss_jobs(self) -> None:
         for pool in {each.pool: None for each in self.state.jobs.live_submissions.values() if not each.batch}:
             self.dispatch(pool).dismiss_jobs()
+
+    def remember(self) -> None:
+        """The history gets the run's figures when it has ended, and before that each time that they have doubled."""
+        figures = self.state.figures
+        learns = figures.earlier is not None
+        is_due = self.state.done or (learns and figures.changes >= 2 * figures.saved)
+        if figures.function and figures.changes > figures.saved and is_due:
+            self.plan.other_actions.append(WriteHistory())
 
     def submit(self) -> None:
         """Each queue has one submission at a time, because its reply may change what the next should be."""

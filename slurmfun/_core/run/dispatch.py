@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from slurmfun._core.run import retries
-from slurmfun._core.run.actions import Plan
+from slurmfun._core import sizing
+from slurmfun._core.run import retries, sizes
+from slurmfun._core.run.actions import Plan, ReadHistory, ReadLimits
 from slurmfun._core.run.diagnosis import a_rank_died_first, diagnose, job_on, may_have_left_records
+from slurmfun._core.run.limits import Limits, question_for
 from slurmfun._core.run.model import Batch, Pool, TrackedJob
 from slurmfun._core.run.state import RunState
 from slurmfun._format import logs
@@ -15,6 +17,7 @@ from slurmfun._format.events import Cause, Confirmed, Failed, Failure, Submitted
 from slurmfun._format.layout import RAISED_LINE
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import IN_ALLOCATION, STEP_ROWS_SECONDS, UNEXPLAINED, UNKNOWN
+from slurmfun._options import Resources
 
 
 class Circumstances(NamedTuple):
@@ -28,11 +31,35 @@ class Circumstances(NamedTuple):
     may_submit: bool = True  # It is False while a follow-up job waits for the next place in the queue.
 
 
-class Dispatch(abc.ABC):
-    """Decides for one pool. It only reads the state, and adds what it decides to the plan."""
+class Decision:
+    """A part of one decision. It only reads the state, and adds what it decides to the plan."""
+
+    def __init__(self, state: RunState, plan: Plan, context: Circumstances) -> None:
+        self.state, self.plan, self.context = state, plan, context
+
+    def limits_at(self, resources: Resources) -> Limits | None:
+        """What Slurm allows such a job. It is None while this process has yet to hear."""
+        if self.state.manifest["scheduler"] == "local":
+            return Limits()
+        if (limits := self.state.limits.get(question := question_for(resources))) is None:
+            self.plan.ask(ReadLimits(question))
+        return limits
+
+    def limits_for(self, pool: Pool) -> Limits | None:
+        """The same for a pool. If that learns its sizes, they are None until the history has been read too."""
+        limits = self.limits_at(pool.resources)
+        if sizes.learned_in(self.state.manifest, pool) and self.state.figures.earlier is None:
+            self.plan.ask(ReadHistory())
+            return None
+        return limits
+
+
+class Dispatch(Decision, abc.ABC):
+    """Decides for one pool."""
 
     def __init__(self, state: RunState, pool: Pool, plan: Plan, context: Circumstances) -> None:
-        self.state, self.pool, self.plan, self.context = state, pool, plan, context
+        super().__init__(state, plan, context)
+        self.pool = pool
 
     @abc.abstractmethod
     def cut_slices(self, calls: Ranges) -> list[int]:
@@ -67,22 +94,28 @@ class Dispatch(abc.ABC):
             call, cause = Ranges.of([index]), stop.failure.cause
             has_own_limit = cause is Cause.TIME_LIMIT or (cause is Cause.OUT_OF_MEMORY and batch.mem_per_call)
             if not has_own_limit:
-                self.retry_or_fail(batch, call, stop.failure)
+                if self.knows_how_far_to_grow(cause, [batch]):
+                    self.retry_or_fail(batch, call, stop.failure)
             elif limits := retries.limits_for_retry(batch, cause):
                 attempt, used = batch.request.attempt + 1, batch.request.retries + 1
                 self.plan.request(batch, call, attempt=attempt, retries=used, reason=str(cause), limits=limits)
             else:
                 self.plan.events.append(Failed(batch.id, call, stop.failure))
 
-    def end_abandoned_calls(self) -> None:  # noqa: B027
+    def end_abandoned_calls(self) -> None:
         """Retry or fail the ready calls that no job will be submitted for."""
 
-    def dismiss_jobs(self) -> None:  # noqa: B027
+    def dismiss_jobs(self) -> None:
         """Stop the jobs that are no longer needed, other than those of single calls that have been cancelled."""
 
-    def add_submission(self, batch: int | None, calls: Ranges, tasks: Ranges, throttle: int | None) -> None:
-        as_array, time = self.context.array_limit != 0, self.context.cluster_time
-        self.plan.events.append(Submitted(self.pool.id, batch, calls, tasks, throttle, as_array, time))
+    def add_submission(self, batch: Batch | None, calls: Ranges, tasks: Ranges, throttle: int | None) -> None:
+        as_array, time, resources = self.context.array_limit != 0, self.context.cluster_time, None
+        if sizes.learned_in(self.state.manifest, self.pool):
+            if (limits := self.limits_for(self.pool)) is None:
+                return
+            resources = sizes.Sizes(self.state, self.pool, batch, limits, time).for_new_jobs()
+        id = batch.id if batch else None
+        self.plan.events.append(Submitted(self.pool.id, id, calls, tasks, throttle, as_array, time, resources))
 
     def died_with_its_driver(self, job: TrackedJob) -> bool:
         is_own_child = self.state.manifest["scheduler"] == "local" or job.submission.cluster.startswith(IN_ALLOCATION)
@@ -100,6 +133,8 @@ class Dispatch(abc.ABC):
         if not job.log_read:
             self.plan.logs_to_read.append(job)
             return False
+        if not self.knows_how_far_to_grow(failure_of(job).cause, job.submission.batches()):
+            return False
         if job.status.state == UNKNOWN and not job.status.accounted:
             return self.has_waited_for_files(job, job.status.forgotten_for or 0)
         unexplained = job.status.state in UNEXPLAINED and not job.status.accounted
@@ -112,14 +147,33 @@ class Dispatch(abc.ABC):
         is_complete = job.closed() and any(journal.batch or journal.load_error for journal in job.last_start())
         return not expects_records or is_complete or self.has_waited_for_files(job)
 
+    def knows_how_far_to_grow(self, cause: Cause, batches: Iterable[Batch]) -> bool:
+        """False if a call that ends so may get more, and Slurm has yet to say how much it allows."""
+        if (option := retries.lacking(cause)) is None:
+            return True
+        is_learned = option in sizes.learned_in(self.state.manifest, self.pool)
+        may_grow = is_learned or any(retries.may_grow(batch, option) for batch in batches)
+        return not may_grow or self.limits_at(self.pool.resources) is not None
+
     def retry_or_fail(self, batch: Batch, calls: Ranges, failure: Failure, **changes: Any) -> None:
         assert failure.job is not None
-        resources = retries.resources_for_retry(batch, failure.cause, self.state.jobs[failure.job].status)
-        if resources is None:
-            self.plan.events.append(Failed(batch.id, calls, failure))
-        else:
-            changes = {"attempt": batch.request.attempt + 1, "reason": str(failure.cause)} | changes
-            self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
+        job, option = self.state.jobs[failure.job], retries.lacking(failure.cause) or ""
+        limits = self.state.limits.get(question_for(self.pool.resources), Limits())
+        had, most = (retries.given_to(job, option), sizes.ceiling(self.pool, option, limits)) if option else (0, 0)
+        changes.setdefault("attempt", batch.request.attempt + 1)
+        changes["reason"] = str(failure.cause)
+        if option in sizes.learned_in(self.state.manifest, self.pool) and job.status.state != "DEADLINE":
+            had = had or limits.default(self.pool.resources, option) or 0
+            # A site may give less than is asked for, so each kill counts for more than the one before.
+            exceeded = max(had, sizing.GROWTH * batch.request.exceeded.get(option, 0))
+            if had and exceeded < most:
+                # The workers that are running have too little, so the call must be out of their reach.
+                changes.update(exceeded=batch.request.exceeded | {option: exceeded}, new_pool=job.call is None)
+                return self.plan.request(batch, calls, **changes)
+        elif (resources := retries.resources_for_retry(batch, failure.cause, job, most, limits)) is not None:
+            return self.plan.request(batch, calls, resources, retries=batch.request.retries + 1, **changes)
+        words = retries.why_not_more(batch, option, had, limits) if option else ""
+        return self.plan.events.append(Failed(batch.id, calls, failure._replace(message=failure.message + words)))
 
 
 def failure_of(job: TrackedJob, *, began: bool = False, call: int | None = None) -> Failure:

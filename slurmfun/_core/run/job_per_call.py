@@ -21,7 +21,7 @@ class JobPerCall(Dispatch):
             total = sum(len(other.ready) for other in self.state.calls.ready.values() if not other.slices)
             is_limited = self.state.submit_limits[self.pool.queue].known
             throttle = min(len(calls), free if is_limited else max(1, free * len(calls) // total))
-        self.add_submission(batch.id, calls, self._task_numbers(calls), throttle)
+        self.add_submission(batch, calls, self._task_numbers(calls), throttle)
 
     def _task_numbers(self, calls: Ranges) -> Ranges:
         """`aftercorr` pairs tasks by their numbers, so there each task must have the number of its call."""

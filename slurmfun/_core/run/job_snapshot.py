@@ -68,7 +68,7 @@ class JobSnapshot(NamedTuple):
             cluster=submission.cluster,
             log=job.log,
             call=job.call,
-            resources=pool.resources,
+            resources=job.resources,
             generation=pool.generation,
             submitted=submission.request.time,
             status=job.status,

@@ -11,6 +11,7 @@ from slurmfun._format import claims, owners
 from slurmfun._format.events import Accepted, Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
+from slurmfun._options import Resources
 
 
 class Jobs(dict[int, TrackedJob]):
@@ -22,6 +23,8 @@ class Jobs(dict[int, TrackedJob]):
         self.to_judge: set[TrackedJob] = (
             set()
         )  # They have ended or been requeued, and that may still call for a decision.
+        self.running: set[TrackedJob] = set()  # They have started, and have not been seen to leave.
+        self.recalled: dict[TrackedJob, int] = {}  # Until the claim is settled, how often each had been requeued.
         self.to_cancel: set[TrackedJob] = set()
         self.missing_journals: set[TrackedJob] = set()  # They seem to have stored results that cannot be seen yet.
         self.reporting: list[tuple[Journal, str]] = []  # Each file of reports: its journal, and the end of its name.
@@ -40,6 +43,11 @@ class Jobs(dict[int, TrackedJob]):
 
     def note_change(self, job: TrackedJob) -> None:
         self.changed[job] = None
+        has_started = job.status.state == "RUNNING" or (job.journals and job.last_start())
+        if has_started and not (job.status.over or job.closed()):
+            self.running.add(job)
+        else:
+            self.running.discard(job)
 
     def add_array(self, submission: Submission, event: Accepted) -> None:
         request, calls = submission.request, iter(submission.request.calls)
@@ -48,7 +56,7 @@ class Jobs(dict[int, TrackedJob]):
         submission.owner = owner.until(event.time) if event.time else owner
         for number, task in enumerate(request.tasks, submission.first_job):
             id = f"{event.array}_{task}" if request.as_array else event.array
-            self._add(TrackedJob(number, id, submission, next(calls, None)))
+            self._add(TrackedJob(number, id, submission, next(calls, None), submission.resources))
 
     def _add(self, job: TrackedJob) -> None:
         submission = job.submission
@@ -84,6 +92,7 @@ class Jobs(dict[int, TrackedJob]):
         self.note_change(job)
         self.to_judge.add(job)  # Its journal may not have been read to the end.
         self.to_cancel.discard(job)
+        self.recalled.pop(job, None)
 
     def requeue(self, job: TrackedJob) -> None:
         if job.status == job.ended:  # This process has not seen the requeue for itself.
@@ -97,7 +106,23 @@ class Jobs(dict[int, TrackedJob]):
         for job in filter(None, map(self.live.get, numbers)):
             job.dismissed = True
             self.to_cancel.add(job)
+            self.recalled.pop(job, None)
             self.note_change(job)
+
+    def change(self, numbers: Iterable[int], resources: Resources) -> None:
+        for job in map(self.__getitem__, numbers):
+            job.resources = resources
+            self.note_change(job)
+
+    def recall(self, starts: Iterable[tuple[int, int]]) -> None:
+        for number, restart in starts:
+            self[number].was_recalled = True
+            self.recalled[self[number]] = restart
+
+    def note_start_claim(self, job: TrackedJob, holder: str) -> None:
+        job.cannot_start = holder == claims.DRIVER
+        if not job.cannot_start:
+            self.recalled.pop(job, None)
 
     def pass_on(self, numbers: Iterable[int]) -> None:
         for number in numbers:

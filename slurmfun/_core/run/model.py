@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from slurmfun._core.run.outcomes import Raised, Stop
@@ -50,7 +49,7 @@ class Pool:
     def policy(self) -> Policy:
         return self.settings.policy
 
-    @cached_property
+    @property
     def queue(self) -> Queue:
         return queue_of(self.resources)
 
@@ -121,6 +120,8 @@ class Submission:
     first_job: int
     throttle: int | None
     throttle_sent: int | None
+    resources: Resources  # What its waiting jobs ask for.
+    figures_then: dict[str, int]  # How many figures of memory and time the run had when that was chosen.
     excluded: tuple[str, ...] = ()  # The bad nodes that this process has last tried to keep its jobs from.
     excluded_at: float = 0
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
@@ -131,6 +132,9 @@ class Submission:
     jobs: dict[str, TrackedJob] = field(default_factory=dict)
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
+    # These are known only to the process that asks Slurm to change its jobs.
+    change_reply: tuple[Change, bool] | None = None  # The change, and whether it was made.
+    refuses_change: bool = False
 
     def adopt(self, script: str, busy: list[str]) -> None:
         """Note that its jobs have come from an earlier run, and which of them were still in a call there."""
@@ -148,16 +152,29 @@ class Submission:
         return [self.batch] if self.batch else self.pool.busy()
 
 
+class Change(NamedTuple):
+    """What Slurm is to give the waiting jobs of one array."""
+
+    submission: Submission
+    jobs: list[TrackedJob]
+    resources: Resources
+    before: Resources  # These two have the site's defaults filled in.
+    after: Resources
+    is_needed: bool  # Whether it is worth their place in the queue.
+
+
 @dataclass(eq=False, slots=True)
 class TrackedJob:
     number: int
     id: str
     submission: Submission
     call: int | None  # None for a worker, which claims slices.
+    resources: Resources  # What it asks for, or has asked for.
     status: JobStatus = _PENDING  # The latest that is known.
     ended: JobStatus | None = None  # What the ledger says of its end.
     cause: Cause | None = None  # Why it left work undone.
     dismissed: bool = False
+    was_recalled: bool = False
     retired: bool = False
     passed_on: bool = False
     was_busy: bool = False  # Whether it was in a call of an earlier run when it was adopted.
@@ -169,6 +186,7 @@ class TrackedJob:
     log_tail: str | None = None  # None if there is no log.
     fenced_through: int = -1  # The slices of its starts up to this one have been fenced.
     cancelled_at: float | None = None
+    cannot_start: bool = False  # Whether the driver has the claim to its next start.
 
     @property
     def log(self) -> str:
@@ -183,6 +201,11 @@ class TrackedJob:
         """The journals, one for each rank, of its latest start. A job starts again each time that it is requeued."""
         latest = max([self.status.restarts, *(journal.restart for journal in self.journals)])
         return [journal for journal in self.journals if journal.restart == latest]
+
+    def began(self) -> float:
+        """When its latest start did, or 0 if that is not known."""
+        started = self.status.started if self.status.state == "RUNNING" else None
+        return started or min((journal.began for journal in self.last_start()), default=0)
 
     def counted_starts(self) -> set[int]:
         """The starts that raised a `Continue` which counts against `max_continues`."""
@@ -265,6 +288,7 @@ class Journal:
     calls_stopped: int = 0  # Those that have ended with their slot's process.
     seconds: float = 0  # The time spent in the function.
     longest: float = 0  # That of the slowest call.
+    peak: int = 0  # The bytes of the heaviest call that has returned, where a parent has measured them.
     value: Location | None = None  # Where its latest value is. A call has returned once every rank has one.
     continued: Counter[tuple[int, int]] = field(
         default_factory=Counter

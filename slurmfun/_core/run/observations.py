@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from slurmfun._core.run.actions import Action
-from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
+from slurmfun._core.run.figures import History
+from slurmfun._core.run.limits import Limits, Question
+from slurmfun._core.run.model import Batch, Change, Journal, Submission, TrackedJob
 from slurmfun._format.events import Record
 from slurmfun._format.status import JobStatus, SbatchReply
 
@@ -46,6 +48,24 @@ class SbatchReplied(NamedTuple):
     reply: SbatchReply
 
 
+class LimitsRead(NamedTuple):
+    question: Question
+    limits: Limits
+
+
+class HistoryRead(NamedTuple):
+    history: History
+
+
+class ChangeReplied(NamedTuple):
+    change: Change
+    is_made: bool
+
+
+class StartsClaimed(NamedTuple):
+    holders: dict[TrackedJob, str]
+
+
 class WritesTried(NamedTuple):
     """Why the run directory could not be written this time, or None if all went well."""
 
@@ -67,6 +87,10 @@ Observation = (
     | LogRead
     | SlicesFenced
     | SbatchReplied
+    | LimitsRead
+    | HistoryRead
+    | ChangeReplied
+    | StartsClaimed
     | WritesTried
     | Done
 )

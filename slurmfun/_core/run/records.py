@@ -99,6 +99,8 @@ def _pass_calls(journal: Journal, record: Record, *, counted: bool) -> None:
     journal.calls_stopped += record.kind == kinds.STOPPED
     if record.kind == kinds.VALUE:
         journal.value = Location(journal.path, record.start, record.stop)
+        if journal.slots and record.peaks:
+            journal.peak = max(journal.peak, max(memoryview(record.peaks).cast("I")) << 10)
     elif record.kind == kinds.CONTINUE:
         journal.continued[call := (journal.batch.id, record.first)] += 1
         journal.counted += Counter({call: counted})

@@ -101,6 +101,7 @@ class Resubmit(RunRequest):
                     retries=0,
                     continues=0,
                     limits={},
+                    exceeded={},
                     reason="",
                     held=_held_again(state, batch, changed[base]),
                     replaces_code=_code_of(changed[base]) != _code_of(batch.pool.settings),

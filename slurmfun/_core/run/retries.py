@@ -3,10 +3,12 @@
 import math
 
 from slurmfun._core.causes import CAUSES, Again
-from slurmfun._core.run.model import Batch
+from slurmfun._core.run.limits import Limits, asked_for
+from slurmfun._core.run.model import Batch, TrackedJob
 from slurmfun._format.events import Cause
-from slurmfun._format.status import JobStatus
-from slurmfun._options import Resources, RetryPolicy
+from slurmfun._options import MEMORY_OPTIONS, Resources, RetryPolicy, amount_of, format_duration, format_size
+
+_GROWS = {Again.WITH_MORE_MEMORY: "mem", Again.WITH_MORE_TIME: "time"}
 
 
 def covers_exception(batch: Batch, types: list[str]) -> bool:
@@ -14,23 +16,55 @@ def covers_exception(batch: Batch, types: list[str]) -> bool:
     return policy is not None and not set(policy["on"]).isdisjoint(types)
 
 
-def resources_for_retry(batch: Batch, cause: Cause, given: JobStatus) -> Resources | None:
-    """What to ask for next time, or None if the failure is final."""
+def lacking(cause: Cause) -> str | None:
+    """The option of which a job that has ended so had too little."""
+    return _GROWS.get(CAUSES[cause].again)
+
+
+def given_to(job: TrackedJob, option: str) -> int:
+    """How much "mem" or "time" a job had, or 0 if nothing says. Slurm rounds a time limit up to minutes."""
+    shown = job.status.mem if option == "mem" else job.status.time_limit
+    return shown or asked_for(job.resources, option) or 0
+
+
+def may_grow(batch: Batch, option: str) -> bool:
+    """Whether `Retry` gives a call more of this."""
+    policy = _policy(batch)
+    return policy is not None and (policy["mem"] if option == "mem" else policy["time"]) > 1
+
+
+def resources_for_retry(batch: Batch, cause: Cause, job: TrackedJob, most: int, limits: Limits) -> Resources | None:
+    """What to ask for next time, or None if the failure is final. Growth ends at `most`."""
     policy, resources = _policy(batch), batch.pool.resources
-    again = CAUSES[cause].again
-    if policy is None or again is Again.NEVER:
+    if policy is None or CAUSES[cause].again is Again.NEVER:
         return None
-    if again is Again.WITH_MORE_MEMORY:
-        option = next((name for name in ("mem_per_cpu", "mem_per_gpu") if name in resources), "mem")
-        now, cap = int(resources.get(option, given.mem or 0)), policy["max_mem"]
-        if cap and option != "mem" and given.mem:
-            cap = cap * now // given.mem  # The cap is on the job's memory, whichever way it is asked for.
-        return _grow(resources, option, now, policy["mem"], cap)
-    if again is Again.WITH_MORE_TIME:
-        # Slurm rounds a limit up to minutes, and growth within the same minute would be none.
-        now = max(int(resources.get("time", 0)), given.time_limit or 0)
-        return _grow(resources, "time", now, policy["time"], policy["max_time"])
-    return resources
+    if (option := lacking(cause)) is None:
+        return resources
+    had = given_to(job, option)
+    if option == "time":
+        name, now, factor = option, max(amount_of(resources, option), had), policy["time"]
+    else:
+        name = next((each for each in MEMORY_OPTIONS if each in resources), "mem")
+        now, factor = amount_of(resources, name) if name in resources else had, policy["mem"]
+        if name != "mem" and had:  # The ceiling is on the job's memory, whichever way it is asked for.
+            most = most * (amount_of(job.resources, name) or now) // had
+    grown = min(math.ceil(now * factor), most)
+    return limits.narrowed(resources | {name: grown}) if grown > now else None
+
+
+def why_not_more(batch: Batch, option: str, had: int, limits: Limits) -> str:
+    """Words to add to a failure, if a ceiling is why the call does not go again."""
+    policy, most, names = batch.pool.policy.retries, limits.most(option), [each.name for each in limits.partitions]
+    own = policy and (policy["max_mem"] if option == "mem" else policy["max_time"])
+    if not most:
+        return f". This site refuses any request for {'memory' if option == 'mem' else option}"
+    if had >= most:
+        return f". Partition {' or '.join(names)} allows a job at most {in_words(option, most)}"
+    return f". Retry's max_{option} is {in_words(option, own)}" if own and had >= own else ""
+
+
+def in_words(option: str, amount: float) -> str:
+    return format_size(amount * 2**20) if option == "mem" else format_duration(amount)
 
 
 def limits_for_retry(batch: Batch, cause: Cause) -> dict[str, float] | None:
@@ -48,9 +82,3 @@ def limits_for_retry(batch: Batch, cause: Cause) -> dict[str, float] | None:
 def _policy(batch: Batch) -> RetryPolicy | None:
     policy = batch.pool.policy.retries
     return policy if policy and batch.request.retries < policy["times"] else None
-
-
-def _grow(resources: Resources, option: str, now: int, factor: float, cap: int | None) -> Resources | None:
-    grown = math.ceil(now * factor)
-    grown = min(grown, cap or grown)
-    return resources | {option: grown} if grown > now else None

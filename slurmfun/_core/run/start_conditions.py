@@ -12,7 +12,8 @@ def resources_for(state: RunState, submission: Submission) -> Resources:
     """
     pool, request = submission.pool, submission.request
     batches = submission.batches()
-    resources: Resources = {"job_name": state.manifest["name"], **one_node_for_gpus(pool.resources, pool.policy.launch)}
+    resources: Resources = {"job_name": state.manifest["name"]}
+    resources |= one_node_for_gpus(submission.resources, pool.policy.launch)
     dependency = str(resources.get("dependency", ""))
     met = {name for name, value in pool.resources.items() if (name, value) in state.conditions_met}
     if state.manifest["executor"] and any(not batch.request.after and not batch.begun for batch in batches):

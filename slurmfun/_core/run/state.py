@@ -13,7 +13,9 @@ from slurmfun._core.run import actions, observations, records
 from slurmfun._core.run.bad_nodes import BadNodes
 from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.endings import Endings
+from slurmfun._core.run.figures import Figures
 from slurmfun._core.run.jobs import Jobs
+from slurmfun._core.run.limits import Limits, Question
 from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
 from slurmfun._core.run.outcomes import Raised, Returned, Stop
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
@@ -27,6 +29,7 @@ from slurmfun._format.reports import Values
 from slurmfun._format.settings import Policy, Settings
 from slurmfun._format.stage_inputs import Need
 from slurmfun._format.status import Refusal, SbatchReply
+from slurmfun._options import Layer, merge, without_auto
 
 START_CONDITIONS = ("dependency", "begin", "hold")
 
@@ -42,6 +45,8 @@ class RunState:
         self.submissions: list[Submission] = []
         self.jobs = Jobs(manifest)
         self.bad_nodes = BadNodes()
+        self.figures = Figures()
+        self.limits: dict[Question, Limits] = {}  # Those that this process has asked Slurm for.
         self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
         self.reused_reports: list[tuple[int, Values]] = []
         # These four are replaced and never changed, so that snapshots can share them.
@@ -123,6 +128,7 @@ class RunState:
             jobs=self.jobs.snapshot(),
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
+            resources=self.batches[-1].pool.resources if self.batches else {},
             active=self.calls.snapshot_of_active(),
             open_pool=PoolSnapshot.of(self.open_pools[-1]) if self.open_pools else None,
             is_submitting=bool(self.unconfirmed),
@@ -170,6 +176,18 @@ class RunState:
                         self.calls.unsend(withdrawn.batch, withdrawn.request.calls)
                 case events.Throttled(submission, throttle):
                     self.submissions[submission].throttle = throttle
+                case events.Measured(function, code, sizes):
+                    self.figures.describe(function, code, sizes)
+                case events.Updated(changes):
+                    self._update(changes)
+                case events.Changed(id, jobs, resources):
+                    changed = self.submissions[id]
+                    changed.resources, changed.figures_then = resources, self.figures.counts()
+                    changed.change_reply = None
+                    self.jobs.change(jobs, resources)
+                case events.Recalled(id, starts):
+                    self.submissions[id].change_reply = None
+                    self.jobs.recall(starts)
                 case events.Dismissed(jobs):
                     self.jobs.dismiss(jobs)
                 case events.Retired(jobs):
@@ -189,6 +207,7 @@ class RunState:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
                     self.jobs.end(self.jobs[event.job], event)
                     self._note_cut_short(self.jobs[event.job], event.blamed)
+                    self._measure(self.jobs[event.job])
                 case events.Confirmed(job, name):
                     self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
@@ -239,6 +258,18 @@ class RunState:
                     self.jobs.note_fenced(batch, first, holder)
             case observations.SbatchReplied(id, reply) if id in self.unconfirmed:
                 self._take_reply(self.unconfirmed[id], reply, now)
+            case observations.LimitsRead(question, limits):
+                self.limits[question] = limits
+            case observations.HistoryRead(history):
+                self.figures.take_history(history)
+            case observations.ChangeReplied(change, is_made):
+                change.submission.refuses_change = not is_made
+                change.submission.change_reply = (change, is_made) if is_made or change.is_needed else None
+            case observations.StartsClaimed(holders):
+                for job, holder in holders.items():
+                    self.jobs.note_start_claim(job, holder)
+            case observations.Done(actions.WriteHistory()):
+                self.figures.saved = self.figures.changes
             case observations.WritesTried(error):
                 self.write_error = (self.write_error[0] if self.write_error else now, error) if error else None
             case observations.Done(actions.WriteBatches(batches, pools)):
@@ -261,6 +292,14 @@ class RunState:
     def pool_for(self, settings: int, resources: object) -> Pool | None:
         return self._pool_for.get((self._pools_of[settings], json.dumps(resources, sort_keys=True)))
 
+    def _update(self, changes: Layer) -> None:
+        self._pool_for.clear()
+        for pool in self.pools:
+            pool.resources = merge(pool.resources, changes)
+            self._pool_for[self._pools_of[pool.settings_number], json.dumps(pool.resources, sort_keys=True)] = pool
+        self.calls.note_new_resources()
+        self.submit_limits.clear()
+
     def _add_batch(self, event: events.Requested) -> None:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
             settings, generation = self.settings[event.settings], self._generation_of[event.settings]
@@ -277,6 +316,9 @@ class RunState:
             self.calls.stay_failed -= event.calls
         if event.replaces_code:
             self.endings.void_results(event.calls, batch)
+        for option, had in event.exceeded.items():
+            if any(had > self.batches[earlier].request.exceeded.get(option, 0) for earlier in event.after):
+                self.figures.note_kills(event.calls, option, had)
         for earlier in event.after:
             self.calls.take(self.batches[earlier], event.calls)
         self.calls.put(batch, event.calls)
@@ -303,7 +345,10 @@ class RunState:
     def _add_submission(self, event: events.Submitted) -> None:
         id, pool = len(self.submissions), self.pools[event.pool]
         batch = None if event.batch is None else self.batches[event.batch]
-        self.unconfirmed[id] = Submission(id, event, pool, batch, self._next_job, event.throttle, event.throttle)
+        resources = without_auto(pool.resources) if event.resources is None else event.resources
+        self.unconfirmed[id] = Submission(
+            id, event, pool, batch, self._next_job, event.throttle, event.throttle, resources, self.figures.counts()
+        )
         self.submissions.append(self.unconfirmed[id])
         self._next_job += len(event.tasks)
         if batch:
@@ -351,7 +396,6 @@ class RunState:
     def _take_records(self, journal: Journal, read: list[Record]) -> list[Record]:
         """Give those that were new. Values may be seen again, in the ledger or after they were lost."""
         new = []
-        self.jobs.note_change(journal.job)
         for record in read:
             note = json.loads(record.note) if record.note else {}
             if record.stop > journal.offset:
@@ -374,7 +418,15 @@ class RunState:
                     self._raise(record.first, raised, note["types"])
                 case Stop() as stop if journal.batch:
                     self.calls.note_stop(journal.batch, record.first, journal.job, stop)
+        self.jobs.note_change(journal.job)
+        self._measure(journal.job)
         return new
+
+    def _measure(self, job: TrackedJob) -> None:
+        outcome = None if job.call is None else self.calls.outcomes[job.call]
+        is_its_result = isinstance(outcome, Returned) and outcome.job == job.number
+        if is_its_result or (job.call is None and any(journal.value for journal in job.journals)):
+            self.figures.note_job(job)
 
     # Outcomes
 

@@ -31,6 +31,7 @@ class RunView:
     error: BaseException | None = None  # Why it has stopped following the run.
     entries: int = 0  # How many entries of the ledger the snapshot has.
     unsent: int = 0  # How many calls would not run if the driver left now.
+    outdated: int = 0  # How many waiting jobs have yet to get the latest update.
     reports: Mapping[int, bytes] = field(default_factory=dict)  # Each call's latest, as JSON.
     names: Mapping[int, str] = field(default_factory=dict)  # Those of the calls that a display shows.
     preparing: str = ""  # The environment or the files that it waits for, in words.

@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from slurmfun._jobs.scheduler import Estimate
+from slurmfun._jobs.slurm import replies
 from slurmfun._jobs.slurm.commands import Commands
 from slurmfun._options import Options, Resources, format_duration, parse_slurm_time, to_flags
+from slurmfun._site.link import Output
 
 _START = re.compile(r"to start at (\d+)\b.* using (\d+) processors on nodes (\S+) in partition (\S+)")
 _NODE_FORMAT = "%P|%l|%s|%N|%t|%c|%m|%f"
@@ -33,10 +35,24 @@ async def ask(commands: Commands, resources: Resources, options: Options) -> Est
     output = await commands.attempt("sbatch", "--test-only", *to_flags(resources), "--wrap=true")
     if output.code == 0 and (estimate := parse_estimate(output.err, options)):
         return estimate
-    words = "; ".join(re.sub(r"^(sbatch: error|allocation failure): ", "", line) for line in output.err.splitlines())
+    return Estimate(runnable=False, options=options, reason=await explain(commands, resources, _words_in(output)))
+
+
+async def refusal(commands: Commands, resources: Resources) -> str | None:
+    """Slurm's words if it would refuse such a job, other than for a queue that is full just now."""
+    output = await commands.attempt("sbatch", "--test-only", *to_flags(resources), "--wrap=true")
+    return _words_in(output) if output.code and not re.search(replies.FULL, output.err) else None
+
+
+async def explain(commands: Commands, resources: Resources, words: str) -> str:
+    """Slurm's words, and what the partitions show to be the matter."""
     nodes = await commands.attempt("sinfo", "--all", "--noheader", "--Node", f"--format={_NODE_FORMAT}")
-    hints = _hints(resources, _parse_partitions(nodes.out)) if nodes.code == 0 else ()
-    return Estimate(runnable=False, options=options, reason="; ".join([words, *hints]))
+    return "; ".join([words, *(_hints(resources, _parse_partitions(nodes.out)) if nodes.code == 0 else ())])
+
+
+def _words_in(output: Output) -> str:
+    lines = (re.sub(r"^(sbatch: error|allocation failure): ", "", line) for line in output.err.splitlines())
+    return "; ".join(lines) or f"sbatch exited with code {output.code}"
 
 
 def parse_estimate(text: str, options: Options) -> Estimate | None:

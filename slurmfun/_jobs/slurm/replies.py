@@ -10,6 +10,10 @@ from slurmfun._site.processes import NOT_FOUND
 
 # On a full queue sbatch says this, then retries for two minutes. A smaller array may fit at once.
 SLEEPING = "retrying"
+FULL = (
+    r"MaxSubmitJob|GrpSubmitJobs|MaxJobCount|Resource temporarily unavailable|Unable to create job record"
+    r"|sleeping and retrying"
+)
 PER_USER_LIMIT = re.compile(r"QOSMaxSubmitJobPerUserLimit|AssocMaxSubmitJobLimit")
 
 _JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
@@ -25,11 +29,7 @@ _MAY_PASS = re.compile(
 )
 # The first match decides.
 _REFUSALS = [
-    (
-        Refusal.FULL,
-        r"MaxSubmitJob|GrpSubmitJobs|MaxJobCount|Resource temporarily unavailable|Unable to create job record"
-        r"|sleeping and retrying",
-    ),
+    (Refusal.FULL, FULL),
     (Refusal.CLOSED, r"inactive or drain"),
     (Refusal.TOO_LARGE, r"Invalid job array specification"),
     (

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from slurmfun._core.run.limits import Limits
 from slurmfun._core.run.submit_limit import Queue, queue_of
 from slurmfun._format.ranges import Ranges
 from slurmfun._format.status import Refusal
@@ -19,13 +20,14 @@ from slurmfun._jobs.scheduler import (
     UnavailableError,
     first_cluster,
 )
-from slurmfun._jobs.slurm import estimates, parsers, replies
+from slurmfun._jobs.slurm import changes, estimates, limits, parsers, replies
 from slurmfun._jobs.slurm.commands import Commands, error_line
 from slurmfun._options import Options, Resources, to_flags
 from slurmfun._site.link import Link
 from slurmfun._worker.script import WARNING_SIGNAL
 
 _CONFIG_LIFETIME = 600
+_IDS_IN_AN_ARGUMENT = 20
 _NOW_SECONDS = 5
 _LONGEST_PAUSE = 15
 _PASSING_ERROR_SECONDS = 600  # An error that lasts longer is taken for a machine that is not set up for Slurm.
@@ -206,6 +208,23 @@ class Slurm:
             "scontrol", *await self._cluster_flag(cluster), "update", f"JobId={array}", f"ExcNodeList={nodes}"
         )
 
+    async def change(self, cluster: str, jobs: Sequence[str], before: Resources, after: Resources) -> bool:
+        if not (fields := changes.fields_for(before, after)):
+            return fields is not None
+        flags, named = await self._cluster_flag(cluster), _compact(jobs)
+        for some in _in_arguments(named):
+            if not changes.is_made(await self.commands.attempt("scontrol", *flags, "update", f"JobId={some}", *fields)):
+                return False
+        return True
+
+    async def limits(self, resources: Resources) -> Limits:
+        cluster = first_cluster(resources)
+        return await limits.ask(self.commands, await self._cluster_flag(cluster), await self.config(cluster), resources)
+
+    async def refusal(self, resources: Resources) -> str | None:
+        words = await estimates.refusal(self.commands, resources)
+        return words and await estimates.explain(self.commands, resources, words)
+
     async def reschedule(self, cluster: str, job: str, delay: int, dependency: str) -> None:
         """Change when a waiting job may start, or raise RefusedError."""
         changes = f"JobId={job}", f"StartTime=now+{delay}", f"Dependency={dependency}"
@@ -251,6 +270,11 @@ def _compact(jobs: Sequence[str]) -> list[str]:
     for array, _, task in (job.partition("_") for job in jobs if "_" in job):
         tasks.setdefault(array, Ranges()).add(int(task), int(task) + 1)
     return [job for job in jobs if "_" not in job] + [f"{array}_[{_spans(its)}]" for array, its in tasks.items()]
+
+
+def _in_arguments(ids: list[str]) -> list[str]:
+    """Lists of these ids, with commas, that are short enough for one argument each."""
+    return [",".join(ids[start : start + _IDS_IN_AN_ARGUMENT]) for start in range(0, len(ids), _IDS_IN_AN_ARGUMENT)]
 
 
 def _spans(tasks: Ranges) -> str:

@@ -7,6 +7,7 @@ The follow-up job is itself such a process: the first thing that it does is to q
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from slurmfun._format.status import JobStatus, Refusal
 from slurmfun._jobs.scheduler import UnavailableError, array_of
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.slurm import qos_limits
+from slurmfun._jobs.slurm.scheduler import Slurm
 from slurmfun._log import logger
 from slurmfun._loop import wait_for_event
 from slurmfun._options import Resources
@@ -287,7 +289,9 @@ class Keeper:
             problem = f"Slurm refused the follow-up job: {reply.words.strip().rstrip('.')}. {_ADVICE}"
         elif reply.array and is_untried and not self._is_follow_up_job:
             seconds = int(launch.resources.get("time", 0))
-            lack = await qos_limits.unmet(self._site.scheduler, self.chain.cluster, reply.array, seconds)
+            slurm = self._site.scheduler
+            assert isinstance(slurm, Slurm)
+            lack = await qos_limits.unmet(functools.partial(slurm.show, self.chain.cluster), reply.array, seconds)
             problem = lack and f"the follow-up job could never start, since {lack}. {_ADVICE}"
         if problem:
             self._refused.append(launch.resources)

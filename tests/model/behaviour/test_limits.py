@@ -102,8 +102,10 @@ def test_a_request_that_can_never_pass_fails_at_once(world, cluster, slurm):
     assert world.now - began < 10
 
 
-def test_a_refused_retry_fails_its_call_and_no_other(cluster, stage):
-    retries = slurmfun.Retry(1, mem=1000)
+def test_a_refused_retry_fails_its_call_and_no_other(cluster, slurm, stage):
+    refusal = 1, "", "sbatch: error: Batch job submission failed: Memory specification is out of favour"
+    slurm.wrap("sbatch", lambda argv, real: refusal if "--mem=500M" in argv else real())
+    retries = slurmfun.Retry(1, mem=5)
     run = cluster.map(lambda x: stage.hold(x) if x else hog(400), range(2), mem="100M", retries=retries)
     assert re.match(r"a retry after out of memory was refused: .*Memory spec", str(run.calls[0].exception()))
     stage.open()

@@ -34,10 +34,12 @@ def end_job(state):
 def hog(megabytes):
     """Need so much memory."""
     job = this_job()
-    threads.clock.process.megabytes = megabytes
+    process = threads.clock.process
+    process.megabytes = megabytes
+    process.peak, process.call_peak = max(process.peak, megabytes << 20), max(process.call_peak, megabytes << 20)
     in_all = max(megabytes, sum(slot.megabytes for slot in job.slots.values()))
-    job.peak = max(job.peak, min(in_all, job.array.mem))
-    return megabytes if in_all <= job.array.mem else end_job("OUT_OF_MEMORY")
+    job.peak = max(job.peak, min(in_all, job.mem))
+    return megabytes if in_all <= job.mem else end_job("OUT_OF_MEMORY")
 
 
 class _State:

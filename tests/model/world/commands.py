@@ -8,6 +8,7 @@ from world import worker
 from world.jobs import Array
 
 _USER = "me"
+_FLAGS = {"MinMemoryNode": "mem", "Partition": "partition", "QOS": "qos", "Account": "account"}
 _POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 
 
@@ -19,8 +20,8 @@ def run(slurm, argv, environment, cwd, *, is_foreign):
         flags[flag] = value
     if name == "sbatch":
         return _sbatch(slurm, flags, words, environment, cwd, is_foreign)
-    if name == "sinfo":  # It serves only to explain an estimate.
-        return 0, "", ""
+    if name == "sinfo":  # It gives the size of the nodes, and nothing with which to explain an estimate.
+        return 0, "".join(f"{name}|{slurm.node_megabytes}|8\n" for name in slurm.partitions if "exact" in flags), ""
     if name in ("squeue", "sacct"):
         return (_squeue if name == "squeue" else _sacct)(slurm, flags)
 
@@ -33,7 +34,7 @@ def run(slurm, argv, environment, cwd, *, is_foreign):
     assert name in ("scancel", "scontrol"), f"the model has no {name}"
     if words[0] != "show":
         slurm.world.note(" ".join(argv))
-    return (_scancel if name == "scancel" else _scontrol)(slurm, words, named)
+    return _scancel(slurm, words, named) if name == "scancel" else _scontrol(slurm, words, named, is_foreign)
 
 
 def _indices(text):
@@ -70,17 +71,31 @@ def _sbatch(slurm, flags, words, environment, cwd, is_foreign):
         return refuse("Invalid job array specification")
     if flags.get("partition", "main") in slurm.drained_partitions:
         return refuse("Required partition not available (inactive or drain)")
-    if array.mem > slurm.node_megabytes:
-        first_line = "sbatch: error: Memory specification can not be satisfied\n"
-        return refuse("Requested node configuration is not available", first_line)
+    if too_large := _too_large(slurm, array):
+        return refuse(*too_large)
     if not slurm.has_room_for(flags, len(indices)):
         slurm.follow_ups_without_room += [slurm.clock.now] if array.name == "slurmfun-follow-up" else []
         return refuse(_POLICY, "sbatch: error: QOSMaxSubmitJobPerUserLimit\n")
     return 0, f"{slurm.add(array, indices)}\n", ""
 
 
+def _too_large(slurm, array):
+    """Slurm's reason, and the line before it. Each of the job's partitions must allow it."""
+    partitions, seconds = slurm.partitions_of(array.flags), parse_slurm_time(array.flags.get("time", "0"))
+    if array.mem > slurm.node_megabytes:
+        first_line = "sbatch: error: Memory specification can not be satisfied\n"
+        return "Requested node configuration is not available", first_line
+    if any(array.mem > int(each.get("MaxMemPerNode", array.mem)) for each in partitions) and "mem" in array.flags:
+        return "Memory required by task is not available", ""
+    if any(seconds > parse_slurm_time(each["MaxTime"]) for each in partitions):
+        return "Requested time limit is invalid (missing or exceeds some limit)", ""
+    return None
+
+
 def _test_only(slurm, array):
     """It knows only whether some node could take the job, and not when."""
+    if too_large := _too_large(slurm, array):
+        return 1, "", f"allocation failure: {too_large[0]}\n"
     if not (nodes := slurm.nodes_for(array)):
         return 1, "", "allocation failure: Requested node configuration is not available\n"
     where = f"using {array.cpus} processors on nodes {min(nodes)} in partition main"
@@ -92,7 +107,7 @@ def _stamp(time):
 
 
 def _resources(job):
-    return f"cpu={job.array.cpus},mem={job.array.mem}M,node=1"
+    return f"cpu={job.array.cpus},mem={job.mem}M,node=1"
 
 
 def _squeue(slurm, flags):
@@ -168,23 +183,30 @@ def _scancel(slurm, words, named):
     return 0, "", ""
 
 
-def _scontrol(slurm, words, named):
+def _scontrol(slurm, words, named, is_foreign):
     if words == ["show", "config"]:
         config = {"ClusterName": "model", "MaxArraySize": slurm.max_array_size, "SLURM_VERSION": "22.05.8"}
-        config |= {"MinJobAge": f"{slurm.min_job_age} sec", "SchedulerParameters": "(null)"}
+        config |= {"MinJobAge": f"{slurm.min_job_age} sec", "SchedulerParameters": "(null)", "DefMemPerCPU": 500}
         if slurm.max_array_tasks:
             config["SchedulerParameters"] = f"max_array_tasks={slurm.max_array_tasks}"
         return 0, "".join(f"{name} = {value}\n" for name, value in config.items()), ""
-    if words[0] == "show":  # The model's QOS and partitions have no limits that can be read.
+    if words == ["show", "partition"]:
+        about = ({"PartitionName": name} | slurm.partitions_of({"partition": name})[0] for name in slurm.partitions)
+        return 0, "".join(" ".join(map("=".join, each.items())) + "\n" for each in about), ""
+    if words[0] == "show":  # The model's QOS have no limits that can be read.
         return 0, "", ""
     action, *rest = words
     changes = dict(word.split("=", 1) for word in rest) if action == "update" else {"JobId": rest[0]}
-    if not (jobs := [job for id in changes.pop("JobId").split(",") for job in named(id)]):
+    if not (jobs := [job for id in re.findall(r"\d+(?:_\[.*?\]|_\d+)?", changes.pop("JobId")) for job in named(id)]):
         return 1, "", "Invalid job id specified\n"
     if action == "requeue" and not all(job.array.may_requeue for job in jobs):
         return 1, "", "Requested operation is presently disabled\n"
     if {"StartTime", "Dependency"} & changes.keys() and any(job.state != "PENDING" for job in jobs):
         return 1, "", "Job is no longer pending execution\n"
+    is_raised = any(parse_slurm_time(changes.get("TimeLimit", "0")) > job.time_limit for job in jobs)
+    if is_raised and not (is_foreign or slurm.lets_time_be_raised):
+        return 1, "", "Access/permission denied\n"
+    late = [job for job in jobs if job.state != "PENDING" and _FLAGS.keys() & changes.keys()]
     for job in jobs:
         if action == "requeue":
             job.requeue()
@@ -195,7 +217,7 @@ def _scontrol(slurm, words, named):
         for name, value in changes.items():
             _update(slurm, job, name, value)
     slurm.schedule_soon()
-    return 0, "", ""
+    return int(bool(late)), "", "".join(f"{job.id}: Job is no longer pending execution\n" for job in late)
 
 
 def _update(slurm, job, name, value):
@@ -203,6 +225,8 @@ def _update(slurm, job, name, value):
         job.eligible = slurm.time_of(value)
     elif name == "TimeLimit":
         job.set_time_limit(parse_slurm_time(value))
+    elif name in _FLAGS:
+        job.changed |= {_FLAGS[name]: value} if job.state == "PENDING" else {}
     elif name == "ArrayTaskThrottle":
         job.array.throttle = int(value)
     else:

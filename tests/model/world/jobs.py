@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from slurmfun._options import parse_slurm_time
 from world import worker
@@ -17,7 +17,6 @@ _NOTICES = {
     "REQUEUED": " DUE TO JOB REQUEUE",
 }
 _MEGABYTES_PER_CPU = 500
-_DEFAULT_TIME_LIMIT = 3600
 
 
 def megabytes(text):
@@ -77,7 +76,8 @@ class Job:
         self.id = array.id if index is None else f"{array.id}_{index}"
         self.raw_id = array.id
         self.restarts = 0
-        self.time_limit = parse_slurm_time(array.flags.get("time", "")) or _DEFAULT_TIME_LIMIT
+        self.changed = {}  # The flags that scontrol has given this job alone.
+        self.time_limit = parse_slurm_time(array.flags.get("time", "")) or slurm.default_time(array.flags)
         self.is_held = "hold" in array.flags
         self.journal_delay = slurm.journal_delay  # For how many seconds what it writes cannot be seen.
         self.attempt = None  # The call that it was last in.
@@ -94,6 +94,14 @@ class Job:
         self.submitted, self.started, self.ended = self._clock.time(), None, None
         self.node, self.process, self.log, self.signals = "", None, None, ""
         self.code = self.signal = self.peak = 0
+
+    @property
+    def flags(self):
+        return self.array.flags | self.changed
+
+    @property
+    def mem(self):
+        return replace(self.array, flags=self.flags).mem if self.changed else self.array.mem
 
     @property
     def is_over(self):
@@ -114,7 +122,7 @@ class Job:
         self._write_all()
         variables = {"SLURM_JOB_ID": raw_id, "SLURMD_NODENAME": node, "SLURM_CPUS_ON_NODE": str(self.array.cpus)}
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "1"}
-        variables |= {"SLURM_MEM_PER_NODE": str(self.array.mem)}
+        variables |= {"SLURM_MEM_PER_NODE": str(self.mem)}
         self.process = Process(self._slurm.world, node, encoded(self.array.environment | variables), job=self)
         self.process.on_end = self._process_ended
         self.set_time_limit(self.time_limit, is_awaited="time" in self.array.flags)

@@ -24,6 +24,7 @@ class Process:
         self.frozen_until = 0
         self.attempt = None  # The call that it was last in.
         self.megabytes = 0  # What that call holds.
+        self.peak = self.call_peak = 0  # In bytes, the most that any call has held, and that this one has.
         self.records = []  # What slurmfun has logged in it.
         self.has_handlers = False  # Whether those records also go to the logger's handlers, such as `caplog`.
         self.connections = []

@@ -5,9 +5,11 @@ import math
 import re
 from collections import Counter
 
+from slurmfun._options import parse_slurm_time
 from world import commands
 from world.jobs import Array, Job
 
+_USUAL_PARTITION = {"MaxTime": "2-00:00:00", "DefaultTime": "01:00:00"}
 _FIRST_ID = 100
 _UNREACHABLE = "Unable to contact slurm controller (connect failure)"
 
@@ -18,6 +20,10 @@ class Slurm:
         # A test may change these settings at any time.
         self.nodes = {"n1": 8, "n2": 8}  # How many jobs each runs at once.
         self.node_megabytes = 8000
+        # The fields that scontrol shows of each partition, where they are not the usual ones.
+        self.partitions = {"main": {"Default": "YES"}, "short": {"MaxTime": "5", "DefaultTime": "5"}}
+        self.full_partitions = set()  # Their jobs wait.
+        self.lets_time_be_raised = False  # Of a job that waits. A site may let only administrators do that.
         self.submit_limits = {"tight": 5, "closed": 0}  # By the name of a QOS or a partition, or "" for all jobs.
         self.max_array_size = 1001
         self.max_array_tasks = None
@@ -184,11 +190,17 @@ class Slurm:
     def has_room_for(self, flags, count):
         for name in ("", flags.get("qos", "normal"), flags.get("partition", "main")):
             if name in self.submit_limits:
-                others = [job.array.flags for job in self.live()]
+                others = [job.flags for job in self.live()]
                 used = sum(name in ("", each.get("qos", "normal"), each.get("partition", "main")) for each in others)
                 if used + count > self.submit_limits[name]:
                     return False
         return True
+
+    def partitions_of(self, flags):
+        return [_USUAL_PARTITION | self.partitions.get(name, {}) for name in flags.get("partition", "main").split(",")]
+
+    def default_time(self, flags):
+        return parse_slurm_time(self.partitions_of(flags)[0]["DefaultTime"])
 
     def nodes_for(self, array):
         allowed = set(array.nodes("nodelist") or self.nodes)
@@ -259,8 +271,10 @@ class Slurm:
     def _obstacle(self, job, running):
         if job.is_held:
             return "JobHeldUser"
-        if reason := self.pending_reasons.get(job.array.flags.get("qos")):
+        if reason := self.pending_reasons.get(job.flags.get("qos")):
             return reason
+        if job.flags.get("partition") in self.full_partitions or job.mem > self.node_megabytes:
+            return "Resources"
         if reason := self._unmet_dependency(job.array.flags.get("dependency", "")):
             return reason
         if job.eligible > self.clock.time():

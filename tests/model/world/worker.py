@@ -201,6 +201,19 @@ class _Program(runner.StoredProgram):
             clock.process.megabytes *= not clock.process.is_alive
 
 
+class _Meter:
+    def read(self):
+        return {"max_rss": peak} if (peak := threads.clock.process.peak) else {}
+
+
+class _CallPeaks:
+    def read(self):
+        return threads.clock.process.call_peak
+
+    def reset(self):
+        threads.clock.process.call_peak = 0
+
+
 class _Runner(runner.Runner):
     def _run_coroutine(self, coroutine):
         return threads.clock.process.run_async(coroutine)
@@ -225,7 +238,8 @@ def _constant_replacements():
         (arguments, "Reader", _Arguments),
         (os, "register_at_fork", nothing),
         (shares, "_usable_cpus", nothing),
-        (usage, "CallPeaks", lambda: SimpleNamespace(read=int, reset=nothing)),
+        (usage, "CallPeaks", _CallPeaks),
+        (usage, "_numbers", lambda path: {}),
         # The virtual clock stands still in a call that does not sleep, whatever that call does.
         *((module, "TOO_SHORT_FOR_EFFECTS", -1) for module in (runner, child)),
         (child, "_TOO_SHORT_TO_GROW", -1),
@@ -235,7 +249,7 @@ def _constant_replacements():
         (watch, "_EVERY_WITH_SLOTS", 0.5),
         (main, "gc", SimpleNamespace(freeze=nothing)),
         (runner, "faulthandler", SimpleNamespace(enable=nothing)),
-        (usage, "Meter", lambda: SimpleNamespace(read=dict)),
+        (usage, "Meter", _Meter),
         # Hooks would stay in the real process. So a call's record has only what its values name, and its own folder.
         (Recording, "_watch_process", nothing),
         (variable_hook, "install", lambda on_read, _: setattr(threads.clock.process, "on_variable", on_read)),

@@ -1,0 +1,109 @@
+"""What a run's calls have needed of memory and time, as far as its journals and its ledger show.
+
+Only a call that has returned in a job of this run gives a figure. One that was killed gives a guess, until it returns.
+A worker gives one figure for all of its calls.
+"""
+
+from collections import Counter
+
+from slurmfun._core import sizing
+from slurmfun._core.run.diagnosis import ran_out_of_memory
+from slurmfun._core.run.model import Journal, TrackedJob
+from slurmfun._core.sizing import Figure, Needs
+from slurmfun._format.ranges import Ranges
+
+OPTIONS = ("mem", "time")
+
+History = dict[str, list[Figure]]  # By option.
+
+_PARENT_BYTES = 40 << 20  # About what a node's parent and its sentinel hold.
+_NOTABLE_CACHE = 0.5  # The share of Slurm's peak that a job must have read or written for that to be doubted.
+
+
+class Figures:
+    def __init__(self) -> None:
+        self.function = self.code = ""  # The name of the function's history, and a digest of its code.
+        self.changes = 0
+        self.saved = 0  # How many changes there had been when this process last added the figures to the history.
+        self.earlier: History | None = None  # It is None until this process has read the history.
+        self._sizes = memoryview(b"").cast("d")
+        self._own: dict[str, dict[int, Figure]] = {option: {} for option in OPTIONS}  # By call, or below 0 by worker.
+        self._needs: dict[str, Needs] = {}
+
+    def describe(self, function: str, code: str, sizes: bytes) -> None:
+        self.function, self.code, self._sizes = function, code, memoryview(sizes).cast("d")
+
+    def take_history(self, history: History) -> None:
+        self.earlier = history
+        self._needs.clear()
+
+    def needs(self, option: str) -> Needs:
+        if option not in self._needs:
+            earlier = (self.earlier or {}).get(option, [])
+            self._needs[option] = Needs(option, list(self._own[option].values()), earlier)
+        return self._needs[option]
+
+    def counts(self) -> dict[str, int]:
+        return {option: len(own) for option, own in self._own.items()}
+
+    def size_of(self, call: int) -> float:
+        return self._sizes[call] if self._sizes and call >= 0 else 0
+
+    def note_job(self, job: TrackedJob) -> None:
+        """The job has stored a result."""
+        key = -1 - job.number if job.call is None else job.call
+        if (peak := _peak(job)) and not (ran_out_of_memory(job.status) or job.cause):
+            self._put("mem", key, peak / 2**20)
+        if job.call is not None and not job.submission.pool.policy.checkpoint:
+            self._put("time", key, _seconds(job))
+
+    def note_kills(self, calls: Ranges, option: str, had: int) -> None:
+        for call in calls:
+            self._put(option, call, sizing.GROWTH * had, is_guess=True)
+
+    def killed_with(self, option: str, request: int) -> float:
+        """The most with which a call has been killed and has not returned since, if that explains such a request."""
+        guesses = (each.amount / sizing.GROWTH for each in self._own[option].values() if each.is_guess)
+        return max((had for had in guesses if had < request <= 2 * sizing.GROWTH * had), default=0)
+
+    def to_remember(self, without_result: Ranges) -> History:
+        """A worker's call that was killed, and has since returned, is in the figure of its last worker."""
+        return {
+            option: sizing.to_remember([it for key, it in own.items() if not it.is_guess or key in without_result])
+            for option, own in self._own.items()
+        }
+
+    def _put(self, option: str, key: int, amount: float, *, is_guess: bool = False) -> None:
+        if self._own[option].get(key) != (figure := Figure(self.size_of(key), round(amount, 1), is_guess)):
+            self._own[option].pop(key, None)
+            self._own[option][key] = figure
+            self._needs.pop(option, None)
+            self.changes += 1
+
+
+def _peak(job: TrackedJob) -> float:
+    """The bytes on its fullest node.
+
+    Slurm's samples miss a short peak. They may also count cached files, which fill whatever a job is given, so they
+    are left out if the job has a figure of its own and has read or written much.
+    """
+    on_nodes = Counter[tuple[int, str]]()
+    for journal in job.journals:
+        on_nodes[journal.restart, journal.node] += _own_peak(journal)
+    own, sampled = max(on_nodes.values(), default=0), job.status.usage.get("max_rss") or 0
+    usages = [journal.usage for journal in job.journals]
+    traffic = sum(usage.get(name) or 0 for usage in usages for name in ("disk_read", "disk_write"))
+    return own if own and traffic > sampled * _NOTABLE_CACHE else max(own, sampled)
+
+
+def _own_peak(journal: Journal) -> int:
+    """Until a parent has left, there are only the peaks of its calls."""
+    so_far = journal.peak and journal.peak * journal.slots + _PARENT_BYTES
+    return int(journal.usage.get("max_rss") or so_far)
+
+
+def _seconds(job: TrackedJob) -> float:
+    """Slurm's time includes `setup=` and the start of Python, but is known last."""
+    status = job.status
+    lasted = status.ended - status.started if status.ended and status.started else 0
+    return max([lasted, *(each.usage.get("elapsed") or each.seconds for each in job.last_start())])
