@@ -30,6 +30,7 @@ nav:
       - docs/guide/failures.md
       - docs/guide/long-training.md
       - docs/guide/whole-nodes.md
+      - docs/guide/right-sizes.md
       - docs/migrating.md
       - docs/changelog.md
   - Reference:
@@ -40,6 +41,7 @@ nav:
       - docs/pipelines.md
       - docs/many-short-calls.md
       - docs/slots.md
+      - docs/sizes.md
       - docs/warm-workers.md
       - docs/ssh.md
       - docs/environments.md
