@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from slurmfun._core.run import actions, decide
 from slurmfun._core.run.dispatch import Circumstances
-from slurmfun._core.run.observations import Done, HistoryRead, SbatchReplied, WritesTried
+from slurmfun._core.run.observations import Done, HistoryRead, HistoryWritten, SbatchReplied, WritesTried
 from slurmfun._core.run.state import RunState
 from slurmfun._format.events import Event, Submitted
 from slurmfun._format.status import SbatchReply
@@ -39,6 +39,11 @@ class Driver:
                     again = context.can_write or replica.state is not state
         replica.observe(WritesTried(str(self._write_error) if self._write_error else None))
         return self._write_error
+
+    async def record_figures(self) -> None:
+        if decide.should_remember(self._replica.state):
+            await histories.write(self._replica.directory, self._replica.state)
+            self._replica.observe(HistoryWritten())
 
     async def record_results(self) -> None:
         """Where results lie goes into the ledger with any other entry. This gives it one of its own if need be."""
@@ -80,8 +85,6 @@ class Driver:
             case actions.ReadHistory():
                 self._replica.observe(HistoryRead(await histories.read(self._replica.directory, self._replica.state)))
                 return True
-            case actions.WriteHistory():
-                await histories.write(self._replica.directory, self._replica.state)
             case actions.ReadLimits(question):
                 self._arrays.read_limits(question)
             case actions.ChangeJobs(changes):

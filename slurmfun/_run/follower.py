@@ -213,8 +213,9 @@ class Follower:
             self._disk.ended()
 
     async def _tidy_up(self) -> bool:
-        """Store where the results lie, and fold a run that has ended. True if there is more to fold."""
+        """Store the run's figures and where its results lie, and fold a run that has ended. True if there is more to fold."""
         async with self.recording:
+            await self._driver.record_figures()
             await self._driver.record_results()
         has_news = self._publish()  # In doing so it may have come upon another process's entry.
         if is_due := self._folding.is_due():

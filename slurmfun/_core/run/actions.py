@@ -70,11 +70,6 @@ class ReadHistory:
     """Read the figures of the function's earlier runs."""
 
 
-@dataclass(frozen=True)
-class WriteHistory:
-    """Add this run's figures to those."""
-
-
 class ChangeJobs(NamedTuple):
     changes: list[Change]
 
@@ -102,7 +97,6 @@ Action = (
     | ExcludeNodes
     | ReadLimits
     | ReadHistory
-    | WriteHistory
     | ChangeJobs
     | ClaimStarts
     | Throttle

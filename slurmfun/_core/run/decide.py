@@ -23,7 +23,6 @@ from slurmfun._core.run.actions import (
     Submit,
     Throttle,
     WriteBatches,
-    WriteHistory,
 )
 from slurmfun._core.run.diagnosis import job_on
 from slurmfun._core.run.dispatch import Circumstances, Dispatch, dead_starts
@@ -61,7 +60,7 @@ def decide(state: RunState, context: Circumstances) -> list[Action]:
             round.open_batches,
         ]
         steps += [round.end_abandoned_calls, round.submit, round.waiting_jobs.change]
-    for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs, round.remember):
+    for step in (*steps, round.tend_open_pools, round.release_waiting_workers, round.dismiss_jobs):
         step()
         if round.plan.events:
             return round.plan.actions()
@@ -87,6 +86,13 @@ def should_record(state: RunState) -> bool:
     """Entries are kept small, because encoding one holds up the application's threads."""
     size = sum(100 + len(record.seconds) for records in state.unrecorded.values() for record in records)
     return size > (0 if state.done and not state.open_pools else _RECORD_BYTES)
+
+
+def should_remember(state: RunState) -> bool:
+    """The history gets a run's figures when it has ended and, if it learns, each time that they have doubled."""
+    figures, learns = state.figures, state.figures.earlier is not None
+    is_due = state.done or (learns and figures.changes >= 2 * figures.saved)
+    return bool(figures.function) and figures.changes > figures.saved and is_due
 
 
 def cancellations(batches: Iterable[Batch], calls: Ranges | None, failure: Failure) -> list[events.Event]:
@@ -251,14 +257,6 @@ class _Round:
     def dismiss_jobs(self) -> None:
         for pool in {each.pool: None for each in self.state.jobs.live_submissions.values() if not each.batch}:
             self.dispatch(pool).dismiss_jobs()
-
-    def remember(self) -> None:
-        """The history gets the run's figures when it has ended, and before that each time that they have doubled."""
-        figures = self.state.figures
-        learns = figures.earlier is not None
-        is_due = self.state.done or (learns and figures.changes >= 2 * figures.saved)
-        if figures.function and figures.changes > figures.saved and is_due:
-            self.plan.other_actions.append(WriteHistory())
 
     def submit(self) -> None:
         """Each queue has one submission at a time, because its reply may change what the next should be."""

@@ -57,6 +57,10 @@ class HistoryRead(NamedTuple):
     history: History
 
 
+class HistoryWritten(NamedTuple):
+    """The history has all of the run's figures, as far as it can be written."""
+
+
 class ChangeReplied(NamedTuple):
     change: Change
     is_made: bool
@@ -89,6 +93,7 @@ Observation = (
     | SbatchReplied
     | LimitsRead
     | HistoryRead
+    | HistoryWritten
     | ChangeReplied
     | StartsClaimed
     | WritesTried

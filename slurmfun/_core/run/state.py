@@ -268,7 +268,7 @@ class RunState:
             case observations.StartsClaimed(holders):
                 for job, holder in holders.items():
                     self.jobs.note_start_claim(job, holder)
-            case observations.Done(actions.WriteHistory()):
+            case observations.HistoryWritten():
                 self.figures.saved = self.figures.changes
             case observations.WritesTried(error):
                 self.write_error = (self.write_error[0] if self.write_error else now, error) if error else None

@@ -5,6 +5,8 @@ claim before anything else, and the driver now tries to take that claim first. W
 call, so it is cancelled and another is submitted. Where it loses, the job has started, and is left alone.
 """
 
+from collections.abc import Iterator
+
 from slurmfun._core import sizing
 from slurmfun._core.run.actions import ChangeJobs, ClaimStarts
 from slurmfun._core.run.dispatch import Decision
@@ -53,12 +55,12 @@ class WaitingJobs(Decision):
         state, pool = self.state, submission.pool
         if not ((is_outdated := _is_outdated(submission)) or learned_in(state.manifest, pool)):
             return None
-        if not (jobs := waiting_in(submission)):
+        if not (first := next(waiting_in(submission), None)):
             return None
         if (limits := self.limits_for(pool)) is None or (old_limits := self.limits_at(submission.resources)) is None:
             return None
         sizes = Sizes(state, pool, submission.batch, limits, self.context.cluster_time)
-        had = {option: _has(submission, jobs[0], option, old_limits) for option in sizes.options}
+        had = {option: _has(submission, first, option, old_limits) for option in sizes.options}
         wanted = sizes.resources_with({option: self._request(submission, sizes, option, had[option]) for option in had})
         if wanted == submission.resources:
             return None
@@ -67,7 +69,7 @@ class WaitingJobs(Decision):
         if not is_needed and submission.refuses_change:
             return None  # Asking for less is not worth a place in the queue.
         before, after = old_limits.with_defaults(submission.resources), limits.with_defaults(wanted)
-        return Change(submission, jobs, wanted, before, after, is_needed)
+        return Change(submission, list(waiting_in(submission)), wanted, before, after, is_needed)
 
     def _request(self, submission: Submission, sizes: Sizes, option: str, had: int) -> int | None:
         need = sizes.need(option)
@@ -76,15 +78,15 @@ class WaitingJobs(Decision):
         return asked_for(submission.resources, option) or (sizing.first_request(need, None) if not had else None)
 
 
-def waiting_in(submission: Submission) -> list[TrackedJob]:
+def waiting_in(submission: Submission) -> Iterator[TrackedJob]:
     jobs = (job for job in submission.jobs.values() if job.status.state == "PENDING")
-    return [job for job in jobs if not (job.ended or job.dismissed or job.was_recalled or job.last_start())]
+    return (job for job in jobs if not (job.ended or job.dismissed or job.was_recalled or job.last_start()))
 
 
 def count_outdated(state: RunState) -> int:
     """How many waiting jobs have yet to get the latest update, or to be replaced for it."""
     behind = (each for each in state.jobs.live_submissions.values() if _is_outdated(each))
-    return len(state.jobs.recalled) + sum(len(waiting_in(each)) for each in behind)
+    return len(state.jobs.recalled) + sum(1 for each in behind for _ in waiting_in(each))
 
 
 def _is_outdated(submission: Submission) -> bool:

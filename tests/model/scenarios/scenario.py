@@ -18,6 +18,7 @@ _FEATURES = {
     "services": 0.2,
     "repeated ids": 0.25,
     "slots": 0.3,
+    "sizes": 0.3,
 }
 
 

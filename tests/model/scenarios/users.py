@@ -26,6 +26,8 @@ class Users:
 
     def _compute(self, name, x):
         time.sleep(self._chance.choice([0, 0, 4, 15]))
+        if "sizes" in self._features:
+            calls.hog([100, 400, 900][x % 3] if isinstance(x, int) else 100)
         self._faults.in_call()
         return name, x
 
@@ -35,6 +37,7 @@ class Users:
         if self._promises.runs:
             actions += [self.wait, self.cancel, self.resubmit, self.resubmit]
             actions += [self.add_stage] * (3 if self._stages() else 10) * ("pipelines" in self._features)
+            actions += [self.update] * 6 * ("sizes" in self._features)
             actions += [self.delete] * (6 if self._stages() else 1) * ("deletion" in self._features)
         return actions + [self.serve] * 12 * ("services" in self._features)
 
@@ -97,6 +100,8 @@ class Users:
         options["cache"] = "cache" in features and chance.random() < 0.8 and "v1"
         options["unattended"] = "unattended" in features and chance.random() < 0.8
         options["stop_on_error"] = chance.random() < 0.1
+        if "sizes" in features:
+            options |= {"mem": "auto", "time": None if options["workers"] else "auto"}
         return {name: value for name, value in options.items() if value}
 
     def _map(self, items, inputs, earlier=None):
@@ -155,6 +160,12 @@ class Users:
         self._until_submitted(known, run.resubmit())
         for each in reached:
             each.unstored_resubmissions -= 1
+
+    def update(self):
+        """Slurm makes the first two changes in place, and the others take new jobs."""
+        known = self._pick("updates")
+        changes = [{"mem": "2G"}, {"partition": "short"}, {"cpus": 3}, {"nice": 5}]
+        self._open(known).update(**self._chance.choice(changes))
 
     def delete(self):
         run = self._open(self._pick("deletes", [each.input for each in self._stages()]))
