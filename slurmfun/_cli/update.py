@@ -6,6 +6,7 @@ from slurmfun._cli.arguments import RunName, given
 from slurmfun._cli.output import Exit, say
 from slurmfun._cli.wait import wait_for
 from slurmfun._errors import OptionError
+from slurmfun._log import plural
 from slurmfun._options import normalize
 
 
@@ -34,5 +35,7 @@ def update(
         say(f"{run.id}: every call has ended, so the change is for those that are resubmitted")
         return Exit.OK
     say(f"{run.id}: updated")
+    if (unsent := InspectedRun(run).count_unsent()) and not InspectedRun(run).is_local:
+        say(f"The queue has no room yet for {plural(unsent, 'call')}. `slurmfun wait {run.id}` sends them.")
     # Local jobs would end with this process.
     return wait_for(inspector, [run], []) if InspectedRun(run).is_local else Exit.OK

@@ -23,7 +23,7 @@ _LEAST = {"mem": 100, "time": 60}
 _MUCH_LESS, _A_LITTLE_LESS = 0.8, 0.95
 _MORE_FIGURES = 4
 _MOST_CLASSES, _CLASS_WIDTH = 8, 0.7
-_WIDE_ENOUGH = 2
+_WIDE_ENOUGH, _REACH_OF_A_SLOPE = 2, 100
 
 
 class Figure(NamedTuple):
@@ -40,6 +40,7 @@ class Need(NamedTuple):
     own: int  # How many figures of this run it rests on,
     earlier: int  # and how many of earlier runs.
     may_lower: bool  # Whether those are enough to ask for less than before.
+    is_guess: bool  # Whether a kill has decided it.
 
 
 class Needs:
@@ -55,11 +56,13 @@ class Needs:
         """`running` is how many jobs are, and `so_far` is the most that one of them is known to need."""
         own, both = self._own.at(size), self._all.at(size)
         has_enough = self._measured >= max(_FEWEST, running) and so_far <= round_up(self._option, max(own))
+        has_enough &= self._own.reaches(size)
         earlier = 0 if has_enough and max(own) < max(both) * _MUCH_LESS else self._earlier
         measured, guessed = map(max, own, both) if earlier else own
         margin = _MARGIN[self._option] + _MARGIN_OF_ONE_FIGURE / max(1, self._measured + earlier)
         request = round_up(self._option, max(measured * margin, guessed))
-        return Need(max(measured, guessed), request, self._count, earlier, has_enough or earlier > 0)
+        may_lower = self._all.reaches(size) if earlier else has_enough
+        return Need(max(measured, guessed), request, self._count, earlier, may_lower, guessed >= measured * margin)
 
 
 class _Evidence:
@@ -69,6 +72,9 @@ class _Evidence:
         self._line = _Line([each for each in figures if not each.is_guess])
         self._guesses = [each for each in figures if each.is_guess]
         self._outliers = len(figures) // _ONE_IN
+
+    def reaches(self, size: float) -> bool:
+        return size <= self._line.reach
 
     def at(self, size: float) -> tuple[float, float]:
         """What each of the two says. A guess holds for larger calls too, and for smaller ones in proportion."""
@@ -83,6 +89,7 @@ class _Line:
         sizes, amounts = [each.size for each in figures] or [0], [max(1, each.amount) for each in figures] or [1]
         self._largest, self._least = max(sizes), min(amounts)
         self._is_wide = self._largest >= _WIDE_ENOUGH * min(sizes)
+        self.reach = self._largest * (_REACH_OF_A_SLOPE if self._is_wide else _WIDE_ENOUGH)  # Beyond it, it is level.
         self._size, self._amount, self._slope = statistics.fmean(sizes), statistics.fmean(amounts), 0.0
         if self._largest > min(sizes):
             slope = statistics.linear_regression([size / self._largest for size in sizes], amounts).slope
@@ -94,6 +101,7 @@ class _Line:
         return max(self._least, self._amount + self._slope * (size - self._size))
 
     def at(self, size: float) -> float:
+        size = min(size, self.reach)
         if size <= self._largest or self._is_wide:
             return self._factor * self._middle(size)
         return self.at(self._largest) * size / self._largest  # Sizes that are much alike do not show the slope.

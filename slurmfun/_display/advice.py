@@ -36,14 +36,16 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
     measured = rows if worked else []
     ranks = max((job.ranks for job in snapshot.jobs.values()), default=1)
     needed = {job.id: job.usage.get("needed_rss") for job in snapshot.jobs.values()}
-    is_whole = any(_has_whole_nodes(job) for job in snapshot.jobs.values())
+    learned = learned_options(snapshot.resources)
+    # A site may give more CPUs with more memory, and those are of no use to slots.
+    plain = (job for job in snapshot.jobs.values() if not ("mem" in learned and "mem" in job.resources))
+    is_whole = any(map(_has_whole_nodes, plain))
     out_of_memory = [row for row in rows if killed.get(row.job) is Cause.OUT_OF_MEMORY]
     # A whole node is paid for however little of its memory is asked for, and a site may refuse such a request.
     asks_for_memory = any(job.resources.get(name) for job in snapshot.jobs.values() for name in MEMORY_OPTIONS)
     # Where each slot has its memory, a job that had less would only have fewer slots.
     per_slot = slots.memory_of(policy.slots)
     is_settled = per_slot or (is_whole and not asks_for_memory)
-    learned = learned_options(snapshot.resources)
     advice = list(_memory([] if is_settled or "mem" in learned else measured, out_of_memory, needed, ranks))
     could_learn = ["mem"] if advice and "mem" not in learned else []
     advice += _slot_memory(snapshot, per_slot << 20) if per_slot and worked else ()
@@ -54,7 +56,7 @@ def advise(snapshot: Snapshot, rows: list[JobRow]) -> list[str]:
         could_learn += ["time"] if on_time and "time" not in learned and not policy.workers else []
     if could_learn and not (per_slot or snapshot.manifest["executor"] or snapshot.manifest["scheduler"] == "local"):
         options = ", ".join(f'{option}="auto"' for option in could_learn)
-        advice.append(f"or give {options}, and the jobs ask for what the function has needed")
+        advice.append(f"with {options}, jobs would ask for what the function needs by themselves")
     if any(row.slots for row in rows):
         return [*advice, *_own_limits(snapshot), *_slots(measured)]
     cpus = _spare_cpus(snapshot, measured) if is_whole else _cpus(measured, ranks)

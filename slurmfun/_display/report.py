@@ -12,6 +12,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from slurmfun._core.run import measures
+from slurmfun._core.run.outcomes import State
 from slurmfun._core.run.snapshot import Snapshot
 from slurmfun._display import advice, usage
 from slurmfun._display.tables import Table, as_csv, html_block, one_line
@@ -86,7 +87,8 @@ class Report:
         return heading + (states and f" ({states})") + ("" if self._done else ", still under way")
 
     def _table(self) -> Table:
-        jobs = self._jobs
+        # A job that was cancelled in the queue, as by `update`, has reserved nothing.
+        jobs = [job for job in self._jobs if job.started or job.state != State.cancelled] or self._jobs
         gpu_rows = []
         if any(gpus := [job.gpus for job in jobs]):
             gpu_rows.append(_compare("GPUs", gpus, [job.gpu_util and job.gpu_util / 100 for job in jobs], _count))
@@ -126,18 +128,19 @@ def _compare(what: str, requested: Figures, used: Figures, show: Callable[[float
 
 def _learned_share(jobs: list[usage.JobRow], option: str) -> str:
     """A job that was killed for lack of either has used nothing, since its call had to run again."""
-    used = reserved = 0.0
+    used, reserved, has_kills = 0.0, 0.0, False
     for job in jobs:
         seconds = job.elapsed or 0
         had, needed = float(job.time_limit or 0), seconds
         if option == "mem":
             had, needed = (job.mem or 0) * seconds, (job.max_rss or 0) * seconds
         if job.cause in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT):
-            reserved += had
+            reserved, has_kills = reserved + had, True
         elif had and needed:
             used, reserved = used + needed, reserved + had
+    lost = ", counting a killed job's as wasted" if has_kills else ""
     what = "memory, weighted by time," if option == "mem" else "time"
-    return f'{option}="auto": {used / reserved:.0%} of the reserved {what} was used' if reserved else ""
+    return f'{option}="auto": {used / reserved:.0%} of the reserved {what} was used' + lost if reserved else ""
 
 
 def _median_and_most(figures: Figures, show: Callable[[float], str]) -> list[str]:

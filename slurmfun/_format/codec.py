@@ -108,7 +108,7 @@ _EVENTS: dict[str, tuple[type[Event], Value]] = {
     "Throttled": _event(events.Throttled, "submission throttle"),
     "Measured": _event(events.Measured, "function code sizes", sizes=Value(_text, b64decode)),
     "Updated": _event(events.Updated, "changes"),
-    "Changed": _event(events.Changed, "submission jobs resources"),
+    "Changed": _event(events.Changed, "submission jobs resources updates"),
     "Recalled": _event(events.Recalled, "submission starts", starts=Value(read=lambda rows: list(map(tuple, rows)))),
     "Dismissed": _event(events.Dismissed, "jobs"),
     "Retired": _event(events.Retired, "jobs"),

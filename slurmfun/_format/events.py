@@ -204,6 +204,7 @@ class Changed(Event):
     submission: int
     jobs: list[int]
     resources: Resources
+    updates: int  # Those have this many of the run's updates.
 
 
 @dataclass

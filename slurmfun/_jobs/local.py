@@ -109,8 +109,9 @@ class Local:
     async def limits(self, resources: Resources) -> Limits:
         return Limits()
 
-    async def refusal(self, resources: Resources) -> str | None:
-        return self._why_too_large(resources) or None
+    async def refusal(self, resources: Resources) -> RefusedError | None:
+        reason = self._why_too_large(resources)
+        return RefusedError(Refusal.FINAL, reason) if reason else None
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate:
         if reason := self._why_too_large(resources):

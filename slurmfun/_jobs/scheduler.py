@@ -118,8 +118,8 @@ class Scheduler(Protocol):
     async def limits(self, resources: Resources) -> Limits:
         """How much memory and time a job with these other options may ask for."""
 
-    async def refusal(self, resources: Resources) -> str | None:
-        """Why such a job would be refused, other than for a queue that is full just now."""
+    async def refusal(self, resources: Resources) -> RefusedError | None:
+        """Why such a job would be refused."""
 
     async def estimate(self, resources: Resources, options: Options) -> Estimate: ...
 

@@ -320,8 +320,8 @@ def function(value: object, option: str) -> object:
 def size(value: object, option: str) -> object:
     if not callable(value):
         raise OptionError(
-            f"{option} must be a function of a call's arguments that gives a number, such as os.path.getsize, not a "
-            f"{type(value).__name__}. For an amount of memory, give mem=."
+            f"{option} must be a function of a call's arguments that gives a number, such as os.path.getsize, not "
+            f"{value!r:.80}. For an amount of memory, give mem=."
         )
     return value
 

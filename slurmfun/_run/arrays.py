@@ -12,17 +12,18 @@ from typing import Any
 from slurmfun._core.run import start_conditions
 from slurmfun._core.run.dispatch import Circumstances
 from slurmfun._core.run.limits import Question
-from slurmfun._core.run.model import Change, Submission, TrackedJob
+from slurmfun._core.run.model import Answer, Change, Submission, TrackedJob
 from slurmfun._core.run.observations import ChangeReplied, JobSeen, LimitsRead, SbatchReplied
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.view import Variables, variables_for
 from slurmfun._format import claims
 from slurmfun._format.layout import ALLOCATION_VARIABLE
-from slurmfun._format.status import SbatchReply
+from slurmfun._format.status import Refusal, SbatchReply
 from slurmfun._jobs.listings import OwnedJob
 from slurmfun._jobs.scheduler import JobRequest
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.watch import Watch
+from slurmfun._log import logger
 from slurmfun._loop import Background
 from slurmfun._options import one_node_for_gpus
 from slurmfun._run import job_conditions
@@ -110,7 +111,9 @@ class Arrays:
         alike: dict[str, list[Change]] = {}
         for change in (each for each in changes if each.submission not in self._changing):
             self._changing.add(change.submission)
-            alike.setdefault(str((change.submission.cluster, change.before, change.after)), []).append(change)
+            alike.setdefault(
+                str((change.submission.cluster, change.before, change.after, change.is_needed)), []
+            ).append(change)
         for group in alike.values():
             self.commands.start(self._change(group))
 
@@ -123,10 +126,24 @@ class Arrays:
 
         try:
             await self._site.change(cluster, jobs, command, only_waiting=True)
+            answer = Answer.MADE if all(answers) else await self._about_replacing(first)
         finally:
             self._changing.difference_update(change.submission for change in changes)
         for change in changes:
-            self._replica.observe(ChangeReplied(change, all(answers)))
+            self._replica.observe(ChangeReplied(change, answer))
+
+    async def _about_replacing(self, change: Change) -> Answer:
+        """No job is given up until Slurm has said that it would take another."""
+        site, state = self._site, self._replica.state
+        if not change.is_needed:
+            return Answer.NOT_IN_PLACE
+        wanted = await site.with_full_paths(start_conditions.resources_for(state, change.submission, change.resources))
+        refusal = await site.keep_trying(lambda: site.scheduler.refusal(wanted))
+        if refusal and refusal.kind is not Refusal.FULL:
+            words = "run %s: its waiting jobs stay as they are, since Slurm would neither change nor replace them: %s"
+            logger.warning(words, state.manifest["id"], refusal)
+            return Answer.REFUSED
+        return Answer.NOT_IN_PLACE
 
     def recover(self, submission: Submission) -> None:
         """Learn what became of a submission whose driver died before it could say."""

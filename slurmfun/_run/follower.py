@@ -213,7 +213,7 @@ class Follower:
             self._disk.ended()
 
     async def _tidy_up(self) -> bool:
-        """Store the run's figures and where its results lie, and fold a run that has ended. True if there is more to fold."""
+        """Store what has been learned, and fold a run that has ended. True if there is more to fold."""
         async with self.recording:
             await self._driver.record_figures()
             await self._driver.record_results()

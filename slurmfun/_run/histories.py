@@ -6,7 +6,6 @@ from slurmfun._core.run.figures import History
 from slurmfun._core.run.state import RunState
 from slurmfun._core.sizing import Figure
 from slurmfun._format import history
-from slurmfun._format.ranges import Ranges
 from slurmfun._run.directory import RunDirectory
 from slurmfun._site import files
 
@@ -17,14 +16,12 @@ async def read(directory: RunDirectory, state: RunState) -> History:
 
 
 async def write(directory: RunDirectory, state: RunState) -> None:
-    without_result = Ranges()
-    for span in state.calls.without_result(Ranges([0, state.calls.outcomes.size])):
-        without_result.add(span.start, span.stop)
-    figures: history.Rows = {option: list(its) for option, its in state.figures.to_remember(without_result).items()}
-    data = history.with_run(await _contents(directory, state), state.manifest["id"], state.figures.code, figures)
-    layout = directory.layout
-    with contextlib.suppress(OSError):
-        await directory.link.call(files.replace, layout.workdir, layout.history(state.figures.function), data)
+    figures: history.Rows = {option: list(its) for option, its in state.figures.to_remember().items()}
+    run = history.Run(state.manifest["created"], state.figures.code, figures)
+    data, layout = await _contents(directory, state), directory.layout
+    if (new := history.with_run(data, state.manifest["id"], run)) != data:
+        with contextlib.suppress(OSError):
+            await directory.link.call(files.replace, layout.workdir, layout.history(state.figures.function), new)
 
 
 async def _contents(directory: RunDirectory, state: RunState) -> bytes | None:

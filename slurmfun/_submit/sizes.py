@@ -48,11 +48,11 @@ class CallSizes:
 
     def event(self, fn: object, policy: Policy) -> Measured:
         """Runs share a history if their functions have one name, and their figures mean the same."""
-        function = _underlying(fn)
-        code = _digest(_instructions(getattr(function, "__code__", None)))
+        function, code = _underlying(fn), _code_of(fn)
         name = getattr(function, "__module__", ""), getattr(function, "__qualname__", short_name(fn))
         unnamed = code if short_name(fn) == "lambda" else ""
-        function_name = _digest([name, unnamed, self._size and short_name(self._size), policy.slots, policy.launch])
+        size = self._size and (short_name(self._size), _code_of(self._size))  # Another one may have another unit.
+        function_name = _digest([name, unnamed, size, policy.slots, policy.launch])
         return Measured(function_name, code, self.sizes.tobytes())
 
 
@@ -69,6 +69,10 @@ def _underlying(fn: Any) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__
+
+
+def _code_of(fn: object) -> str:
+    return _digest(_instructions(getattr(_underlying(fn), "__code__", None)))
 
 
 def _instructions(code: CodeType | None) -> object:

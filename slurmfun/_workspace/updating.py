@@ -1,5 +1,7 @@
 """Changing what a run's waiting calls ask for. Slurm is asked first, so a change that it refuses is never stored."""
 
+import functools
+
 from slurmfun._core.between import follow_ups
 from slurmfun._core.run.requests import Store
 from slurmfun._core.run.snapshot import Snapshot
@@ -7,6 +9,7 @@ from slurmfun._core.run.state import START_CONDITIONS
 from slurmfun._errors import ConnectError, OptionError, SubmitError
 from slurmfun._format import upgrades
 from slurmfun._format.events import Updated
+from slurmfun._format.status import Refusal
 from slurmfun._jobs.scheduler import UnavailableError
 from slurmfun._jobs.site import Site
 from slurmfun._log import logger, plural
@@ -28,7 +31,7 @@ async def update(ref: RunRef, changes: Layer) -> None:
     present = [batch.pool.resources for batch in snapshot.active.values()] or [snapshot.resources]
     for resources in {str(each): merge(each, changes) for each in present}.values():
         settings.check(policy, resources, 0, local=run.site.is_local)
-        if words := await _refusal(run.site, one_node_for_gpus(without_auto(resources), policy.launch)):
+        if words := await _refusal(run.site, one_node_for_gpus(without_auto(resources), policy.launch), changes):
             raise SubmitError(f"run {snapshot.id} is as it was, since the change was refused: {words}")
     await run.serve(Store(Updated(changes)))
     if follow_ups.is_needed(run.view) and not run.site.is_local:
@@ -78,11 +81,14 @@ def _check(snapshot: Snapshot, changes: Layer) -> None:
     upgrades.refuse_changes(snapshot.manifest)
 
 
-async def _refusal(site: Site, resources: Resources) -> str | None:
-    question = await site.with_full_paths({k: v for k, v in resources.items() if k not in START_CONDITIONS})
+async def _refusal(site: Site, resources: Resources, changes: Layer) -> str:
+    """A start condition that stays as it is may have been met, and Slurm may have forgotten what it names."""
+    asked = {name: value for name, value in resources.items() if name in changes or name not in START_CONDITIONS}
+    ask = functools.partial(site.scheduler.refusal, await site.with_full_paths(asked))
     try:
-        return await retry_on(
-            lambda: site.scheduler.refusal(question), UnavailableError, for_seconds=_ASK_SLURM_SECONDS
-        )
+        refusal = await retry_on(ask, UnavailableError, for_seconds=_ASK_SLURM_SECONDS)
     except UnavailableError as error:
         raise ConnectError(f"Slurm is not answering, so the run is as it was: {error}") from None
+    # Under the same QOS and account, it may well be the run's own jobs that fill the queue.
+    is_own_doing = refusal and refusal.kind is Refusal.FULL and not {"qos", "account"} & changes.keys()
+    return str(refusal) if refusal and not is_own_doing else ""

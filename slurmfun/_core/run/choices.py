@@ -39,8 +39,10 @@ def _choice(state: RunState, submissions: list[Submission], option: str, now: fl
         return f"takes the site's default{figure}, as {why}"
     sources = [f"{plural(need.own, 'job')} of this run"] if need.own else []
     sources += [f"{plural(need.earlier, 'job')} of earlier runs"] if need.earlier else []
-    why = f"judging by {' and '.join(sources)}"
-    if had := state.figures.killed_with(option, amount):
+    why = f"judging by {' and '.join(sources)}" if sources else "as nothing is known of the function yet"
+    own_kill = max((batch.request.exceeded.get(option, 0) for batch in largest.batches()), default=0)
+    other_kill = need.is_guess and state.figures.most_that_was_too_little(option)
+    if had := (sizes.least(option) >= amount and own_kill) or other_kill:
         why = f"as a call ran out of {'memory' if option == 'mem' else option} with {in_words(option, had)}"
     ceiling = " (the most that is allowed)" if amount >= sizes.ceiling(option) else ""
     return f"asks for {_span(option, submissions)}{ceiling}, {why}"

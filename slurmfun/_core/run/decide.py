@@ -121,6 +121,10 @@ def count_unsent(state: RunState) -> int:
     )
 
 
+def _is_first_try(pool: Pool, batches: list[Batch]) -> bool:
+    return not any(batch.request.reason for batch in batches) and not any(j.was_recalled for j in pool.jobs.values())
+
+
 class _Round:
     def __init__(self, state: RunState, context: Circumstances) -> None:
         self.state, self.context, self.plan = state, context, Plan()
@@ -156,7 +160,7 @@ class _Round:
             words += "\nThe GPUs were asked for on one node, since a single process cannot use those of another."
         if state.manifest["executor"]:  # Its calls have nothing to do with each other, and new ones are like a new map.
             temporary &= any(each.request.after or each.begun or each.sent - request.calls for each in batches)
-        elif pool.generation == state.generation and not any(batch.request.reason for batch in batches):
+        elif pool.generation == state.generation and _is_first_try(pool, batches):
             began = self.context.cluster_time if state.first_submitted is None else state.first_submitted
             if self.context.cluster_time < began + _UNDO_SECONDS:
                 latest = (batch for batch in state.calls.active.values() if batch.pool.generation == state.generation)

@@ -1,6 +1,6 @@
 """What a run's calls have needed of memory and time, as far as its journals and its ledger show.
 
-Only a call that has returned in a job of this run gives a figure. One that was killed gives a guess, until it returns.
+Only a call that has returned in a job of this run gives a figure. One that was killed gives a guess, until it ends.
 A worker gives one figure for all of its calls.
 """
 
@@ -28,6 +28,7 @@ class Figures:
         self.earlier: History | None = None  # It is None until this process has read the history.
         self._sizes = memoryview(b"").cast("d")
         self._own: dict[str, dict[int, Figure]] = {option: {} for option in OPTIONS}  # By call, or below 0 by worker.
+        self._killed: set[int] = set()
         self._needs: dict[str, Needs] = {}
 
     def describe(self, function: str, code: str, sizes: bytes) -> None:
@@ -47,7 +48,7 @@ class Figures:
         return {option: len(own) for option, own in self._own.items()}
 
     def size_of(self, call: int) -> float:
-        return self._sizes[call] if self._sizes and call >= 0 else 0
+        return self._sizes[call] if self._sizes and call >= 0 else 0.0
 
     def note_job(self, job: TrackedJob) -> None:
         """The job has stored a result."""
@@ -58,27 +59,35 @@ class Figures:
             self._put("time", key, _seconds(job))
 
     def note_kills(self, calls: Ranges, option: str, had: int) -> None:
+        self._killed.update(calls)
         for call in calls:
             self._put(option, call, sizing.GROWTH * had, is_guess=True)
 
-    def killed_with(self, option: str, request: int) -> float:
-        """The most with which a call has been killed and has not returned since, if that explains such a request."""
-        guesses = (each.amount / sizing.GROWTH for each in self._own[option].values() if each.is_guess)
-        return max((had for had in guesses if had < request <= 2 * sizing.GROWTH * had), default=0)
+    def forget_guesses(self, calls: range | Ranges) -> None:
+        """These calls have ended."""
+        is_few = len(calls) < len(self._killed)
+        for call in self._killed.intersection(calls) if is_few else [each for each in self._killed if each in calls]:
+            self._killed.discard(call)
+            for option, own in self._own.items():
+                if call in own and own[call].is_guess:
+                    del own[call]
+                    self._note_change(option)
 
-    def to_remember(self, without_result: Ranges) -> History:
-        """A worker's call that was killed, and has since returned, is in the figure of its last worker."""
-        return {
-            option: sizing.to_remember([it for key, it in own.items() if not it.is_guess or key in without_result])
-            for option, own in self._own.items()
-        }
+    def most_that_was_too_little(self, option: str) -> float:
+        return max((each.amount / sizing.GROWTH for each in self._own[option].values() if each.is_guess), default=0)
+
+    def to_remember(self) -> History:
+        return {option: sizing.to_remember(list(own.values())) for option, own in self._own.items()}
 
     def _put(self, option: str, key: int, amount: float, *, is_guess: bool = False) -> None:
-        if self._own[option].get(key) != (figure := Figure(self.size_of(key), round(amount, 1), is_guess)):
+        if self._own[option].get(key) != (figure := Figure(self.size_of(key), round(float(amount), 1), is_guess)):
             self._own[option].pop(key, None)
             self._own[option][key] = figure
-            self._needs.pop(option, None)
-            self.changes += 1
+            self._note_change(option)
+
+    def _note_change(self, option: str) -> None:
+        self._needs.pop(option, None)
+        self.changes += 1
 
 
 def _peak(job: TrackedJob) -> float:

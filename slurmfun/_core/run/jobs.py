@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.job_snapshot import JobSnapshot
+from slurmfun._core.run.limits import asked_for
 from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
 from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import claims, owners
 from slurmfun._format.events import Accepted, Cause, Ended, Failure
 from slurmfun._format.layout import Manifest
 from slurmfun._format.status import JobStatus
-from slurmfun._options import Resources
+from slurmfun._options import Resources, learned_options
 
 
 class Jobs(dict[int, TrackedJob]):
@@ -24,6 +25,7 @@ class Jobs(dict[int, TrackedJob]):
             set()
         )  # They have ended or been requeued, and that may still call for a decision.
         self.running: set[TrackedJob] = set()  # They have started, and have not been seen to leave.
+        self.outdated: set[TrackedJob] = set()  # They are live, and lack the run's latest update.
         self.recalled: dict[TrackedJob, int] = {}  # Until the claim is settled, how often each had been requeued.
         self.to_cancel: set[TrackedJob] = set()
         self.missing_journals: set[TrackedJob] = set()  # They seem to have stored results that cannot be seen yet.
@@ -73,8 +75,19 @@ class Jobs(dict[int, TrackedJob]):
             job.over_at, job.log_read = now - (status.forgotten_for or 0), False
         job.status = status
         self.note_change(job)
+        if job not in self.outdated:
+            self._note_defaults(job)
         if status.over or status.restarts or job.ended:
             self.to_judge.add(job)
+
+    def _note_defaults(self, job: TrackedJob) -> None:
+        """A site's plugin may give a job something other than what its partition shows. One that has started knows."""
+        pool = job.submission.pool
+        for option in learned_options(pool.resources):
+            shown = job.status.mem if option == "mem" else job.status.time_limit
+            is_news = option not in pool.defaults or job.status.state == "RUNNING"
+            if shown and is_news and not asked_for(job.resources, option):
+                pool.defaults[option] = shown
 
     def end(self, job: TrackedJob, event: Ended) -> None:
         submission, pool = job.submission, job.submission.pool
@@ -92,6 +105,7 @@ class Jobs(dict[int, TrackedJob]):
         self.note_change(job)
         self.to_judge.add(job)  # Its journal may not have been read to the end.
         self.to_cancel.discard(job)
+        self.outdated.discard(job)
         self.recalled.pop(job, None)
 
     def requeue(self, job: TrackedJob) -> None:
@@ -109,9 +123,11 @@ class Jobs(dict[int, TrackedJob]):
             self.recalled.pop(job, None)
             self.note_change(job)
 
-    def change(self, numbers: Iterable[int], resources: Resources) -> None:
+    def change(self, numbers: Iterable[int], resources: Resources, *, is_up_to_date: bool) -> None:
         for job in map(self.__getitem__, numbers):
             job.resources = resources
+            if is_up_to_date:
+                self.outdated.discard(job)
             self.note_change(job)
 
     def recall(self, starts: Iterable[tuple[int, int]]) -> None:

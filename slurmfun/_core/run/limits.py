@@ -42,6 +42,15 @@ class Limits(NamedTuple):
         names = [each.name for each in self.partitions if each.allows(resources)]
         return resources | {"partition": ",".join(names)} if 0 < len(names) < len(self.partitions) else resources
 
+    def within_one(self, amounts: dict[str, int], least: Resources) -> dict[str, int]:
+        """One partition may allow the memory and another the time. Then both are cut to the one that comes nearest."""
+
+        def cut(partition: Partition) -> dict[str, int]:
+            return {option: min(amount, partition.most.get(option) or amount) for option, amount in amounts.items()}
+
+        best = max(self.partitions, key=lambda each: (each.allows(least), math.prod(cut(each).values())), default=None)
+        return cut(best) if best else amounts
+
     def cpus_for(self, mem: int) -> int:
         """How many CPUs a job is given, and billed for, because it asks for this much memory."""
         return max((math.ceil(mem / each.mem_per_cpu) for each in self.partitions if each.mem_per_cpu), default=0)

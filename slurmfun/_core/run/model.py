@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 from bisect import bisect_right
 from collections import Counter
@@ -36,6 +37,7 @@ class Pool:
     active: dict[int, Batch] = field(default_factory=dict)
     jobs: dict[str, TrackedJob] = field(default_factory=dict)  # If Slurm has given an id twice, this has the later job.
     live: dict[int, TrackedJob] = field(default_factory=dict)  # The jobs whose end is not in the ledger.
+    defaults: dict[str, int] = field(default_factory=dict)  # What its jobs were given where they named no amount.
     is_open: bool = False  # Whether an executor is adding calls to it, which its workers wait for.
     awaits_held_calls: bool = False  # Whether its workers have been told that more calls are to come.
     inbox: list[Message] | None = None  # A pool has one from when it is open, or first has a held batch.
@@ -122,6 +124,7 @@ class Submission:
     throttle_sent: int | None
     resources: Resources  # What its waiting jobs ask for.
     figures_then: dict[str, int]  # How many figures of memory and time the run had when that was chosen.
+    updates: int  # How many the run had had when it was submitted.
     excluded: tuple[str, ...] = ()  # The bad nodes that this process has last tried to keep its jobs from.
     excluded_at: float = 0
     reply: SbatchReply | None = None  # It is known only to the process that ran sbatch, or looked for its array.
@@ -133,8 +136,8 @@ class Submission:
     live: int = 0  # How many of the jobs have no end in the ledger.
     journals: dict[str, Journal] = field(default_factory=dict)
     # These are known only to the process that asks Slurm to change its jobs.
-    change_reply: tuple[Change, bool] | None = None  # The change, and whether it was made.
-    refuses_change: bool = False
+    answer: Answer | None = None  # The latest.
+    change_reply: tuple[Change, Answer] | None = None  # It is kept until the ledger has what follows from it.
 
     def adopt(self, script: str, busy: list[str]) -> None:
         """Note that its jobs have come from an earlier run, and which of them were still in a call there."""
@@ -152,6 +155,14 @@ class Submission:
         return [self.batch] if self.batch else self.pool.busy()
 
 
+class Answer(enum.Enum):
+    """What Slurm has said to a change."""
+
+    MADE = enum.auto()
+    NOT_IN_PLACE = enum.auto()
+    REFUSED = enum.auto()  # It would not take new jobs in their place either.
+
+
 class Change(NamedTuple):
     """What Slurm is to give the waiting jobs of one array."""
 
@@ -161,6 +172,7 @@ class Change(NamedTuple):
     before: Resources  # These two have the site's defaults filled in.
     after: Resources
     is_needed: bool  # Whether it is worth their place in the queue.
+    updates: int  # How many the run had had when it was worked out.
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from slurmfun._core.run.actions import Action
 from slurmfun._core.run.figures import History
 from slurmfun._core.run.limits import Limits, Question
-from slurmfun._core.run.model import Batch, Change, Journal, Submission, TrackedJob
+from slurmfun._core.run.model import Answer, Batch, Change, Journal, Submission, TrackedJob
 from slurmfun._format.events import Record
 from slurmfun._format.status import JobStatus, SbatchReply
 
@@ -63,7 +63,7 @@ class HistoryWritten(NamedTuple):
 
 class ChangeReplied(NamedTuple):
     change: Change
-    is_made: bool
+    answer: Answer
 
 
 class StartsClaimed(NamedTuple):

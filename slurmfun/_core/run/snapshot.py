@@ -65,7 +65,6 @@ class Snapshot:
     jobs: Mapping[int, JobSnapshot]
     live: tuple[int, ...]  # The jobs whose end is not in the ledger.
     batches: tuple[Requested, ...]
-    resources: Resources  # Those of the latest batch, with any update.
     active: Mapping[int, BatchSnapshot]  # The batches with calls that have not ended.
     open_pool: PoolSnapshot | None  # The one to which an executor is adding calls for its warm workers.
     is_submitting: bool  # Whether it is unknown yet if some run of sbatch has made an array.
@@ -84,6 +83,11 @@ class Snapshot:
     @property
     def id(self) -> str:
         return self.manifest["id"]
+
+    @property
+    def resources(self) -> Resources:
+        """Those of the latest batch."""
+        return self.batches[-1].resources if self.batches else {}
 
     @property
     def size(self) -> int:

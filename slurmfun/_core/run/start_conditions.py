@@ -5,7 +5,7 @@ from slurmfun._core.run.state import RunState
 from slurmfun._options import Resources, one_node_for_gpus
 
 
-def resources_for(state: RunState, submission: Submission) -> Resources:
+def resources_for(state: RunState, submission: Submission, wanted: Resources | None = None) -> Resources:
     """Once a job has started, its conditions are met for the other jobs too, and Slurm may forget what they named.
 
     That is not so for `singleton`, which is about the run's own jobs, or for `aftercorr`, which is about one call.
@@ -13,7 +13,7 @@ def resources_for(state: RunState, submission: Submission) -> Resources:
     pool, request = submission.pool, submission.request
     batches = submission.batches()
     resources: Resources = {"job_name": state.manifest["name"]}
-    resources |= one_node_for_gpus(submission.resources, pool.policy.launch)
+    resources |= one_node_for_gpus(submission.resources if wanted is None else wanted, pool.policy.launch)
     dependency = str(resources.get("dependency", ""))
     met = {name for name, value in pool.resources.items() if (name, value) in state.conditions_met}
     if state.manifest["executor"] and any(not batch.request.after and not batch.begun for batch in batches):

@@ -8,6 +8,7 @@ is active and not on the run's history.
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from slurmfun._core.run import actions, observations, records
 from slurmfun._core.run.bad_nodes import BadNodes
@@ -16,8 +17,9 @@ from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.figures import Figures
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.limits import Limits, Question
-from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
+from slurmfun._core.run.model import Answer, Batch, Change, Journal, Pool, Submission, TrackedJob
 from slurmfun._core.run.outcomes import Raised, Returned, Stop
+from slurmfun._core.run.retries import lacking
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
 from slurmfun._core.run.submit_limit import Queue, SubmitLimit
 from slurmfun._format import events, inbox, owners
@@ -33,6 +35,8 @@ from slurmfun._options import Layer, merge, without_auto
 
 START_CONDITIONS = ("dependency", "begin", "hold")
 
+_ONLY_FOR_NODES = ("Resources", "Priority")  # A job that waits for such a reason has met its start conditions.
+
 
 class RunState:
     def __init__(self, manifest: Manifest) -> None:
@@ -47,7 +51,7 @@ class RunState:
         self.bad_nodes = BadNodes()
         self.figures = Figures()
         self.limits: dict[Question, Limits] = {}  # Those that this process has asked Slurm for.
-        self.conditions_met: set[tuple[str, object]] = set()  # The start conditions under which a job has started.
+        self.conditions_met: set[tuple[str, object]] = set()  # The start conditions that a job has met.
         self.reused_reports: list[tuple[int, Values]] = []
         # These four are replaced and never changed, so that snapshots can share them.
         self.needs: tuple[Need, ...] = ()
@@ -58,6 +62,7 @@ class RunState:
         self.node_without_sbatch = ""  # In an unattended run, one where a job has found none.
         self.job_warning = ""  # What a job has warned of, such as a result that cannot be reused.
         self.generation = -1  # How many times the run has been resubmitted.
+        self.updates = 0
         self.open_pools: list[Pool] = []  # Only the last gets new calls. The others are about to be closed.
         self._generation_of: list[int] = []  # For each of the settings.
         self._pools_of: list[int] = []  # For each of the settings, those whose pools it uses.
@@ -128,7 +133,6 @@ class RunState:
             jobs=self.jobs.snapshot(),
             live=tuple(self.jobs.live),
             batches=tuple(self._requests),
-            resources=self.batches[-1].pool.resources if self.batches else {},
             active=self.calls.snapshot_of_active(),
             open_pool=PoolSnapshot.of(self.open_pools[-1]) if self.open_pools else None,
             is_submitting=bool(self.unconfirmed),
@@ -180,11 +184,11 @@ class RunState:
                     self.figures.describe(function, code, sizes)
                 case events.Updated(changes):
                     self._update(changes)
-                case events.Changed(id, jobs, resources):
+                case events.Changed(id, jobs, resources, updates):
                     changed = self.submissions[id]
                     changed.resources, changed.figures_then = resources, self.figures.counts()
                     changed.change_reply = None
-                    self.jobs.change(jobs, resources)
+                    self.jobs.change(jobs, resources, is_up_to_date=updates == self.updates)
                 case events.Recalled(id, starts):
                     self.submissions[id].change_reply = None
                     self.jobs.recall(starts)
@@ -238,6 +242,8 @@ class RunState:
         match observation:
             case observations.JobSeen(job, status):
                 self.jobs.see(job, status, now)
+                if status.reason in _ONLY_FOR_NODES and not self.manifest["executor"]:
+                    self._note_conditions_met(job)
             case observations.JournalFound(submission, name):
                 self._add_journal(submission, name)
             case observations.RecordsRead(journal, read):
@@ -262,9 +268,8 @@ class RunState:
                 self.limits[question] = limits
             case observations.HistoryRead(history):
                 self.figures.take_history(history)
-            case observations.ChangeReplied(change, is_made):
-                change.submission.refuses_change = not is_made
-                change.submission.change_reply = (change, is_made) if is_made or change.is_needed else None
+            case observations.ChangeReplied(change, answer):
+                self._take_answer(change, answer)
             case observations.StartsClaimed(holders):
                 for job, holder in holders.items():
                     self.jobs.note_start_claim(job, holder)
@@ -293,12 +298,23 @@ class RunState:
         return self._pool_for.get((self._pools_of[settings], json.dumps(resources, sort_keys=True)))
 
     def _update(self, changes: Layer) -> None:
+        self.updates += 1
         self._pool_for.clear()
         for pool in self.pools:
-            pool.resources = merge(pool.resources, changes)
+            pool.resources, pool.defaults = merge(pool.resources, changes), {}
             self._pool_for[self._pools_of[pool.settings_number], json.dumps(pool.resources, sort_keys=True)] = pool
+        for batch in self.batches:
+            batch.request = self._requests[batch.id] = replace(batch.request, resources=batch.pool.resources)
         self.calls.note_new_resources()
         self.submit_limits.clear()
+        self.jobs.outdated.update(self.jobs.live.values())
+
+    def _take_answer(self, change: Change, answer: Answer) -> None:
+        change.submission.answer = answer
+        if answer is Answer.MADE or (answer is Answer.NOT_IN_PLACE and change.is_needed):
+            change.submission.change_reply = change, answer
+        elif change.updates == self.updates:
+            self.jobs.outdated.difference_update(change.jobs)
 
     def _add_batch(self, event: events.Requested) -> None:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
@@ -347,7 +363,16 @@ class RunState:
         batch = None if event.batch is None else self.batches[event.batch]
         resources = without_auto(pool.resources) if event.resources is None else event.resources
         self.unconfirmed[id] = Submission(
-            id, event, pool, batch, self._next_job, event.throttle, event.throttle, resources, self.figures.counts()
+            id,
+            event,
+            pool,
+            batch,
+            self._next_job,
+            event.throttle,
+            event.throttle,
+            resources,
+            self.figures.counts(),
+            self.updates,
         )
         self.submissions.append(self.unconfirmed[id])
         self._next_job += len(event.tasks)
@@ -369,6 +394,8 @@ class RunState:
         submission = self.unconfirmed.pop(event.submission)
         request = submission.request
         self.jobs.add_array(submission, event)
+        if submission.updates < self.updates:
+            self.jobs.outdated.update(submission.jobs.values())
         for job in submission.jobs.values():
             if job.call is not None:
                 self.calls.note_attempt(job.call, job)
@@ -384,7 +411,10 @@ class RunState:
             submission.journals[name] = journal
             journal.job.journals.append(journal)
             self.jobs.note_change(journal.job)
-            self.conditions_met.update((name, submission.pool.resources.get(name)) for name in START_CONDITIONS)
+            self._note_conditions_met(journal.job)
+
+    def _note_conditions_met(self, job: TrackedJob) -> None:
+        self.conditions_met.update((name, job.resources.get(name)) for name in START_CONDITIONS)
 
     def _take_recorded(self, submission: Submission, name: str, recorded: list[Record]) -> None:
         self._add_journal(submission, name)
@@ -413,6 +443,7 @@ class RunState:
                 continue
             match records.outcome_of(journal, record, note):
                 case Returned() as returned:
+                    self.figures.forget_guesses(returned.calls)
                     self.endings.take_result(returned)
                 case Raised() as raised:
                     self._raise(record.first, raised, note["types"])
@@ -454,6 +485,8 @@ class RunState:
 
     def _fail(self, batch: Batch, calls: Ranges, failure: Failure) -> None:
         calls = self.endings.fail(batch, calls, failure)
+        if lacking(failure.cause):  # What could not be had says nothing about the others.
+            self.figures.forget_guesses(calls)
         if failure.cause is Cause.REFUSED and not batch.request.reason and batch.pool.generation == self.generation:
             self.refusal = failure
         if calls and failure.cause is not Cause.CANCELLED:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from slurmfun._jobs.scheduler import Estimate
+from slurmfun._format.status import Refusal
+from slurmfun._jobs.scheduler import Estimate, RefusedError
 from slurmfun._jobs.slurm import replies
 from slurmfun._jobs.slurm.commands import Commands
 from slurmfun._options import Options, Resources, format_duration, parse_slurm_time, to_flags
@@ -38,10 +39,12 @@ async def ask(commands: Commands, resources: Resources, options: Options) -> Est
     return Estimate(runnable=False, options=options, reason=await explain(commands, resources, _words_in(output)))
 
 
-async def refusal(commands: Commands, resources: Resources) -> str | None:
-    """Slurm's words if it would refuse such a job, other than for a queue that is full just now."""
+async def refusal(commands: Commands, resources: Resources) -> RefusedError | None:
+    """Why Slurm would refuse such a job. An error that usually passes says nothing about the job."""
     output = await commands.attempt("sbatch", "--test-only", *to_flags(resources), "--wrap=true")
-    return _words_in(output) if output.code and not re.search(replies.FULL, output.err) else None
+    if not output.code or replies.MAY_PASS.search(output.err):
+        return None
+    return RefusedError(Refusal.FULL if re.search(replies.FULL, output.err) else Refusal.FINAL, _words_in(output))
 
 
 async def explain(commands: Commands, resources: Resources, words: str) -> str:

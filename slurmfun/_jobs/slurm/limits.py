@@ -8,6 +8,7 @@ import math
 import re
 
 from slurmfun._core.run.limits import Limits, Partition
+from slurmfun._format.status import Refusal
 from slurmfun._jobs.slurm import estimates, qos_limits
 from slurmfun._jobs.slurm.commands import Commands
 from slurmfun._jobs.slurm.qos_limits import field_in
@@ -68,7 +69,8 @@ def _amount(text: str) -> int | None:
 
 async def _as_tried(commands: Commands, resources: Resources, most: dict[str, int]) -> dict[str, int]:
     async def is_taken(requests: dict[str, int]) -> bool:
-        return await estimates.refusal(commands, resources | requests) is None
+        refusal = await estimates.refusal(commands, resources | requests)
+        return refusal is None or refusal.kind is Refusal.FULL
 
     if await is_taken(most):
         return most

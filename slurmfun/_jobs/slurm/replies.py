@@ -22,7 +22,7 @@ _NOT_NOW = re.compile(
     r"|I/O error writing script|Job creation temporarily disabled"
 )
 # munge, slurmdbd, the controller or the file system that has slurm.conf may be away for a moment, or for good.
-_MAY_PASS = re.compile(
+MAY_PASS = re.compile(
     r"[Aa]uthentication (error|credential)|Munge (en|de)code failed|Failed to create MUNGE|\(shutdown failure\)"
     r"|problem talking to the database|Unable to connect to database|failed to open persistent connection"
     r"|Unable to process configuration file|Could not establish a configuration source"
@@ -68,7 +68,7 @@ def read_sbatch(output: Output) -> tuple[str, str]:
     if _NOT_NOW.search(verdict):
         raise UnavailableError(words)
     kind = next((kind for kind, pattern in _REFUSALS if re.search(pattern, verdict)), None)
-    if kind in (None, Refusal.FINAL) and output.code is not None and _MAY_PASS.search(verdict):
+    if kind in (None, Refusal.FINAL) and output.code is not None and MAY_PASS.search(verdict):
         raise MayPassError(words)
     if kind:
         raise RefusedError(kind, words)

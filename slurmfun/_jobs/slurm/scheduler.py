@@ -27,6 +27,7 @@ from slurmfun._site.link import Link
 from slurmfun._worker.script import WARNING_SIGNAL
 
 _CONFIG_LIFETIME = 600
+_LIMITS_LIFETIME = 60
 _IDS_IN_AN_ARGUMENT = 20
 _NOW_SECONDS = 5
 _LONGEST_PAUSE = 15
@@ -53,6 +54,8 @@ class Slurm:
         self._submit_queues: dict[Queue, _SubmitQueue] = {}
         self._failing_since: float | None = None
         self._had_jobs_at: dict[str, float] = {}
+        self._limits: dict[str, tuple[float, Limits]] = {}
+        self._reading_limits = asyncio.Lock()
         self._configs: dict[str, tuple[float, dict[str, str]]] = {}
 
     async def submit(self, request: JobRequest) -> tuple[str, str]:
@@ -218,12 +221,18 @@ class Slurm:
         return True
 
     async def limits(self, resources: Resources) -> Limits:
-        cluster = first_cluster(resources)
-        return await limits.ask(self.commands, await self._cluster_flag(cluster), await self.config(cluster), resources)
+        cluster, key = first_cluster(resources), str(resources)
+        async with self._reading_limits:
+            read_at, found = self._limits.get(key, (-math.inf, Limits()))
+            if time.monotonic() > read_at + _LIMITS_LIFETIME:
+                flags, config = await self._cluster_flag(cluster), await self.config(cluster)
+                found = await limits.ask(self.commands, flags, config, resources)
+                self._limits[key] = time.monotonic(), found
+        return found
 
-    async def refusal(self, resources: Resources) -> str | None:
-        words = await estimates.refusal(self.commands, resources)
-        return words and await estimates.explain(self.commands, resources, words)
+    async def refusal(self, resources: Resources) -> RefusedError | None:
+        refusal = await estimates.refusal(self.commands, resources)
+        return refusal and RefusedError(refusal.kind, await estimates.explain(self.commands, resources, str(refusal)))
 
     async def reschedule(self, cluster: str, job: str, delay: int, dependency: str) -> None:
         """Change when a waiting job may start, or raise RefusedError."""

@@ -212,8 +212,7 @@ def test_later_workers_have_what_the_first_have_lacked(cluster, slurm, slots):
 
 
 def test_a_run_with_a_fixed_request_leaves_figures_too(cluster):
-    cluster.map(need, [1500] * 3, mem="6G").stats()
-    cluster.runs()[0].wait().stats()
+    cluster.map(need, [1500] * 3, mem="6G").wait()
     assert 1500 < cluster.options(mem="auto").submit(need, 1500).result() < 2000
 
 
@@ -242,10 +241,10 @@ def test_reused_cancelled_and_raising_calls_give_no_figure(world, cluster, stage
     run.stats()
     assert cluster.map(call, [0], mem="auto", cache=True).calls[0].result() == -1
     [history] = histories(world)
-    assert len(re.findall(r"\[0, [\d.]+, false\]", history.read_text())) == 2  # Call 0's memory and its time.
+    assert len(re.findall(r"\[0.0, [\d.]+, false\]", history.read_text())) == 2  # Call 0's memory and its time.
 
 
-@pytest.mark.parametrize("damage", ["", "{", "[1]", '{"a": {"code": 1, "figures": {"mem": [[0, NaN, 0]]}}}', None])
+@pytest.mark.parametrize("damage", ["", "{", "[1]", '{"a": [0, "", {"mem": [[0, NaN, 0]]}]}', None])
 def test_a_damaged_history_is_no_error(world, cluster, damage):
     cluster.map(need, [100] * 3, mem="auto").result()
     world.sleep(60)
@@ -282,3 +281,60 @@ def test_many_jobs_are_a_few_arrays_that_change_a_few_times(cluster, slurm):
     cluster.map(need, [200 + (index * 37) % 60 for index in range(600)], mem="auto", time="auto").result()
     assert len({job.array.id for job in slurm.accounts}) <= 5
     assert 0 < len(changes(slurm)) <= 6
+
+
+@pytest.mark.parametrize("site", ["hides scontrol", "gives less than it shows"])
+def test_a_replacement_asks_for_what_its_job_was_recalled_for(world, cluster, slurm, site):
+    slurm.default_time = lambda flags: 600
+    if site == "hides scontrol":
+        slurm.wrap("scontrol", lambda argv, real: (127, "", "scontrol: command not found"))
+    run = cluster.map(last, [900] * 20, time="auto", partition="main")
+    world.sleep(30)
+    slurm.full_partitions.add("main")
+    world.sleep(900)
+    assert {job.time_limit for job in slurm.live()} == {1200}
+    assert len(slurm.calls("scancel")) == 1
+    run.cancel()
+
+
+def test_a_large_call_and_a_long_one_each_find_their_partition(cluster, slurm):
+    slurm.partitions["long"] = {"MaxMemPerNode": "900", "DefaultTime": "5"}
+    calls = [(1500, 30), (100, 400), *[(100, 200)] * 20]
+    assert not cluster.starmap(need, calls, mem="auto", time="auto", partition=["short", "long"]).wait().failed
+
+
+def test_a_call_that_can_never_fit_does_not_raise_later_runs(cluster):
+    assert len(cluster.map(need, [100] * 10 + [9000], mem="auto").wait().failed) == 1
+    assert cluster.options(mem="auto").submit(need, 100).result() < 300
+
+
+def test_opening_an_old_run_keeps_the_newer_history(world, cluster):
+    def fit(x):
+        return need(150)
+
+    with world.script():
+        id = cluster.map(fit, range(6), mem="auto").wait().id
+
+    def fit(x):
+        return need(3000)
+
+    cluster.map(fit, range(6), mem="auto").wait().stats()
+    with world.script():
+        cluster.attach(id).stats()
+    assert cluster.map(fit, [0], mem="auto").wait().stats().rows()[0]["mem"] > 3000 << 20
+
+
+@pytest.mark.parametrize("size", [float, lambda megabytes: megabytes << 20])
+def test_a_size_far_from_all_that_were_measured_starts_at_the_default(cluster, size):
+    cluster.map(need, [2], mem="auto", size=float).result()
+    assert cluster.map(need, [400], mem="auto", size=size).result() == [500]
+
+
+def test_runs_that_start_together_share_what_slurm_has_said_of_its_limits(cluster, slurm):
+    calls = [cluster.options(mem="auto").submit(need, 100) for _ in range(10)]
+    assert len([call.result() for call in calls]) == 10
+    assert len(slurm.calls("sinfo")) == 1
+
+
+def test_a_default_above_the_ceiling_is_not_taken(cluster):
+    assert cluster.map(last, [10], time="auto", retries=Retry(0, max_time="10m")).result() == [600]

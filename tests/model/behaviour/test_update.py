@@ -174,3 +174,65 @@ def test_a_retry_that_outgrows_one_partition_goes_to_the_others(cluster, slurm):
     run = cluster.map(time.sleep, [400], partition=["main", "short"], time="4m", retries=Retry(1, time=2))
     assert run.result() == [None]
     assert slurm.job(run.calls[0].job).flags["partition"] == "main"
+
+
+def refuse_dependencies(slurm):
+    """Slurm does that once it has forgotten the job."""
+    refusal = 1, "", "sbatch: error: Batch job submission failed: Job dependency problem"
+    slurm.wrap("sbatch", lambda argv, real: refusal if "afterok:" in " ".join(argv) else real())
+
+
+def test_new_jobs_do_not_name_a_dependency_that_has_been_met(world, cluster, slurm):
+    other = slurm.add_foreign_jobs(seconds=10)
+    run = cluster.map(asked, range(3), partition="full", dependency=f"afterok:{other}").submitted()
+    world.sleep(1000)
+    refuse_dependencies(slurm)
+    assert run.update(partition="main", cpus=2).result() == [("main", 1000, 3600, 2)] * 3
+
+
+def test_no_job_is_given_up_if_slurm_would_not_take_another(world, cluster, slurm, caplog):
+    other = slurm.add_foreign_jobs(seconds=500)
+    run = cluster.map(asked, range(3), dependency=f"afterok:{other}").submitted()
+    refuse_dependencies(slurm)
+    assert run.update(cpus=2).result() == [("main", 500, 3600, 1)] * 3
+    assert "stay as they are, since Slurm would neither change nor replace them" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"dependency": "afterok:99"}, {"qos": "closed"}])
+def test_a_new_condition_or_queue_is_put_to_slurm_first(cluster, slurm, change):
+    refuse_dependencies(slurm)
+    run = cluster.map(abs, [-1], partition="full").submitted()
+    with pytest.raises(SubmitError, match="is as it was"):
+        run.update(**change)
+    assert run.update(partition="main").result() == [1]
+
+
+def test_a_job_that_is_requeued_later_gets_the_change(cluster, slurm, stage):
+    run = cluster.map(lambda x: this_job().mem * stage.hold(1), range(3), mem="1G", max_running=2)
+    eventually(lambda: stage.counts(2) == [1, 1])
+    slurm.requeue_seconds = 120
+    run.update(mem="2G")
+    slurm.preempt(run.jobs[0])
+    stage.open()
+    assert run.result() == [2048, 1024, 2048]
+
+
+def test_a_wider_list_of_partitions_reaches_jobs_that_learn_their_sizes(cluster, slurm):
+    slurm.wrap("scontrol", lambda argv, real: (1, "", "denied") if "update" in argv else real())
+    run = cluster.map(asked, [0], partition="full", mem="auto").submitted()
+    assert run.update(partition="full,main").result()[0][0] == "full,main"
+
+
+def test_the_command_says_when_new_jobs_need_a_driver(world, cluster, cli):
+    with world.script():
+        id = cluster.map(time.sleep, [500] * 8, time="10m", max_running=2).submitted().id
+    world.sleep(30)
+    assert f"no room yet for 6 calls. `slurmfun wait {id}` sends them" in cli("update", id, "--time", "20m")
+    assert cluster.attach(id).result() == [None] * 8
+
+
+def test_resubmit_checks_the_options_as_they_have_been_updated(cluster):
+    run = cluster.map(abs, [-1], partition="full").update(time="auto")
+    run.cancel()
+    with pytest.raises(OptionError, match="cannot go with workers="):
+        run.resubmit(workers=2)

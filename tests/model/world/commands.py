@@ -96,6 +96,8 @@ def _test_only(slurm, array):
     """It knows only whether some node could take the job, and not when."""
     if too_large := _too_large(slurm, array):
         return 1, "", f"allocation failure: {too_large[0]}\n"
+    if not slurm.has_room_for(array.flags, 1):
+        return 1, "", f"sbatch: error: QOSMaxSubmitJobPerUserLimit\nallocation failure: {_POLICY}\n"
     if not (nodes := slurm.nodes_for(array)):
         return 1, "", "allocation failure: Requested node configuration is not available\n"
     where = f"using {array.cpus} processors on nodes {min(nodes)} in partition main"
