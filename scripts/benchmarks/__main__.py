@@ -13,7 +13,7 @@ from benchmarks import measuring, replay, table
 from benchmarks.model import OURS, Workload
 from benchmarks.workloads import groups
 
-DEFAULT_GROUPS = ["races", "nodes", "warm", "overheads", "cache", "pipelines", "ssh"]
+DEFAULT_GROUPS = ["races", "nodes", "sizes", "warm", "overheads", "cache", "pipelines", "ssh"]
 
 
 def positive(text: str) -> int:

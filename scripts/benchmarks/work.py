@@ -19,6 +19,12 @@ def nap(seconds: float) -> float:
     return 2 * seconds
 
 
+def hold_memory(megabytes: int) -> int:
+    ballast = b"x" * (megabytes << 20)
+    time.sleep(3)
+    return 2 * (len(ballast) >> 20)
+
+
 def double_after(seconds: float, x: int) -> int:
     time.sleep(seconds)
     return 2 * x

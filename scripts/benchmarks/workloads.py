@@ -24,6 +24,7 @@ def groups(shrink: int) -> dict[str, dict[str, Workload]]:
             "hundred-nodes": _hundred_nodes(size(100)),
             "idle-node": _idle_worker(max(3, size(20)), is_large=True),
         },
+        "sizes": {"learned-memory": _learned_memory(size(48))},
         "warm": {
             "round-trip": _round_trip(max(2, size(1000))),
             "after-a-pause": _round_trip(max(2, size(10)), pause=5),
@@ -144,6 +145,14 @@ def _hundred_nodes(calls_per_slot: int) -> Workload:
     trials = {OURS: Trial("nodes.simulated", nodes=100, slots=128, calls_per_slot=calls_per_slot, seconds=10)}
     title = f"Simulated: {12_800 * calls_per_slot:,} calls of 5 to 15 s, 100 nodes of 128 slots"
     return Workload(title, trials, [Row("idle", "idle slots", "%", (Target("5%", 5),))], 1)
+
+
+def _learned_memory(calls: int) -> Workload:
+    rows = []
+    for run in ("first", "second"):
+        rows += [Row(run, f"share used in the {run} run", "%"), Row(f"{run} kills", "jobs killed", "")]
+    title = f'{calls} calls of 600 to 700 MB with mem="auto", four at once, where the default is 500M'
+    return Workload(title, {OURS: Trial("sizes.twice", calls=calls)}, rows, repeats=1)
 
 
 def _round_trip(calls: int, pause: float = 0) -> Workload:

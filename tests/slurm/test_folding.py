@@ -53,7 +53,8 @@ def unfolded(place, monkeypatch):
         patch.setattr("slurmfun._run.folding._FEWEST_FILES", 10**6)
         root = place.workdir / place.cluster.map(work.square, range(CALLS)).wait().id
         eventually(lambda: not (root / "lease").exists())
-    paths = [f"/{path.relative_to(root)}" for path in (*root.glob("ledger/*"), *root.glob("journals/*/*"))]
+    patterns = "ledger/*", "journals/*/*", "submissions/*.*.*"
+    paths = [f"/{path.relative_to(root)}" for pattern in patterns for path in root.glob(pattern)]
     return root, (paths, ["/claims/0"])
 
 

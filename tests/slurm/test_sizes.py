@@ -34,10 +34,11 @@ def partition(shared_slurm):
 @on_slurm
 def test_jobs_grow_past_the_default_and_the_next_run_starts_there(cluster, partition):
     options = {"mem": "auto", "time": "auto", "partition": partition("DefMemPerNode=100", "DefaultTime=30")}
-    run = cluster.map(work.hog, [130] * 5, [2] * 5, max_running=1, **options)
-    assert run.result() == [130] * 5
+    run = cluster.map(work.hog, [130] * 7, [2] * 7, max_running=1, **options)
+    assert run.result() == [130] * 7
     rows = run.stats().rows()
-    assert 1 <= sum(row["cause"] == "out of memory" for row in rows) <= 2
+    # How many die before the driver has heard of the first depends on timing. The model counts those.
+    assert (rows[0]["cause"], len(run.calls[-1].attempts)) == ("out of memory", 1)
     assert (rows[0]["mem"], rows[0]["time_limit"], rows[-1]["time_limit"]) == (100 << 20, 1800, 60)
     again = cluster.map(work.hog, [130], [2], **options)
     [row] = again.wait().stats().rows()

@@ -133,11 +133,12 @@ class Dispatch(Decision, abc.ABC):
         if not job.log_read:
             self.plan.logs_to_read.append(job)
             return False
-        if not self.knows_how_far_to_grow(failure_of(job).cause, job.submission.batches()):
+        cause = failure_of(job).cause
+        if not self.knows_how_far_to_grow(cause, job.submission.batches()):
             return False
         if job.status.state == UNKNOWN and not job.status.accounted:
             return self.has_waited_for_files(job, job.status.forgotten_for or 0)
-        unexplained = job.status.state in UNEXPLAINED and not job.status.accounted
+        unexplained = job.status.state in UNEXPLAINED and not job.status.accounted and cause is not Cause.OUT_OF_MEMORY
         if unexplained and self.context.wait_for_steps and self.context.now < (job.over_at or 0) + STEP_ROWS_SECONDS:
             return False
         # srun ends the other ranks when one raises, so only the log tells how many exceptions there are to find.
