@@ -78,7 +78,7 @@ class _Evidence:
 
     def at(self, size: float) -> tuple[float, float]:
         """What each of the two says. A guess holds for larger calls too, and for smaller ones in proportion."""
-        guesses = [each.amount * size / each.size if size < each.size else each.amount for each in self._guesses]
+        guesses = [each.amount * (size / each.size) if size < each.size else each.amount for each in self._guesses]
         return self._line.at(size), max(sorted(guesses, reverse=True)[self._outliers :], default=0)
 
 
@@ -90,21 +90,22 @@ class _Line:
         self._largest, self._least = max(sizes), min(amounts)
         self._is_wide = self._largest >= _WIDE_ENOUGH * min(sizes)
         self.reach = self._largest * (_REACH_OF_A_SLOPE if self._is_wide else _WIDE_ENOUGH)  # Beyond it, it is level.
-        self._size, self._amount, self._slope = statistics.fmean(sizes), statistics.fmean(amounts), 0.0
-        if self._largest > min(sizes):
-            slope = statistics.linear_regression([size / self._largest for size in sizes], amounts).slope
-            self._slope = min(max(0, slope / self._largest), self._amount / self._size)
+        self._unit = self._largest or 1  # Sizes may be of any magnitude.
+        shares = [size / self._unit for size in sizes]
+        self._share, self._amount, self._slope = statistics.fmean(shares), statistics.fmean(amounts), 0.0
+        if min(shares) < max(shares):
+            self._slope = min(max(0, statistics.linear_regression(shares, amounts).slope), self._amount / self._share)
         ratios = sorted(each.amount / self._middle(each.size) for each in figures)
         self._factor = ratios[-1 - len(ratios) // _ONE_IN] if ratios else 0
 
     def _middle(self, size: float) -> float:
-        return max(self._least, self._amount + self._slope * (size - self._size))
+        return max(self._least, self._amount + self._slope * (size / self._unit - self._share))
 
     def at(self, size: float) -> float:
         size = min(size, self.reach)
         if size <= self._largest or self._is_wide:
             return self._factor * self._middle(size)
-        return self.at(self._largest) * size / self._largest  # Sizes that are much alike do not show the slope.
+        return self.at(self._largest) * (size / self._largest)  # Sizes that are much alike do not show the slope.
 
 
 def round_up(option: str, amount: float) -> int:

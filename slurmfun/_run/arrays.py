@@ -11,23 +11,21 @@ from typing import Any
 
 from slurmfun._core.run import start_conditions
 from slurmfun._core.run.dispatch import Circumstances
-from slurmfun._core.run.limits import Question
-from slurmfun._core.run.model import Answer, Change, Submission, TrackedJob
-from slurmfun._core.run.observations import ChangeReplied, JobSeen, LimitsRead, SbatchReplied
+from slurmfun._core.run.model import Submission, TrackedJob
+from slurmfun._core.run.observations import JobSeen, SbatchReplied
 from slurmfun._core.run.state import RunState
 from slurmfun._core.run.view import Variables, variables_for
 from slurmfun._format import claims
 from slurmfun._format.layout import ALLOCATION_VARIABLE
-from slurmfun._format.status import Refusal, SbatchReply
+from slurmfun._format.status import SbatchReply
 from slurmfun._jobs.listings import OwnedJob
 from slurmfun._jobs.scheduler import JobRequest
 from slurmfun._jobs.site import Site
 from slurmfun._jobs.watch import Watch
-from slurmfun._log import logger
 from slurmfun._loop import Background
-from slurmfun._options import one_node_for_gpus
 from slurmfun._run import job_conditions
 from slurmfun._run.exclusions import Exclusions
+from slurmfun._run.job_changes import JobChanges
 from slurmfun._run.replica import Replica
 from slurmfun._site.link import despite_outages
 
@@ -41,13 +39,12 @@ class Arrays:
         variables: Callable[[], Mapping[int, Variables]],
     ) -> None:
         self.commands = Background(on_done)  # The commands that are under way.
+        self.changes = JobChanges(site, replica, self.commands)
         self._site = site
         self._replica = replica
         self._variables = variables
         self._exclusions = Exclusions(site, replica.state.manifest["id"])
         self._awaiting_reply: set[int] = set()
-        self._awaiting_limits: set[Question] = set()
-        self._changing: set[Submission] = set()
         self._watches: dict[Submission, Watch] = {}
         self._watched_state = replica.state
         self._checked = 0  # The submissions before this one have a watch if they need one.
@@ -92,58 +89,6 @@ class Arrays:
         if any(job.status.state == "PENDING" and not job.last_start() for job in submission.jobs.values()):
             resources = start_conditions.resources_for(self._replica.state, submission)
             self.commands.start(self._exclusions.update(submission, resources, bad_nodes))
-
-    def read_limits(self, question: Question) -> None:
-        async def read() -> None:
-            try:
-                resources = await self._site.with_full_paths(one_node_for_gpus(dict(question), None))
-                limits = await self._site.keep_trying(lambda: self._site.scheduler.limits(resources))
-                self._replica.observe(LimitsRead(question, limits))
-            finally:
-                self._awaiting_limits.discard(question)
-
-        if question not in self._awaiting_limits:
-            self._awaiting_limits.add(question)
-            self.commands.start(read())
-
-    def change(self, changes: list[Change]) -> None:
-        """The arrays that get the same change share one command."""
-        alike: dict[str, list[Change]] = {}
-        for change in (each for each in changes if each.submission not in self._changing):
-            self._changing.add(change.submission)
-            alike.setdefault(
-                str((change.submission.cluster, change.before, change.after, change.is_needed)), []
-            ).append(change)
-        for group in alike.values():
-            self.commands.start(self._change(group))
-
-    async def _change(self, changes: list[Change]) -> None:
-        first, answers = changes[0], []
-        cluster, jobs = first.submission.cluster, [(job.id, it.submission.owner) for it in changes for job in it.jobs]
-
-        async def command(ids: list[str]) -> None:
-            answers.append(await self._site.scheduler.change(cluster, ids, first.before, first.after))
-
-        try:
-            await self._site.change(cluster, jobs, command, only_waiting=True)
-            answer = Answer.MADE if all(answers) else await self._about_replacing(first)
-        finally:
-            self._changing.difference_update(change.submission for change in changes)
-        for change in changes:
-            self._replica.observe(ChangeReplied(change, answer))
-
-    async def _about_replacing(self, change: Change) -> Answer:
-        """No job is given up until Slurm has said that it would take another."""
-        site, state = self._site, self._replica.state
-        if not change.is_needed:
-            return Answer.NOT_IN_PLACE
-        wanted = await site.with_full_paths(start_conditions.resources_for(state, change.submission, change.resources))
-        refusal = await site.keep_trying(lambda: site.scheduler.refusal(wanted))
-        if refusal and refusal.kind is not Refusal.FULL:
-            words = "run %s: its waiting jobs stay as they are, since Slurm would neither change nor replace them: %s"
-            logger.warning(words, state.manifest["id"], refusal)
-            return Answer.REFUSED
-        return Answer.NOT_IN_PLACE
 
     def recover(self, submission: Submission) -> None:
         """Learn what became of a submission whose driver died before it could say."""
@@ -218,8 +163,7 @@ class Arrays:
     def stop(self) -> None:
         self.commands.cancel()
         self._awaiting_reply.clear()
-        self._awaiting_limits.clear()
-        self._changing.clear()
+        self.changes.forget()
         self._unwatch()
 
     def _unwatch(self) -> None:

@@ -86,9 +86,9 @@ class Driver:
                 self._replica.observe(HistoryRead(await histories.read(self._replica.directory, self._replica.state)))
                 return True
             case actions.ReadLimits(question):
-                self._arrays.read_limits(question)
+                self._arrays.changes.read_limits(question)
             case actions.ChangeJobs(changes):
-                self._arrays.change(changes)
+                self._arrays.changes.change(changes)
             case actions.CancelJobs(jobs):
                 self._arrays.cancel(jobs)
             case actions.Throttle(submission):

@@ -227,6 +227,10 @@ class Process:
             if self.scancel and not job.status.over:
                 self.world.end(job, "CANCELLED")
 
+    @property
+    def changes(self):
+        return self
+
     def read_limits(self, question):
         self.replica.observe(LimitsRead(question, Limits()))
 

@@ -11,7 +11,7 @@ from slurmfun._core import sizing
 from slurmfun._core.sizing import Figure, Needs
 from slurmfun._jobs.slurm import changes, limits, qos_limits
 
-sizes = st.floats(0, 1e18) | st.integers(0, 5).map(float)
+sizes = st.floats(0, 1e307) | st.integers(0, 5).map(float)
 figures = st.lists(st.builds(Figure, sizes, st.floats(0, 1e7), st.booleans()), max_size=30)
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 from slurmfun._core import sizing
 from slurmfun._core.run.diagnosis import ran_out_of_memory
 from slurmfun._core.run.model import Journal, TrackedJob
+from slurmfun._core.run.outcomes import Outcomes, Returned
 from slurmfun._core.sizing import Figure, Needs
 from slurmfun._format.ranges import Ranges
 
@@ -50,9 +51,15 @@ class Figures:
     def size_of(self, call: int) -> float:
         return self._sizes[call] if self._sizes and call >= 0 else 0.0
 
-    def note_job(self, job: TrackedJob) -> None:
-        """The job has stored a result."""
-        key = -1 - job.number if job.call is None else job.call
+    def note_job(self, job: TrackedJob, outcomes: Outcomes) -> None:
+        """There is news of this job."""
+        if job.call is None:
+            key, has_result = -1 - job.number, any(journal.value for journal in job.journals)
+        else:
+            key, outcome = job.call, outcomes[job.call]
+            has_result = isinstance(outcome, Returned) and outcome.job == job.number
+        if not has_result:
+            return
         if (peak := _peak(job)) and not (ran_out_of_memory(job.status) or job.cause):
             self._put("mem", key, peak / 2**20)
         if job.call is not None and not job.submission.pool.policy.checkpoint:

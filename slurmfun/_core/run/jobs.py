@@ -6,7 +6,7 @@ from slurmfun._core.causes import CAUSES
 from slurmfun._core.run.diagnosis import exited_by_itself
 from slurmfun._core.run.job_snapshot import JobSnapshot
 from slurmfun._core.run.limits import asked_for
-from slurmfun._core.run.model import Batch, Journal, Submission, TrackedJob
+from slurmfun._core.run.model import Answer, Batch, Change, Journal, Submission, TrackedJob
 from slurmfun._core.run.submit_limit import Queue
 from slurmfun._format import claims, owners
 from slurmfun._format.events import Accepted, Cause, Ended, Failure
@@ -129,6 +129,14 @@ class Jobs(dict[int, TrackedJob]):
             if is_up_to_date:
                 self.outdated.discard(job)
             self.note_change(job)
+
+    def take_answer(self, change: Change, answer: Answer, *, is_latest: bool) -> None:
+        """An answer that leads to no event leaves the jobs as they are, and they are not asked about again."""
+        change.submission.answer = answer
+        if answer is Answer.MADE or (answer is Answer.NOT_IN_PLACE and change.is_needed):
+            change.submission.change_reply = change, answer
+        elif is_latest:
+            self.outdated.difference_update(change.jobs)
 
     def recall(self, starts: Iterable[tuple[int, int]]) -> None:
         for number, restart in starts:

@@ -17,7 +17,7 @@ from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.figures import Figures
 from slurmfun._core.run.jobs import Jobs
 from slurmfun._core.run.limits import Limits, Question
-from slurmfun._core.run.model import Answer, Batch, Change, Journal, Pool, Submission, TrackedJob
+from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
 from slurmfun._core.run.outcomes import Raised, Returned, Stop
 from slurmfun._core.run.retries import lacking
 from slurmfun._core.run.snapshot import PoolSnapshot, Snapshot
@@ -211,7 +211,7 @@ class RunState:
                         self.bad_nodes.note_end(self.jobs[event.job], event)
                     self.jobs.end(self.jobs[event.job], event)
                     self._note_cut_short(self.jobs[event.job], event.blamed)
-                    self._measure(self.jobs[event.job])
+                    self.figures.note_job(self.jobs[event.job], self.calls.outcomes)
                 case events.Confirmed(job, name):
                     self._confirm(self.jobs[job].submission.journals[name])
                 case events.Requeued(job):
@@ -269,7 +269,7 @@ class RunState:
             case observations.HistoryRead(history):
                 self.figures.take_history(history)
             case observations.ChangeReplied(change, answer):
-                self._take_answer(change, answer)
+                self.jobs.take_answer(change, answer, is_latest=change.updates == self.updates)
             case observations.StartsClaimed(holders):
                 for job, holder in holders.items():
                     self.jobs.note_start_claim(job, holder)
@@ -308,13 +308,6 @@ class RunState:
         self.calls.note_new_resources()
         self.submit_limits.clear()
         self.jobs.outdated.update(self.jobs.live.values())
-
-    def _take_answer(self, change: Change, answer: Answer) -> None:
-        change.submission.answer = answer
-        if answer is Answer.MADE or (answer is Answer.NOT_IN_PLACE and change.is_needed):
-            change.submission.change_reply = change, answer
-        elif change.updates == self.updates:
-            self.jobs.outdated.difference_update(change.jobs)
 
     def _add_batch(self, event: events.Requested) -> None:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
@@ -450,14 +443,8 @@ class RunState:
                 case Stop() as stop if journal.batch:
                     self.calls.note_stop(journal.batch, record.first, journal.job, stop)
         self.jobs.note_change(journal.job)
-        self._measure(journal.job)
+        self.figures.note_job(journal.job, self.calls.outcomes)
         return new
-
-    def _measure(self, job: TrackedJob) -> None:
-        outcome = None if job.call is None else self.calls.outcomes[job.call]
-        is_its_result = isinstance(outcome, Returned) and outcome.job == job.number
-        if is_its_result or (job.call is None and any(journal.value for journal in job.journals)):
-            self.figures.note_job(job)
 
     # Outcomes
 
