@@ -55,6 +55,10 @@ class JobStatus:
     accounted: bool = False  # Whether accounting has nothing more to add.
     forgotten_for: float | None = None  # If it has left the queue, it has been over for at least this long.
 
+    def given(self, option: str) -> int | None:
+        """How much "mem" or "time" the job has."""
+        return self.mem if option == "mem" else self.time_limit
+
     @property
     def forgotten(self) -> bool:
         return self.forgotten_for is not None

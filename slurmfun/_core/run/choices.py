@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from slurmfun._core.run.limits import Limits, asked_for, question_for
+from slurmfun._core.run.limits import asked_for
 from slurmfun._core.run.model import Submission
 from slurmfun._core.run.retries import in_words
 from slurmfun._core.run.sizes import Sizes, learned_in
@@ -23,13 +23,9 @@ def describe(state: RunState, submissions: list[Submission], now: float) -> tupl
     return "; ".join(parts) + billing, bool(billing)
 
 
-def _limits(state: RunState, submission: Submission) -> Limits:
-    return state.limits.get(question_for(submission.pool.resources), Limits())
-
-
 def _choice(state: RunState, submissions: list[Submission], option: str, now: float) -> str:
     largest = max(submissions, key=lambda each: asked_for(each.resources, option) or 0)
-    sizes = Sizes(state, largest.pool, largest.batch, _limits(state, largest), now)
+    sizes = Sizes(state, largest.pool, largest.batch, state.known_limits(largest.pool), now)
     if option not in sizes.options:
         return "asks for nothing, as this site refuses the option"
     need, default = sizes.need(option), sizes.default(option)
@@ -40,9 +36,8 @@ def _choice(state: RunState, submissions: list[Submission], option: str, now: fl
     sources = [f"{plural(need.own, 'job')} of this run"] if need.own else []
     sources += [f"{plural(need.earlier, 'job')} of earlier runs"] if need.earlier else []
     why = f"judging by {' and '.join(sources)}" if sources else "as nothing is known of the function yet"
-    own_kill = max((batch.request.exceeded.get(option, 0) for batch in largest.batches()), default=0)
     other_kill = need.is_guess and state.figures.most_that_was_too_little(option)
-    if had := (sizes.least(option) >= amount and own_kill) or other_kill:
+    if had := (sizes.least(option) >= amount and sizes.exceeded(option)) or other_kill:
         why = f"as a call ran out of {'memory' if option == 'mem' else option} with {in_words(option, had)}"
     ceiling = " (the most that is allowed)" if amount >= sizes.ceiling(option) else ""
     return f"asks for {_span(option, submissions)}{ceiling}, {why}"
@@ -58,7 +53,11 @@ def _billing(state: RunState, submissions: list[Submission]) -> str:
     for each in sorted(submissions, key=lambda each: asked_for(each.resources, "mem") or 0, reverse=True):
         is_grown = "mem" in learned_in(state.manifest, each.pool) or any(it.request.retries for it in each.batches())
         mem, asked = asked_for(each.resources, "mem") or 0, cpus_on_node(each.resources)
-        if is_grown and (cpus := _limits(state, each).cpus_for(mem)) > asked and not each.resources.get("exclusive"):
+        if (
+            is_grown
+            and (cpus := state.known_limits(each.pool).cpus_for(mem)) > asked
+            and not each.resources.get("exclusive")
+        ):
             return (
                 f". This site gives memory by the CPU, so a job with {in_words('mem', mem)} is given and billed for "
                 f"{cpus} CPUs, where it asks for {asked}. Retry's max_mem puts a limit on that"

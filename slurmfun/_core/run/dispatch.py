@@ -159,7 +159,7 @@ class Dispatch(Decision, abc.ABC):
     def retry_or_fail(self, batch: Batch, calls: Ranges, failure: Failure, **changes: Any) -> None:
         assert failure.job is not None
         job, option = self.state.jobs[failure.job], retries.lacking(failure.cause) or ""
-        limits = self.state.limits.get(question_for(self.pool.resources), Limits())
+        limits = self.state.known_limits(self.pool)
         had, most = (retries.given_to(job, option), sizes.ceiling(self.pool, option, limits)) if option else (0, 0)
         changes.setdefault("attempt", batch.request.attempt + 1)
         changes["reason"] = str(failure.cause)

@@ -84,7 +84,7 @@ class Jobs(dict[int, TrackedJob]):
         """A site's plugin may give a job something other than what its partition shows. One that has started knows."""
         pool = job.submission.pool
         for option in learned_options(pool.resources):
-            shown = job.status.mem if option == "mem" else job.status.time_limit
+            shown = job.status.given(option)
             is_news = option not in pool.defaults or job.status.state == "RUNNING"
             if shown and is_news and not asked_for(job.resources, option):
                 pool.defaults[option] = shown

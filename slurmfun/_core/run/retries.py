@@ -4,7 +4,7 @@ import math
 
 from slurmfun._core.causes import CAUSES, Again
 from slurmfun._core.run.limits import Limits, asked_for
-from slurmfun._core.run.model import Batch, TrackedJob
+from slurmfun._core.run.model import Batch, Pool, TrackedJob
 from slurmfun._format.events import Cause
 from slurmfun._options import MEMORY_OPTIONS, Resources, RetryPolicy, amount_of, format_duration, format_size
 
@@ -23,8 +23,14 @@ def lacking(cause: Cause) -> str | None:
 
 def given_to(job: TrackedJob, option: str) -> int:
     """How much "mem" or "time" a job had, or 0 if nothing says. Slurm rounds a time limit up to minutes."""
-    shown = job.status.mem if option == "mem" else job.status.time_limit
-    return shown or asked_for(job.resources, option) or 0
+    return job.status.given(option) or asked_for(job.resources, option) or 0
+
+
+def own_ceiling(pool: Pool, option: str) -> int | None:
+    """The `max_mem` or `max_time` of the pool's `Retry`."""
+    if (policy := pool.policy.retries) is None:
+        return None
+    return policy["max_mem"] if option == "mem" else policy["max_time"]
 
 
 def may_grow(batch: Batch, option: str) -> bool:
@@ -54,8 +60,8 @@ def resources_for_retry(batch: Batch, cause: Cause, job: TrackedJob, most: int, 
 
 def why_not_more(batch: Batch, option: str, had: int, limits: Limits) -> str:
     """Words to add to a failure, if a ceiling is why the call does not go again."""
-    policy, most, names = batch.pool.policy.retries, limits.most(option), [each.name for each in limits.partitions]
-    own = policy and (policy["max_mem"] if option == "mem" else policy["max_time"])
+    most, own = limits.most(option), own_ceiling(batch.pool, option)
+    names = [each.name for each in limits.partitions]
     if not most:
         return f". This site refuses any request for {'memory' if option == 'mem' else option}"
     if had >= most:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from slurmfun._core import sizing
 from slurmfun._core.run.limits import Limits, asked_for
 from slurmfun._core.run.model import Batch, Pool, TrackedJob
+from slurmfun._core.run.retries import own_ceiling
 from slurmfun._core.run.state import RunState
 from slurmfun._core.sizing import Need
 from slurmfun._format.layout import Manifest
@@ -22,9 +23,7 @@ def learned_in(manifest: Manifest, pool: Pool) -> list[str]:
 
 def ceiling(pool: Pool, option: str, limits: Limits) -> int:
     """The most that a job may grow to."""
-    retries = pool.policy.retries
-    own = retries and (retries["max_mem"] if option == "mem" else retries["max_time"])
-    return int(min(limits.most(option), own or math.inf, _UTMOST[option]))
+    return int(min(limits.most(option), own_ceiling(pool, option) or math.inf, _UTMOST[option]))
 
 
 class Sizes:
@@ -91,7 +90,11 @@ class Sizes:
         alike = (job for job in running if job.call is not None and self._state.figures.size_of(job.call) <= self._size)
         return max((self._now - job.began() for job in alike if job.began()), default=0)
 
+    def exceeded(self, option: str) -> int:
+        """The most with which one of these calls has been killed, or else 0."""
+        return max((batch.request.exceeded.get(option, 0) for batch in self._batches), default=0)
+
     def least(self, option: str) -> int:
         """What these calls need because they have been killed, or else 0."""
-        had = max((batch.request.exceeded.get(option, 0) for batch in self._batches), default=0)
+        had = self.exceeded(option)
         return had and sizing.after_kill(option, had, self.default(option))

@@ -16,7 +16,7 @@ from slurmfun._core.run.calls import CallStates
 from slurmfun._core.run.endings import Endings
 from slurmfun._core.run.figures import Figures
 from slurmfun._core.run.jobs import Jobs
-from slurmfun._core.run.limits import Limits, Question
+from slurmfun._core.run.limits import Limits, Question, question_for
 from slurmfun._core.run.model import Batch, Journal, Pool, Submission, TrackedJob
 from slurmfun._core.run.outcomes import Raised, Returned, Stop
 from slurmfun._core.run.retries import lacking
@@ -104,6 +104,10 @@ class RunState:
     def has_submit_limit(self) -> bool:
         """Whether any of the run's queues has refused it jobs for lack of room."""
         return any(limit.known for limit in self.submit_limits.values())
+
+    def known_limits(self, pool: Pool) -> Limits:
+        """There are none until this process has asked Slurm."""
+        return self.limits.get(question_for(pool.resources), Limits())
 
     def stops_on_error(self, batch: Batch) -> bool:
         return self.settings[self.settings_to_resubmit(batch)].policy.stop_on_error
@@ -295,14 +299,17 @@ class RunState:
         self._generation_of.append(self.generation)
 
     def pool_for(self, settings: int, resources: object) -> Pool | None:
-        return self._pool_for.get((self._pools_of[settings], json.dumps(resources, sort_keys=True)))
+        return self._pool_for.get(self._pool_key(settings, resources))
+
+    def _pool_key(self, settings: int, resources: object) -> tuple[int, str]:
+        return self._pools_of[settings], json.dumps(resources, sort_keys=True)
 
     def _update(self, changes: Layer) -> None:
         self.updates += 1
         self._pool_for.clear()
         for pool in self.pools:
             pool.resources, pool.defaults = merge(pool.resources, changes), {}
-            self._pool_for[self._pools_of[pool.settings_number], json.dumps(pool.resources, sort_keys=True)] = pool
+            self._pool_for[self._pool_key(pool.settings_number, pool.resources)] = pool
         for batch in self.batches:
             batch.request = self._requests[batch.id] = replace(batch.request, resources=batch.pool.resources)
         self.calls.note_new_resources()
@@ -313,7 +320,7 @@ class RunState:
         if event.new_pool or (pool := self.pool_for(event.settings, event.resources)) is None:
             settings, generation = self.settings[event.settings], self._generation_of[event.settings]
             self.pools.append(pool := Pool(len(self.pools), event.settings, settings, generation, event.resources))
-            self._pool_for[self._pools_of[event.settings], json.dumps(event.resources, sort_keys=True)] = pool
+            self._pool_for[self._pool_key(event.settings, event.resources)] = pool
         self.batches.append(batch := Batch(len(self.batches), pool, event))
         self._requests.append(event)
         if self.manifest["executor"] and pool.policy.workers and not event.after:
