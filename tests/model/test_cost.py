@@ -1,5 +1,6 @@
 """What a step costs depends on what is active. It is counted in lines of Python, so that no clock is involved."""
 
+import gc
 import sys
 
 import pytest
@@ -18,11 +19,13 @@ def lines_run_by(work):
         lines.append(event)
         return trace
 
+    gc.disable()  # The finalizers of other tests' garbage would be counted too.
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(None)
+        gc.enable()
     return len(lines)
 
 
